@@ -1,0 +1,51 @@
+"""Post-training for language models in JAX. Names are imported when first used, so that start-up stays quick."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxrl_llm.errors import ConfigError, Error, RewardError, TrainingError
+from jaxrl_llm.parts import bind
+
+if TYPE_CHECKING:
+    from jaxrl_llm import kernels, methods, rewards
+    from jaxrl_llm.api import evaluate, generate, load, logprobs, train
+    from jaxrl_llm.methods import Method
+    from jaxrl_llm.models.model import Model
+    from jaxrl_llm.train.run import Run
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConfigError",
+    "Error",
+    "Method",
+    "Model",
+    "RewardError",
+    "Run",
+    "TrainingError",
+    "bind",
+    "evaluate",
+    "generate",
+    "kernels",
+    "load",
+    "logprobs",
+    "methods",
+    "rewards",
+    "train",
+]
+_HOMES = {"Method": "methods", "Model": "models.model", "Run": "train.run"}
+
+# Python binds a subpackage to its parent when it is first imported. Doing that now leaves `train` to the function.
+importlib.import_module("jaxrl_llm.train")
+del globals()["train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxrl_llm' has no attribute {name!r}")
+    if name in ("kernels", "methods", "rewards"):
+        return importlib.import_module(f"jaxrl_llm.{name}")
+    return getattr(importlib.import_module(f"jaxrl_llm.{_HOMES.get(name, 'api')}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

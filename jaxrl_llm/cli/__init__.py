@@ -1,0 +1,1 @@
+"""The `jaxrl-llm` command."""

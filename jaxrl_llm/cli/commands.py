@@ -1,0 +1,99 @@
+"""What each command does. The docstrings are the help."""
+
+import inspect
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jaxrl_llm as jr
+from jaxrl_llm.errors import missing_path, printable
+
+
+def train(config: str, overrides: list[str]) -> None:
+    """Train a model. The same command again resumes."""
+    from jaxrl_llm.config.text import read_config
+
+    keys = _keywords(read_config(config, overrides))
+    if not keys.get("output"):
+        print("warning: output is not set, so this run will keep nothing.", file=sys.stderr)
+    jr.train(**keys)
+
+
+def evaluate(config: str, overrides: list[str]) -> None:
+    """Score the config's model on data.eval, and print JSON. Add model=RUN to score what a run has learned."""
+    from jaxrl_llm.config.text import read_config
+    from jaxrl_llm.train.folder import json_line, saved_steps
+
+    keys = _keywords(read_config(config, overrides))
+    chosen = any(override.startswith(("model=", "model.name=")) for override in overrides)
+    if not chosen and isinstance(output := keys.get("output"), str) and saved_steps(Path(output)):
+        print(printable(f"This scores the starting model. For the trained one, add model={output}"), file=sys.stderr)
+    print(json_line(jr.evaluate(**keys)))
+
+
+def generate(model: str, prompt: str, system: str | None, no_chat: bool, seed: int, **sampling: Any) -> None:
+    """Print a model's response to a prompt."""
+    from jaxrl_llm.sampler.generate import Sampling
+    from jaxrl_llm.train.folder import saved_config
+
+    Sampling(**sampling)  # checked before the weights load
+    data = (saved_config(Path(model).expanduser()) or {}).get("data", {})
+    chat = data.get("chat", True) and not no_chat
+    rendering = {"system": system or (data.get("system") if chat else None), "template_args": data.get("template_args")}
+    print(printable(jr.generate(jr.load(model), prompt, chat=chat, seed=seed, **rendering, **sampling)))
+
+
+def export(run: str, folder: str, checkpoint: str | None, overwrite: bool) -> None:
+    """Write a run's checkpoint in Hugging Face format."""
+    from jaxrl_llm.models.model import check_export_folder
+
+    if not Path(run).expanduser().exists():
+        raise missing_path("The run", run)
+    check_export_folder(folder, overwrite)
+    jr.load(run, checkpoint=checkpoint).save(folder, overwrite=overwrite)
+    print(printable(f"The model is in {folder}."))
+
+
+def methods(names: list[str], as_json: bool) -> None:
+    """List the methods, or show the settings and parts of some."""
+    from jaxrl_llm.config.method import build_method, describe_method
+    from jaxrl_llm.config.names import exports, resolve
+
+    presets, entries = exports(jr.methods), {}
+    for name in names or presets:
+        method, settings = build_method(name)
+        about = (inspect.getdoc(resolve(name, "method", presets)) or "").partition("\n")[0]
+        parts = {key: part for key, part in describe_method(method).items() if key != "name"}
+        settings = {key: value for key, value in settings.items() if key != "name" and key not in parts}
+        entries[name] = {"about": about, "settings": settings, "group_size": method.group_size, "parts": parts}
+    if as_json:
+        print(json.dumps(entries, indent=2))
+        return
+    for name, entry in entries.items():
+        print(printable(f"{name:<12}{entry['about']}"))
+        details = {**entry["settings"], "group_size": entry["group_size"], **entry["parts"]}
+        for key, value in details.items() if names else ():
+            print(printable(f"  {key:<12}{_spelled(value)}"))
+
+
+def _spelled(part: Any) -> str:
+    if isinstance(part, list):
+        return ", ".join(map(_spelled, part)) or "none"
+    if isinstance(part, dict):
+        return f"{part['name']}({', '.join(f'{key}={value}' for key, value in part.items() if key != 'name')})"
+    return str(part)
+
+
+def _keywords(config: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key): value for key, value in config.items()}
+
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train,
+    "eval": evaluate,
+    "generate": generate,
+    "export": export,
+    "methods": methods,
+}

@@ -1,0 +1,79 @@
+"""Parsing the command line, and reporting errors. Nothing heavy is imported until a command runs."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from jaxrl_llm import __version__
+from jaxrl_llm.cli import commands
+from jaxrl_llm.errors import Error, printable, suggest
+
+
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="jaxrl-llm", description="Post-train language models in JAX.")
+    parser.add_argument("--version", action="version", version=__version__)
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+    parsers = {}
+    for name, function in commands.COMMANDS.items():
+        parsers[name] = choices.add_parser(name, help=function.__doc__, description=function.__doc__)
+        parsers[name].set_defaults(command=function)
+
+    for name in ("train", "eval"):
+        parsers[name].add_argument("config", help="a YAML file, or a shipped recipe's name such as quickstart")
+        parsers[name].add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as steps=10")
+
+    add = parsers["generate"].add_argument
+    add("model", help="a hub name, a model folder or a run folder")
+    add("prompt")
+    add("--max-new-tokens", type=int, default=256, help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
+    add("--top-k", type=int)
+    add("--top-p", type=float, default=1.0)
+    add("--stop", action="append", default=[], help="a string that ends the response; may be repeated")
+    add("--seed", type=int, default=0)
+    add("--system", help="a system prompt; a run folder supplies its own")
+    add("--no-chat", action="store_true", help="continue the text instead of answering it")
+
+    add = parsers["export"].add_argument
+    add("run", help="a run folder")
+    add("folder", help="where to write the model")
+    add("--checkpoint", help="a step, or 'best'; default: the newest")
+    add("--overwrite", action="store_true", help="write into a folder that is not empty")
+
+    parsers["methods"].add_argument("names", nargs="*", default=[], metavar="NAME", help="show these, part by part")
+    parsers["methods"].add_argument("--json", action="store_true", dest="as_json")
+    return parser, parsers
+
+
+class _Warnings(logging.Handler):
+    """Looks `sys.stderr` up each time, since the progress bar replaces it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(printable(f"warning: {record.getMessage()}"), file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status. JAXRL_LLM_DEBUG=1 shows the traceback of an error."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser, parsers = _parser()
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in parsers:
+        parser.error(f"{arguments[0]!r} is not a command. {suggest(arguments[0], parsers)}")
+    options = vars(parser.parse_args(arguments or ["--help"]))
+    logger, handler = logging.getLogger("jaxrl_llm"), _Warnings()
+    logger.addHandler(handler)
+    logger.propagate = False  # or a library's root handler would print each warning again
+    try:
+        options.pop("command")(**options)
+    except (Error, OSError) as error:
+        if os.environ.get("JAXRL_LLM_DEBUG"):
+            raise
+        print(printable(f"error: {error}"), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+    return 0

@@ -1,0 +1,1 @@
+"""From YAML, overrides or keywords to a checked job."""

@@ -1,0 +1,124 @@
+"""From a parsed config to a checked job. Everything that can be wrong is found here, before any weights load."""
+
+import dataclasses
+from typing import Any
+
+from jaxrl_llm import rewards
+from jaxrl_llm.config.method import build_method
+from jaxrl_llm.config.names import describe, exports, resolve_part
+from jaxrl_llm.config.optimizer import build_optimizer
+from jaxrl_llm.config.schema import Config
+from jaxrl_llm.config.values import convert, named
+from jaxrl_llm.data.chat import Renderer
+from jaxrl_llm.data.examples import Example
+from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.methods import demands
+from jaxrl_llm.methods.method import Method
+from jaxrl_llm.models.weights import abstract_params
+from jaxrl_llm.parts import name_of, required
+from jaxrl_llm.rewards.scoring import Reward, Scorer
+from jaxrl_llm.train.job import Job, Task
+from jaxrl_llm.train.learner import check_method
+from jaxrl_llm.train.metrics import metric_names
+from jaxrl_llm.train.source import ModelSource
+
+
+def build_task(config: Config, training: bool) -> tuple[Task, list[Example]]:
+    """The task and, if `training`, its training examples."""
+    data, scoring = config.data, _rewards(config.reward)
+    train_rows = data.rows(data.train, "data.train", "train") if training else None
+    eval_rows = {name: data.rows(source, "data.eval", "test") for name, source in data.eval_sources().items()}
+    model = config.model.open(config.mesh.build())
+    if template := data.template_text():
+        model = model.with_template(template)
+
+    architecture, new_tokens = model.decoder.architecture, config.rollout.max_new_tokens
+    if new_tokens >= architecture.context:
+        raise ConfigError(
+            f"rollout.max_new_tokens is {new_tokens}, which leaves no room for a prompt in the model's context "
+            f"of {architecture.context}. Lower it."
+        )
+    if wrong := [stop for stop in config.rollout.stop if isinstance(stop, int) and not 0 <= stop < architecture.vocab]:
+        raise ConfigError(f"rollout.stop has {wrong[0]}, which is not a token id. Put quotes around a stop string.")
+    render, room = Renderer(model.files.tokenizer, data.chat_settings()), architecture.context - new_tokens
+    examples = data.examples(train_rows, "data.train", render, room) if train_rows else []
+    eval_sets = {
+        name: data.examples(rows, "data.eval", render, room, config.eval.limit) for name, rows in eval_rows.items()
+    }
+    scorer = Scorer(scoring, [examples, *eval_sets.values()], data.prompt)
+    return Task(config, model, data.chat_settings(), config.rollout.sampling(), scorer, eval_sets), examples
+
+
+def build_job(config: Config, horizon: int) -> tuple[Job, dict[str, Any]]:
+    """The job, and the config with every default filled in, as plain data."""
+    method, method_description = build_method(config.method)
+    group_size = config.rollout.group_size or method.group_size
+    if group_size > 1 and (config.rollout.temperature == 0 or config.rollout.top_k == 1):
+        raise ConfigError(
+            "rollout.temperature is 0 or rollout.top_k is 1, so a group's responses would all be the same. "
+            "Raise it. Evaluation is greedy already."
+        )
+    check_method(method, (config.batch_size // config.minibatches, group_size, config.rollout.max_new_tokens))
+    callbacks = tuple(resolve_part(callback, "callbacks", {}) for callback in config.callbacks)
+    for callback in callbacks:
+        if len(required(callback)) > 2:
+            raise ConfigError(f"Callback {name_of(callback)} must take (metrics) or (metrics, run).")
+    task, examples = build_task(config, training=True)
+    decoder = task.model.decoder
+    params = abstract_params(decoder.architecture, decoder.mesh)
+    optimizer, optimizer_description = build_optimizer(config.optimizer, horizon, params)
+    reference = _reference(config, method, task.model)
+    names = metric_names([reward.name for reward in task.scorer.rewards], list(task.eval_sets), reference is not None)
+    if (best := config.checkpoint.best) and best.removeprefix("-") not in names:
+        raise ConfigError(f"checkpoint.best is {best!r}, which this run does not log. {suggest(best, names)}")
+
+    description = {
+        "model": config.model.description(task.model),
+        "reference": config.reference.description(reference) if config.reference and reference else None,
+        "data": config.data.description(),
+        "reward": [_describe_reward(reward) for reward in config.reward],
+        "method": method_description,
+        "rollout": describe(dataclasses.asdict(config.rollout) | {"group_size": group_size}),
+        "optimizer": optimizer_description,
+    }
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if field.name not in description:
+            description[field.name] = describe(dataclasses.asdict(value) if dataclasses.is_dataclass(value) else value)  # type: ignore[arg-type]
+    return Job(task, examples, config.data.shuffle, method, group_size, optimizer, reference, callbacks), description
+
+
+def _rewards(entries: tuple[Any, ...]) -> list[Reward]:
+    if not entries:
+        raise ConfigError(f"reward is not set. Name file.py:function, or one of: {', '.join(rewards.__all__)}.")
+    built: list[Reward] = []
+    for entry in entries:
+        name, settings = named(entry, "reward")
+        weight = convert(settings.pop("weight", 1.0), float, "reward.weight")
+        function = resolve_part({"name": name} | settings, "reward", exports(rewards), also=("weight",))
+        label = name_of(function).strip("<>")
+        twins = sum(name_of(reward.function).strip("<>") == label for reward in built)
+        built.append(Reward(f"{label}_{twins + 1}" if twins else label, function, weight))
+    return built
+
+
+def _describe_reward(entry: Any) -> dict[str, Any]:
+    name, settings = named(entry, "reward")
+    described = describe(name)
+    return (described if isinstance(described, dict) else {"name": described}) | {"weight": 1.0} | describe(settings)
+
+
+def _reference(config: Config, method: Method, policy: ModelSource) -> ModelSource | None:
+    if "ref_logp" not in demands.named(method.kernels):
+        if config.reference:
+            raise ConfigError(f"reference is set, but {method.name} would not read it. Set method.beta above 0.")
+        return None
+    if config.reference is None:
+        return policy
+    reference = config.reference.open(policy.decoder.mesh, policy.decoder.dtype)
+    if reference.files.tokenizer.get_vocab() != policy.files.tokenizer.get_vocab():
+        raise ConfigError(
+            f"reference {reference.files.name} and model {policy.files.name} have different vocabularies, so their "
+            "log-probs cannot be compared. Choose a reference with the same tokenizer."
+        )
+    return reference

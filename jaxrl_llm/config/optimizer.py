@@ -1,0 +1,71 @@
+"""The `optimizer` key: any Optax optimizer, with any Optax schedule as its learning rate."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import optax
+import optax.contrib
+
+from jaxrl_llm.config.names import describe, resolve
+from jaxrl_llm.config.values import checked, convert, named
+from jaxrl_llm.errors import ConfigError, summary
+from jaxrl_llm.models.decoder import Params
+from jaxrl_llm.parts import parameters
+from jaxrl_llm.train.optimizer import Optimizer
+
+_HORIZONS = ("decay_steps", "transition_steps")
+
+
+def _functions(*modules: Any) -> dict[str, Any]:
+    return {name: f for module in modules for name, f in vars(module).items() if inspect.isfunction(f)}
+
+
+def build_optimizer(value: Any, horizon: int, params: Params) -> tuple[Optimizer, dict[str, Any]]:
+    """The optimizer, tried on the abstract `params`, and its description.
+
+    A schedule whose length is left out spans `horizon` updates. A ready transformation is used as it is, with no
+    clipping unless that is asked for.
+    """
+    name, settings = named(value, "optimizer", default="adamw")
+    known = {n: f for n, f in _functions(optax.contrib, optax).items() if "learning_rate" in parameters(f)}
+    factory = resolve(name, "optimizer", known)
+    ready = isinstance(factory, optax.GradientTransformation)
+    clip = convert(settings.pop("max_grad_norm", None if ready else 1.0), float | None, "optimizer.max_grad_norm")
+    if clip is not None and not 0 < clip < math.inf:
+        raise ConfigError(f"optimizer.max_grad_norm is {clip}. Set it above 0, or to null for no clipping.")
+    if not ready and not callable(factory):
+        raise ConfigError(f"optimizer is {name!r}. Give an Optax optimizer or its name, such as adamw.")
+    make = (lambda: factory) if ready else factory
+    if "learning_rate" in parameters(make):
+        settings.setdefault("learning_rate", 1e-6)
+    description = describe({"name": name} | settings | {"max_grad_norm": clip})
+    settings = checked(make, settings, "optimizer", also=("max_grad_norm",))
+    try:
+        rate = None
+        if settings.get("learning_rate") is not None:
+            settings["learning_rate"] = rate = _learning_rate(settings["learning_rate"], horizon)
+        optimizer = Optimizer(make(**settings), clip, rate if rate is None or callable(rate) else lambda _: rate)
+        scalar = jax.ShapeDtypeStruct((), "float32")
+        jax.eval_shape(optimizer.apply, params, jax.eval_shape(optimizer.init, params), params, scalar, scalar)
+    except ConfigError:
+        raise
+    except Exception as error:  # Optax checks little, so a wrong setting may surface as anything
+        raise ConfigError(f"optimizer {description} cannot be used ({summary(error)}). Check its settings.") from error
+    return optimizer, description
+
+
+def _learning_rate(value: Any, horizon: int) -> Any:
+    key = "optimizer.learning_rate"
+    if callable(value):
+        return value
+    if not isinstance(value, Mapping):
+        if not 0 <= (rate := convert(value, float, key)) < math.inf:
+            raise ConfigError(f"{key} is {rate}. It must be 0 or more.")
+        return rate
+    name, settings = named(value, key)
+    schedule = resolve(name, key, {n: f for n, f in _functions(optax.schedules).items() if "inject" not in n})
+    lengths = {setting: horizon for setting in _HORIZONS if setting in parameters(schedule)}
+    return schedule(**lengths | checked(schedule, settings, key))

@@ -1,0 +1,87 @@
+"""The config's keys and their defaults."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxrl_llm.config.data import DataConfig
+from jaxrl_llm.config.values import build
+from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.sharding import MeshShape
+from jaxrl_llm.models.weights import fingerprint
+from jaxrl_llm.sampler.generate import Sampling
+from jaxrl_llm.train.job import Settings, at_least
+from jaxrl_llm.train.run import Run
+from jaxrl_llm.train.source import ModelSource
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    name: Any = None  # a hub name, a model or run folder, a Model or a Run
+    dtype: str | None = None
+    revision: str | None = None
+    checkpoint: int | str | None = None  # of a run folder: a step or "best"
+
+    def __post_init__(self) -> None:
+        name = self.name.model if isinstance(self.name, Run) else self.name
+        if not isinstance(name, str | os.PathLike | Model) or name == "":
+            raise ConfigError(f"name is {name!r}. Give a hub name, a folder, a loaded model or a run.")
+        object.__setattr__(self, "name", name if isinstance(name, Model) else os.fspath(name))
+
+    def open(self, mesh: Mesh, dtype: str | None = None) -> ModelSource:
+        return ModelSource.open(self.name, mesh, self.dtype or dtype, self.revision, self.checkpoint)
+
+    def description(self, source: ModelSource) -> dict[str, Any]:
+        name = self.name
+        if isinstance(name, Model):
+            name = f"<model in memory, weights {int(fingerprint(name.params)):08x}>"
+        return {"name": name, "dtype": source.decoder.dtype, "revision": self.revision, "checkpoint": self.checkpoint}
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutConfig(Sampling):
+    group_size: int | None = None  # by default the method's
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        at_least(self, group_size=1)
+
+    def sampling(self) -> Sampling:
+        return Sampling(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(Settings):
+    model: ModelConfig
+    reference: ModelConfig | None = None
+    data: DataConfig = dataclasses.field(default_factory=DataConfig)
+    reward: tuple[Any, ...] = ()
+    method: Any = "grpo"
+    rollout: RolloutConfig = dataclasses.field(default_factory=RolloutConfig)
+    optimizer: Any = "adamw"
+    mesh: MeshShape = dataclasses.field(default_factory=MeshShape)
+    callbacks: tuple[Any, ...] = ()
+
+
+def parse(keys: Mapping[str, Any]) -> Config:
+    """Check names and types. Nothing is opened yet."""
+    keys = {key: value for key, value in keys.items() if key != "record"}  # so that a run's config.yaml is a config
+    data = keys.get("data")
+    if type(data) is not dict and isinstance(data, Mapping):  # a DatasetDict
+        held_out = next((data[split] for split in ("eval", "validation", "test") if split in data), None)
+        keys["data"] = {"train": data, "eval": held_out}
+    elif data is not None and (type(data) is not dict or "name" in data):
+        keys["data"] = _expand(data)
+    return build(Config, keys | {"model": keys.get("model")}, "")
+
+
+def _expand(data: Any) -> dict[str, Any]:
+    """A bare source stands for `{train: ...}`. An override of another key has wrapped it as `name`."""
+    if type(data) is not dict:
+        return {"train": data}
+    source = {key: value for key, value in data.items() if key in ("name", "subset", "split")}
+    return {"train": source if len(source) > 1 else data["name"]} | {k: v for k, v in data.items() if k not in source}

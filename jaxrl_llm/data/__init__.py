@@ -1,0 +1,1 @@
+"""From files, hub names and Python objects to tokenised examples."""

@@ -1,0 +1,103 @@
+"""Text files of rows: JSONL, JSON and CSV.
+
+They bypass Arrow, which would turn `007` into 7, a date into a timestamp, and refuse a column of mixed types.
+"""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jaxrl_llm.errors import ConfigError, summary
+
+Row = dict[str, Any]
+Located = Iterator[tuple[str, Any]]  # each row, after where it stands
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 20  # how far down a header is looked for
+
+
+def read_text(path: Path) -> str:
+    """UTF-8, or what Windows programs write in its place."""
+    try:
+        content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    except (OSError, EOFError) as error:
+        raise ConfigError(f"{path} cannot be read ({summary(error)}).") from None
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        text = content.decode("cp1252", "replace")
+        if wide or "\ufffd" in text or not content.decode("utf-8", "ignore").isascii():  # damaged, or mixed
+            raise ConfigError(f"{path}, line {line} is not valid UTF-8. Save the file as UTF-8.") from None
+        logging.getLogger(__name__).warning(
+            "%s, line %d is not UTF-8, so the file is read as Windows-1252.", path, line
+        )
+    if "\0" in text:
+        raise ConfigError(f"{path} holds NUL bytes, so it is not text in a known encoding. Save it as UTF-8.")
+    return text
+
+
+def json_rows(path: Path) -> Located:
+    """One list of objects, or objects one after another, whichever the file's name promises."""
+    text, decoder = read_text(path), json.JSONDecoder()
+    position, line = 0, 1
+    while (start := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
+        line += text.count("\n", position, start)
+        try:
+            value, position = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise ConfigError(
+                f"{path}, line {error.lineno}, column {error.colno} is not valid JSON: {error.msg}. "
+                f"Fix the value that starts on line {line}."
+            ) from None
+        if isinstance(value, list):
+            yield from ((f"{path}, item {number}", row) for number, row in enumerate(value, 1))
+        else:
+            yield f"{path}, line {line}", value
+        line += text.count("\n", start, position)
+
+
+def csv_rows(path: Path, column: str) -> Located:
+    """Rows under the line that names `column`, which also tells the delimiter. Every value is text."""
+    text = read_text(path)
+    csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    delimiter, skip = _find_header(text, column)
+    reader = csv.reader(itertools.islice(io.StringIO(text, newline=""), skip, None), delimiter=delimiter, strict=True)
+    header: list[str] = []
+    line = skip + 1
+    try:
+        for cells in reader:
+            where, line = f"{path}, line {line}", skip + reader.line_num + 1
+            if not any(cell.strip() for cell in cells):
+                continue
+            if not header:
+                header = [cell.strip() for cell in cells]
+                if twice := [name for name in header if name and header.count(name) > 1]:
+                    raise ConfigError(f"{where} names the column {twice[0]!r} twice. Rename one.")
+            elif any(cells[len(header) :]) or any(header[len(cells) :]):
+                raise ConfigError(
+                    f"{where} has {len(cells)} values, but the header has {len(header)}. "
+                    f"Give each column a value, and put quotes around any that holds {delimiter!r}."
+                )
+            elif [cell.strip() for cell in cells] != header:  # files joined together repeat it
+                yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    except csv.Error as error:
+        raise ConfigError(f"{path}, line {line} is not valid CSV ({error}). Check its quotes.") from None
+
+
+def _find_header(text: str, column: str) -> tuple[str, int]:
+    """The delimiter, and how many lines stand above the header."""
+    lines = list(itertools.islice(io.StringIO(text, newline=""), _TITLE_LINES))
+    for number, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            if column.lower() in (cell.strip().lower() for cell in next(csv.reader([line], delimiter=delimiter), [])):
+                return delimiter, number
+    return max(_DELIMITERS, key=(lines or [""])[0].count), 0

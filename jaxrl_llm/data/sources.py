@@ -1,0 +1,65 @@
+"""Rows from wherever the user keeps them."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxrl_llm.data.files import Located, csv_rows, json_rows
+from jaxrl_llm.errors import ConfigError, missing_path, suggest, summary
+from jaxrl_llm.models.files import looks_local
+
+_FORMATS = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
+
+
+def read_rows(source: Any, key: str, column: str, split: str, subset: str | None = None) -> Located:
+    """Each row of a file, a hub dataset, a `Dataset` or a list of dicts, with where it stands.
+
+    Args:
+        source: The path, name or object.
+        key: The setting that it came from, for messages.
+        column: The prompt's column, by which a CSV's header is found.
+        split: The split to take, of a source that has several.
+        subset: A hub dataset's configuration.
+    """
+    if isinstance(source, str | os.PathLike):
+        path = Path(source).expanduser()
+        kind = Path(path.name.lower().removesuffix(".gz")).suffix
+        if not path.exists() and (kind in _FORMATS or looks_local(str(source))):
+            raise missing_path(key, path)
+        if path.is_file() and kind not in _FORMATS:
+            raise ConfigError(f"{key} is {source}, whose format is not known. Use one of {', '.join(_FORMATS)}.")
+        if path.is_file() and kind != ".parquet":
+            return json_rows(path) if kind.startswith(".json") else csv_rows(path, column)
+        key, source = str(source), _load_dataset(path if path.exists() else str(source), key, subset)
+        split = "train" if path.is_file() else split
+    if isinstance(source, Mapping):  # a DatasetDict
+        if split not in source:
+            raise ConfigError(f"{key} has no split {split!r}. {suggest(split, source)}")
+        source = source[split]
+    if not isinstance(source, Iterable):
+        raise ConfigError(f"{key} is {source!r}. Give a file, a hub name, a Dataset or a list of dicts.")
+    if hasattr(source, "with_format"):
+        source = ({name: _without_nulls(v) for name, v in row.items()} for row in source.with_format(None))
+    return ((f"{key}, row {number}", row) for number, row in enumerate(source, 1))
+
+
+def _load_dataset(source: Path | str, key: str, subset: str | None) -> Any:
+    import datasets
+
+    try:
+        if isinstance(source, Path) and source.is_file():
+            return datasets.load_dataset("parquet", data_files=str(source))
+        if isinstance(source, Path) and any((source / name).exists() for name in ("state.json", "dataset_dict.json")):
+            return datasets.load_from_disk(source)
+        return datasets.load_dataset(str(source), subset)
+    except Exception as error:  # datasets passes on the errors of Arrow, the hub's client and HTTP
+        advice = "Check the file." if isinstance(source, Path) else "Check the name and `subset`, or name a local file."
+        raise ConfigError(f"{key} is {str(source)!r}, which cannot be loaded ({summary(error)}). {advice}") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every nested object the keys of all the others, as nulls, which a template would render."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,107 @@
+"""A Hugging Face model's small files: config, tokenizer and stop ids. Enough to check a job before weights load."""
+
+import dataclasses
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxrl_llm.errors import ConfigError, missing_path, summary
+from jaxrl_llm.models.architecture import Architecture
+
+_SMALL = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def looks_local(name: str) -> bool:
+    """Whether a name is meant as a path rather than as a name on the hub."""
+    path = Path(name)
+    return path.exists() or not _HUB_NAME.fullmatch(name) or (len(path.parts) > 1 and path.parent.is_dir())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path} cannot be read ({summary(error)}). Download or save it again.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} does not hold a JSON object. Download or save it again.")
+    return content
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModelFiles:
+    name: str  # as the user gave it
+    revision: str | None
+    config: dict[str, Any] = dataclasses.field(repr=False)
+    generation_config: dict[str, Any] = dataclasses.field(repr=False)
+    tokenizer: Any = dataclasses.field(repr=False)
+    architecture: Architecture
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> "ModelFiles":
+        folder = _locate(name, revision, _SMALL)
+        if not (folder / "config.json").is_file():
+            raise ConfigError(f"model {name!r} has no config.json. Name a Hugging Face model or a run folder.")
+        config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
+        architecture = Architecture.from_config(config)
+        tokenizer = _load_tokenizer(name, folder)
+        if len(tokenizer) > architecture.vocab:
+            raise ConfigError(
+                f"model {name!r} has embeddings for {architecture.vocab} tokens, but its tokenizer has "
+                f"{len(tokenizer)}. Resize the embeddings, or restore the model's own tokenizer."
+            )
+        return cls(
+            name, revision, config, read_json(generation) if generation.exists() else {}, tokenizer, architecture
+        )
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """Every id that any of the files calls an end. Their sampling defaults, such as top_k, are never used."""
+        named = self.tokenizer.eos_token_id, self.config.get("eos_token_id"), self.generation_config.get("eos_token_id")
+        ids = [i for value in named for i in (value if isinstance(value, list) else [value]) if i is not None]
+        return tuple(dict.fromkeys(ids))
+
+    def weights_folder(self) -> Path:
+        """Where the safetensors are, after downloading them if need be."""
+        return _locate(self.name, self.revision, ["model*.safetensors", "model.safetensors.index.json"])
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        config = {key: value for key, value in self.config.items() if key != "torch_dtype"} | {"dtype": "float32"}
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+        if self.generation_config:
+            (folder / "generation_config.json").write_text(json.dumps(self.generation_config, indent=2))
+        self.tokenizer.save_pretrained(folder)
+
+
+def _locate(name: str, revision: str | None, patterns: list[str]) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise ConfigError(f"model {name!r} is a file. Name the folder that holds config.json and the weights.")
+    if looks_local(name):
+        raise missing_path("model", path)
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except Exception as error:  # the hub's client raises many kinds, its HTTP library's among them
+        raise ConfigError(
+            f"{missing_path('model', name)} The Hugging Face hub did not supply it either ({summary(error)}). "
+            "Check the name and revision, or log in with `hf auth login`."
+        ) from None
+
+
+def _load_tokenizer(name: str, folder: Path) -> Any:
+    if not any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        raise ConfigError(f"model {name!r} has no tokenizer.json. Save its tokenizer into the same folder.")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would warn that PyTorch is missing
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise ConfigError(f"The tokenizer of {name!r} cannot be loaded ({summary(error)}). Save it again.") from None

@@ -1,0 +1,109 @@
+"""The chunked head: named per-token outputs, without ever holding all the logits."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxrl_llm.models.decoder import Decoder, Params
+from jaxrl_llm.models.packing import Microbatch, Rows
+from jaxrl_llm.models.sharding import constrain, sharding
+from jaxrl_llm.models.tuning import tuning
+
+Outputs = dict[str, Array]
+Chunk = Callable[[Any, Array, Array], Outputs]  # (weights, hidden [R, C, width], labels [R, C]) -> [R, C] each
+
+
+def entropy(log_probs: Array) -> Array:
+    return -(jnp.exp(log_probs) * jnp.maximum(log_probs, -1e30)).sum(-1)  # a logit of -inf adds 0, not NaN
+
+
+def token_outputs(decoder: Decoder, params: Params, rows: Rows, names: tuple[str, ...], temperature: float) -> Outputs:
+    """The named outputs at each of the rows' targets, [R, L]. Those past a row's count mean nothing."""
+
+    def chunk(weights: Params, hidden: Array, labels: Array) -> Outputs:
+        logits = constrain(decoder.logits(weights, hidden / temperature), decoder.mesh, "rows _ vocab")
+        normaliser = jax.nn.logsumexp(logits, -1)
+        chosen = jnp.where(labels[..., None] == jnp.arange(logits.shape[-1]), logits, 0.0).sum(-1)
+        outputs = {
+            "logp": chosen - normaliser,
+            "entropy": entropy(logits - normaliser[..., None]),
+            "mean_logit": logits.mean(-1) - normaliser,
+        }
+        return {name: outputs[name] for name in names}
+
+    hidden, _ = decoder.hidden(params, rows.tokens, rows.positions, rows.end)
+    hidden = jax.vmap(lambda row, sources: row[sources])(hidden.astype(jnp.float32), rows.sources)
+    length = hidden.shape[1]
+    size = min(length, tuning(decoder.mesh).head_chunk)
+    spare = ((0, 0), (0, -length % size))
+    hidden, labels = jnp.pad(hidden, (*spare, (0, 0))), jnp.pad(rows.labels, spare)
+    weights = {"embed": params.get("head", params["embed"])}
+    outputs = _chunked(chunk, size, weights, hidden, labels, -(-rows.counts.max() // size))
+    return {name: value[:, :length] for name, value in outputs.items()}
+
+
+def overlay(view: Outputs, outputs: Outputs, index: Array | np.ndarray) -> Outputs:
+    """Write one microbatch's outputs into the loss's view [P, G, T]; `index` is -1 for tokens that it lacks."""
+    return {name: jnp.where(index >= 0, value.reshape(-1)[index], view[name]) for name, value in outputs.items()}
+
+
+def forward(
+    decoder: Decoder, params: Params, microbatches: list[Microbatch], view: Outputs, temperature: float
+) -> Outputs:
+    """`view`, with the model's outputs in place of its values at every token that the microbatches hold."""
+    view = jax.device_put(view, sharding(decoder.mesh))
+    for microbatch in microbatches:
+        view = _forward_one(decoder, params, microbatch, view, temperature)
+    return view
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def _forward_one(
+    decoder: Decoder, params: Params, microbatch: Microbatch, view: Outputs, temperature: float
+) -> Outputs:
+    view = overlay(view, token_outputs(decoder, params, microbatch.rows, tuple(view), temperature), microbatch.index)
+    return jax.lax.with_sharding_constraint(view, sharding(decoder.mesh))
+
+
+# Only the chunks that hold a target are computed, so that their number needs no bucket. JAX cannot reverse a
+# loop of unknown length, so the backward pass is a second loop, which recomputes each chunk's logits.
+
+
+def _cut(tree: Any, turn: Array | int, size: int) -> Any:
+    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, turn * size, size, 1), tree)
+
+
+def _paste(tree: Any, part: Any, turn: Array, size: int) -> Any:
+    return jax.tree.map(lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, turn * size, 1), tree, part)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _chunked(chunk: Chunk, size: int, weights: Any, hidden: Array, labels: Array, turns: Array) -> Outputs:
+    def step(turn: Array, outputs: Outputs) -> Outputs:
+        return _paste(outputs, chunk(weights, *_cut((hidden, labels), turn, size)), turn, size)
+
+    names = jax.eval_shape(chunk, weights, *_cut((hidden, labels), 0, size))
+    return jax.lax.fori_loop(0, turns, step, {name: jnp.zeros(labels.shape) for name in names})
+
+
+def _remember(chunk: Chunk, size: int, *inputs: Any) -> tuple[Outputs, tuple]:
+    return _chunked(chunk, size, *inputs), inputs
+
+
+def _backward(chunk: Chunk, size: int, inputs: tuple, d_outputs: Outputs) -> tuple:
+    weights, hidden, labels, turns = inputs
+
+    def step(turn: Array, totals: tuple[Any, Array]) -> tuple[Any, Array]:
+        _, pull = jax.vjp(lambda w, h: chunk(w, h, _cut(labels, turn, size)), weights, _cut(hidden, turn, size))
+        d_weights, d_hidden = pull(_cut(d_outputs, turn, size))
+        return jax.tree.map(jnp.add, totals[0], d_weights), _paste(totals[1], d_hidden, turn, size)
+
+    return *jax.lax.fori_loop(0, turns, step, jax.tree.map(jnp.zeros_like, (weights, hidden))), None, None
+
+
+_chunked.defvjp(_remember, _backward)

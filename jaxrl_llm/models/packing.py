@@ -1,0 +1,129 @@
+"""From sequences to packed rows, on the host.
+
+A row is a forest of tokens laid out depth first. Sorting sequences gives that order, and puts each next to the
+one with which it shares most. So whatever they share is computed once per row: a group's prompt, a system prompt,
+the trunk of a tree, two identical responses.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import struct
+from jax.sharding import Mesh
+
+from jaxrl_llm.models.sharding import row_shards, sharding
+from jaxrl_llm.models.tuning import bucket, tuning
+
+_SHORTEST_ROW = 128
+
+
+@struct.dataclass
+class Rows:
+    """One microbatch, a row for each shard of the mesh. All are [R, L] but `counts`."""
+
+    tokens: Any
+    positions: Any
+    end: Any  # where each token's subtree ends: the whole attention mask
+    sources: Any  # for each target, the token whose hidden state predicts it; a row's targets come first
+    labels: Any  # for each target, its id
+    counts: Any  # [R] targets per row
+
+
+class Microbatch(NamedTuple):
+    rows: Rows
+    index: np.ndarray  # [P, G, T] each token's place among the flattened targets, or -1
+
+
+class _Path(NamedTuple):
+    """A prompt and one response."""
+
+    ids: np.ndarray
+    response: tuple[int, ...]  # its place in [P, G]
+    wanted: np.ndarray  # the response's tokens whose outputs are needed
+    start: int  # the prompt's length
+
+
+def pack(
+    prompts: Sequence[Sequence[int]], tokens: np.ndarray, wanted: np.ndarray, mesh: Mesh, limit: int
+) -> list[Microbatch]:
+    """Lay responses out in as few microbatches as `limit` allows, then in as short rows as that number allows.
+
+    Args:
+        prompts: The ids of each group's prompt.
+        tokens: [P, G, T] response ids.
+        wanted: [P, G, T] true where the head's outputs are needed. What follows a response's last is left out.
+        mesh: Decides how many rows a microbatch has.
+        limit: Tokens per row. It gives way to the bucket of the longest sequence.
+    """
+    paths = []
+    for response in map(tuple, np.argwhere(wanted.any(-1))):
+        steps, prompt = np.flatnonzero(wanted[response]), prompts[response[0]]
+        ids = np.concatenate([prompt, tokens[response][: steps[-1] + 1]]).astype(">u4")  # bytes sort as ids do
+        paths.append(_Path(ids, response, steps, len(prompt)))
+    if not paths:
+        return []
+    paths.sort(key=lambda path: path.ids.tobytes())
+    shared = [0] + [_common(paths[i].ids, path.ids) for i, path in enumerate(paths[1:])]
+    sizes, shards = [len(path.ids) for path in paths], row_shards(mesh)
+
+    def rounded(length: int) -> int:
+        return bucket(length, _SHORTEST_ROW, tuning(mesh).row_buckets)
+
+    lengths = [rounded(max(sizes))]
+    while rounded(lengths[-1] + 1) <= limit:
+        lengths.append(rounded(lengths[-1] + 1))
+    count = math.ceil(len(_fill(sizes, shared, lengths[-1])) / shards)
+    length = next(n for n in lengths if len(_fill(sizes, shared, n)) <= count * shards)
+    spans = _fill(sizes, shared, length)
+
+    microbatches = []
+    for first in range(0, len(spans), shards):
+        rows, index = _blank(shards, length), np.full(wanted.shape, -1, np.int32)
+        for row, span in enumerate(spans[first : first + shards]):
+            _lay_out(rows, index, row, paths[span], [0, *shared[span][1:]])
+        microbatches.append(Microbatch(jax.device_put(rows, sharding(mesh, "rows", (shards,))), index))
+    return microbatches
+
+
+def _common(a: np.ndarray, b: np.ndarray) -> int:
+    """The length of the common prefix."""
+    length = min(len(a), len(b))
+    return int(np.append(a[:length] != b[:length], True).argmax())
+
+
+def _fill(sizes: list[int], shared: list[int], length: int) -> list[slice]:
+    """Which sequences go in each row. A row's first pays for its whole prefix."""
+    starts, used = [0], 0
+    for i, (size, common) in enumerate(zip(sizes, shared, strict=True)):
+        used += size - common
+        if used > length:
+            starts.append(i)
+            used = size
+    return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], len(sizes)], strict=True)]
+
+
+def _blank(count: int, length: int) -> Rows:
+    """Rows of padding, in which each token sees only itself."""
+    tokens, positions, sources, labels = np.zeros((4, count, length), np.int32)
+    end = np.tile(np.arange(1, length + 1, dtype=np.int32), (count, 1))
+    return Rows(tokens, positions, end, sources, labels, np.zeros(count, np.int32))
+
+
+def _lay_out(rows: Rows, index: np.ndarray, row: int, paths: list[_Path], shared: list[int]) -> None:
+    length = rows.tokens.shape[1]
+    nodes, used = np.zeros(0, int), 0  # where the current sequence's tokens are
+    parents, places = np.zeros(length, int), []
+    for path, common in zip(paths, shared, strict=True):
+        nodes = np.concatenate([nodes[:common], used + np.arange(len(path.ids) - common)])
+        used += len(path.ids) - common
+        rows.tokens[row, nodes], rows.positions[row, nodes], rows.end[row, nodes] = path.ids, range(len(nodes)), used
+        parents[nodes[1:]] = nodes[:-1]
+        places.append(nodes[path.start + path.wanted])
+    targets = np.unique(np.concatenate(places))
+    rows.counts[row] = len(targets)
+    rows.sources[row, : len(targets)], rows.labels[row, : len(targets)] = parents[targets], rows.tokens[row, targets]
+    for path, place in zip(paths, places, strict=True):
+        index[path.response][path.wanted] = row * length + np.searchsorted(targets, place)

@@ -1,0 +1,36 @@
+"""Every choice that depends on the hardware. None changes a result beyond rounding.
+
+The CPU's figures are measured (docs/performance.md). The accelerators' are untested starting points.
+"""
+
+import dataclasses
+import math
+
+from jax.sharding import Mesh
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    dtype: str  # of computation, unless the user names one
+    attention_block: int  # queries and keys per block of the packed mask
+    head_chunk: int  # tokens per row whose logits exist at once
+    row_buckets: int  # row lengths per doubling: more means less padding and more compilations
+    weights_on_left: bool  # whether a product with few rows is faster as W @ x.T
+
+
+_CPU = Tuning(dtype="float32", attention_block=64, head_chunk=256, row_buckets=8, weights_on_left=True)
+_ACCELERATOR = Tuning(dtype="bfloat16", attention_block=256, head_chunk=1024, row_buckets=2, weights_on_left=False)
+
+
+def tuning(mesh: Mesh) -> Tuning:
+    return _CPU if mesh.devices.flat[0].platform == "cpu" else _ACCELERATOR
+
+
+def bucket(length: int, smallest: int, per_doubling: int = 1) -> int:
+    """The first length at or above `length` that programs are compiled for.
+
+    >>> [bucket(n, 64) for n in (1, 65, 129)], bucket(1100, 128, per_doubling=8)
+    ([64, 128, 256], 1152)
+    """
+    step = max(smallest, 2 ** (max(length, 1).bit_length() - 1) // per_doubling)
+    return max(1, math.ceil(length / step)) * step

@@ -1,0 +1,1 @@
+"""How responses are made and scored."""

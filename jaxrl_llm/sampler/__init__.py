@@ -1,0 +1,1 @@
+"""Generation on the device, from the learner's own weights."""

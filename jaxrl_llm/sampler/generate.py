@@ -1,0 +1,125 @@
+"""The sampler as the host calls it: lists of ids in, arrays out, with shapes bucketed."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.sharding import row_shards, sharding
+from jaxrl_llm.models.tuning import bucket
+from jaxrl_llm.sampler import slots as compiled
+from jaxrl_llm.sampler.slots import Hook, Samples, Slots
+from jaxrl_llm.sampler.stops import stop_table
+
+_SHORTEST_PROMPT = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How responses are drawn. `stop` holds strings and token ids, which add to the model's own end tokens."""
+
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    stop: tuple[str | int, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str | int) else tuple(self.stop))
+        for name, valid, rule in (
+            ("max_new_tokens", self.max_new_tokens >= 1, "1 or more"),
+            ("temperature", self.temperature >= 0, "0 (greedy) or more"),
+            ("top_k", self.top_k is None or self.top_k >= 0, "1 or more, or null for no limit"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("stop", "" not in self.stop, "token ids and strings that are not empty"),
+        ):
+            if not valid:
+                raise ConfigError(f"{name} is {getattr(self, name)!r}. It must be {rule}.")
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def sample_keys(key: Array, prompt_numbers: Array, group_size: int) -> Array:
+    """[P, G] keys, each decided by its prompt's number and its place in the group."""
+    per_prompt = jax.vmap(jax.random.fold_in, (None, 0))
+    return jax.vmap(per_prompt, (0, None))(per_prompt(key, prompt_numbers), np.arange(group_size))
+
+
+class Sampler:
+    """One policy's weights, laid out for decoding. Drop it before the update, to free them.
+
+    A call with fewer than `groups` prompts is padded to that many, so that it needs no program of its own.
+    """
+
+    def __init__(self, model: Model, sampling: Sampling, groups: int = 1) -> None:
+        self.model, self.sampling, self.groups = model, sampling, groups
+        self.weights = compiled.decoding_weights(model.decoder, model.params)
+        self.stop_ids = model.files.stop_ids + tuple(stop for stop in sampling.stop if isinstance(stop, int))
+        strings = tuple(stop for stop in sampling.stop if isinstance(stop, str))
+        self.stops = stop_table(model.tokenizer, model.decoder.architecture.vocab, self.stop_ids, strings)
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], keys: Array, budgets: np.ndarray | None = None, hook: Hook | None = None
+    ) -> Samples:
+        """A group of responses to each prompt, one for each of `keys` [P, G], as NumPy arrays."""
+        slots = self.fork(self.prefill(prompts), np.zeros(keys.shape, np.int32))
+        return self.decode(slots, keys, budgets, hook)[1]
+
+    def texts(self, samples: Samples) -> list[list[str]]:
+        """Each response as text, without the stop id that ended it or any special token."""
+
+        def text(tokens: np.ndarray, length: int) -> str:
+            length -= length > 0 and tokens[length - 1] in self.stop_ids
+            return self.model.tokenizer.decode(
+                tokens[:length].tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+
+        return [list(map(text, *group)) for group in zip(samples.tokens, samples.lengths.tolist(), strict=True)]
+
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> Slots:
+        tokens = np.zeros((len(prompts), bucket(max(map(len, prompts)), _SHORTEST_PROMPT)), np.int32)
+        for row, prompt in zip(tokens, prompts, strict=True):
+            row[: len(prompt)] = prompt
+        lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+        return compiled.prefill(self.model.decoder, self.model.params, self._rows(tokens), self._rows(lengths, 1))
+
+    def fork(self, slots: Slots, parents: np.ndarray, room: int | None = None) -> Slots:
+        room = self.sampling.max_new_tokens if room is None else room
+        return compiled.fork(self.model.decoder, slots, self._rows(parents), room)
+
+    def extend(self, slots: Slots, tokens: np.ndarray, lengths: np.ndarray) -> Slots:
+        lengths = self._rows(lengths)
+        if (short := int((slots.own_length + lengths).max()) - slots.own[0][0].shape[3]) > 0:
+            raise ConfigError(f"A slot lacks room for {short} of the tokens to append. Fork it with more room.")
+        return compiled.extend(self.model.decoder, self.weights, slots, self._rows(tokens), lengths)
+
+    def decode(
+        self, slots: Slots, keys: Array, budgets: np.ndarray | None = None, hook: Hook | None = None
+    ) -> tuple[Slots, Samples]:
+        settings, count = self.sampling, len(keys)
+        budgets = np.broadcast_to(settings.max_new_tokens if budgets is None else budgets, keys.shape)
+        slots, samples = compiled.decode(
+            self.model.decoder,
+            self.weights,
+            slots,
+            jax.random.wrap_key_data(self._rows(np.asarray(jax.random.key_data(keys)))),
+            self._rows(budgets.astype(np.int32)),
+            self.stops,
+            steps=settings.max_new_tokens,
+            temperature=settings.temperature,
+            top_k=settings.top_k,
+            top_p=settings.top_p,
+            hook=hook,
+        )
+        return slots, jax.tree.map(lambda x: np.array(x)[:count], samples)
+
+    def _rows(self, array: np.ndarray, fill: int = 0) -> Array:
+        """Onto the mesh, with idle groups added until each shard has as many."""
+        mesh, groups = self.model.decoder.mesh, max(len(array), self.groups)
+        spare = [(0, groups + -groups % row_shards(mesh) - len(array))] + [(0, 0)] * (array.ndim - 1)
+        array = np.pad(array, spare, constant_values=fill)
+        return jax.device_put(array, sharding(mesh, "rows", array.shape))

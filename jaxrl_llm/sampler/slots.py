@@ -1,0 +1,212 @@
+"""The compiled sampler: `prefill`, `fork`, `extend` and `decode` over slots [P, G].
+
+The slots of a group share one copy of their prompt's keys and values; each has its own for what follows. A
+slot's newest token is `pending`: it has not been through the model yet, and the next call starts with it.
+
+Axes: S prompt tokens, T a slot's room, N tokens fed at once, K key heads, Q queries per key head, H head size.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxrl_llm.models.attention import HIDDEN, contract
+from jaxrl_llm.models.decoder import Decoder, Params
+from jaxrl_llm.models.head import entropy
+from jaxrl_llm.models.sharding import DECODING, constrain, sharding
+from jaxrl_llm.sampler.draw import draw
+from jaxrl_llm.sampler.stops import STOPPED
+
+Pair = tuple[Array, Array]  # keys and values
+Hook = Callable[[Array, Array], Array]  # (logits [P, G, V], hidden [P, G, width]) -> logits; a jax.tree_util.Partial
+
+
+class Slots(struct.PyTreeNode):
+    shared: list[Pair]  # per layer, [P, K, S, H]
+    shared_length: Array  # [P]
+    own: list[Pair]  # per layer, [P, G, K, T, H]
+    own_length: Array  # [P, G]
+    pending: Array  # [P, G]
+
+
+class Samples(struct.PyTreeNode):
+    """What one `decode` drew. Past a response's length everything is 0."""
+
+    tokens: Any  # [P, G, T], the end token included
+    logp: Any  # [P, G, T] at the sampling temperature, before top-k and top-p, as the learner computes it
+    entropy: Any  # [P, G, T] of the same distribution
+    lengths: Any  # [P, G]
+    stopped: Any  # [P, G] false if the budget ran out first
+
+
+def decoding_weights(decoder: Decoder, params: Params) -> Params:
+    """The learner's weights as `extend` and `decode` read them: cast, gathered, and one array per layer.
+
+    A loop over stacked layers would copy each out again for every token.
+    """
+    outer = {
+        name: jax.device_put(
+            params[name].astype(decoder.dtype if len(weight.shape) > 1 else jnp.float32),
+            sharding(decoder.mesh, weight.axes, weight.shape, DECODING),
+        )
+        for name, weight in decoder.architecture.outer_weights().items()
+    }
+    return outer | {"layers": _unstack(decoder, params["layers"])}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _unstack(decoder: Decoder, stacked: Params) -> list[Params]:
+    def take(name: str, axes: str, layer: int) -> Array:
+        weight = stacked[name][layer]
+        return constrain(weight.astype(decoder.dtype) if weight.ndim > 1 else weight, decoder.mesh, axes, DECODING)
+
+    table = decoder.architecture.layer_weights()
+    return [{name: take(name, w.axes, i) for name, w in table.items()} for i in range(decoder.architecture.layers)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def prefill(decoder: Decoder, params: Params, prompts: Array, lengths: Array) -> Slots:
+    """One slot, with no room yet, for each of the right-padded prompts [P, S]."""
+    positions = jnp.broadcast_to(jnp.arange(prompts.shape[1]), prompts.shape)
+    _, (keys, values) = decoder.hidden(params, prompts, positions, jnp.maximum(lengths[:, None], positions + 1))
+    shared = [(k.swapaxes(1, 2), v.swapaxes(1, 2)) for k, v in zip(keys, values, strict=True)]
+    empty = shared[0][0][:, None, :, :0]
+    pending = jnp.take_along_axis(prompts, lengths[:, None] - 1, 1)
+    return _placed(
+        decoder, Slots(shared, lengths - 1, [(empty, empty)] * len(shared), jnp.zeros_like(pending), pending)
+    )
+
+
+def fork(decoder: Decoder, slots: Slots, parents: Array, room: int) -> Slots:
+    """New slots [P, G'], each a copy of slot `parents[p, g]` of its group, with room for `room` more tokens."""
+    return _fork(decoder, slots.replace(shared=[]), parents, room).replace(shared=slots.shared)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 3))
+def _fork(decoder: Decoder, slots: Slots, parents: Array, room: int) -> Slots:
+    choose = jax.vmap(lambda group, chosen: group[chosen])
+    own = jax.tree.map(lambda x: jnp.pad(choose(x, parents), [(0, 0)] * 3 + [(0, room), (0, 0)]), slots.own)
+    own_length, pending = choose(slots.own_length, parents), choose(slots.pending, parents)
+    return _placed(decoder, slots.replace(own=own, own_length=own_length, pending=pending))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def extend(decoder: Decoder, weights: Params, slots: Slots, tokens: Array, lengths: Array) -> Slots:
+    """Append the first `lengths` [P, G] of `tokens` [P, G, N], such as a tool's output. `slots` is used up."""
+    tokens = jnp.concatenate([slots.pending[..., None], tokens], -1)
+    _, slots = _feed(decoder, weights, slots, tokens[..., :-1], lengths)
+    return _placed(decoder, slots.replace(pending=jnp.take_along_axis(tokens, lengths[..., None], -1)[..., 0]))
+
+
+@functools.partial(jax.jit, static_argnames=("decoder", "steps", "temperature", "top_k", "top_p"), donate_argnums=2)
+def decode(
+    decoder: Decoder,
+    weights: Params,
+    slots: Slots,
+    keys: Array,
+    budgets: Array,
+    stops: Array,
+    *,
+    steps: int,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    hook: Hook | None = None,
+) -> tuple[Slots, Samples]:
+    """Sample until every slot has stopped, spent its budget or filled its room. `slots` is used up.
+
+    Args:
+        decoder: The model.
+        weights: From `decoding_weights`.
+        slots: From `fork`, `extend` or an earlier `decode`.
+        keys: [P, G] a PRNG key per sample. A token depends on its key and position, never on its slot.
+        budgets: [P, G] the most tokens that each may draw.
+        stops: From `stop_table`.
+        steps: The width of the result, and a limit on every budget.
+        temperature: 0 is greedy, and reports log-probs at temperature 1.
+        top_k: Draw among this many of the likeliest tokens.
+        top_p: Draw among the likeliest that together hold this share of what top_k left.
+        hook: Changes the logits before anything else sees them.
+    """
+    budgets = jnp.minimum(jnp.minimum(budgets, steps), slots.own[0][0].shape[3] - slots.own_length)
+
+    def live(samples: Samples) -> Array:
+        return ~samples.stopped & (samples.lengths < budgets)
+
+    def choose(key: Array, position: Array, log_probs: Array) -> Array:
+        if temperature == 0:
+            return log_probs.argmax()
+        return draw(jax.random.fold_in(key, position), log_probs, top_k, top_p)
+
+    def step(carry: tuple[Array, Slots, Samples, Array]) -> tuple[Array, Slots, Samples, Array]:
+        turn, slots, samples, state = carry
+        active = live(samples)
+        hidden, slots = _feed(decoder, weights, slots, slots.pending[..., None], active.astype(jnp.int32))
+        logits = decoder.logits(weights, hidden[:, :, 0])
+        log_probs = jax.nn.log_softmax((hook(logits, hidden[:, :, 0]) if hook else logits) / (temperature or 1.0))
+        token = jax.vmap(jax.vmap(choose))(keys, slots.own_length, log_probs)
+        state = stops[state, token]
+
+        def record(history: Array, value: Array) -> Array:
+            return history.at[:, :, turn].set(jnp.where(active, value, 0))
+
+        samples = Samples(
+            tokens=record(samples.tokens, token),
+            logp=record(samples.logp, jnp.take_along_axis(log_probs, token[..., None], -1)[..., 0]),
+            entropy=record(samples.entropy, entropy(log_probs)),
+            lengths=samples.lengths + active,
+            stopped=samples.stopped | (active & (state == STOPPED)),
+        )
+        return turn + 1, slots.replace(pending=jnp.where(active, token, slots.pending)), samples, state
+
+    zero, history = jnp.zeros(budgets.shape, jnp.int32), jnp.zeros((*budgets.shape, steps))
+    start = (jnp.array(0), slots, Samples(history.astype(jnp.int32), history, history, zero, zero.astype(bool)), zero)
+    _, slots, samples, _ = jax.lax.while_loop(lambda carry: live(carry[2]).any(), step, start)
+    return _placed(decoder, slots), samples
+
+
+def _feed(decoder: Decoder, weights: Params, slots: Slots, tokens: Array, counts: Array) -> tuple[Array, Slots]:
+    """Run tokens [P, G, N] through the model. Only each slot's first `counts` stay in its cache."""
+    places = slots.own_length[..., None] + jnp.arange(tokens.shape[-1])
+    sees_shared = jnp.arange(slots.shared[0][0].shape[2]) < slots.shared_length[:, None]
+    sees_own = jnp.arange(slots.own[0][0].shape[3]) <= places[..., None]
+    write = jax.vmap(jax.vmap(lambda cache, at, new: cache.at[:, at].set(new.swapaxes(0, 1), mode="drop")))
+
+    def attend(shared: Pair, own: Pair, q: Array, k: Array, v: Array) -> tuple[Array, Pair]:
+        own = write(own[0], places, k), write(own[1], places, v)
+        to_shared = contract("pgnkqh,pksh->pgknqs", q, shared[0])
+        to_own = contract("pgnkqh,pgkth->pgknqt", q, own[0])
+        scores = [
+            jnp.where(sees_shared[:, None, None, None, None], to_shared, HIDDEN),
+            jnp.where(sees_own[:, :, None, :, None], to_own, HIDDEN),
+        ]
+        on_shared, on_own = jnp.split(jax.nn.softmax(jnp.concatenate(scores, -1)), [to_shared.shape[-1]], -1)
+        out = contract("pgknqs,pksh->pgnkqh", on_shared, shared[1]) + contract("pgknqt,pgkth->pgnkqh", on_own, own[1])
+        return out.astype(q.dtype), own
+
+    x, rotation = decoder.embed(weights, tokens), decoder.rotation(slots.shared_length[:, None, None] + places)
+    caches = []
+    for layer, shared, own in zip(weights["layers"], slots.shared, slots.own, strict=True):
+        x, cache = decoder.layer(layer, x, rotation, functools.partial(attend, shared, own))
+        caches.append(cache)
+    return decoder.norm(weights["norm"], x), slots.replace(own=caches, own_length=slots.own_length + counts)
+
+
+def _placed(decoder: Decoder, slots: Slots) -> Slots:
+    """Pin the layout, so that any call's result feeds any other without a new compilation."""
+
+    def place(tree: Any, axes: str) -> Any:
+        return jax.tree.map(lambda x: constrain(x, decoder.mesh, axes), tree)
+
+    return Slots(
+        shared=place(slots.shared, "rows heads"),
+        shared_length=place(slots.shared_length, "rows"),
+        own=place(slots.own, "rows _ heads"),
+        own_length=place(slots.own_length, "rows"),
+        pending=place(slots.pending, "rows"),
+    )

@@ -1,0 +1,1 @@
+"""The generate-score-update loop, its state and its run folder. It knows no method by name."""

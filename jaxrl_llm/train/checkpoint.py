@@ -1,0 +1,119 @@
+"""Orbax checkpoints: `params`, `optimizer` and `host`, written in the background and committed by one rename."""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from orbax.checkpoint import v1 as ocp
+
+from jaxrl_llm.errors import ConfigError, Error, TrainingError, suggest, summary
+from jaxrl_llm.models.decoder import Params
+from jaxrl_llm.train.folder import FORMAT, check_format, saved_steps
+from jaxrl_llm.train.state import HostState, State
+
+
+@dataclasses.dataclass
+class _Keep:
+    """Orbax's preservation policy: the newest few, and the best. It deletes only after the next commit."""
+
+    newest: int
+    best: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        kept = {*sorted(info.step for info in checkpoints)[-self.newest :], self.best}
+        return [info.step in kept for info in checkpoints]
+
+
+class Checkpoints:
+    """The writer. Leaving its `with` block waits for the last save."""
+
+    def __init__(self, run: Path, keep: int) -> None:
+        self.folder, self.policy = run / "checkpoints", _Keep(keep)
+        self.orbax = ocp.training.Checkpointer(
+            self.folder, preservation_policy=self.policy, cleanup_tmp_directories=True
+        )
+
+    def __enter__(self) -> "Checkpoints":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._writing():
+            self.orbax.close()
+
+    def save(self, state: State) -> None:
+        host = {"format": FORMAT} | copy.deepcopy(dataclasses.asdict(state.host))
+        items = {"params": state.params, "optimizer": _flat(state.optimizer), "host": host}
+        with self._writing():
+            self.orbax.wait()
+            self.policy.best = state.host.best["step"] if state.host.best else None
+            self.orbax.save_checkpointables_async(state.host.step, {k: v for k, v in items.items() if v}, force=True)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError
+            raise TrainingError(
+                f"A checkpoint could not be written to {self.folder} ({summary(error)}). Earlier ones are intact: "
+                "free some space, then run the same command to resume."
+            ) from error
+
+
+def restore(run: Path, step: int, params: Params, optimizer: Any) -> State:
+    """The whole state, placed as the abstract `params` and `optimizer` say, on whatever mesh it was saved."""
+    flat, host = _flat(optimizer), read_host(run, step)
+    items = _load(run, step, {"params": params} | ({"optimizer": flat} if flat else {}))
+    restored = jax.tree.map_with_path(
+        lambda path, leaf: items["optimizer"][_name(path)] if leaf.size else _empty(leaf), optimizer
+    )
+    return State(items["params"], restored, host)
+
+
+def read_params(run: Path, step: int, abstract: Params) -> Params:
+    return _load(run, step, {"params": abstract})["params"]
+
+
+def read_host(run: Path, step: int) -> HostState:
+    host = _load(run, step, {"host": None})["host"]
+    check_format(host.pop("format"), run)
+    return HostState(**host)
+
+
+def choose_step(run: Path, wanted: int | str | None) -> int:
+    """The step meant by a number, "best", or None for the newest."""
+    steps = saved_steps(run)
+    if not steps:
+        raise ConfigError(f"{run} holds no checkpoint yet. Let the run reach checkpoint.every steps.")
+    best = read_host(run, steps[-1]).best  # which also checks the format
+    choices = {str(step): step for step in steps} | ({"best": best["step"]} if best else {})
+    if wanted is not None and str(wanted) not in choices:
+        raise ConfigError(f"{run} has no checkpoint {wanted!r}. {suggest(wanted, choices)}")
+    return steps[-1] if wanted is None else choices[str(wanted)]
+
+
+def _load(run: Path, step: int, abstract: dict[str, Any]) -> dict[str, Any]:
+    path = run / "checkpoints" / str(step)
+    try:
+        return ocp.load_checkpointables(path, abstract)
+    except Exception as error:  # Orbax and TensorStore raise many kinds
+        raise Error(
+            f"The checkpoint {path} cannot be read ({summary(error)}). If it is damaged, move it out of that folder, "
+            "and the one before it will be used."
+        ) from error
+
+
+def _name(path: tuple) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="-") or "state"
+
+
+def _flat(optimizer: Any) -> dict[str, Any]:
+    """The optimizer's arrays by name, so that the format holds none of Optax's classes. Orbax refuses empty ones."""
+    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(optimizer) if leaf.size}
+
+
+def _empty(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.numpy.zeros(leaf.shape, leaf.dtype, device=leaf.sharding)

@@ -1,0 +1,82 @@
+"""What a run shows: a progress bar on a terminal, and plain lines anywhere else."""
+
+import datetime
+import statistics
+import sys
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from jaxrl_llm.errors import printable
+from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.train.evaluate import Evaluation
+from jaxrl_llm.train.job import Logging
+
+_SHOWN = 300  # characters of a sample
+
+
+class Display:
+    def __init__(self, settings: Logging, steps: int) -> None:
+        self.settings, self.steps, self.binary = settings, steps, False
+        self.seconds: list[float] = []
+        columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
+        self.on_terminal = sys.stdout.isatty() and not settings.quiet
+        self.bar = Progress(*columns, console=Console(), disable=not self.on_terminal, refresh_per_second=1)
+        self.task = self.bar.add_task("starting", total=steps)
+
+    def __enter__(self) -> "Display":
+        if self.on_terminal:
+            self.bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.on_terminal:
+            self.bar.stop()
+
+    def say(self, text: str) -> None:
+        if self.on_terminal:
+            self.bar.console.out(printable(text), highlight=False)
+        elif not self.settings.quiet:
+            print(printable(text), flush=True)
+
+    def resumed(self, step: int) -> None:
+        self.bar.update(self.task, completed=step)
+        self.say(f"Resumed from step {step}.")
+
+    def step(self, metrics: dict[str, Any], batch: Batch) -> None:
+        step = metrics["step"]
+        self.seconds = [*self.seconds[-19:], metrics["time/step"]]
+        typical = statistics.median_low(self.seconds)  # a step that compiled is no guide
+        left = datetime.timedelta(seconds=round(typical * (self.steps - step)))
+        status = f"reward {metrics['reward']:.3f}  {metrics['tokens_per_second']:.0f} tokens/s  {left} left"
+        self.bar.update(self.task, completed=step, description=status)
+        if not self.on_terminal:
+            self.say(f"step {step}/{self.steps}  loss {metrics['loss']:.4f}  {status}")
+        if self.settings.show_every and (step == 1 or step % self.settings.show_every == 0):
+            prompt, ranked = batch.examples[0].prompt, np.argsort(-batch.rewards[0], kind="stable")
+            self.say(f"  prompt: {_excerpt(prompt if isinstance(prompt, str) else prompt[-1].get('content'))}")
+            for g in dict.fromkeys((ranked[0], ranked[-1])):
+                self.say(f"  reward {batch.rewards[0, g]:.3g}: {_excerpt(batch.responses[0][g])}")
+
+    def evaluated(self, step: int, evaluation: Evaluation) -> None:
+        self.binary, metrics = evaluation.binary, evaluation.metrics
+        self.say(f"step {step}  held-out {self._measure()} {self._value(metrics)} on {metrics['eval/count']} prompts")
+
+    def finished(self, history: list[dict[str, Any]]) -> None:
+        evaluated = [metrics for metrics in history if "eval/reward" in metrics]
+        if len(evaluated) > 1:
+            self.say(
+                f"Held-out {self._measure()}: {self._value(evaluated[0])} before, {self._value(evaluated[-1])} after."
+            )
+
+    def _measure(self) -> str:
+        return "accuracy" if self.binary else "reward"
+
+    def _value(self, metrics: dict[str, Any]) -> str:
+        return format(metrics["eval/reward"], ".1%" if self.binary else ".4g")
+
+
+def _excerpt(text: Any) -> str:
+    return repr(str(text)[:_SHOWN]) + "..." * (len(str(text)) > _SHOWN)

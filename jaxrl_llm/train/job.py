@@ -1,0 +1,101 @@
+"""A checked job: everything that the loop needs, with no weights loaded yet."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from jaxrl_llm.data.chat import Chat
+from jaxrl_llm.data.examples import Example
+from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.methods.method import Method
+from jaxrl_llm.rewards.scoring import Scorer
+from jaxrl_llm.sampler.generate import Sampling
+from jaxrl_llm.train.optimizer import Optimizer
+from jaxrl_llm.train.source import ModelSource
+
+
+def at_least(settings: object, **floors: float) -> None:
+    for name, floor in floors.items():
+        if (value := getattr(settings, name)) is not None and value < floor:
+            raise ConfigError(f"{name} is {value}. It must be {floor} or more.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpointing:
+    every: int | None = 50  # and after the last step
+    keep: int = 2
+    best: str | None = None  # also keep the step at which this metric is highest; "-name" for lowest
+
+    def __post_init__(self) -> None:
+        at_least(self, every=1, keep=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluating:
+    every: int | None = 50  # and before the first step and after the last
+    limit: int | None = None  # the first rows of each set
+    batch_size: int = 32
+    temperature: float = 0.0
+
+    def __post_init__(self) -> None:
+        at_least(self, every=1, limit=1, batch_size=1, temperature=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Logging:
+    samples: int = 2  # groups written to samples.jsonl each step
+    show_every: int | None = 10  # steps between completions on the screen
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        at_least(self, samples=0, show_every=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The config's keys that the loop reads as they are."""
+
+    batch_size: int = 2
+    passes: int = 1
+    minibatches: int = 1
+    microbatch_tokens: int | None = None
+    steps: int = 100
+    seed: int = 0
+    checkpoint: Checkpointing = dataclasses.field(default_factory=Checkpointing)
+    eval: Evaluating = dataclasses.field(default_factory=Evaluating)
+    log: Logging = dataclasses.field(default_factory=Logging)
+    output: str | None = None
+
+    def __post_init__(self) -> None:
+        at_least(self, batch_size=1, passes=1, minibatches=1, microbatch_tokens=1, steps=1, seed=0)
+        if self.seed >= 2**32:
+            raise ConfigError(f"seed is {self.seed}. It must be below 2**32.")
+        if self.batch_size % self.minibatches:
+            raise ConfigError(
+                f"minibatches is {self.minibatches}, but each takes whole groups, so it must divide batch_size, "
+                f"which is {self.batch_size}. Change either."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A model, the prompts that it is given and how its responses are scored: enough to evaluate."""
+
+    settings: Settings
+    model: ModelSource
+    chat: Chat
+    sampling: Sampling
+    scorer: Scorer
+    eval_sets: dict[str, list[Example]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    task: Task
+    examples: list[Example]
+    shuffle: bool
+    method: Method
+    group_size: int
+    optimizer: Optimizer
+    reference: ModelSource | None  # None if no part reads it
+    callbacks: tuple[Callable[..., Any], ...]

@@ -1,0 +1,148 @@
+"""The update: from a scored batch to new weights."""
+
+import dataclasses
+import functools
+import logging
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+
+from jaxrl_llm.errors import ConfigError, Error, TrainingError, summary
+from jaxrl_llm.methods import demands
+from jaxrl_llm.methods.method import Method
+from jaxrl_llm.models.decoder import Decoder, Params
+from jaxrl_llm.models.head import Outputs, forward
+from jaxrl_llm.models.memory import microbatch_tokens
+from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.packing import Microbatch, pack
+from jaxrl_llm.models.weights import abstract_params
+from jaxrl_llm.rollouts.batch import KERNEL_ARRAYS, Batch
+from jaxrl_llm.train.gradient import Gradient
+from jaxrl_llm.train.optimizer import Optimizer, shardings_of
+from jaxrl_llm.train.state import State
+
+MOST_SKIPPED_IN_A_ROW = 3
+_global_norm = jax.jit(optax.tree.norm)
+
+
+@dataclasses.dataclass(frozen=True)
+class Updates:
+    """How a batch is used."""
+
+    passes: int = 1
+    minibatches: int = 1
+    microbatch_tokens: int | None = None
+    temperature: float = 1.0
+
+
+class Learner:
+    def __init__(self, decoder: Decoder, method: Method, optimizer: Optimizer, updates: Updates) -> None:
+        self.decoder, self.method, self.optimizer, self.updates = decoder, method, optimizer, updates
+        self.limit = updates.microbatch_tokens or microbatch_tokens(decoder)
+        self.outputs = [n for n in demands.POLICY_OUTPUTS if n == "logp" or n in demands.named(method.kernels)]
+        self.gradient = Gradient(decoder, method, updates.temperature)
+        params = abstract_params(decoder.architecture, decoder.mesh)
+        self.abstract = params, optimizer.abstract_state(params, decoder.mesh)
+        placed = shardings_of(self.abstract)
+        self.init = jax.jit(optimizer.init, out_shardings=placed[1])
+        self._apply = jax.jit(optimizer.apply, donate_argnums=(0, 1), out_shardings=placed)
+        self._judge = jax.jit(functools.partial(demands.judge, method))
+        self._advantages = jax.jit(method.advantages)
+
+    def step(self, state: State, batch: Batch, reference: Model | None, key: Array) -> dict[str, float]:
+        """Update `state` in place, `passes` times `minibatches` times. Metrics are means over those updates."""
+        arrays: dict[str, Any] = batch.arrays() | {"max_length": np.float32(batch.tokens.shape[-1]), "key": key}
+        arrays |= jax.device_get(self._judge(arrays))
+        wanted = batch.mask & arrays["keep"][..., None]
+        if not demands.advantage_reads_model(self.method):
+            arrays["advantage"] = np.asarray(self._advantages(**arrays))
+            if demands.idle_without_advantage(self.method):
+                wanted &= (arrays["advantage"] != 0).any(-1, keepdims=True)
+
+        size = len(batch.examples) // self.updates.minibatches
+        spans = [slice(start, start + size) for start in range(0, len(batch.examples), size)]
+        prompts = [example.ids for example in batch.examples]
+        packed = [pack(prompts[s], batch.tokens[s], wanted[s], self.decoder.mesh, self.limit) for s in spans]
+        stand_ins = {"logp": batch.sampler_logp, "entropy": batch.sampler_entropy}
+        view = {name: stand_ins.get(name, np.zeros_like(batch.sampler_logp)) for name in self.outputs}
+
+        if reference is not None:
+            only_logp = {"logp": view["logp"]}
+            arrays["ref_logp"] = self._forward(reference.decoder, reference.params, spans, packed, only_logp)["logp"]
+        if self.updates.passes * self.updates.minibatches > 1:  # with one update, the old policy is the policy
+            view = self._forward(self.decoder, state.params, spans, packed, view)
+            arrays["old_logp"] = view["logp"]
+            if "advantage" not in arrays:
+                arrays["advantage"] = np.asarray(self._advantages(**view, **arrays))
+
+        records = []
+        for number, (span, microbatches) in enumerate(self.updates.passes * list(zip(spans, packed, strict=True))):
+            share = _share(arrays, span) | {"key": jax.random.fold_in(key, number)}
+            outputs, metrics = self._update(state, microbatches, _share(view, span), share)
+            records.append(metrics)
+            if number == 0:
+                gaps = np.abs(np.asarray(outputs["logp"]) - batch.sampler_logp[span])[wanted[span]]
+        means = {name: float(np.mean([record[name] for record in records])) for name in records[0]}
+        return means | {"sampler_gap": float(gaps.mean()) if gaps.size else 0.0, "skipped_updates": state.host.skipped}
+
+    def _forward(
+        self, decoder: Decoder, params: Params, spans: list[slice], packed: list[list[Microbatch]], view: dict
+    ) -> dict[str, np.ndarray]:
+        parts = [
+            forward(decoder, params, microbatches, _share(view, span), self.updates.temperature)
+            for span, microbatches in zip(spans, packed, strict=True)
+        ]
+        return {name: np.concatenate([part[name] for part in parts]) for name in view}
+
+    def _update(
+        self, state: State, microbatches: list[Microbatch], view: Outputs, arrays: dict[str, Any]
+    ) -> tuple[Outputs, dict[str, Any]]:
+        coupled = not demands.separable(self.method) or "advantage" not in arrays
+        grads, view, metrics = self.gradient(state.params, microbatches, view, arrays, coupled)
+        metrics["grad_norm"], host = _global_norm(grads), state.host
+        if self.optimizer.learning_rate:
+            metrics["learning_rate"] = self.optimizer.learning_rate(host.updates)
+        if np.isfinite(np.asarray(metrics["grad_norm"])):
+            applied = self._apply(state.params, state.optimizer, grads, metrics["grad_norm"], metrics["loss"])
+            state.params, state.optimizer = jax.block_until_ready(applied)
+            host.updates, host.skipped_in_a_row = host.updates + 1, 0
+            return view, jax.device_get(metrics)
+        host.skipped, host.skipped_in_a_row = host.skipped + 1, host.skipped_in_a_row + 1
+        if host.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+            raise TrainingError(
+                f"The gradient was not finite in {host.skipped_in_a_row} updates in a row, the last in step "
+                f"{host.step + 1}; none was applied. Lower optimizer.learning_rate, scale the rewards down, or check "
+                "the method's own kernels."
+            )
+        logging.getLogger(__name__).warning("Step %d: skipped an update whose gradient is not finite.", host.step + 1)
+        return view, jax.device_get(metrics)
+
+
+def _share(arrays: dict[str, Any], span: slice) -> dict[str, Any]:
+    """One minibatch's prompts."""
+    return {name: value[span] if value.ndim else value for name, value in arrays.items()}
+
+
+def check_method(method: Method, shape: tuple[int, int, int]) -> None:
+    """Trace the method on shapes alone, so that a part which the loop cannot serve fails before weights load."""
+    prompts, group, _ = shape
+    types: dict[str, Any] = {"mask": bool, "truncated": bool, "keep": bool, "origin": np.int8}
+    types |= {"version": np.int32, "group_ids": np.int32}
+
+    def abstract(name: str) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape[: len(demands.VOCABULARY[name] or "")], types.get(name, np.float32))
+
+    scored = {name: abstract(name) for name in (*KERNEL_ARRAYS, "max_length")} | {"key": jax.random.key(0)}
+    try:
+        judged = jax.eval_shape(functools.partial(demands.judge, method), scored)
+        jax.eval_shape(method.loss, **scored | judged | {name: abstract(name) for name in demands.MODEL_OUTPUTS})
+    except Exception as error:  # a user's kernel may raise anything
+        reason = str(error).partition(": pass ")[0] if isinstance(error, Error) else summary(error)
+        advice = "Set rollout.group_size to 2 or more." if group == 1 and "group" in reason else "Change that part."
+        raise ConfigError(
+            f"Method {method.name} cannot train on minibatches of {prompts} prompt(s) with rollout.group_size {group}. "
+            f"{reason.rstrip('.')}. {advice}"
+        ) from error

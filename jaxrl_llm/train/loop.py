@@ -1,0 +1,173 @@
+"""The one loop: draw prompts, generate, score, update."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl_llm.data.examples import training_order
+from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.weights import fingerprint
+from jaxrl_llm.parts import required
+from jaxrl_llm.rewards.scoring import TrainerState
+from jaxrl_llm.rollouts.actor import Actor
+from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.sampler.generate import Sampler
+from jaxrl_llm.train import folder
+from jaxrl_llm.train.checkpoint import Checkpoints, restore
+from jaxrl_llm.train.display import Display
+from jaxrl_llm.train.evaluate import evaluate
+from jaxrl_llm.train.job import Job
+from jaxrl_llm.train.learner import Learner, Updates
+from jaxrl_llm.train.metrics import batch_metrics, sample_records
+from jaxrl_llm.train.run import Run
+from jaxrl_llm.train.signals import StopSignals
+from jaxrl_llm.train.state import HostState, State
+
+
+def run_job(job: Job, output: Path | None) -> Run:
+    """Train to the last step, from the newest checkpoint in `output` if there is one."""
+    settings, signals = job.task.settings, StopSignals()
+    with Display(settings.log, settings.steps) as display:
+        first = job.task.model.files.tokenizer.decode(job.examples[0].ids)
+        display.say(f"The first example, as the model sees it:\n{first}\n")
+        loop = Loop(job, output, display)
+        if output is None:
+            loop.train(signals, None)
+        else:
+            with signals, Checkpoints(output, settings.checkpoint.keep) as checkpoints:
+                loop.train(signals, checkpoints)
+            loop.run.save(output / "model", overwrite=True)
+            display.say(f"The model is in {output / 'model'}.")
+        display.finished(loop.run.metrics)
+    return loop.run
+
+
+class Loop:
+    def __init__(self, job: Job, output: Path | None, display: Display) -> None:
+        self.job, self.task, self.settings, self.output, self.display = (
+            job,
+            job.task,
+            job.task.settings,
+            output,
+            display,
+        )
+        settings, temperature = self.settings, self.task.sampling.temperature or 1.0
+        updates = Updates(settings.passes, settings.minibatches, settings.microbatch_tokens, temperature)
+        self.learner = Learner(self.task.model.decoder, job.method, job.optimizer, updates)
+        self.order = training_order(job.examples, job.shuffle, settings.seed)
+        self.state = self._start()
+        self.reference = self._load_reference()
+        step = self.state.host.step
+        history = folder.rewind(output, step or -1) if output else []
+        self.run = Run(self.task.model.model(self.state.params), history, step, self.task.chat, self.task.sampling)
+
+    def train(self, signals: StopSignals, checkpoints: Checkpoints | None) -> None:
+        settings, host = self.settings, self.state.host
+        if host.step == 0 and self.task.eval_sets:
+            self.run.metrics.append({"step": 0} | self._evaluate())
+            self._write(self.run.metrics[-1], [])
+        while host.step < settings.steps:
+            metrics, batch = self._step()
+            self.display.step(metrics, batch)
+            last = host.step == settings.steps
+            if self.task.eval_sets and (last or _due(host.step, settings.eval.every)):
+                metrics |= self._evaluate()
+            self.run.metrics.append(metrics)
+            stop = self._call_back(metrics)
+            if stop and self.task.eval_sets and "eval/count" not in metrics:
+                metrics |= self._evaluate()
+            self._write(metrics, sample_records(batch, host.step, settings.log.samples))
+            leaving = last or stop or signals.received is not None
+            if checkpoints and (self._improved(metrics) or leaving or _due(host.step, settings.checkpoint.every)):
+                checkpoints.save(self.state)
+            if leaving:
+                return
+
+    def _step(self) -> tuple[dict[str, Any], Batch]:
+        job, host, start = self.job, self.state.host, time.perf_counter()
+        rollout_key, update_key = jax.random.split(
+            jax.random.fold_in(jax.random.key(self.settings.seed), host.step + 1)
+        )
+
+        host.prompts, examples = job.method.prompts.draw(host.prompts, self.order, self.settings.batch_size)
+        sampler = Sampler(self.run.model, self.task.sampling)
+        actor = Actor(sampler, self.task.scorer, job.group_size, rollout_key, self._progress())
+        batch, scoring = job.method.rollout(actor, examples), actor.seconds_scoring
+        del sampler, actor  # the decoding layout's memory goes to the update
+        host.prompts = job.method.prompts.observe(host.prompts, batch)
+        scored = time.perf_counter()
+
+        learned = self.learner.step(self.state, batch, self.reference, update_key)
+        host.step += 1
+        self.run.model, self.run.step = self.task.model.model(self.state.params), host.step
+        end = time.perf_counter()
+        timing = {
+            "tokens_per_second": int(batch.lengths.sum()) / (end - start),
+            "time/step": end - start,
+            "time/generate": scored - start - scoring,
+            "time/score": scoring,
+            "time/update": end - scored,
+        }
+        return {"step": host.step} | learned | batch_metrics(batch) | timing, batch
+
+    def _start(self) -> State:
+        if self.output and (steps := folder.saved_steps(self.output)):
+            state = restore(self.output, steps[-1], *self.learner.abstract)
+            self.display.resumed(steps[-1])
+            return state
+        params = self.task.model.read()
+        return State(params, self.learner.init(params), HostState(self.job.method.prompts.init(len(self.job.examples))))
+
+    def _load_reference(self) -> Model | None:
+        if self.job.reference is None:
+            return None
+        reference, host = self.job.reference.model(), self.state.host
+        found = int(fingerprint(reference.params))
+        if host.reference not in (None, found):
+            raise ConfigError(
+                f"The weights of the reference, {reference.files.name}, have changed since this run began. "
+                "Put the old ones back, or choose another output folder."
+            )
+        host.reference = found
+        return reference
+
+    def _progress(self) -> TrainerState:
+        step = self.state.host.step
+        return TrainerState(step, self.settings.steps, step * self.settings.batch_size / len(self.job.examples))
+
+    def _evaluate(self) -> dict[str, float]:
+        evaluation = evaluate(self.task, self.run.model, self._progress())
+        self.display.evaluated(self.state.host.step, evaluation)
+        return evaluation.metrics
+
+    def _call_back(self, metrics: dict[str, Any]) -> bool:
+        """Call every callback. True if any returned True."""
+        answers = [callback(*(metrics, self.run)[: max(1, len(required(callback)))]) for callback in self.job.callbacks]
+        return any(answer is True or answer is np.True_ for answer in answers)
+
+    def _write(self, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+        if self.output:
+            folder.append(self.output / "metrics.jsonl", [metrics])
+            folder.append(self.output / "samples.jsonl", samples)
+
+    def _improved(self, metrics: dict[str, Any]) -> bool:
+        """Note a new best by `checkpoint.best`."""
+        if (goal := self.settings.checkpoint.best) is None:
+            return False
+        name, sign, host = goal.removeprefix("-"), -1 if goal.startswith("-") else 1, self.state.host
+        value = metrics.get(name, math.nan)
+        if math.isnan(value) or (
+            host.best and host.best["metric"] == goal and sign * value <= sign * host.best["value"]
+        ):
+            return False
+        host.best = {"metric": goal, "value": value, "step": host.step}
+        return True
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

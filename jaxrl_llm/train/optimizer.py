@@ -1,0 +1,51 @@
+"""Applying a gradient: any Optax transformation, in place, with its state sharded like the weights."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxrl_llm.models.decoder import Params
+from jaxrl_llm.models.sharding import sharding
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    transformation: optax.GradientTransformation
+    max_grad_norm: float | None = None
+    learning_rate: Callable[[int], Any] | None = None  # by update, for the log
+
+    def abstract_state(self, params: Params, mesh: Mesh) -> Any:
+        """The state's shapes and shardings. An array that mirrors a parameter is placed like it; others are whole."""
+        by_path = dict(jax.tree.leaves_with_path(params))
+
+        def place(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            twins = (by_path.get(path[start:]) for start in range(len(path)))
+            where = next((t.sharding for t in twins if t is not None and t.shape == leaf.shape), sharding(mesh))
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
+
+        return jax.tree.map_with_path(place, jax.eval_shape(self.init, params))
+
+    def init(self, params: Params) -> Any:
+        return _strongly_typed(self.transformation.init(params))
+
+    def apply(self, params: Params, state: Any, grads: Params, norm: Array, loss: Array) -> tuple[Params, Any]:
+        if self.max_grad_norm is not None:
+            scale = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
+            grads = jax.tree.map(lambda grad: grad * scale, grads)
+        updates, state = optax.with_extra_args_support(self.transformation).update(grads, state, params, value=loss)
+        return optax.apply_updates(params, updates), _strongly_typed(state)  # type: ignore[return-value]
+
+
+def shardings_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, tree)
+
+
+def _strongly_typed(state: Any) -> Any:
+    """A weakly typed scalar would not come back from a checkpoint as such, and would need a second compilation."""
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.asarray(x).dtype), state)

@@ -1,0 +1,40 @@
+"""What `train` returns, and what callbacks see."""
+
+import dataclasses
+import os
+from typing import Any
+
+from jaxrl_llm.data.chat import Chat
+from jaxrl_llm.models.decoder import Params
+from jaxrl_llm.models.model import Model
+from jaxrl_llm.parts import check_names
+from jaxrl_llm.sampler.generate import Sampling
+from jaxrl_llm.train import inference
+
+
+@dataclasses.dataclass
+class Run:
+    """A policy and its history. While training goes on, each update reuses the parameters' memory: copy to keep."""
+
+    model: Model
+    metrics: list[dict[str, Any]] = dataclasses.field(repr=False)  # the lines of metrics.jsonl
+    step: int
+    _chat: Chat = dataclasses.field(repr=False)
+    _sampling: Sampling = dataclasses.field(repr=False)
+
+    @property
+    def params(self) -> Params:
+        return self.model.params
+
+    def generate(self, prompt: Any, *, seed: int = 0, **sampling: Any) -> Any:
+        """Answer a prompt, or a list of them, rendered as in training. Greedy unless `temperature` is given.
+
+        It also takes `max_new_tokens`, `top_k`, `top_p` and `stop`, which default to the run's.
+        """
+        check_names(Sampling, sampling)
+        settings = dataclasses.replace(self._sampling, **{"temperature": 0.0} | sampling)
+        return inference.generate(self.model, prompt, self._chat, settings, seed)
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Export the policy in Hugging Face format."""
+        self.model.save(folder, overwrite=overwrite)

@@ -1,0 +1,35 @@
+"""Ending a run at a step's boundary when the process is asked to stop."""
+
+import os
+import signal
+import threading
+from typing import Any
+
+
+class StopSignals:
+    """Holds SIGTERM or SIGINT back until the block ends, then lets it act. A second one acts at once."""
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self.previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopSignals":
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self.previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, error: type | None, *_: object) -> None:
+        self._restore()
+        if self.received is not None and error is None:
+            raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + self.received)
+
+    def _note(self, number: int, _: object) -> None:
+        self.received = number
+        self._restore()
+        os.write(2, b"Stopping after this step, with a checkpoint. Signal again to stop at once.\n")
+
+    def _restore(self) -> None:
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)
