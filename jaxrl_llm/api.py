@@ -19,9 +19,11 @@ from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.sampler.generate import Sampling
 from jaxrl_llm.train import folder, inference
 from jaxrl_llm.train.evaluate import evaluate as evaluate_task
+from jaxrl_llm.train.heap import reused_heap
 from jaxrl_llm.train.run import Run
 
 
+@reused_heap()
 def train(**keys: Any) -> Run:
     """Train a model. The keywords are the config's keys (docs/config.md), and may hold Python objects.
 

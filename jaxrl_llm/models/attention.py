@@ -1,12 +1,12 @@
 """Attention over packed rows, where key k is visible to query q when k <= q < end[k].
 
-Rows are cut into blocks. In round j every block of queries meets the j-th block of keys that it can see, and
-the softmax is merged as it goes. So hidden blocks cost nothing, and memory is linear in the row's length.
+Queries are cut into blocks. Outside itself, a block can see only the ancestors of its first token, so each gathers
+its visible keys, a chunk per round, and merges the softmax as it goes. Hidden keys cost nothing, and only one
+round's scores exist at a time.
 
-Axes: R rows, L tokens, K key heads, Q query heads per key head, H head size, N blocks of B tokens.
+Axes: R rows, L tokens, K key heads, Q query heads per key head, H head size, N blocks of B tokens, C keys a round.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -19,19 +19,25 @@ HIDDEN = -1e30  # a score that no softmax notices; finite, so that a row of them
 
 
 class Schedule(NamedTuple):
-    """Which blocks meet. It depends on the mask alone, so all layers share it."""
+    """Which keys each block meets. It depends on the mask alone, so all layers share it."""
 
-    order: Array  # [R, N, N] each query block's key blocks, the visible ones first
-    end: Array  # [R, N, B]
-    rounds: Array  # [] the most key blocks that any query block sees
+    keys: Array  # [most rounds, R, N, C] places in the row, the visible ones first
+    ends: Array  # the same keys' `end`, or 0 where the block has no more
+    rounds: Array  # [] how many the block with most keys needs
 
 
-def schedule(end: Array, block: int) -> Schedule:
-    block = math.gcd(end.shape[1], block)
-    end = end.reshape(len(end), -1, block)
-    index = jnp.arange(end.shape[1])
-    visible = (index <= index[:, None]) & (end.max(-1)[:, None, :] > block * index[:, None])
-    return Schedule(jnp.argsort(~visible, axis=-1), end, visible.sum(-1).max())
+def schedule(end: Array, block: int, chunk: int) -> Schedule:
+    length, block = end.shape[1], math.gcd(end.shape[1], block)
+    starts, chunk = jnp.arange(0, length, block)[:, None], min(chunk, length)
+    seen = ((jnp.arange(length) < starts + block) & (end[:, None] > starts)).cumsum(-1)
+    wanted = jnp.arange(length + -length % chunk) + 1
+    keys = jax.vmap(jax.vmap(lambda counts: jnp.searchsorted(counts, wanted)))(seen)
+    ends = jax.vmap(lambda row, at: row.at[at].get(mode="fill", fill_value=0))(end, keys)
+
+    def by_round(x: Array) -> Array:
+        return jnp.moveaxis(x.reshape(*x.shape[:2], -1, chunk), 2, 0)
+
+    return Schedule(by_round(jnp.minimum(keys, length - 1)), by_round(ends), -(-seen[..., -1].max() // chunk))
 
 
 def contract(equation: str, left: Array, right: Array) -> Array:
@@ -44,59 +50,60 @@ def contract(equation: str, left: Array, right: Array) -> Array:
 
 def packed_attention(q: Array, k: Array, v: Array, plan: Schedule) -> Array:
     """Attend with scaled queries [R, L, K, Q, H] to keys and values [R, L, K, H]."""
-    rows, blocks, block = plan.end.shape
-
-    def split(x: Array) -> Array:  # to [R, N, K, Q * B, H]
-        x = x.reshape(rows, blocks, block, k.shape[2], -1, k.shape[3]).transpose(0, 1, 3, 4, 2, 5)
-        return checkpoint_name(x.reshape(*x.shape[:3], -1, k.shape[3]), "attention")
-
-    out = _blockwise(split(q), split(k), split(v), plan)
-    return out.reshape(*out.shape[:3], -1, block, q.shape[-1]).transpose(0, 1, 4, 2, 3, 5).reshape(q.shape)
+    q, k, v = checkpoint_name(tuple(x.swapaxes(1, 2) for x in (q, k, v)), "attention")
+    blocks = q.reshape(*q.shape[:2], plan.keys.shape[2], -1, q.shape[-1])  # [R, K, N, B * Q, H]
+    return _blockwise(blocks, k, v, plan).reshape(q.shape).swapaxes(1, 2)
 
 
-_take = jax.vmap(functools.partial(jnp.take, axis=0, mode="clip"))
-_add = jax.vmap(lambda total, chosen, more: total.at[chosen].add(more, mode="promise_in_bounds"))
+def _take(x: Array, keys: Array) -> Array:
+    """From [R, K, L, H] to [R, K, N, C, H]."""
+    return jax.vmap(jax.vmap(lambda x, at: x.at[at].get(mode="promise_in_bounds"), (0, None)))(x, keys)
 
 
-def _scores(q: Array, keys: Array, chosen: Array, end: Array) -> Array:
-    """Masked scores [R, N, K, Q * B, B] of each query block against the key block chosen for it."""
-    _, blocks, block = end.shape
-    query = (block * jnp.arange(blocks)[:, None] + jnp.arange(q.shape[3]) % block)[..., None]
-    key = (block * chosen[..., None] + jnp.arange(block))[:, :, None]
-    visible = (key <= query) & (query < _take(end, chosen)[:, :, None])
-    return jnp.where(visible[:, :, None], contract("rnkqh,rnksh->rnkqs", q, keys), HIDDEN)
+def _add(total: Array, keys: Array, more: Array) -> Array:
+    """The reverse of `_take`, onto a running total."""
+    add = jax.vmap(lambda x, at, more: x.at[at].add(more, mode="promise_in_bounds"), (0, None, 0))
+    return jax.vmap(add)(total, keys, more)
+
+
+def _bias(plan: Schedule, turn: Array, q: Array, k: Array) -> Array:
+    """[R, 1, N, B * Q, C]: 0 where the round's key is visible."""
+    blocks, size = q.shape[2:4]
+    query = (jnp.arange(blocks * size) // (blocks * size // k.shape[2])).reshape(blocks, size, 1)
+    return jnp.where((plan.keys[turn][:, :, None] <= query) & (query < plan.ends[turn][:, :, None]), 0, HIDDEN)[:, None]
 
 
 def _forward(q: Array, k: Array, v: Array, plan: Schedule) -> tuple[Array, tuple]:
     def meet(turn: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         out, top, mass = carry
-        chosen = plan.order[..., turn]
-        scores = _scores(q, _take(k, chosen), chosen, plan.end)
-        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        out = fade * out + contract("rnkqs,rnksh->rnkqh", weights, _take(v, chosen))
-        return out, new_top, fade * mass + weights.sum(-1, keepdims=True)
+        scores = contract("rknqh,rknch->rknqc", q, _take(k, plan.keys[turn])) + _bias(plan, turn, q, k)
+        new_top = jnp.maximum(top, scores.max(-1))
+        weights, fade = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
+        out = fade[..., None] * out + contract("rknqc,rknch->rknqh", weights, _take(v, plan.keys[turn]))
+        return out, new_top, fade * mass + weights.sum(-1)
 
-    zero = jnp.zeros((*q.shape[:-1], 1))
+    zero = jnp.zeros(q.shape[:-1])
     out, top, mass = jax.lax.fori_loop(0, plan.rounds, meet, (jnp.zeros(q.shape), zero + HIDDEN, zero))
-    out, log_mass = checkpoint_name(((out / mass).astype(q.dtype), top + jnp.log(mass)), "attention")
+    out, log_mass = checkpoint_name(((out / mass[..., None]).astype(q.dtype), top + jnp.log(mass)), "attention")
     return out, (q, k, v, plan, out, log_mass)
 
 
 def _backward(saved: tuple, d_out: Array) -> tuple:
+    """Scores have keys first here, so that only one of the five products needs a transposed operand."""
     q, k, v, plan, out, log_mass = saved
-    expected = (d_out.astype(jnp.float32) * out).sum(-1, keepdims=True)
+    flat = (d_out.astype(jnp.float32).reshape(-1, q.shape[-1]), out.reshape(-1, q.shape[-1]))  # faster on a CPU
+    expected = (flat[0] * flat[1]).sum(-1).reshape(log_mass.shape)
 
     def meet(turn: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        d_q, d_k, d_v = carry
-        chosen = plan.order[..., turn]
-        keys = _take(k, chosen)
-        weights = jnp.exp(_scores(q, keys, chosen, plan.end) - log_mass)
-        d_scores = weights * (contract("rnkqh,rnksh->rnkqs", d_out, _take(v, chosen)) - expected)
+        (d_q, d_k, d_v), at = carry, plan.keys[turn]
+        keys = _take(k, at)
+        scores = contract("rknch,rknqh->rkncq", keys, q) + _bias(plan, turn, q, k).swapaxes(-1, -2)
+        weights = jnp.exp(scores - log_mass[..., None, :])
+        d_scores = weights * (contract("rknch,rknqh->rkncq", _take(v, at), d_out) - expected[..., None, :])
         return (
-            d_q + contract("rnkqs,rnksh->rnkqh", d_scores, keys),
-            _add(d_k, chosen, contract("rnkqs,rnkqh->rnksh", d_scores, q)),
-            _add(d_v, chosen, contract("rnkqs,rnkqh->rnksh", weights, d_out)),
+            d_q + contract("rkncq,rknch->rknqh", d_scores, keys),
+            _add(d_k, at, contract("rkncq,rknqh->rknch", d_scores, q)),
+            _add(d_v, at, contract("rkncq,rknqh->rknch", weights, d_out)),
         )
 
     zeros = (jnp.zeros(q.shape), jnp.zeros(k.shape), jnp.zeros(v.shape))

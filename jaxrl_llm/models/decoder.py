@@ -21,7 +21,7 @@ Attend = Callable[[Array, Array, Array], tuple[Array, Any]]  # (q, k, v) -> (att
 
 # The backward pass keeps the products' results and recomputes the cheap steps between them.
 _KEEP = jax.checkpoint_policies.save_only_these_names("attention", "product")
-_FEW_ROWS = 64
+JOINABLE = (("q", "k", "v"), ("gate", "up"))  # weights that a layer also takes stacked, under a name like "gate+up"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Decoder:
 
     def hidden(self, params: Params, tokens: Array, positions: Array, end: Array) -> tuple[Array, Any]:
         """Final hidden states [R, L, width] of packed rows [R, L], and each layer's keys and values."""
-        plan, rotation = schedule(end, tuning(self.mesh).attention_block), self.rotation(positions)
+        plan, rotation = schedule(end, *tuning(self.mesh).attention), self.rotation(positions)
 
         def attend(q: Array, k: Array, v: Array) -> tuple[Array, Any]:
             return packed_attention(q, k, v, plan), (k, v)
@@ -51,34 +51,40 @@ class Decoder:
 
     def logits(self, params: Params, hidden: Array) -> Array:
         """Float32 whatever the precision: bfloat16 cannot tell 20.0 from 20.06."""
-        return self._product(params.get("head", params["embed"]), hidden)
+        tokens = self._tokens(hidden)
+        return tokens.restore(tokens.product(params.get("head", params["embed"]), tokens.flatten(hidden)))
 
     def layer(self, weights: Params, x: Array, rotation: tuple[Array, Array], attend: Attend) -> tuple[Array, Any]:
         """One block on x [R, ..., width]. The learner and the sampler differ only in `attend`."""
-        kv_heads, size = self.architecture.kv_heads, self.architecture.head_size
+        kv_heads, size, tokens = self.architecture.kv_heads, self.architecture.head_size, self._tokens(x)
 
-        def linear(name: str, x: Array) -> Array:
-            y = self._product(weights[name], x)
-            return (y + weights[f"{name}_bias"] if f"{name}_bias" in weights else y).astype(self.dtype)
+        def project(x: Array, *names: str) -> list[Array]:
+            if (joined := "+".join(names)) in weights:
+                sizes = [self.architecture.layer_weights()[name].shape[0] for name in names]
+                ys = list(jax.lax.split(tokens.product(weights[joined], x), sizes, tokens.features))
+            else:
+                ys = [tokens.product(weights[name], x) for name in names]
+            if f"{names[0]}_bias" in weights:
+                ys = [y + tokens.vector(weights[f"{name}_bias"]) for name, y in zip(names, ys, strict=True)]
+            return [y.astype(self.dtype) for y in ys]
 
-        normed = self.norm(weights["attention_norm"], x)
-        q, k, v = (linear(name, normed).reshape(*x.shape[:-1], -1, size) for name in "qkv")
+        normed = tokens.flatten(self.norm(weights["attention_norm"], x))
+        q, k, v = (tokens.restore(y).reshape(*x.shape[:-1], -1, size) for y in project(normed, "q", "k", "v"))
         q = (_rotate(q, rotation) * size**-0.5).astype(self.dtype).reshape(*x.shape[:-1], kv_heads, -1, size)
         attended, cache = attend(q, _rotate(k, rotation).astype(self.dtype), v)
-        x = checkpoint_name(x + linear("o", attended.reshape(*x.shape[:-1], -1)), "product")
-        normed = self.norm(weights["mlp_norm"], x)
-        gate, up = checkpoint_name((linear("gate", normed), linear("up", normed)), "product")
-        return constrain(x + linear("down", jax.nn.silu(gate) * up), self.mesh, "rows"), cache
+        x = checkpoint_name(x + tokens.restore(*project(tokens.flatten(attended), "o")), "product")
+        gate, up = checkpoint_name(project(tokens.flatten(self.norm(weights["mlp_norm"], x)), "gate", "up"), "product")
+        return constrain(x + tokens.restore(*project(jax.nn.silu(gate) * up, "down")), self.mesh, "rows"), cache
 
     def norm(self, scale: Array, x: Array) -> Array:
-        x = x.astype(jnp.float32)
-        inverse = jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.architecture.norm_eps)
-        return (x * inverse * scale).astype(self.dtype)
+        flat = x.astype(jnp.float32).reshape(-1, x.shape[-1])  # a CPU reduces more axes ten times as slowly
+        inverse = jax.lax.rsqrt(jnp.square(flat).mean(-1, keepdims=True) + self.architecture.norm_eps)
+        return (flat * inverse * scale).astype(self.dtype).reshape(x.shape)
 
     def rotation(self, positions: Array) -> tuple[Array, Array]:
         """RoPE's cosines and sines, [..., 1, head_size / 2]."""
         angles = positions[..., None, None] * jnp.array(self.architecture.rope_frequencies, jnp.float32)
-        return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))  # or each use recomputes them
+        return jnp.cos(angles), jnp.sin(angles)
 
     def activation_bytes(self) -> int:
         """What the backward pass keeps for one token."""
@@ -86,13 +92,33 @@ class Decoder:
         floats = 2 * a.width + 2 * (a.heads + a.kv_heads) * a.head_size + 2 * a.mlp
         return a.layers * floats * jnp.dtype(self.dtype).itemsize
 
-    def _product(self, weight: Array, x: Array) -> Array:
-        """x @ weight.T, in float32."""
-        weight = weight.astype(self.dtype)
-        if not tuning(self.mesh).weights_on_left or math.prod(x.shape[:-1]) > _FEW_ROWS:
-            return contract("...i,oi->...o", x, weight)
-        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)  # XLA would undo the transposes
-        return jax.lax.optimization_barrier(contract("oi,in->on", weight, columns)).T.reshape(*x.shape[:-1], -1)
+    def _tokens(self, x: Array) -> "_Tokens":
+        narrow = math.prod(x.shape[:-1]) <= tuning(self.mesh).weights_on_left
+        return _Tokens(x.shape[:-1], 0 if narrow else 1, self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tokens:
+    """Activations as one matrix, which is how products are fastest: a row per token or, for a few, a column each."""
+
+    shape: tuple[int, ...]
+    features: int  # the matrix's axis of features
+    dtype: str
+
+    def flatten(self, x: Array) -> Array:
+        rows = x.reshape(math.prod(self.shape), -1)
+        return rows if self.features else jax.lax.optimization_barrier(rows.T)  # or XLA would undo the transposes
+
+    def restore(self, matrix: Array) -> Array:
+        return (matrix if self.features else jax.lax.optimization_barrier(matrix).T).reshape(*self.shape, -1)
+
+    def vector(self, features: Array) -> Array:
+        return jnp.expand_dims(features, 1 - self.features)
+
+    def product(self, weight: Array, matrix: Array) -> Array:
+        """In float32."""
+        weight, matrix = weight.astype(self.dtype), matrix.astype(self.dtype)
+        return contract("ni,oi->no", matrix, weight) if self.features else contract("oi,in->on", weight, matrix)
 
 
 def _rotate(x: Array, rotation: tuple[Array, Array]) -> Array:

@@ -12,14 +12,14 @@ from jax.sharding import Mesh
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     dtype: str  # of computation, unless the user names one
-    attention_block: int  # queries and keys per block of the packed mask
+    attention: tuple[int, int]  # queries per block, and keys per round
     head_chunk: int  # tokens per row whose logits exist at once
     row_buckets: int  # row lengths per doubling: more means less padding and more compilations
-    weights_on_left: bool  # whether a product with few rows is faster as W @ x.T
+    weights_on_left: int  # up to this many tokens, a product is faster as W @ x.T
 
 
-_CPU = Tuning(dtype="float32", attention_block=64, head_chunk=256, row_buckets=8, weights_on_left=True)
-_ACCELERATOR = Tuning(dtype="bfloat16", attention_block=256, head_chunk=1024, row_buckets=2, weights_on_left=False)
+_CPU = Tuning(dtype="float32", attention=(64, 128), head_chunk=256, row_buckets=8, weights_on_left=64)
+_ACCELERATOR = Tuning(dtype="bfloat16", attention=(256, 512), head_chunk=1024, row_buckets=2, weights_on_left=0)
 
 
 def tuning(mesh: Mesh) -> Tuning:

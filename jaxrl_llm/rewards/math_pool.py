@@ -11,6 +11,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO, cast
 
 _MOST_WORKERS = 8
 _idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
@@ -29,11 +30,11 @@ def _check(golds: list[str], response: str, timeout: float) -> float | None:
         # A script, since multiprocessing would run the user's main module again. Its own session keeps Ctrl-C away.
         command = [sys.executable, "-P", str(Path(__file__).with_name("math_worker.py"))]
         worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
-    assert worker.stdin and worker.stdout
+    jobs, replies = cast(tuple[IO[bytes], IO[bytes]], (worker.stdin, worker.stdout))
     with contextlib.suppress(BrokenPipeError):
-        worker.stdin.write(json.dumps([golds, response, timeout]).encode() + b"\n")
-        worker.stdin.flush()
-    if reply := worker.stdout.readline():
+        jobs.write(json.dumps([golds, response, timeout]).encode() + b"\n")
+        jobs.flush()
+    if reply := replies.readline():
         _idle.put(worker)
         return json.loads(reply)
     worker.communicate()

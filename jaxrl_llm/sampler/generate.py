@@ -93,7 +93,7 @@ class Sampler:
 
     def extend(self, slots: Slots, tokens: np.ndarray, lengths: np.ndarray) -> Slots:
         lengths = self._rows(lengths)
-        if (short := int((slots.own_length + lengths).max()) - slots.own[0][0].shape[3]) > 0:
+        if (short := int((slots.own_length + lengths).max()) - slots.room) > 0:
             raise ConfigError(f"A slot lacks room for {short} of the tokens to append. Fork it with more room.")
         return compiled.extend(self.model.decoder, self.weights, slots, self._rows(tokens), lengths)
 

@@ -16,7 +16,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl_llm.models.attention import HIDDEN, contract
-from jaxrl_llm.models.decoder import Decoder, Params
+from jaxrl_llm.models.decoder import JOINABLE, Decoder, Params
 from jaxrl_llm.models.head import entropy
 from jaxrl_llm.models.sharding import DECODING, constrain, sharding
 from jaxrl_llm.sampler.draw import draw
@@ -27,11 +27,15 @@ Hook = Callable[[Array, Array], Array]  # (logits [P, G, V], hidden [P, G, width
 
 
 class Slots(struct.PyTreeNode):
-    shared: list[Pair]  # per layer, [P, K, S, H]
+    shared: list[Pair]  # per layer, [P, K, H, S] and [P, K, S, H], so that no product needs a transpose
     shared_length: Array  # [P]
-    own: list[Pair]  # per layer, [P, G, K, T, H]
+    own: list[Pair]  # per layer, [P, K, G, H, T] and [P, K, G, T, H]
     own_length: Array  # [P, G]
     pending: Array  # [P, G]
+
+    @property
+    def room(self) -> int:
+        return self.own[0][1].shape[3]
 
 
 class Samples(struct.PyTreeNode):
@@ -61,12 +65,16 @@ def decoding_weights(decoder: Decoder, params: Params) -> Params:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _unstack(decoder: Decoder, stacked: Params) -> list[Params]:
-    def take(name: str, axes: str, layer: int) -> Array:
-        weight = stacked[name][layer]
-        return constrain(weight.astype(decoder.dtype) if weight.ndim > 1 else weight, decoder.mesh, axes, DECODING)
+    def take(layer: int) -> Params:
+        weights = {}
+        for name, weight in decoder.architecture.layer_weights().items():
+            array = stacked[name][layer].astype(decoder.dtype if len(weight.shape) > 1 else jnp.float32)
+            weights[name] = constrain(array, decoder.mesh, weight.axes, DECODING)
+        for names in JOINABLE if decoder.mesh.shape["tensor"] == 1 else ():  # fewer, larger products
+            weights["+".join(names)] = jnp.concatenate([weights.pop(name) for name in names])
+        return weights
 
-    table = decoder.architecture.layer_weights()
-    return [{name: take(name, w.axes, i) for name, w in table.items()} for i in range(decoder.architecture.layers)]
+    return [take(layer) for layer in range(decoder.architecture.layers)]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -74,11 +82,11 @@ def prefill(decoder: Decoder, params: Params, prompts: Array, lengths: Array) ->
     """One slot, with no room yet, for each of the right-padded prompts [P, S]."""
     positions = jnp.broadcast_to(jnp.arange(prompts.shape[1]), prompts.shape)
     _, (keys, values) = decoder.hidden(params, prompts, positions, jnp.maximum(lengths[:, None], positions + 1))
-    shared = [(k.swapaxes(1, 2), v.swapaxes(1, 2)) for k, v in zip(keys, values, strict=True)]
-    empty = shared[0][0][:, None, :, :0]
+    shared = [(k.transpose(0, 2, 3, 1), v.swapaxes(1, 2)) for k, v in zip(keys, values, strict=True)]
+    empty = shared[0][1][:, :, None, :0]
     pending = jnp.take_along_axis(prompts, lengths[:, None] - 1, 1)
     return _placed(
-        decoder, Slots(shared, lengths - 1, [(empty, empty)] * len(shared), jnp.zeros_like(pending), pending)
+        decoder, Slots(shared, lengths - 1, [(empty.mT, empty)] * len(shared), jnp.zeros_like(pending), pending)
     )
 
 
@@ -89,8 +97,9 @@ def fork(decoder: Decoder, slots: Slots, parents: Array, room: int) -> Slots:
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def _fork(decoder: Decoder, slots: Slots, parents: Array, room: int) -> Slots:
-    choose = jax.vmap(lambda group, chosen: group[chosen])
-    own = jax.tree.map(lambda x: jnp.pad(choose(x, parents), [(0, 0)] * 3 + [(0, room), (0, 0)]), slots.own)
+    choose = jax.vmap(lambda group, chosen: group[chosen] if group.ndim == 1 else group[:, chosen])
+    more = [(0, 0)] * 3 + [(0, room), (0, 0)]
+    own = [(jnp.pad(choose(k, parents).mT, more).mT, jnp.pad(choose(v, parents), more)) for k, v in slots.own]
     own_length, pending = choose(slots.own_length, parents), choose(slots.pending, parents)
     return _placed(decoder, slots.replace(own=own, own_length=own_length, pending=pending))
 
@@ -133,7 +142,7 @@ def decode(
         top_p: Draw among the likeliest that together hold this share of what top_k left.
         hook: Changes the logits before anything else sees them.
     """
-    budgets = jnp.minimum(jnp.minimum(budgets, steps), slots.own[0][0].shape[3] - slots.own_length)
+    budgets = jnp.minimum(jnp.minimum(budgets, steps), slots.room - slots.own_length)
 
     def live(samples: Samples) -> Array:
         return ~samples.stopped & (samples.lengths < budgets)
@@ -173,20 +182,19 @@ def decode(
 def _feed(decoder: Decoder, weights: Params, slots: Slots, tokens: Array, counts: Array) -> tuple[Array, Slots]:
     """Run tokens [P, G, N] through the model. Only each slot's first `counts` stay in its cache."""
     places = slots.own_length[..., None] + jnp.arange(tokens.shape[-1])
-    sees_shared = jnp.arange(slots.shared[0][0].shape[2]) < slots.shared_length[:, None]
-    sees_own = jnp.arange(slots.own[0][0].shape[3]) <= places[..., None]
-    write = jax.vmap(jax.vmap(lambda cache, at, new: cache.at[:, at].set(new.swapaxes(0, 1), mode="drop")))
+    sees_shared = jnp.arange(slots.shared[0][1].shape[2]) < slots.shared_length[:, None]
+    sees_own = jnp.arange(slots.room) <= places[..., None]
 
     def attend(shared: Pair, own: Pair, q: Array, k: Array, v: Array) -> tuple[Array, Pair]:
-        own = write(own[0], places, k), write(own[1], places, v)
-        to_shared = contract("pgnkqh,pksh->pgknqs", q, shared[0])
-        to_own = contract("pgnkqh,pgkth->pgknqt", q, own[0])
-        scores = [
-            jnp.where(sees_shared[:, None, None, None, None], to_shared, HIDDEN),
-            jnp.where(sees_own[:, :, None, :, None], to_own, HIDDEN),
-        ]
-        on_shared, on_own = jnp.split(jax.nn.softmax(jnp.concatenate(scores, -1)), [to_shared.shape[-1]], -1)
-        out = contract("pgknqs,pksh->pgnkqh", on_shared, shared[1]) + contract("pgknqt,pgkth->pgnkqh", on_own, own[1])
+        own = _write(own[0], places, k, time_last=True), _write(own[1], places, v, time_last=False)
+        to_shared = contract("pkgnqh,pkhs->pkgnqs", q.transpose(0, 3, 1, 2, 4, 5), shared[0])
+        to_own = contract("pkgnqh,pkght->pkgnqt", q.transpose(0, 3, 1, 2, 4, 5), own[0])
+        to_shared = jnp.where(sees_shared[:, None, None, None, None], to_shared, HIDDEN)
+        to_own = jnp.where(sees_own[:, None, :, :, None], to_own, HIDDEN)
+        top = jnp.maximum(to_shared.max(-1, keepdims=True), to_own.max(-1, keepdims=True))
+        on_shared, on_own = jnp.exp(to_shared - top), jnp.exp(to_own - top)
+        out = contract("pkgnqs,pksh->pkgnqh", on_shared, shared[1]) + contract("pkgnqt,pkgth->pkgnqh", on_own, own[1])
+        out = (out / (on_shared.sum(-1, keepdims=True) + on_own.sum(-1, keepdims=True))).transpose(0, 2, 3, 1, 4, 5)
         return out.astype(q.dtype), own
 
     x, rotation = decoder.embed(weights, tokens), decoder.rotation(slots.shared_length[:, None, None] + places)
@@ -195,6 +203,15 @@ def _feed(decoder: Decoder, weights: Params, slots: Slots, tokens: Array, counts
         x, cache = decoder.layer(layer, x, rotation, functools.partial(attend, shared, own))
         caches.append(cache)
     return decoder.norm(weights["norm"], x), slots.replace(own=caches, own_length=slots.own_length + counts)
+
+
+def _write(cache: Array, places: Array, new: Array, time_last: bool) -> Array:
+    """Put `new` [P, G, N, K, H] into each slot's cache at its own `places` [P, G, N]."""
+
+    def one(cache: Array, at: Array, new: Array) -> Array:
+        return cache.at[:, at].set(new.T, mode="drop") if time_last else cache.at[at].set(new, mode="drop")
+
+    return jax.vmap(jax.vmap(jax.vmap(one), (0, None, 2)))(cache, places, new)  # over groups, key heads and slots
 
 
 def _placed(decoder: Decoder, slots: Slots) -> Slots:
@@ -206,7 +223,7 @@ def _placed(decoder: Decoder, slots: Slots) -> Slots:
     return Slots(
         shared=place(slots.shared, "rows heads"),
         shared_length=place(slots.shared_length, "rows"),
-        own=place(slots.own, "rows _ heads"),
+        own=place(slots.own, "rows heads"),
         own_length=place(slots.own_length, "rows"),
         pending=place(slots.pending, "rows"),
     )

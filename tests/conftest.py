@@ -1,0 +1,58 @@
+import os
+import tempfile
+from pathlib import Path
+
+# Subprocesses inherit these. Tests compile many equal programs, so they share a cache for the length of a run.
+_CACHE = tempfile.TemporaryDirectory(prefix="jaxrl-llm-tests-", ignore_cleanup_errors=True)
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_CACHE.name}/jax")
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ |= {
+    "JAX_NUM_CPU_DEVICES": "8",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
+    "HF_DATASETS_CACHE": f"{_CACHE.name}/datasets",
+    "TPU_SKIP_MDS_QUERY": "1",
+}
+
+import pytest  # noqa: E402
+import tiny  # noqa: E402
+
+import jaxrl_llm as jr  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def model(folder):
+    return jr.load(folder, mesh={"fsdp": 1})
+
+
+@pytest.fixture
+def job(folder):
+    """Keywords for a short run. Tests that keep its shapes share its compilations."""
+    return {
+        "model": str(folder),
+        "data": {"train": tiny.ROWS},
+        "reward": tiny.vowels,
+        "method": {"name": "grpo", "beta": 0.0},
+        "rollout": {"group_size": 4, "max_new_tokens": 8},
+        "optimizer": {"name": "adamw", "learning_rate": 1e-2},
+        "mesh": {"fsdp": 1},
+        "steps": 2,
+        "log": {"quiet": True},
+    }
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails the test if any weights are read."""
+    monkeypatch.setattr("jaxrl_llm.models.weights._list_tensors", lambda _: pytest.fail("weights were loaded"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("JAXRL_LLM_DATA"):
+        pytest.skip("JAXRL_LLM_DATA does not name the folder of real datasets")
+    return Path(os.environ["JAXRL_LLM_DATA"])

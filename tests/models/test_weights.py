@@ -1,0 +1,79 @@
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tiny
+from safetensors.numpy import load_file, save_file
+
+import jaxrl_llm as jr
+
+ONE = {"mesh": {"fsdp": 1}}
+
+
+def test_sharded_bfloat16_files_load_exactly(tmp_path):
+    weights = {n: w.astype(ml_dtypes.bfloat16) for n, w in tiny.read(tiny.write_model(tmp_path)).items()}
+    (tmp_path / "model.safetensors").unlink()
+    homes = {name: f"model-{number % 3}.safetensors" for number, name in enumerate(weights)}
+    for file in set(homes.values()):
+        save_file({name: w for name, w in weights.items() if homes[name] == file}, tmp_path / file)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    params = jr.load(tmp_path).params
+    assert len(params["embed"].sharding.device_set) == 8
+    assert "head" not in params
+    expected = weights["model.layers.1.mlp.down_proj.weight"].astype(np.float32)
+    np.testing.assert_array_equal(params["layers"]["down"][1], expected)
+
+
+@pytest.mark.quick
+def test_an_export_holds_the_same_tensors(model, folder, tmp_path):
+    model.save(tmp_path / "out")
+    np.testing.assert_equal(tiny.read(tmp_path / "out"), tiny.read(folder))
+    assert jr.load(tmp_path / "out", **ONE).tokenizer.chat_template == tiny.TEMPLATE
+
+
+def test_a_large_export_is_sharded_and_replaces_only_old_weights(model, tmp_path, monkeypatch):
+    model.save(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    monkeypatch.setattr("jaxrl_llm.models.weights.SHARD_BYTES", 30_000)
+    with pytest.raises(jr.ConfigError, match="not empty"):
+        model.save(tmp_path)
+    model.save(tmp_path, overwrite=True)
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
+    assert not (tmp_path / "model.safetensors").exists()
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    np.testing.assert_array_equal(tiny.flat(jr.load(tmp_path, **ONE).params), tiny.flat(model.params))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mamba"}, "model_type is 'mamba'"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE type is 'yarn'"),
+        ({"rope_scaling": {"type": "dynamic"}}, "RoPE type is 'dynamic'"),
+        ({"quantization_config": {"bits": 4}}, "unquantised"),
+        ({"vocab_size": 40}, "tokenizer has 48"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
+        ({"num_hidden_layers": 1}, "holds model.layers.1"),
+        ({"intermediate_size": 65}, r"has shape \(64, 32\)"),
+    ],
+)
+def test_a_model_that_would_compute_something_else_is_refused(tmp_path, changes, message):
+    with pytest.raises(jr.ConfigError, match=message):
+        jr.load(tiny.write_model(tmp_path, **changes), **ONE)
+
+
+def test_a_head_that_differs_from_its_tied_embeddings_is_refused(tmp_path):
+    file = tiny.write_model(tmp_path) / "model.safetensors"
+    save_file(load_file(file) | {"lm_head.weight": np.ones((48, 32), np.float32)}, file)
+    with pytest.raises(jr.ConfigError, match="tie_word_embeddings to false"):
+        jr.load(tmp_path, **ONE)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_cut_file_is_reported(tmp_path, name):
+    file = tiny.write_model(tmp_path) / name
+    file.write_bytes(file.read_bytes()[:-40])
+    with pytest.raises(jr.ConfigError, match=r"cannot be (read|loaded)"):
+        jr.load(tmp_path, **ONE)

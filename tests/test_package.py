@@ -1,0 +1,62 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxrl_llm as jr
+
+pytestmark = pytest.mark.quick
+ROOT = Path(jr.__file__).parent
+LAYERS = [
+    ["errors", "parts", "kernels"],
+    ["models", "sampler"],
+    ["prompts", "rollouts", "rewards", "data"],
+    ["methods"],
+    ["train"],
+    ["config", "api", "cli", "__init__", "__main__"],
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_only_downward():
+    for path in ROOT.rglob("*.py"):
+        home = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        for name in imports(path):
+            package, target, *_ = [*name.split("."), "__init__"]
+            assert package not in ("torch", "trl"), path
+            if package == "jaxrl_llm":
+                assert LEVEL.get(target, LEVEL["__init__"]) <= LEVEL[home], f"{path} imports {name}"
+            if home == "kernels":
+                assert package in {"jax", *sys.stdlib_module_names} or name.startswith("jaxrl_llm.kernels"), path
+
+
+def test_the_loop_knows_no_methods_name():
+    source = "".join(path.read_text().lower() for path in (ROOT / "train").glob("*.py"))
+    assert not [name for name in jr.methods.__all__ if name != "Method" and name in source]
+
+
+@pytest.mark.parametrize(
+    ("code", "absent"),
+    [
+        ("import jaxrl_llm.cli.main", {"jax", "numpy"}),
+        ("import jaxrl_llm as jr; jr.methods.grpo(); jr.kernels", {"transformers", "datasets", "orbax", "grain"}),
+    ],
+)
+def test_light_uses_import_nothing_heavy(code, absent):
+    listing = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
+    assert not absent & set(listing.split())
+
+
+def test_train_is_the_function_whatever_was_imported_first():
+    code = "import jaxrl_llm.train.state; from jaxrl_llm import *; print(train.__module__)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "jaxrl_llm.api\n"

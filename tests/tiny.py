@@ -1,0 +1,127 @@
+"""A tiny Llama with random weights, and a plain float64 forward pass that shares no code with the package."""
+
+import json
+
+import jax
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LETTERS = "abcdefghijklmnopqrstuvwxyz0123456789 .?:\n"
+VOCAB = ["<unk>", "<s>", "</s>", "<user>", "<bot>", *LETTERS, "ab", "th"]
+BOS, EOS = 1, 2
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ '<bot>' if m.role == 'assistant' else '<user>' }}{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<bot>{{ opening }}{% endif %}"
+)
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": len(VOCAB),
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 10000.0,
+    "tie_word_embeddings": True,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+ROWS = [{"prompt": f"say {'a' * n} {n}?", "answer": str(n)} for n in range(6)]
+
+
+def vowels(responses):
+    """Easy to learn. The small second term keeps two different responses from ever tying."""
+    return [sum(map(r.count, "aeiou")) / 8 + sum(map(ord, r)) % 97 / 1e4 for r in responses]
+
+
+def write_tokenizer(folder):
+    from tokenizers import Tokenizer, decoders, models, processors
+
+    vocab = {token: i for i, token in enumerate(VOCAB)}
+    tokenizer = Tokenizer(models.BPE(vocab, [("a", "b"), ("t", "h")], unk_token="<unk>"))
+    tokenizer.add_special_tokens(VOCAB[:5])
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+
+def write_model(folder, seed=0, generation=None, **changes):
+    folder.mkdir(exist_ok=True)
+    random = np.random.default_rng(seed)
+    weights = {"model.embed_tokens.weight": random.normal(0, 0.15, (len(VOCAB), 32)), "model.norm.weight": np.ones(32)}
+    shapes = {"q": (32, 32), "k": (16, 32), "v": (16, 32), "o": (32, 32), "gate": (64, 32), "up": (64, 32)}
+    for layer in range(2):
+        for name, shape in (shapes | {"down": (32, 64)}).items():
+            module = "self_attn" if len(name) == 1 else "mlp"
+            weights[f"model.layers.{layer}.{module}.{name}_proj.weight"] = random.normal(0, 0.2, shape)
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            weights[f"model.layers.{layer}.{name}.weight"] = random.normal(1, 0.1, 32)
+    save_file({name: w.astype(np.float32) for name, w in weights.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+    if generation:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    write_tokenizer(folder)
+    return folder
+
+
+def read(folder):
+    return {name: w.astype(np.float64) for name, w in load_file(folder / "model.safetensors").items()}
+
+
+def logits(weights, ids):
+    """[len(ids), vocab] for one sequence."""
+    n = len(ids)
+    turn = np.exp(1j * np.arange(n)[:, None, None] * 1e4 ** -(np.arange(4) / 4))
+
+    def norm(x, name):
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * weights[f"model.{name}.weight"]
+
+    def project(x, name):
+        return x @ weights[f"model.{name}_proj.weight"].T
+
+    x = weights["model.embed_tokens.weight"][ids]
+    for layer in ("layers.0", "layers.1"):
+        h = norm(x, f"{layer}.input_layernorm")
+        q, k, v = (project(h, f"{layer}.self_attn.{name}").reshape(n, -1, 8) for name in "qkv")
+        q, k = ((y[..., :4] + 1j * y[..., 4:]) * turn for y in (q, k))
+        scores = np.exp(np.einsum("qhd,khd->hqk", q, k.repeat(2, 1).conj()).real / 8**0.5) * np.tri(n)
+        attended = np.einsum("hqk,khd->qhd", scores / scores.sum(-1, keepdims=True), v.repeat(2, 1))
+        x = x + project(attended.reshape(n, -1), f"{layer}.self_attn.o")
+        h = norm(x, f"{layer}.post_attention_layernorm")
+        gate = project(h, f"{layer}.mlp.gate")
+        x = x + project(gate / (1 + np.exp(-gate)) * project(h, f"{layer}.mlp.up"), f"{layer}.mlp.down")
+    return norm(x, "norm") @ weights["model.embed_tokens.weight"].T
+
+
+def distributions(weights, prompt, response, temperature=1.0):
+    """[len(response), vocab] log-probs from which each response token was to be drawn."""
+    z = logits(weights, [*prompt, *response])[len(prompt) - 1 : -1] / temperature
+    return z - np.log(np.exp(z).sum(-1, keepdims=True))
+
+
+def logp(weights, prompt, response, temperature=1.0):
+    return distributions(weights, prompt, response, temperature)[np.arange(len(response)), response]
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def assert_close(actual, expected, relative=1e-5):
+    actual, expected = flat(actual), flat(expected)
+    assert np.linalg.norm(expected) > 0
+    assert np.linalg.norm(actual - expected) <= relative * np.linalg.norm(expected)
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def untimed(metrics):
+    return [{k: v for k, v in line.items() if not k.startswith(("time/", "tokens_per"))} for line in metrics]

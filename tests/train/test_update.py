@@ -1,0 +1,225 @@
+"""The update, through `jr.train`. With plain SGD at rate 1, a step's change to the weights is its gradient."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import tiny
+
+import jaxrl_llm as jr
+from jaxrl_llm.train import gradient, learner
+
+SGD = {"optimizer": {"name": "sgd", "learning_rate": 1.0, "max_grad_norm": None}, "steps": 1}
+LONG = {"rollout": {"group_size": 4, "max_new_tokens": 48, "temperature": 0.8}, "batch_size": 4}
+
+
+def squared_gap(logp, advantage, mask):
+    """Couples a group's responses, as GVPO does, and promises nothing."""
+    total = logp.sum(-1, keepdims=True) / 50
+    return jnp.square(total - total.mean(1, keepdims=True) - advantage)
+
+
+def entropy_bonus(entropy, mean_logit):
+    return -0.1 * entropy + 0.01 * mean_logit
+
+
+METHODS = {
+    "grpo": jr.methods.grpo(beta=0.5),
+    "dr_grpo": jr.methods.dr_grpo(),
+    "rloo": jr.methods.rloo(beta=0.5),
+    "token_mean": jr.methods.grpo(beta=0).replace(weights=jr.kernels.token_mean),
+    "coupled": jr.methods.grpo(beta=0).replace(surrogate=squared_gap),
+}
+
+
+@pytest.fixture(scope="module")
+def other(tmp_path_factory):
+    return jr.load(tiny.write_model(tmp_path_factory.mktemp("other"), seed=1), mesh={"fsdp": 1})
+
+
+def observed(job, method, **keys):
+    """A run, and its batches."""
+    batches = []
+
+    def rollout(actor, examples):
+        batches.append(method.rollout(actor, examples))
+        return batches[-1]
+
+    return jr.train(**job | SGD | keys | {"method": method.replace(rollout=rollout)}), batches
+
+
+def scored(model, batch, temperature, span=slice(None)):
+    responses = [
+        [t[:n].tolist() for t, n in zip(*group, strict=True)] for group in zip(batch.tokens, batch.lengths, strict=True)
+    ]
+    prompts = [example.ids for example in batch.examples]
+    return jr.logprobs(model, prompts[span], responses[span], temperature=temperature)
+
+
+def change(model, run):
+    return tiny.flat(model.params) - tiny.flat(run.params)
+
+
+@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("microbatch_tokens", [128, 2048])
+def test_the_loop_follows_the_gradient_of_method_loss_for_any_microbatch(job, model, other, name, microbatch_tokens):
+    method, reference = METHODS[name], other if name in ("grpo", "rloo") else None
+    run, (batch,) = observed(job, method, **LONG, microbatch_tokens=microbatch_tokens, reference=reference)
+    assert len(set(batch.lengths.ravel())) > 3
+    assert batch.lengths.sum() > 2 * 128
+
+    def loss(model):
+        logp, mask = scored(model, batch, 0.8)
+        return method.loss(
+            logp, mask=mask, rewards=batch.rewards, ref_logp=scored(other, batch, 0.8)[0], max_length=48
+        )[0]
+
+    value, expected = jax.value_and_grad(loss)(model)
+    tiny.assert_close(change(model, run), expected, 2e-5)
+    assert run.metrics[0]["loss"] == pytest.approx(value, rel=1e-4, abs=1e-6)
+    assert run.metrics[0]["grad_norm"] == pytest.approx(np.linalg.norm(tiny.flat(expected)), rel=1e-4)
+    assert run.metrics[0]["sampler_gap"] < 1e-5
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        {"data": 8, "fsdp": 1},
+        {"fsdp": -1},
+        pytest.param({"data": 2, "fsdp": 2, "tensor": 2}, marks=pytest.mark.quick),
+        {"fsdp": 1, "tensor": 8},
+    ],
+    ids=str,
+)
+def test_eight_devices_give_the_same_tokens_and_gradient_as_one(job, model, mesh):
+    method = METHODS["grpo"].replace(penalties=(*METHODS["grpo"].penalties, entropy_bonus))
+    (one, (expected,)), (eight, (found,)) = (observed(job, method, **LONG, mesh=m) for m in ({"fsdp": 1}, mesh))
+    np.testing.assert_array_equal(found.tokens, expected.tokens)
+    tiny.assert_close(change(model, eight), change(model, one))
+    weight = eight.params["layers"]["up"]
+    assert len(weight.sharding.device_set) == 8
+    assert weight.addressable_shards[0].data.size == weight.size * mesh.get("data", 1) // 8
+
+
+def test_optimizer_state_is_sharded_like_the_weights(folder):
+    model = jr.load(folder)
+    state = learner.Learner(model.decoder, METHODS["grpo"], learner.Optimizer(optax.adam(1)), learner.Updates())
+    moments = state.init(model.params)[0].nu
+    assert moments["embed"].addressable_shards[0].data.shape == (48, 4)
+
+
+@pytest.mark.parametrize("name", ["grpo", "rloo"])
+def test_passes_and_minibatches_keep_advantages_and_old_log_probs_fixed(job, model, other, name):
+    method, optimizer = METHODS[name], {"name": "sgd", "learning_rate": 0.02, "max_grad_norm": None}
+    run, (batch,) = observed(job, method, batch_size=4, passes=2, minibatches=2, reference=other, optimizer=optimizer)
+    policy = model
+    for span in [slice(0, 2), slice(2, 4)] * 2:
+        (old, mask), (ref, _) = scored(model, batch, 1.0, span), scored(other, batch, 1.0, span)
+        arrays = {"mask": mask, "rewards": batch.rewards[span], "old_logp": old, "ref_logp": ref}
+        grads = jax.grad(lambda m, s=span, a=arrays: method.loss(scored(m, batch, 1.0, s)[0], **a)[0])(policy)
+        policy = jax.tree.map(lambda w, g: w - 0.02 * g, policy, grads)
+    tiny.assert_close(change(model, run), change(model, policy), 1e-4)
+
+
+def test_the_ratio_starts_at_one_under_top_k_and_the_kl_at_zero(job):
+    method = jr.methods.grpo().replace(surrogate=lambda log_ratio: jnp.exp(log_ratio))
+    rollout = job["rollout"] | {"top_k": 2, "temperature": 0.5}
+    metrics = jr.train(**job | {"method": method, "rollout": rollout, "passes": 2, "optimizer": optax.sgd(0.0)}).metrics
+    assert (metrics[0]["loss"], metrics[0]["kl"]) == pytest.approx((1, 0), abs=1e-6)
+    assert metrics[0]["sampler_gap"] < 1e-5
+
+
+def test_work_that_cannot_matter_is_not_done(job, model, monkeypatch):
+    packed, forwards, pack = [], [], learner.pack
+    monkeypatch.setattr(learner, "pack", lambda *a: packed.append(a[2].any(-1)) or pack(*a))
+    for module in (learner, gradient):
+        monkeypatch.setattr(module, "forward", lambda *a: forwards.append(a))
+    job |= {"reward": lambda responses: [0.35] * 4 + [1, 0, 0.5, 0.5]}
+    lazy, _ = observed(job, METHODS["dr_grpo"])
+    eager, _ = observed(
+        job, METHODS["dr_grpo"].replace(surrogate=lambda log_ratio, advantage: -advantage * jnp.exp(log_ratio))
+    )
+    assert packed[0].tolist() == [[False] * 4, [True, True, False, False]]
+    assert packed[1].all()
+    assert not forwards  # no reference, and no pass for old log-probs
+    tiny.assert_close(change(model, lazy), change(model, eager))
+    idle = jr.train(**job | SGD | {"reward": lambda responses: [0.35] * 8})
+    assert not change(model, idle).any()
+    assert (idle.metrics[0]["grad_norm"], idle.metrics[0]["zero_spread"]) == (0, 1)
+
+
+def test_selection_judges_raw_rewards_and_shaping_then_changes_them(job, model):
+    method = jr.methods.rloo(beta=0).replace(
+        select=lambda rewards: rewards < 3, shaping=lambda rewards, mask: rewards + 10 * mask.sum(-1)
+    )
+    run, (batch,) = observed(job | {"reward": lambda responses: [0, 1, 2, 3] * 2}, method)
+
+    def loss(model):
+        logp, mask = scored(model, batch, 1.0)
+        return method.loss(logp, mask=mask, rewards=batch.rewards + 10 * batch.lengths, keep=batch.rewards < 3)[0]
+
+    tiny.assert_close(change(model, run), jax.grad(loss)(model))
+
+
+def test_the_sampled_ids_are_the_trained_ids_and_inserted_ones_are_not_trained(job, folder):
+    def rollout(actor, examples):
+        batch = actor.generate(examples)
+        batch.tokens[:], batch.origin[:] = 0, 0
+        batch.tokens[..., :4], batch.origin[..., :4] = [5, 6, 9, 10], [1, 1, 2, 1]  # "a", "b" would re-encode as "ab"
+        return actor.score(batch)
+
+    method = jr.Method(
+        rollout=rollout,
+        advantage=lambda rewards: 0 * rewards + 1,
+        surrogate=jr.kernels.plain,
+        weights=jr.kernels.response_sum,
+    )
+    run = jr.train(**job | {"method": method, "data": {"train": [{"prompt": "c"}], "chat": False}, "steps": 1})
+    expected = -tiny.logp(tiny.read(folder), [1, 7], [5, 6, 9, 10])[[0, 1, 3]].sum()
+    assert run.metrics[0]["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_clipping_bounds_the_update(job, model):
+    run = jr.train(**job | SGD | {"optimizer": SGD["optimizer"] | {"max_grad_norm": 0.01}})
+    assert run.metrics[0]["grad_norm"] > 0.1
+    assert np.linalg.norm(change(model, run)) == pytest.approx(0.01, rel=1e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["adafactor", "muon", optax.lion(1e-3)], ids=["adafactor", "muon", "object"])
+def test_any_optax_optimizer_trains_and_resumes(job, model, optimizer, tmp_path):
+    job |= {"optimizer": {"name": optimizer, "learning_rate": 1e-3} if isinstance(optimizer, str) else optimizer}
+    whole = jr.train(**job)
+    jr.train(**job | {"steps": 1, "output": tmp_path})
+    assert change(model, whole).any()
+    assert not change(whole, jr.train(**job | {"output": tmp_path})).any()
+
+
+def test_a_tiny_learning_rate_still_moves_weights_under_bfloat16(job, model):
+    job |= {"model": {"name": job["model"], "dtype": "bfloat16"}, "optimizer": {"learning_rate": 1e-6}, "steps": 1}
+    assert np.median(np.abs(change(model, jr.train(**job)))) == pytest.approx(1e-6, rel=0.05)
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_counted_and_three_in_a_row_stop_the_run(job):
+    def poisoned(steps):
+        def surrogate(logp, advantage, version):
+            return -advantage * logp * jnp.where(jnp.isin(version + 1, jnp.array(steps)), jnp.nan, 1.0)
+
+        return jr.methods.grpo(beta=0).replace(surrogate=surrogate)
+
+    weights = []
+    watch = {"steps": 6, "callbacks": lambda metrics, run: weights.append(tiny.flat(run.params))}
+    run = jr.train(**job | watch | {"method": poisoned([2, 3, 5])})
+    assert [metrics["skipped_updates"] for metrics in run.metrics] == [0, 1, 2, 2, 3, 3]
+    assert [bool((a != b).any()) for a, b in itertools.pairwise(weights)] == [
+        False,
+        False,
+        True,
+        False,
+        True,
+    ]
+    assert np.isfinite(weights[-1]).all()
+    with pytest.raises(jr.TrainingError, match="3 updates in a row, the last in step 4"):
+        jr.train(**job | watch | {"method": poisoned([2, 3, 4])})
