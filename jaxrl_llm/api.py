@@ -8,7 +8,7 @@ from typing import Any
 from jax import Array
 
 from jaxrl_llm.config.build import build_job, build_task
-from jaxrl_llm.config.resume import check_resume, record
+from jaxrl_llm.config.resume import Outset, check_resume, record
 from jaxrl_llm.config.schema import ModelConfig, parse
 from jaxrl_llm.config.values import build
 from jaxrl_llm.data.chat import Chat
@@ -35,13 +35,13 @@ def train(**keys: Any) -> Run:
     if config.output and "://" in config.output:
         raise ConfigError(f"output is {config.output}, but only local folders are supported. Name one, or a mount.")
     saved = folder.saved_config(output) if output and folder.is_used(output) else None
-    horizon = saved["record"]["horizon"] if saved else config.steps * config.passes * config.minibatches
-    job, description = build_job(config, horizon)
+    outset = Outset.of(config, saved)
+    job, description = build_job(config, outset)
     from jaxrl_llm.train.loop import run_job  # Orbax takes seconds to import, which an error should not wait for
 
     if output is None:
         return run_job(job, None)
-    description["record"] = record(horizon, job.examples)
+    description["record"] = record(outset, job.examples)
     with folder.claim(output):
         if saved:
             check_resume(output, saved, description)
@@ -56,7 +56,7 @@ def evaluate(**keys: Any) -> dict[str, float]:
     config = parse(keys)
     if config.data.eval is None:
         raise ConfigError("data.eval is not set. Name the data to evaluate on.")
-    task, _ = build_task(config, training=False)
+    task, _ = build_task(config, Outset.of(config), training=False)
     return evaluate_task(task, task.model.model(), TrainerState(0, config.steps, 0.0)).metrics
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import tempfile
 from pathlib import Path
@@ -17,6 +18,10 @@ import pytest  # noqa: E402
 import tiny  # noqa: E402
 
 import jaxrl_llm as jr  # noqa: E402
+from jaxrl_llm.models import tuning  # noqa: E402
+
+# The tiny vocabulary would never need the chunked head. With this, rows of over 128 tokens take it.
+tuning._CPU = dataclasses.replace(tuning._CPU, kept_logits=128 * len(tiny.VOCAB))
 
 
 @pytest.fixture(scope="session")

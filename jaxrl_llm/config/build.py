@@ -4,12 +4,13 @@ import dataclasses
 from typing import Any
 
 from jaxrl_llm import rewards
-from jaxrl_llm.config.method import build_method
+from jaxrl_llm.config.method import build_method, check_method
 from jaxrl_llm.config.names import describe, exports, resolve_part
 from jaxrl_llm.config.optimizer import build_optimizer
+from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.values import convert, named
-from jaxrl_llm.data.chat import Renderer
+from jaxrl_llm.data.chat import Chat, Renderer
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.methods import demands
@@ -18,12 +19,11 @@ from jaxrl_llm.models.weights import abstract_params
 from jaxrl_llm.parts import name_of, required
 from jaxrl_llm.rewards.scoring import Reward, Scorer
 from jaxrl_llm.train.job import Job, Task
-from jaxrl_llm.train.learner import check_method
 from jaxrl_llm.train.metrics import metric_names
 from jaxrl_llm.train.source import ModelSource
 
 
-def build_task(config: Config, training: bool) -> tuple[Task, list[Example]]:
+def build_task(config: Config, outset: Outset, training: bool) -> tuple[Task, list[Example]]:
     """The task and, if `training`, its training examples."""
     data, scoring = config.data, _rewards(config.reward)
     train_rows = data.rows(data.train, "data.train", "train") if training else None
@@ -40,16 +40,17 @@ def build_task(config: Config, training: bool) -> tuple[Task, list[Example]]:
         )
     if wrong := [stop for stop in config.rollout.stop if isinstance(stop, int) and not 0 <= stop < architecture.vocab]:
         raise ConfigError(f"rollout.stop has {wrong[0]}, which is not a token id. Put quotes around a stop string.")
-    render, room = Renderer(model.files.tokenizer, data.chat_settings()), architecture.context - new_tokens
+    chat = Chat(data.chat, data.system, data.template_args, outset.started)
+    render, room = Renderer(model.files.tokenizer, chat), architecture.context - new_tokens
     examples = data.examples(train_rows, "data.train", render, room) if train_rows else []
     eval_sets = {
         name: data.examples(rows, "data.eval", render, room, config.eval.limit) for name, rows in eval_rows.items()
     }
     scorer = Scorer(scoring, [examples, *eval_sets.values()], data.prompt)
-    return Task(config, model, data.chat_settings(), config.rollout.sampling(), scorer, eval_sets), examples
+    return Task(config, model, chat, config.rollout.sampling(), scorer, eval_sets), examples
 
 
-def build_job(config: Config, horizon: int) -> tuple[Job, dict[str, Any]]:
+def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
     """The job, and the config with every default filled in, as plain data."""
     method, method_description = build_method(config.method)
     group_size = config.rollout.group_size or method.group_size
@@ -63,10 +64,10 @@ def build_job(config: Config, horizon: int) -> tuple[Job, dict[str, Any]]:
     for callback in callbacks:
         if len(required(callback)) > 2:
             raise ConfigError(f"Callback {name_of(callback)} must take (metrics) or (metrics, run).")
-    task, examples = build_task(config, training=True)
+    task, examples = build_task(config, outset, training=True)
     decoder = task.model.decoder
     params = abstract_params(decoder.architecture, decoder.mesh)
-    optimizer, optimizer_description = build_optimizer(config.optimizer, horizon, params)
+    optimizer, optimizer_description = build_optimizer(config.optimizer, outset.horizon, params)
     reference = _reference(config, method, task.model)
     names = metric_names([reward.name for reward in task.scorer.rewards], list(task.eval_sets), reference is not None)
     if (best := config.checkpoint.best) and best.removeprefix("-") not in names:

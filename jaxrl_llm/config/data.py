@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxrl_llm.config.names import describe, resolve_part
 from jaxrl_llm.config.values import checked
-from jaxrl_llm.data.chat import Chat, Renderer
+from jaxrl_llm.data.chat import Renderer
 from jaxrl_llm.data.examples import Example, build_examples
 from jaxrl_llm.data.files import Located, read_text
 from jaxrl_llm.data.sources import read_rows
@@ -38,9 +38,6 @@ class DataConfig:
         if not Path(self.template).expanduser().is_file():
             raise missing_path("data.template", self.template)
         return read_text(Path(self.template).expanduser())
-
-    def chat_settings(self) -> Chat:
-        return Chat(self.chat, self.system, self.template_args)
 
     def eval_sources(self) -> dict[str, Any]:
         sets = self.eval

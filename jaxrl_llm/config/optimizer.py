@@ -42,6 +42,12 @@ def build_optimizer(value: Any, horizon: int, params: Params) -> tuple[Optimizer
     if "learning_rate" in parameters(make):
         settings.setdefault("learning_rate", 1e-6)
     description = describe({"name": name} | settings | {"max_grad_norm": clip})
+    if ready:
+        description["name"] = _behaviour(factory)
+    if callable(schedule := settings.get("learning_rate")):
+        description["learning_rate"] = f"<schedule {[f'{float(schedule(10**power // 10)):.4g}' for power in range(7)]}>"
+    if "muon_weight_dimension_numbers" in parameters(make):
+        settings.setdefault("muon_weight_dimension_numbers", _stacked_matrices)
     settings = checked(make, settings, "optimizer", also=("max_grad_norm",))
     try:
         rate = None
@@ -55,6 +61,24 @@ def build_optimizer(value: Any, horizon: int, params: Params) -> tuple[Optimizer
     except Exception as error:  # Optax checks little, so a wrong setting may surface as anything
         raise ConfigError(f"optimizer {description} cannot be used ({summary(error)}). Check its settings.") from error
     return optimizer, description
+
+
+def _behaviour(transformation: optax.GradientTransformation) -> str:
+    """A ready transformation hides its settings, so it is known by where a few updates take a small vector."""
+    optimizer, params = Optimizer(transformation), {"probe": jax.numpy.array([1.0, -3.0])}
+    try:
+        state, changes = optimizer.init(params), []
+        for size in (0.1, -2.0, 0.5):
+            update, state = transformation.update({"probe": size * params["probe"]}, state, params)
+            changes.append(f"{update['probe'].sum():.4g}")
+    except Exception:  # it may need the model's own tree, as a mask does
+        return "<transformation>"
+    return f"<transformation with updates {', '.join(changes)}>"
+
+
+def _stacked_matrices(params: Params) -> Any:
+    """Muon is for the layers' matrices. By itself it would take whatever has two axes: embeddings and stacked norms."""
+    return jax.tree.map(lambda leaf: optax.contrib.MuonDimensionNumbers(2, 1) if leaf.ndim == 3 else None, params)
 
 
 def _learning_rate(value: Any, horizon: int) -> Any:

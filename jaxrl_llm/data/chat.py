@@ -1,6 +1,7 @@
 """From a prompt to the ids that the model sees."""
 
 import dataclasses
+import datetime
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,7 @@ class Chat:
     chat: bool = True  # whether plain text becomes a user turn
     system: str | None = None  # for prompts that have no system turn
     template_args: dict[str, Any] = dataclasses.field(default_factory=dict)  # such as enable_thinking
+    now: datetime.datetime = dataclasses.field(default_factory=datetime.datetime.now)  # for templates with a date
 
 
 class Renderer:
@@ -35,7 +37,10 @@ class Renderer:
         if isinstance(prompt, str) and (not self.wraps or self._is_rendered(prompt)):
             ids = self.tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
             return prompt, ids if ids[:1] == self.bos else self.bos + ids
-        text = self._template([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self.settings.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.settings.system}, *messages]
+        text = self._template(messages)
         return text, self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _is_rendered(self, text: str) -> bool:
@@ -46,8 +51,6 @@ class Renderer:
             raise ConfigError(
                 "The prompt is a list of messages, but the model has no chat template. Set data.template."
             )
-        if self.settings.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.settings.system}, *messages]
         unfinished = messages[-1]["role"] == "assistant"  # the response continues that turn
         try:
             return self.tokenizer.apply_chat_template(
@@ -55,7 +58,7 @@ class Renderer:
                 tokenize=False,
                 add_generation_prompt=not unfinished,
                 continue_final_message=unfinished,
-                **self.settings.template_args,
+                **{"strftime_now": self.settings.now.strftime} | self.settings.template_args,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ConfigError(f"The chat template refused the prompt ({summary(error)}). Change either.") from None

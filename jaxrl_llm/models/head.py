@@ -23,12 +23,12 @@ def entropy(log_probs: Array) -> Array:
 
 
 def token_outputs(decoder: Decoder, params: Params, rows: Rows, names: tuple[str, ...], temperature: float) -> Outputs:
-    """The named outputs at each of the rows' targets, [R, L]. Those past a row's count mean nothing."""
+    """The named outputs at each of the rows' targets, [R, M]. Those past a row's count mean nothing."""
 
     def chunk(weights: Params, hidden: Array, labels: Array) -> Outputs:
         logits = constrain(decoder.logits(weights, hidden / temperature), decoder.mesh, "rows _ vocab")
         normaliser = jax.nn.logsumexp(logits, -1)
-        chosen = jnp.where(labels[..., None] == jnp.arange(logits.shape[-1]), logits, 0.0).sum(-1)
+        chosen = jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
         outputs = {
             "logp": chosen - normaliser,
             "entropy": entropy(logits - normaliser[..., None]),
@@ -38,11 +38,16 @@ def token_outputs(decoder: Decoder, params: Params, rows: Rows, names: tuple[str
 
     hidden, _ = decoder.hidden(params, rows.tokens, rows.positions, rows.end)
     hidden = jax.vmap(lambda row, sources: row[sources])(hidden.astype(jnp.float32), rows.sources)
-    length = hidden.shape[1]
-    size = min(length, tuning(decoder.mesh).head_chunk)
+    weights, (_, length, _), size = (
+        {"embed": params.get("head", params["embed"])},
+        hidden.shape,
+        tuning(decoder.mesh).head_chunk,
+    )
+    if length * decoder.architecture.vocab <= tuning(decoder.mesh).kept_logits:  # few enough to keep, not recompute
+        return chunk(weights, hidden, rows.labels)
+    size = min(size, length)
     spare = ((0, 0), (0, -length % size))
     hidden, labels = jnp.pad(hidden, (*spare, (0, 0))), jnp.pad(rows.labels, spare)
-    weights = {"embed": params.get("head", params["embed"])}
     outputs = _chunked(chunk, size, weights, hidden, labels, -(-rows.counts.max() // size))
     return {name: value[:, :length] for name, value in outputs.items()}
 

@@ -22,13 +22,13 @@ _SHORTEST_ROW = 128
 
 @struct.dataclass
 class Rows:
-    """One microbatch, a row for each shard of the mesh. All are [R, L] but `counts`."""
+    """One microbatch, a row for each shard of the mesh. R rows of L tokens, with up to M targets each."""
 
-    tokens: Any
-    positions: Any
-    end: Any  # where each token's subtree ends: the whole attention mask
-    sources: Any  # for each target, the token whose hidden state predicts it; a row's targets come first
-    labels: Any  # for each target, its id
+    tokens: Any  # [R, L]
+    positions: Any  # [R, L]
+    end: Any  # [R, L] where each token's subtree ends: the whole attention mask
+    sources: Any  # [R, M] for each target, the token whose hidden state predicts it; a row's targets come first
+    labels: Any  # [R, M] for each target, its id
     counts: Any  # [R] targets per row
 
 
@@ -81,7 +81,7 @@ def pack(
 
     microbatches = []
     for first in range(0, len(spans), shards):
-        rows, index = _blank(shards, length), np.full(wanted.shape, -1, np.int32)
+        rows, index = _blank(shards, length, min(length, wanted.size)), np.full(wanted.shape, -1, np.int32)
         for row, span in enumerate(spans[first : first + shards]):
             _lay_out(rows, index, row, paths[span], [0, *shared[span][1:]])
         microbatches.append(Microbatch(jax.device_put(rows, sharding(mesh, "rows", (shards,))), index))
@@ -105,9 +105,9 @@ def _fill(sizes: list[int], shared: list[int], length: int) -> list[slice]:
     return [slice(start, stop) for start, stop in zip(starts, [*starts[1:], len(sizes)], strict=True)]
 
 
-def _blank(count: int, length: int) -> Rows:
+def _blank(count: int, length: int, targets: int) -> Rows:
     """Rows of padding, in which each token sees only itself."""
-    tokens, positions, sources, labels = np.zeros((4, count, length), np.int32)
+    (tokens, positions), (sources, labels) = (np.zeros((2, count, size), np.int32) for size in (length, targets))
     end = np.tile(np.arange(1, length + 1, dtype=np.int32), (count, 1))
     return Rows(tokens, positions, end, sources, labels, np.zeros(count, np.int32))
 
@@ -126,4 +126,4 @@ def _lay_out(rows: Rows, index: np.ndarray, row: int, paths: list[_Path], shared
     rows.counts[row] = len(targets)
     rows.sources[row, : len(targets)], rows.labels[row, : len(targets)] = parents[targets], rows.tokens[row, targets]
     for path, place in zip(paths, places, strict=True):
-        index[path.response][path.wanted] = row * length + np.searchsorted(targets, place)
+        index[path.response][path.wanted] = row * rows.labels.shape[1] + np.searchsorted(targets, place)

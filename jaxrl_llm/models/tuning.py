@@ -14,12 +14,17 @@ class Tuning:
     dtype: str  # of computation, unless the user names one
     attention: tuple[int, int]  # queries per block, and keys per round
     head_chunk: int  # tokens per row whose logits exist at once
+    kept_logits: int  # a row with at most this many keeps them for the backward pass
     row_buckets: int  # row lengths per doubling: more means less padding and more compilations
     weights_on_left: int  # up to this many tokens, a product is faster as W @ x.T
 
 
-_CPU = Tuning(dtype="float32", attention=(64, 128), head_chunk=256, row_buckets=8, weights_on_left=64)
-_ACCELERATOR = Tuning(dtype="bfloat16", attention=(256, 512), head_chunk=1024, row_buckets=2, weights_on_left=0)
+_CPU = Tuning(
+    dtype="float32", attention=(64, 128), head_chunk=256, kept_logits=2**26, row_buckets=8, weights_on_left=64
+)
+_ACCELERATOR = Tuning(
+    dtype="bfloat16", attention=(256, 512), head_chunk=1024, kept_logits=2**26, row_buckets=2, weights_on_left=0
+)
 
 
 def tuning(mesh: Mesh) -> Tuning:

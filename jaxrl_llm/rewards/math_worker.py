@@ -74,6 +74,7 @@ def serve() -> None:
     logging.disable()  # math-verify warns that its own time-outs are off
     replies, sys.stdout = sys.stdout, sys.stderr
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals the whole job, which has a step to finish
     score([r"\frac{1}{2}"], "0.5")  # loads the grammar before any clock runs
     for line in sys.stdin:
         golds, response, timeout = json.loads(line)

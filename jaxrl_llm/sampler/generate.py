@@ -95,7 +95,7 @@ class Sampler:
         lengths = self._rows(lengths)
         if (short := int((slots.own_length + lengths).max()) - slots.room) > 0:
             raise ConfigError(f"A slot lacks room for {short} of the tokens to append. Fork it with more room.")
-        return compiled.extend(self.model.decoder, self.weights, slots, self._rows(tokens), lengths)
+        return compiled.extend(self.model.decoder, self.weights, slots, self._rows(tokens), lengths)[0]
 
     def decode(
         self, slots: Slots, keys: Array, budgets: np.ndarray | None = None, hook: Hook | None = None

@@ -104,15 +104,39 @@ def _fork(decoder: Decoder, slots: Slots, parents: Array, room: int) -> Slots:
     return _placed(decoder, slots.replace(own=own, own_length=own_length, pending=pending))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def extend(decoder: Decoder, weights: Params, slots: Slots, tokens: Array, lengths: Array) -> Slots:
-    """Append the first `lengths` [P, G] of `tokens` [P, G, N], such as a tool's output. `slots` is used up."""
+def _advancing(*static: str) -> Callable[[Callable[..., tuple[Slots, Any]]], Callable[..., tuple[Slots, Any]]]:
+    """Compile a call that writes to its slots in place. The prompts' cache, which other forks share, is only read."""
+
+    def decorate(function: Callable[..., tuple[Slots, Any]]) -> Callable[..., tuple[Slots, Any]]:
+        @functools.partial(jax.jit, static_argnums=0, static_argnames=static, donate_argnums=3)
+        def advance(
+            decoder: Decoder, weights: Params, shared: list[Pair], rest: Slots, *args: Any, **kwargs: Any
+        ) -> Any:
+            slots, result = function(decoder, weights, rest.replace(shared=shared), *args, **kwargs)
+            return _placed(decoder, slots.replace(shared=[])), result
+
+        @functools.wraps(function)
+        def call(decoder: Decoder, weights: Params, slots: Slots, *args: Any, **kwargs: Any) -> tuple[Slots, Any]:
+            rest, result = advance(decoder, weights, slots.shared, slots.replace(shared=[]), *args, **kwargs)
+            return rest.replace(shared=slots.shared), result
+
+        return call
+
+    return decorate
+
+
+@_advancing()
+def extend(decoder: Decoder, weights: Params, slots: Slots, tokens: Array, lengths: Array) -> tuple[Slots, Array]:
+    """Append the first `lengths` [P, G] of `tokens` [P, G, N], such as a tool's output. `slots` is used up.
+
+    It also returns the hidden state [P, G, N, width] before each of them.
+    """
     tokens = jnp.concatenate([slots.pending[..., None], tokens], -1)
-    _, slots = _feed(decoder, weights, slots, tokens[..., :-1], lengths)
-    return _placed(decoder, slots.replace(pending=jnp.take_along_axis(tokens, lengths[..., None], -1)[..., 0]))
+    hidden, slots = _feed(decoder, weights, slots, tokens[..., :-1], lengths)
+    return slots.replace(pending=jnp.take_along_axis(tokens, lengths[..., None], -1)[..., 0]), hidden
 
 
-@functools.partial(jax.jit, static_argnames=("decoder", "steps", "temperature", "top_k", "top_p"), donate_argnums=2)
+@_advancing("steps", "temperature", "top_k", "top_p")
 def decode(
     decoder: Decoder,
     weights: Params,
@@ -176,7 +200,7 @@ def decode(
     zero, history = jnp.zeros(budgets.shape, jnp.int32), jnp.zeros((*budgets.shape, steps))
     start = (jnp.array(0), slots, Samples(history.astype(jnp.int32), history, history, zero, zero.astype(bool)), zero)
     _, slots, samples, _ = jax.lax.while_loop(lambda carry: live(carry[2]).any(), step, start)
-    return _placed(decoder, slots), samples
+    return slots, samples
 
 
 def _feed(decoder: Decoder, weights: Params, slots: Slots, tokens: Array, counts: Array) -> tuple[Array, Slots]:

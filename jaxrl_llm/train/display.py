@@ -1,5 +1,6 @@
 """What a run shows: a progress bar on a terminal, and plain lines anywhere else."""
 
+import contextlib
 import datetime
 import statistics
 import sys
@@ -36,10 +37,13 @@ class Display:
             self.bar.stop()
 
     def say(self, text: str) -> None:
-        if self.on_terminal:
-            self.bar.console.out(printable(text), highlight=False)
-        elif not self.settings.quiet:
-            print(printable(text), flush=True)
+        with contextlib.suppress(
+            OSError
+        ):  # a closed pipe, as when Ctrl-C ends `tee`, must cost no checkpoint
+            if self.on_terminal:
+                self.bar.console.out(printable(text), highlight=False)
+            elif not self.settings.quiet:
+                print(printable(text), flush=True)
 
     def resumed(self, step: int) -> None:
         self.bar.update(self.task, completed=step)

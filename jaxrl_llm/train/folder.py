@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import io
 import json
 import math
 import os
@@ -42,8 +43,11 @@ def saved_steps(run: Path) -> list[int]:
 
 
 def is_used(run: Path) -> bool:
-    """Whether it holds any result. A run that failed before its first may be corrected and started again."""
-    return bool(saved_steps(run)) or any((run / name).exists() and (run / name).stat().st_size for name in LOGS)
+    """Whether it holds any training. A run that failed in its first step may be corrected and started again."""
+    log = run / LOGS[0]
+    with log.open("rb") if log.is_file() else io.BytesIO() as lines:
+        logged = any(not line.startswith(b'{"step": 0,') for line in lines)
+    return logged or bool(saved_steps(run)) or (run / "model").exists()
 
 
 @contextlib.contextmanager

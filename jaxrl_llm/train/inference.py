@@ -14,9 +14,11 @@ from jaxrl_llm.models.head import forward
 from jaxrl_llm.models.memory import microbatch_tokens
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.packing import pack
+from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.sampler.generate import Sampler, Sampling, sample_keys
 
 _PROMPTS_AT_ONCE = 32
+_SHORTEST_RESPONSE = 16
 
 
 def generate(model: Model, prompts: Any, chat: Chat, sampling: Sampling, seed: int) -> Any:
@@ -50,7 +52,8 @@ def logprobs(
 
     ids = _prompt_ids(model, prompts, chat)
     groups = [[response_ids(r) for r in ([g] if isinstance(g, str) or _is_ids(g) else g)] for g in responses]
-    shape = (len(groups), max(1, *map(len, groups)), max(1, 0, *(len(r) for group in groups for r in group)))
+    longest = max(1, 0, *(len(response) for group in groups for response in group))
+    shape = (len(groups), max(1, *map(len, groups)), bucket(longest, _SHORTEST_RESPONSE))
     tokens, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
     for p, group in enumerate(groups):
         for g, response in enumerate(group):
@@ -58,7 +61,7 @@ def logprobs(
             tokens[p, g, : len(response)], mask[p, g, : len(response)] = response, True
     microbatches = pack(ids, tokens, mask, model.decoder.mesh, microbatch_tokens(model.decoder))
     view = forward(model.decoder, model.params, microbatches, {"logp": jnp.zeros(shape)}, temperature)
-    return view["logp"], jnp.asarray(mask)
+    return view["logp"][..., :longest], jnp.asarray(mask[..., :longest])
 
 
 def _is_ids(value: Any) -> bool:

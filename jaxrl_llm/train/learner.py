@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxrl_llm.errors import ConfigError, Error, TrainingError, summary
+from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.decoder import Decoder, Params
@@ -19,10 +19,10 @@ from jaxrl_llm.models.memory import microbatch_tokens
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.packing import Microbatch, pack
 from jaxrl_llm.models.weights import abstract_params
-from jaxrl_llm.rollouts.batch import KERNEL_ARRAYS, Batch
+from jaxrl_llm.rollouts.batch import Batch, Origin
 from jaxrl_llm.train.gradient import Gradient
 from jaxrl_llm.train.optimizer import Optimizer, shardings_of
-from jaxrl_llm.train.state import State
+from jaxrl_llm.train.state import HostState, State
 
 MOST_SKIPPED_IN_A_ROW = 3
 _global_norm = jax.jit(optax.tree.norm)
@@ -54,6 +54,11 @@ class Learner:
 
     def step(self, state: State, batch: Batch, reference: Model | None, key: Array) -> dict[str, float]:
         """Update `state` in place, `passes` times `minibatches` times. Metrics are means over those updates."""
+        if not np.isfinite(batch.sampler_logp[batch.origin == Origin.SAMPLED]).all():
+            raise TrainingError(
+                f"The model's log-probs are not finite in step {state.host.step + 1}: its weights have diverged. "
+                "Start again from an earlier checkpoint, with a lower optimizer.learning_rate."
+            )
         arrays: dict[str, Any] = batch.arrays() | {"max_length": np.float32(batch.tokens.shape[-1]), "key": key}
         arrays |= jax.device_get(self._judge(arrays))
         wanted = batch.mask & arrays["keep"][..., None]
@@ -85,6 +90,7 @@ class Learner:
             records.append(metrics)
             if number == 0:
                 gaps = np.abs(np.asarray(outputs["logp"]) - batch.sampler_logp[span])[wanted[span]]
+        _stop_if_stuck(state.host, [record["grad_norm"] for record in records])
         means = {name: float(np.mean([record[name] for record in records])) for name in records[0]}
         return means | {"sampler_gap": float(gaps.mean()) if gaps.size else 0.0, "skipped_updates": state.host.skipped}
 
@@ -108,41 +114,28 @@ class Learner:
         if np.isfinite(np.asarray(metrics["grad_norm"])):
             applied = self._apply(state.params, state.optimizer, grads, metrics["grad_norm"], metrics["loss"])
             state.params, state.optimizer = jax.block_until_ready(applied)
-            host.updates, host.skipped_in_a_row = host.updates + 1, 0
-            return view, jax.device_get(metrics)
-        host.skipped, host.skipped_in_a_row = host.skipped + 1, host.skipped_in_a_row + 1
-        if host.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
-            raise TrainingError(
-                f"The gradient was not finite in {host.skipped_in_a_row} updates in a row, the last in step "
-                f"{host.step + 1}; none was applied. Lower optimizer.learning_rate, scale the rewards down, or check "
-                "the method's own kernels."
+            host.updates += 1
+        else:
+            host.skipped += 1
+            logging.getLogger(__name__).warning(
+                "Step %d: skipped an update whose gradient is not finite.", host.step + 1
             )
-        logging.getLogger(__name__).warning("Step %d: skipped an update whose gradient is not finite.", host.step + 1)
         return view, jax.device_get(metrics)
+
+
+def _stop_if_stuck(host: HostState, norms: list[float]) -> None:
+    """Count the steps in a row that applied nothing. A gradient of 0 may not have been computed, so it is neutral."""
+    if any(0 < norm < np.inf for norm in norms):
+        host.skipped_in_a_row = 0
+    elif not np.isfinite(norms).all():
+        host.skipped_in_a_row += 1
+    if host.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
+        raise TrainingError(
+            f"The gradient was not finite in {host.skipped_in_a_row} steps in a row, up to step {host.step + 1}; none "
+            "was applied. Lower optimizer.learning_rate, scale the rewards down, or check the method's own kernels."
+        )
 
 
 def _share(arrays: dict[str, Any], span: slice) -> dict[str, Any]:
     """One minibatch's prompts."""
     return {name: value[span] if value.ndim else value for name, value in arrays.items()}
-
-
-def check_method(method: Method, shape: tuple[int, int, int]) -> None:
-    """Trace the method on shapes alone, so that a part which the loop cannot serve fails before weights load."""
-    prompts, group, _ = shape
-    types: dict[str, Any] = {"mask": bool, "truncated": bool, "keep": bool, "origin": np.int8}
-    types |= {"version": np.int32, "group_ids": np.int32}
-
-    def abstract(name: str) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape[: len(demands.VOCABULARY[name] or "")], types.get(name, np.float32))
-
-    scored = {name: abstract(name) for name in (*KERNEL_ARRAYS, "max_length")} | {"key": jax.random.key(0)}
-    try:
-        judged = jax.eval_shape(functools.partial(demands.judge, method), scored)
-        jax.eval_shape(method.loss, **scored | judged | {name: abstract(name) for name in demands.MODEL_OUTPUTS})
-    except Exception as error:  # a user's kernel may raise anything
-        reason = str(error).partition(": pass ")[0] if isinstance(error, Error) else summary(error)
-        advice = "Set rollout.group_size to 2 or more." if group == 1 and "group" in reason else "Change that part."
-        raise ConfigError(
-            f"Method {method.name} cannot train on minibatches of {prompts} prompt(s) with rollout.group_size {group}. "
-            f"{reason.rstrip('.')}. {advice}"
-        ) from error

@@ -1,7 +1,9 @@
 """The one loop: draw prompts, generate, score, update."""
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm.data.examples import training_order
-from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.errors import ConfigError, TrainingError, summary
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.weights import fingerprint
 from jaxrl_llm.parts import required
@@ -29,6 +31,20 @@ from jaxrl_llm.train.signals import StopSignals
 from jaxrl_llm.train.state import HostState, State
 
 
+@contextlib.contextmanager
+def _naming_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise TrainingError(
+            f"A device ran out of memory ({summary(error)}). Lower microbatch_tokens for the update; or batch_size, "
+            "rollout.group_size, rollout.max_new_tokens or eval.batch_size for generation."
+        ) from error
+
+
+@_naming_memory_errors()
 def run_job(job: Job, output: Path | None) -> Run:
     """Train to the last step, from the newest checkpoint in `output` if there is one."""
     settings, signals = job.task.settings, StopSignals()

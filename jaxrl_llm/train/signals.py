@@ -1,5 +1,6 @@
 """Ending a run at a step's boundary when the process is asked to stop."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -28,7 +29,8 @@ class StopSignals:
     def _note(self, number: int, _: object) -> None:
         self.received = number
         self._restore()
-        os.write(2, b"Stopping after this step, with a checkpoint. Signal again to stop at once.\n")
+        with contextlib.suppress(OSError):
+            os.write(2, b"Stopping after this step, with a checkpoint. Signal again to stop at once.\n")
 
     def _restore(self) -> None:
         for number, handler in self.previous.items():

@@ -14,7 +14,7 @@ class HostState:
     step: int = 0  # steps finished
     updates: int = 0  # applied
     skipped: int = 0  # for a gradient that was not finite
-    skipped_in_a_row: int = 0
+    skipped_in_a_row: int = 0  # steps
     reference: int | None = None  # its fingerprint: the weights themselves are loaded again
     best: dict[str, Any] | None = None  # metric, value and step
 

@@ -1,3 +1,5 @@
+import datetime
+
 import pytest
 import tiny
 import yaml
@@ -5,8 +7,11 @@ import yaml
 import jaxrl_llm as jr
 from jaxrl_llm.config.build import build_job
 from jaxrl_llm.config.method import build_method, describe_method
+from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.config.text import read_config
+
+OUTSET = Outset(1, datetime.datetime(2001, 2, 3))
 
 
 @pytest.mark.quick
@@ -105,19 +110,20 @@ def test_a_method_survives_yaml_part_by_part(name):
 
 def test_omitted_settings_take_the_presets_defaults(job):
     for name, group_size, beta in (("grpo", 64, 0.04), ("dr_grpo", 8, 0), ("rloo", 4, 0.03)):
-        built, described = build_job(parse(job | {"method": name, "rollout": None}), 1)
+        built, described = build_job(parse(job | {"method": name, "rollout": None}), OUTSET)
         assert (built.group_size, described["method"]["beta"], built.reference is None) == (group_size, beta, not beta)
 
 
 def test_the_gsm8k_recipe_takes_the_published_files_by_two_overrides(real_data, no_weights):
     paths = [f"data.train={real_data}/gsm8k/train.jsonl", f"data.eval={real_data}/gsm8k/test.jsonl"]
-    built, _ = build_job(parse(read_config("gsm8k", paths)), 1)
+    built, _ = build_job(parse(read_config("gsm8k", paths)), OUTSET)
     assert (len(built.examples), len(built.task.eval_sets["eval"])) == (7473, 64)
     assert built.task.model.files.tokenizer.decode(built.examples[0].ids).endswith(
         "May?<|im_end|>\n<|im_start|>assistant\n"
     )
 
 
+@pytest.mark.quick
 def test_the_quickstart_recipe_builds(no_weights):
-    built, _ = build_job(parse(read_config("quickstart")), 1)
+    built, _ = build_job(parse(read_config("quickstart")), OUTSET)
     assert len(built.task.eval_sets["eval"]) == 128

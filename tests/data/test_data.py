@@ -1,3 +1,4 @@
+import datetime
 import gzip
 import json
 
@@ -7,6 +8,7 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.build import build_task
+from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data.examples import training_order
 from jaxrl_llm.data.tasks import right_city, who_lives_where
@@ -15,11 +17,13 @@ ROWS = [{"prompt": "café, 1", "answer": "007"}, {"prompt": 'two\n"lines"', "ans
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = 'prompt,answer\n"café, 1",007\n"two\n""lines""",2024-01-02\n'
 
+OUTSET = Outset(1, datetime.datetime(2001, 2, 3))
+
 
 @pytest.fixture
 def load(job, no_weights):
     def examples(source, **data):
-        return build_task(parse(job | {"data": {"train": source, **data}}), training=True)[1]
+        return build_task(parse(job | {"data": {"train": source, **data}}), OUTSET, training=True)[1]
 
     return examples
 
@@ -119,6 +123,12 @@ def test_a_bad_file_is_reported_with_its_line(load, tmp_path, name, content, mes
         ("<user>hi\n<bot>so", {}, "<s><user>hi\n<bot>so"),
         ("what is <bot> for", {}, "<s><user>what is <bot> for\n<bot>"),
         ("hi", {"system": "be kind"}, "<s><user>be kind\n<user>hi\n<bot>"),
+        (
+            "<bot>hi",
+            {"template": "<user>{{ messages|map(attribute='content')|join }}:", "system": "<bot>"},
+            "<user><bot><bot>hi:",
+        ),
+        ("hi", {"template": "{{ strftime_now('%Y') }}{{ messages[0].content }}:"}, "2001hi:"),  # as when the run began
         ("hi", {"template_args": {"opening": "so"}}, "<s><user>hi\n<bot>so"),
         ("hi", {"template": "<s>q:{{ messages[0].content }} a:"}, "<s>q:hi a:"),
         ([{"role": "user", "content": "hi"}, {"role": "assistant", "content": "so"}], {}, "<s><user>hi\n<bot>so"),

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import optax
 import pytest
 import tiny
 import yaml
@@ -137,8 +138,9 @@ def test_a_folder_of_other_files_or_of_a_live_run_is_refused(job, tmp_path):
 
 
 def test_a_run_that_failed_before_any_result_can_be_corrected_in_place(job, tmp_path):
+    data = {"train": tiny.ROWS, "eval": tiny.ROWS[:2]}
     with pytest.raises(jr.RewardError):
-        jr.train(**job | {"reward": lambda: None}, output=tmp_path)
+        jr.train(**job | {"data": data, "reward": lambda: [0, 1]}, output=tmp_path)  # passes evaluation only
     assert jr.train(**job, output=tmp_path).step == 2
 
 
@@ -155,3 +157,18 @@ def test_the_best_step_is_kept_beside_the_newest(job, tmp_path, best, step):
     assert saved_steps(tmp_path) == [step, 5, 6]
     for checkpoint, expected in (("best", step), (5, 5)):  # each saved while the next update reused its memory
         np.testing.assert_array_equal(tiny.flat(jr.load(tmp_path, checkpoint=checkpoint).params), weights[expected])
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_started_over(job, used):
+    shutil.rmtree(used / "checkpoints")
+    before = contents(used)
+    with pytest.raises(jr.ConfigError, match="no checkpoint"):
+        jr.train(**job)
+    assert contents(used) == before
+
+
+@pytest.mark.parametrize("make", [optax.adamw, lambda rate: {"learning_rate": optax.cosine_decay_schedule(rate, 9)}])
+def test_an_optimizer_or_schedule_object_with_other_settings_is_refused(job, tmp_path, make):
+    jr.train(**job | {"optimizer": make(1e-2)}, output=tmp_path)
+    with pytest.raises(jr.ConfigError, match=r"optimizer\.\w+: was"):
+        jr.train(**job | {"optimizer": make(2e-2)}, output=tmp_path)

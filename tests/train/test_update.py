@@ -79,7 +79,7 @@ def test_the_loop_follows_the_gradient_of_method_loss_for_any_microbatch(job, mo
 
     value, expected = jax.value_and_grad(loss)(model)
     tiny.assert_close(change(model, run), expected, 2e-5)
-    assert run.metrics[0]["loss"] == pytest.approx(value, rel=1e-4, abs=1e-6)
+    assert run.metrics[0]["loss"] == pytest.approx(float(value), rel=1e-4, abs=1e-6)
     assert run.metrics[0]["grad_norm"] == pytest.approx(np.linalg.norm(tiny.flat(expected)), rel=1e-4)
     assert run.metrics[0]["sampler_gap"] < 1e-5
 
@@ -188,7 +188,7 @@ def test_clipping_bounds_the_update(job, model):
     assert np.linalg.norm(change(model, run)) == pytest.approx(0.01, rel=1e-3)
 
 
-@pytest.mark.parametrize("optimizer", ["adafactor", "muon", optax.lion(1e-3)], ids=["adafactor", "muon", "object"])
+@pytest.mark.parametrize("optimizer", ["adafactor", optax.lion(1e-3)], ids=["adafactor", "object"])
 def test_any_optax_optimizer_trains_and_resumes(job, model, optimizer, tmp_path):
     job |= {"optimizer": {"name": optimizer, "learning_rate": 1e-3} if isinstance(optimizer, str) else optimizer}
     whole = jr.train(**job)
@@ -221,5 +221,17 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_counted_and_three_in_a_row
         True,
     ]
     assert np.isfinite(weights[-1]).all()
-    with pytest.raises(jr.TrainingError, match="3 updates in a row, the last in step 4"):
+    with pytest.raises(jr.TrainingError, match="3 steps in a row, up to step 4"):
         jr.train(**job | watch | {"method": poisoned([2, 3, 4])})
+    assert jr.train(**job | {"method": poisoned([1]), "passes": 3}).metrics[-1]["skipped_updates"] == 3
+
+
+def test_diverged_weights_stop_the_run_though_their_samples_all_tie(job, model):
+    with pytest.raises(jr.TrainingError, match="not finite in step 1"):
+        jr.train(**job | {"model": jax.tree.map(lambda weight: weight * np.nan, model)})
+
+
+def test_muon_orthogonalises_each_layers_matrices(job, model):
+    run = jr.train(**job | {"optimizer": {"name": "muon", "learning_rate": 0.01}, "steps": 1})
+    for update in np.asarray(run.params["layers"]["o"] - model.params["layers"]["o"]):
+        assert np.linalg.svd(update / 0.01, compute_uv=False)[:10] == pytest.approx(0.95, abs=0.3)
