@@ -6,7 +6,7 @@ data:
 reward: "jaxrl_llm.data.tasks:right_city"
 method: {name: grpo, beta: 0.0}
 rollout: {group_size: 8, max_new_tokens: 10}
-optimizer: {name: adamw, learning_rate: 2e-5}
-batch_size: 2
-steps: 20
+optimizer: {name: adamw, learning_rate: 1e-5}  # at 2e-5 with 2 prompts a step, some seeds collapse to one position
+batch_size: 4
+steps: 24
 output: runs/quickstart

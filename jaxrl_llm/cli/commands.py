@@ -61,7 +61,8 @@ def methods(names: list[str], as_json: bool) -> None:
     from jaxrl_llm.config.method import build_method, describe_method
     from jaxrl_llm.config.names import exports, resolve
 
-    presets, entries = exports(jr.methods), {}
+    presets = exports(jr.methods)
+    entries: dict[str, dict[str, Any]] = {}
     for name in names or presets:
         method, settings = build_method(name)
         about = (inspect.getdoc(resolve(name, "method", presets)) or "").partition("\n")[0]

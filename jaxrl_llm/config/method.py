@@ -20,7 +20,7 @@ from jaxrl_llm.rollouts.batch import KERNEL_ARRAYS
 from jaxrl_llm.rollouts.independent import independent
 
 PARTS = tuple(field.name for field in dataclasses.fields(Method) if field.name not in ("name", "group_size"))
-_DEFAULTS = {"prompts": {"epochs": Epochs}, "rollout": {"independent": independent}}
+_DEFAULTS: dict[str, dict[str, Any]] = {"prompts": {"epochs": Epochs}, "rollout": {"independent": independent}}
 
 
 def build_method(value: Any) -> tuple[Method, dict[str, Any]]:

@@ -5,6 +5,7 @@ import inspect
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -79,6 +80,8 @@ def _scalar(value: Any, kind: type) -> Any:
         return None
     if kind is str:
         return str(value) if isinstance(value, str | int | os.PathLike) else None
+    if isinstance(value, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value):  # in quotes
+        value = float(value)
     if kind is type(None) or not isinstance(value, numbers.Real) or math.isnan(value):
         return None
     return kind(value) if kind is float or float(value).is_integer() else None

@@ -29,7 +29,7 @@ def build_examples(
 ) -> list[Example]:
     """Tokenise the prompts. One over `limit` tokens is dropped and counted: a cut would lose its role markers."""
     examples: list[Example] = []
-    too_long = []
+    too_long: list[str] = []
     for where, row in rows:
         if not isinstance(row, Mapping):
             raise ConfigError(

@@ -70,7 +70,9 @@ def csv_rows(path: Path, column: str) -> Located:
     text = read_text(path)
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     delimiter, skip = _find_header(text, column)
-    reader = csv.reader(itertools.islice(io.StringIO(text, newline=""), skip, None), delimiter=delimiter, strict=True)
+    lines = list(io.StringIO(text, newline=""))[skip:]
+    spaced = bool(lines) and f"{delimiter} " in lines[0]  # typed as "a, b"
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     line = skip + 1
     try:

@@ -52,7 +52,7 @@ class Decoder:
     def logits(self, params: Params, hidden: Array) -> Array:
         """Float32 whatever the precision: bfloat16 cannot tell 20.0 from 20.06."""
         tokens = self._tokens(hidden)
-        return tokens.restore(tokens.product(params.get("head", params["embed"]), tokens.flatten(hidden)))
+        return tokens.restore(tokens.product(params["head" if "head" in params else "embed"], tokens.flatten(hidden)))
 
     def layer(self, weights: Params, x: Array, rotation: tuple[Array, Array], attend: Attend) -> tuple[Array, Any]:
         """One block on x [R, ..., width]. The learner and the sampler differ only in `attend`."""

@@ -1,9 +1,11 @@
 """A Hugging Face model's small files: config, tokenizer and stop ids. Enough to check a job before weights load."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -85,9 +87,11 @@ def _locate(name: str, revision: str | None, patterns: list[str]) -> Path:
     if looks_local(name):
         raise missing_path("model", path)
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        with contextlib.nullcontext() if patterns != _SMALL and sys.stderr.isatty() else disable_progress_bars():
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
     except Exception as error:  # the hub's client raises many kinds, its HTTP library's among them
         raise ConfigError(
             f"{missing_path('model', name)} The Hugging Face hub did not supply it either ({summary(error)}). "

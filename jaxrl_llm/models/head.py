@@ -71,7 +71,7 @@ def forward(
 def _forward_one(
     decoder: Decoder, params: Params, microbatch: Microbatch, view: Outputs, temperature: float
 ) -> Outputs:
-    view = overlay(view, token_outputs(decoder, params, microbatch.rows, tuple(view), temperature), microbatch.index)
+    view = overlay(view, token_outputs(decoder, params, microbatch.rows, tuple(view), temperature), microbatch.gather)
     return jax.lax.with_sharding_constraint(view, sharding(decoder.mesh))
 
 

@@ -34,7 +34,7 @@ class Rows:
 
 class Microbatch(NamedTuple):
     rows: Rows
-    index: np.ndarray  # [P, G, T] each token's place among the flattened targets, or -1
+    gather: np.ndarray  # [P, G, T] each token's place among the flattened targets, or -1
 
 
 class _Path(NamedTuple):

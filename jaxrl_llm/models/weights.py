@@ -77,7 +77,7 @@ def read_weights(folder: Path, architecture: Architecture, mesh: Mesh) -> Params
 def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
     """Each tensor's file and shape."""
     indexed = (folder / INDEX).exists() and not (folder / "model.safetensors").exists()
-    homes = {}
+    homes: dict[str, tuple[Path, tuple[int, ...]]] = {}
     for name in set(read_json(folder / INDEX).get("weight_map", {}).values()) if indexed else ["model.safetensors"]:
         try:
             with safe_open(folder / name, "numpy") as file:
@@ -109,7 +109,8 @@ def write_weights(folder: Path, architecture: Architecture, params: Params) -> N
             shard[name] = np.ascontiguousarray(array)  # safetensors ignores strides
         yield shard
 
-    homes, total = {}, sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+    homes: dict[str, str] = {}
+    total = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
     for number, shard in enumerate(shards(), 1):
         file = "model.safetensors" if total <= SHARD_BYTES else f"model-{number:05}.safetensors"
         save_file(shard, folder / file, metadata={"format": "pt"})

@@ -20,7 +20,7 @@ _idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
 def check_all(pairs: list[tuple[list[str], str]], timeout: float) -> list[float | None]:
     """Score each (gold answers, response). Workers start when needed and are kept for the next call."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_WORKERS)) as threads:
-        return list(threads.map(lambda pair: _check(*pair, timeout), pairs))
+        return list(threads.map(lambda pair: _check(pair[0], pair[1], timeout), pairs))
 
 
 def _check(golds: list[str], response: str, timeout: float) -> float | None:

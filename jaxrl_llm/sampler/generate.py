@@ -92,10 +92,10 @@ class Sampler:
         return compiled.fork(self.model.decoder, slots, self._rows(parents), room)
 
     def extend(self, slots: Slots, tokens: np.ndarray, lengths: np.ndarray) -> Slots:
-        lengths = self._rows(lengths)
-        if (short := int((slots.own_length + lengths).max()) - slots.room) > 0:
+        counts = self._rows(lengths)
+        if (short := int((slots.own_length + counts).max()) - slots.room) > 0:
             raise ConfigError(f"A slot lacks room for {short} of the tokens to append. Fork it with more room.")
-        return compiled.extend(self.model.decoder, self.weights, slots, self._rows(tokens), lengths)[0]
+        return compiled.extend(self.model.decoder, self.weights, slots, self._rows(tokens), counts)[0]
 
     def decode(
         self, slots: Slots, keys: Array, budgets: np.ndarray | None = None, hook: Hook | None = None

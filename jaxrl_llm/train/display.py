@@ -37,9 +37,7 @@ class Display:
             self.bar.stop()
 
     def say(self, text: str) -> None:
-        with contextlib.suppress(
-            OSError
-        ):  # a closed pipe, as when Ctrl-C ends `tee`, must cost no checkpoint
+        with contextlib.suppress(OSError):  # a closed pipe, as when Ctrl-C ends `tee`, must cost no checkpoint
             if self.on_terminal:
                 self.bar.console.out(printable(text), highlight=False)
             elif not self.settings.quiet:

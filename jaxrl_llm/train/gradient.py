@@ -56,7 +56,7 @@ class Gradient:
 
     def _loss(self, params: Params, microbatch: Microbatch, view: Outputs, arrays: dict) -> tuple[Array, Outputs]:
         outputs = token_outputs(self.decoder, params, microbatch.rows, tuple(view), self.temperature)
-        view = overlay(view, outputs, microbatch.index)
+        view = overlay(view, outputs, microbatch.gather)
         return self.method.loss(**view, **arrays)[0], view
 
     def _metrics(self, view: Outputs, arrays: dict) -> dict[str, Array]:

@@ -27,7 +27,7 @@ def reused_heap() -> Iterator[None]:
         return
     libc = ctypes.CDLL(None)
 
-    def release(event: str, _: float, **__: Any) -> None:
+    def release(event: str, duration_secs: float, **_: Any) -> None:
         """A new program has new sizes, which the holes that are kept may not fit."""
         if event.endswith("backend_compile_duration"):
             libc.malloc_trim(0)

@@ -32,7 +32,7 @@ class Run:
         It also takes `max_new_tokens`, `top_k`, `top_p` and `stop`, which default to the run's.
         """
         check_names(Sampling, sampling)
-        settings = dataclasses.replace(self._sampling, **{"temperature": 0.0} | sampling)
+        settings = dataclasses.replace(dataclasses.replace(self._sampling, temperature=0.0), **sampling)
         return inference.generate(self.model, prompt, self._chat, settings, seed)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:

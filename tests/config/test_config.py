@@ -127,3 +127,8 @@ def test_the_gsm8k_recipe_takes_the_published_files_by_two_overrides(real_data, 
 def test_the_quickstart_recipe_builds(no_weights):
     built, _ = build_job(parse(read_config("quickstart")), OUTSET)
     assert len(built.task.eval_sets["eval"]) == 128
+
+
+def test_quoted_numbers_are_numbers_where_the_setting_is_one(job):
+    config = parse(job | {"steps": "3", "rollout": {"temperature": "5e-1", "stop": ["3", 3]}})
+    assert (config.steps, config.rollout.temperature, config.rollout.stop) == (3, 0.5, ("3", 3))

@@ -43,6 +43,7 @@ def spelled(example):
         ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.csv", CSV.encode()),
         ("a.csv", CSV.encode("cp1252")),
+        ("a.csv", CSV.replace('",', '", ').replace("t,a", "t, a").encode()),
         ("a.csv", ("Week 1, final\n\n" + CSV + ",\n").encode("utf-8-sig")),
         ("a.csv", 'prompt;answer;\ncafé, 1;007;\n"two\n""lines""";2024-01-02;\n'.encode()),
         ("a.tsv", 'prompt\tanswer\ncafé, 1\t007\n"two\n""lines"""\t2024-01-02'.encode("utf-16")),

@@ -1,0 +1,20 @@
+import re
+from pathlib import Path
+
+import jax
+import pytest
+import tiny
+
+ROOT = Path(__file__).parent.parent
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if page.exists()]
+EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+
+
+@pytest.mark.parametrize("page", [page for page, examples in EXAMPLES.items() if examples])
+def test_the_python_examples_run(page, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)  # which compiles faster
+    for example in EXAMPLES[page]:
+        names = {}
+        exec(example.replace(tiny.SMOL, str(folder)), names)
+        assert names.keys() & {"run", "gradient", "mine", "brevity"}
