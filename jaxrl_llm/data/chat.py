@@ -10,6 +10,7 @@ from jaxrl_llm.errors import ConfigError, summary
 
 Prompt = str | list[dict[str, Any]]
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+_CLOCK = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")  # it would change the prompts of a run resumed tomorrow
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +24,9 @@ class Chat:
 class Renderer:
     def __init__(self, tokenizer: Any, settings: Chat) -> None:
         self.tokenizer, self.settings = tokenizer, settings
-        self.has_template = bool(tokenizer.chat_template)
-        self.wraps = settings.chat and self.has_template
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        self.template = _CLOCK.sub(lambda call: repr(settings.now.strftime(call[2])), template)
+        self.wraps = settings.chat and bool(self.template)
         if not self.wraps and settings.system:
             raise ConfigError("system is set, but it needs a chat template and chat: true. Put it in the prompts.")
         self.bos = [i for i in tokenizer.encode("a")[:1] if i == tokenizer.bos_token_id]
@@ -47,7 +49,7 @@ class Renderer:
         return text.lstrip().startswith(self.openings) or (bool(self.ending) and text.rstrip().endswith(self.ending))
 
     def _template(self, messages: list[dict[str, Any]]) -> str:
-        if not self.has_template:
+        if not self.template:
             raise ConfigError(
                 "The prompt is a list of messages, but the model has no chat template. Set data.template."
             )
@@ -55,10 +57,11 @@ class Renderer:
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
+                chat_template=self.template,
                 tokenize=False,
                 add_generation_prompt=not unfinished,
                 continue_final_message=unfinished,
-                **{"strftime_now": self.settings.now.strftime} | self.settings.template_args,
+                **self.settings.template_args,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ConfigError(f"The chat template refused the prompt ({summary(error)}). Change either.") from None
