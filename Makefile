@@ -1,9 +1,12 @@
 # Each target installs what it needs into $(VENV), at the versions in constraints.txt.
-PYTHON ?= python3
+# The first of these that is Python 3.12 or newer.
+PYTHONS := python3 python3.12 python3.13 $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[23]*/bin/python)
+PYTHON ?= $(shell for each in $(PYTHONS); do \
+	$$each -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$each && break; done)
 VENV ?= .venv
 BIN := $(VENV)/bin
 TUNIX ?= $(VENV)-tunix
-# The list was made on Python 3.11. `CONSTRAINTS=` takes the newest versions instead.
+# The list was made on Python 3.12. `CONSTRAINTS=` takes the newest versions instead.
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 PYTEST_ARGS ?=
@@ -74,7 +77,7 @@ curves: $(VENV)/.has-parity
 	$(BIN)/python benchmarks/curves.py $(BENCHMARK_ARGS)
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=...")'
+	@$(or $(PYTHON),python3) -c 'import sys; sys.exit(sys.version_info < (3, 12) and "Python 3.12 or newer is needed: set PYTHON=...")'
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/compilers: $(CONSTRAINTS) | $(BIN)/python

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,7 +15,6 @@ import numpy as np
 from jaxrl_llm import errors
 from jaxrl_llm.errors import ConfigError, Error, TrainingError, summary
 
-T = TypeVar("T")
 _SHORT_MESSAGE = 252  # bytes that one exchange carries
 _LARGE_ARRAY = 2**27  # bytes
 _RUNNING: set["Aside"] = set()
@@ -197,7 +196,7 @@ def gather(value: Any) -> list[Any]:
         room = 4 ** -(-longest.bit_length() // 2)  # few sizes, since each is compiled
 
 
-def agreed(action: Callable[[], T]) -> T:
+def agreed[T](action: Callable[[], T]) -> T:
     """Run `action`. If it fails on any process it fails on all, so that none is left waiting for another."""
     if jax.process_count() == 1:
         return action()
@@ -219,7 +218,7 @@ def divided(work: Callable[[list[Any]], Iterable[Any]], items: Sequence[Any]) ->
     return [result for part in gather(agreed(lambda: list(work(own)) if own else [])) for result in part]
 
 
-def lead(action: Callable[[], T], meanwhile: Iterable[object] = ()) -> T | None:
+def lead[T](action: Callable[[], T], meanwhile: Iterable[object] = ()) -> T | None:
     """`agreed`, for what only the first process does. `meanwhile` holds steps of it in which all must take part."""
 
     def act() -> T | None:

@@ -2,9 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+from typing import Any
 
 # Every array that a kernel may name, with its axes. None leaves the shape open.
 VOCABULARY: dict[str, str | None] = {
@@ -68,7 +66,7 @@ class Origin(enum.IntEnum):
     DEMONSTRATION = 3
 
 
-def per_response(kernel: Kernel) -> Kernel:
+def per_response[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Promise that a response's result reads none of the model's outputs for another response.
 
     A loss made of such kernels needs one pass however it is split into microbatches. Without the promise
@@ -78,19 +76,19 @@ def per_response(kernel: Kernel) -> Kernel:
     return per_group(kernel)
 
 
-def per_group(kernel: Kernel) -> Kernel:
+def per_group[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Promise the same of groups. The loop then keeps each group in one microbatch, if it fits, for one pass."""
     kernel.per_group = True  # type: ignore[attr-defined]
     return kernel
 
 
-def scales_with_advantage(kernel: Kernel) -> Kernel:
+def scales_with_advantage[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Promise that a surrogate is 0 wherever the advantage is, so that such responses need not be computed."""
     kernel.scales_with_advantage = True  # type: ignore[attr-defined]
     return kernel
 
 
-def per_minibatch(kernel: Kernel) -> Kernel:
+def per_minibatch[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Ask that the loop compute the advantages for each minibatch apart, and not over the whole batch."""
     kernel.per_minibatch = True  # type: ignore[attr-defined]
     return kernel

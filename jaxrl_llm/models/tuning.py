@@ -64,9 +64,14 @@ _GPU = dataclasses.replace(_TPU, flash=(128, 128), ragged_rows=512)
 _HAS_FLASH = ("TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x", "8.0", "8.9", "9.0", "10.0")
 
 
+def first_device(mesh: Any) -> Any:
+    """Return a device of the mesh, or the description of one if the mesh is abstract."""
+    return mesh.abstract_device if isinstance(mesh, AbstractMesh) else mesh.devices.flat[0]
+
+
 def platform(mesh: Any) -> str:
-    """One of cpu, tpu and gpu. A mesh without devices stands for GPUs, whose plans are made from shapes alone."""
-    name = "gpu" if isinstance(mesh, AbstractMesh) else mesh.devices.flat[0].platform
+    """Return cpu, tpu or gpu."""
+    name = first_device(mesh).platform
     return name if name in ("cpu", "tpu") else "gpu"
 
 

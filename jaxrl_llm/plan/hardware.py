@@ -8,7 +8,7 @@ import re
 from typing import Any, NamedTuple
 
 from jax.experimental import topologies
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh
 
 from jaxrl_llm.errors import ConfigError, suggest, summary
 from jaxrl_llm.models.flops import PEAKS
@@ -18,6 +18,7 @@ from jaxrl_llm.models.mesh import MeshShape, resolve
 class Chip(NamedTuple):
     """Per JAX device."""
 
+    device_kind: str  # as JAX reports it
     flops: float  # in bfloat16
     bandwidth: float  # of its memory, in bytes a second
     link: float  # to its neighbours, one way
@@ -26,15 +27,15 @@ class Chip(NamedTuple):
 
 
 _CHIPS = {
-    "v4": Chip(PEAKS["v4"][0], 1.23e12, 270e9, axes=3),
-    "v5e": Chip(PEAKS["v5e"][0], 0.82e12, 180e9, axes=2),
-    "v5p": Chip(PEAKS["v5p"][0], 2.46e12, 540e9, axes=3),
-    "v6e": Chip(PEAKS["v6e"][0], 1.64e12, 360e9, axes=2),
-    "tpu7x": Chip(PEAKS["tpu7x"][0], 3.7e12, 270e9, axes=3),
-    "a100": Chip(PEAKS["a100"][0], 2.04e12, 300e9, memory=80 * 2**30),
-    "h100": Chip(PEAKS["h100"][0], 3.35e12, 450e9, memory=80 * 2**30),
-    "h200": Chip(PEAKS["h200"][0], 4.8e12, 450e9, memory=140 * 2**30),
-    "b200": Chip(PEAKS["b200"][0], 7.7e12, 900e9, memory=179 * 2**30),
+    "v4": Chip("TPU v4", PEAKS["v4"][0], 1.23e12, 270e9, axes=3),
+    "v5e": Chip("TPU v5 lite", PEAKS["v5e"][0], 0.82e12, 180e9, axes=2),
+    "v5p": Chip("TPU v5", PEAKS["v5p"][0], 2.46e12, 540e9, axes=3),
+    "v6e": Chip("TPU v6 lite", PEAKS["v6e"][0], 1.64e12, 360e9, axes=2),
+    "tpu7x": Chip("TPU7x", PEAKS["tpu7x"][0], 3.7e12, 270e9, axes=3),
+    "a100": Chip("NVIDIA A100-SXM4-80GB", PEAKS["a100"][0], 2.04e12, 300e9, memory=80 * 2**30),
+    "h100": Chip("NVIDIA H100 80GB HBM3", PEAKS["h100"][0], 3.35e12, 450e9, memory=80 * 2**30),
+    "h200": Chip("NVIDIA H200", PEAKS["h200"][0], 4.8e12, 450e9, memory=140 * 2**30),
+    "b200": Chip("NVIDIA B200", PEAKS["b200"][0], 7.7e12, 900e9, memory=179 * 2**30),
 }
 _GPUS_PER_HOST = 8
 _GPU_SHARE = 0.75  # of its memory that JAX takes by default
@@ -91,7 +92,13 @@ class Hardware:
         sizes = resolve(dataclasses.asdict(shape), self.chips, "mesh")
         if self.chips > _GPUS_PER_HOST and math.prod(sizes.values()) < self.chips:
             raise ConfigError(f"mesh is {sizes}, which leaves some of the {self.chips} devices out. Set an axis to -1.")
-        return AbstractMesh(tuple(sizes.values()), tuple(sizes))
+        return self.abstract_mesh(shape)
+
+    def abstract_mesh(self, shape: MeshShape) -> AbstractMesh:
+        """Return a mesh that only describes its devices. Programs can be lowered for it with no compiler installed."""
+        sizes = resolve(dataclasses.asdict(shape), self.chips * self.slices, "mesh")
+        device = AbstractDevice(self.chip.device_kind, 1, "tpu" if self.is_tpu else "cuda")
+        return AbstractMesh(tuple(sizes.values()), tuple(sizes), abstract_device=device)
 
     def _devices(self) -> list[Any]:
         if importlib.util.find_spec("libtpu") is None:

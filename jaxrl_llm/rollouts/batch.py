@@ -61,7 +61,7 @@ class Batch:
             examples=examples,
             tokens=tokens,
             version=np.full(tokens.shape, version, np.int32),
-            group_ids=np.indices(shape, np.int32)[0],
+            group_ids=np.indices(shape, np.int32)[0, ...],
             keep=np.ones(shape, bool),
             rewards=np.full(shape, np.nan, np.float32),
             **fields,

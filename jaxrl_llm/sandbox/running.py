@@ -6,13 +6,12 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.sandbox import box
 from jaxrl_llm.sandbox.box import Box, Limits, Result
 
-T = TypeVar("T")
 _MOST_WORKERS = 32
 
 
@@ -29,7 +28,7 @@ def checked_limits(owner: str, timeout: float, memory: int, packages: tuple[str,
     return limits
 
 
-def in_boxes(
+def in_boxes[T](
     work: Callable[..., T], jobs: Sequence[Any], limits: Limits, boxes: int = 1, workers: int | None = None
 ) -> list[T]:
     """`work(job, stop, *boxes)` for each job. After a failure or Ctrl-C, the event `stop` is set and no more start."""

@@ -6,7 +6,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 from jaxrl_llm.errors import ConfigError, missing_path
 from jaxrl_llm.storage import bucket, cache, disk, lease
@@ -15,7 +15,7 @@ from jaxrl_llm.storage.bucket import Remote
 if TYPE_CHECKING:
     from etils import epath
 
-    Location: TypeAlias = Path | epath.Path
+    type Location = Path | epath.Path
 else:
     Location = PurePath  # the base of both, which spares the import
 

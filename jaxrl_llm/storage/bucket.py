@@ -5,14 +5,14 @@ import functools
 import logging
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from jaxrl_llm.errors import ConfigError, Error, summary
 
 if TYPE_CHECKING:
     from etils import epath
 
-Remote: TypeAlias = "epath.Path"
+type Remote = "epath.Path"
 _PATIENCE = 15  # seconds for a bucket's first answer; gcsfs alone would retry for much longer
 _ACCESS = "Check the connection, and that your credentials (`gcloud auth application-default login`) have"
 READ_ACCESS = f"{_ACCESS} the role Storage Object Viewer on the bucket"

@@ -2,16 +2,16 @@
 
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh
 
 from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.packing import Routes, lay_out, pack, whole_groups
+from jaxrl_llm.plan.hardware import Hardware
 
 
 def devices(shards, sequence=1):
     """One CPU, or accelerators."""
     cpu, sizes = MeshShape(fsdp=1).build(), {"fsdp": shards, "sequence": sequence}
-    return AbstractMesh(tuple(sizes.get(axis, 1) for axis in cpu.shape), tuple(cpu.shape)) if shards else cpu
+    return Hardware.named(f"h100-{shards * sequence}").abstract_mesh(MeshShape(**sizes)) if shards else cpu
 
 
 def unlike(lengths, prompt, system=0):

@@ -11,7 +11,6 @@ from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import Part, bind, check_names
 
 P = ParamSpec("P")
-T = TypeVar("T")
 
 
 def preset(parent: Part | None, *, alias: bool = False) -> Callable[[Callable[P, Method]], Callable[P, Method]]:
@@ -46,7 +45,7 @@ def chosen_nll(weight: float, reduction: str) -> tuple[Part, ...]:
     return (bind(kernels.chosen_nll, weight=weight, reduction=reduction),) if weight else ()
 
 
-def choose(setting: str, value: str, /, **options: T) -> T:
+def choose[T](setting: str, value: str, /, **options: T) -> T:
     if value not in options:
         raise ConfigError(f"{setting} is {value!r}. {suggest(value, options)}")
     return options[value]
