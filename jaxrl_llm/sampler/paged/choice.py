@@ -1,0 +1,36 @@
+"""Which paged-attention kernel a network decodes with, and why."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+from jax import Array
+
+from jaxrl_llm.models.network import Network
+from jaxrl_llm.sampler.paged import xla
+from jaxrl_llm.sampler.paged.batch import Pages, PageShape
+
+
+@dataclasses.dataclass(frozen=True)
+class PagedKernel:
+    """One implementation of paged attention. Its functions see one device's share, and its layout is its own.
+
+    Attributes:
+        name: What the run prints.
+        page_arrays: `(count, page)` gives the shapes of one layer's cache, with the pages on each first axis.
+        attend: `(q, k, v, pages, batch, *, window, cap)` writes the new tokens and returns `(out, pages)`.
+        reason: Why an accelerator does not get its own kernel, or None if nothing is amiss.
+    """
+
+    name: str
+    page_arrays: Callable[[int, PageShape], tuple[jax.ShapeDtypeStruct, ...]]
+    attend: Callable[..., tuple[Array, Pages]]
+    reason: str | None = None
+
+
+XLA = PagedKernel("plain XLA", xla.page_arrays, xla.attend)
+
+
+def paged_kernel(network: Network, page: PageShape) -> PagedKernel:
+    """Return the fastest kernel that serves this network's devices and heads."""
+    return XLA

@@ -1,0 +1,79 @@
+"""Paged attention in plain XLA: the CPU's kernel, any device's fallback, and the reference for the other kernels.
+
+Queries are cut into tiles, each of one sequence. A loop takes one page for every tile a round and merges the softmax
+as it goes, for as many rounds as the longest sequence has pages.
+
+Axes: T new tokens, K key heads, Q query heads per key head, H head size, N tiles of I tokens, B tokens of a page.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_llm.models.blockwise import HIDDEN
+from jaxrl_llm.models.products import contract, soft_cap
+from jaxrl_llm.sampler.paged.batch import PagedBatch, Pages, PageShape, to_cache_dtype
+
+
+def page_arrays(count: int, page: PageShape) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Return the shapes of one layer's keys and values, for `count` pages."""
+    return (jax.ShapeDtypeStruct((count, page.heads, page.tokens, page.head_size), page.dtype),) * 2
+
+
+def attend(
+    q: Array, k: Array, v: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: float | None
+) -> tuple[Array, Pages]:
+    """Write k and v [T, K, H] to their pages, and attend with the scaled queries q [T, K, Q, H]."""
+    page, offset = batch.addresses(len(q), pages[0].shape[2])
+    pages = tuple(
+        old.at[page, :, offset].set(to_cache_dtype(new, old.dtype), mode="promise_in_bounds")
+        for old, new in zip(pages, (k, v), strict=True)
+    )
+    return read(q, pages, batch, window=window, cap=cap), pages
+
+
+def read(q: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: float | None) -> Array:
+    """Attend to pages that already hold the new tokens. The result for padding is finite and means nothing."""
+    sequences, positions = batch.owners(len(q))
+    if batch.starts is None:
+        return _over_pages(q[:, None], positions[:, None], batch.table, pages, window, cap)[:, 0]
+    size = -(-len(q) // len(batch.table))
+    spans = -(-jnp.diff(batch.starts) // size)  # Each sequence's tiles, which come to under twice the sequences.
+    shifts = size * (spans.cumsum() - spans) - batch.starts[:-1]  # From a sequence's tokens to their tiles' places.
+    tiles = jnp.arange(2 * len(batch.table))
+    owners = (tiles[:, None] >= spans.cumsum()[:-1]).sum(1)
+    sources = size * tiles[:, None] + jnp.arange(size) - shifts[owners, None]
+    real = sources < batch.starts[1:][owners, None]
+    sources = jnp.minimum(sources, len(q) - 1)
+    out = _over_pages(q[sources], jnp.where(real, positions[sources], -1), batch.table[owners], pages, window, cap)
+    return out.reshape(-1, *q.shape[1:]).at[jnp.arange(len(q)) + shifts[sequences]].get(mode="clip")
+
+
+def _over_pages(q: Array, positions: Array, table: Array, pages: Pages, window: int | None, cap: float | None) -> Array:
+    """Attend with tiles of queries [N, I, K, Q, H] at `positions` [N, I], each over its row of `table`."""
+    tiles, size, heads, group, head_size = q.shape
+    page_size = pages[0].shape[2]
+    queries = q.swapaxes(1, 2).reshape(tiles, heads, size * group, head_size)
+    at = positions.repeat(group, 1)[:, None, :, None]
+    first = jnp.maximum(positions[:, 0] - window + 1, 0) // page_size if window else jnp.zeros(tiles, int)
+
+    def visit(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        out, top, mass = state
+        ranks = first + turn
+        chosen = jnp.take_along_axis(table, ranks[:, None], 1, mode="clip")[:, 0]
+        keys, values = (x.at[chosen].get(mode="promise_in_bounds").astype(q.dtype) for x in pages)
+        key_positions = (page_size * ranks)[:, None, None, None] + jnp.arange(page_size)
+        visible = key_positions <= at
+        if window:
+            visible &= key_positions > at - window
+        scores = jnp.where(visible, soft_cap(contract("nkqh,nkbh->nkqb", queries, keys), cap), HIDDEN)
+        new_top = jnp.maximum(top, scores.max(-1))
+        weights = jnp.exp(scores - new_top[..., None])
+        fade = jnp.exp(top - new_top)
+        out = fade[..., None] * out + contract("nkqb,nkbh->nkqh", weights, values)
+        return out, new_top, fade * mass + weights.sum(-1)
+
+    zero = jnp.zeros(queries.shape[:-1])
+    rounds = jnp.maximum((positions.max(1) // page_size - first).max() + 1, 1)
+    out, _, mass = jax.lax.fori_loop(0, rounds, visit, (jnp.zeros(queries.shape), zero + HIDDEN, zero))
+    return (out / mass[..., None]).astype(q.dtype).reshape(tiles, heads, size, group, head_size).swapaxes(1, 2)
