@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec
 
 from jaxrl_llm import kernels
 from jaxrl_llm.errors import ConfigError, suggest
