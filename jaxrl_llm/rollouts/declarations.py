@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.kernels.protocol import VOCABULARY, Kernel
+from jaxrl_llm.kernels.protocol import VOCABULARY
 
 OPTIONAL = ("baseline", "budgets", "clusters", "nodes", "prefix_values", "roles", "turns")  # arrays of the vocabulary
 
@@ -25,7 +25,7 @@ class Declaration(NamedTuple):
     evaluates: bool = False  # whether evaluation must use it too, with groups of one
 
 
-def declare(
+def declare[Kernel: Callable[..., Any]](
     *gives: str, samples: bool = True, scores: bool = True, evaluates: bool = False, **_others: Any
 ) -> Callable[[Kernel], Kernel]:
     """A decorator that says what a rollout does.
