@@ -1,15 +1,14 @@
 """A Hugging Face model's small files: config, tokenizer and stop ids. Enough to check a job before weights load."""
 
-import contextlib
 import dataclasses
 import json
 import os
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 from jaxrl_llm.errors import ConfigError, missing_path, summary
+from jaxrl_llm.models import hub
 from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.families import read_architecture, text_config
 from jaxrl_llm.models.heads import Heads, read_heads, with_heads
@@ -97,11 +96,38 @@ class ModelFiles:
 
 
 def small_files(name: str, revision: str | None) -> Path:
-    return model_folder(name, revision, _SMALL)
+    """Return a local folder with the model's config and tokenizer files, after downloading them if need be."""
+    return _own_folder(name, _SMALL) or hub.small_files(name, revision)
 
 
-def model_folder(name: str, revision: str | None, patterns: list[str]) -> Path:
-    """A local folder with the model's files that match, after downloading them if need be."""
+def weight_files(name: str, small: Path, file: str = "model.safetensors") -> Path:
+    """Return a local folder with the weights in `file`, or in the shards that its index names.
+
+    `small` is what `small_files` returned. A hub model's weights come from the same commit as those files.
+    """
+    index = f"{file}.index.json"
+    if folder := _own_folder(name, [file.replace(".", "*."), index]):
+        return folder
+    found = hub.first_file(name, small.name, [file, index])
+    if found.name == index:
+        hub.require_files(name, small.name, shard_names(found))
+    return found.parent
+
+
+def shard_names(index: Path) -> list[str]:
+    """Return the files that a safetensors index names, all of which must be inside its folder."""
+    homes = read_json(index).get("weight_map")
+    if not isinstance(homes, dict):
+        raise ConfigError(f"{index} has no weight_map. Download or save it again.")
+    names = sorted(set(map(str, homes.values())))
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise ConfigError(f"{index} names {name!r}, which is outside its folder. Download or save it again.")
+    return names
+
+
+def _own_folder(name: str, patterns: list[str]) -> Path | None:
+    """Return the model's local folder, or a copy of the matching files in its bucket. A hub name gives None."""
     if "://" in name:
         return local_copy(locate(name), patterns)
     path = Path(name).expanduser()
@@ -111,17 +137,7 @@ def model_folder(name: str, revision: str | None, patterns: list[str]) -> Path:
         raise ConfigError(f"model {name!r} is a file. Name the folder that holds config.json and the weights.")
     if looks_local(name):
         raise missing_path("model", path)
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    try:
-        with contextlib.nullcontext() if patterns != _SMALL and sys.stderr.isatty() else disable_progress_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-    except Exception as error:  # the hub's client raises many kinds, its HTTP library's among them
-        raise ConfigError(
-            f"{missing_path('model', name)} The Hugging Face hub did not supply it either ({summary(error)}). "
-            "Check the name and revision, or log in with `hf auth login`."
-        ) from None
+    return None
 
 
 def has_tokenizer(folder: Path) -> bool:

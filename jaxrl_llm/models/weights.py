@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 
 from jaxrl_llm import hosts
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.models.files import read_json
+from jaxrl_llm.models.files import shard_names
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.tables import Table, Weight
 from jaxrl_llm.storage import Writer
@@ -98,14 +98,10 @@ def _list_tensors(
     folder: Path, file: str, rename: Callable[[str], str | None], stack: contextlib.ExitStack
 ) -> dict[str, Any]:
     """Each tensor, unread and ready to be sliced."""
-    index, names = folder / f"{file}.index.json", {file}
+    index = folder / f"{file}.index.json"
+    names = shard_names(index) if index.exists() and not (folder / file).exists() else [file]
     tensors: dict[str, Any] = {}
-    if index.exists() and not (folder / file).exists():
-        homes = read_json(index).get("weight_map")
-        names = set(map(str, homes.values())) if isinstance(homes, dict) else names
     for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise ConfigError(f"{index} names {name!r}, which is outside its folder. Download or save it again.")
         try:
             opened = stack.enter_context(safe_open(folder / name, "numpy"))
             tensors |= {ours: opened.get_slice(key) for key in opened.offset_keys() if (ours := rename(key))}

@@ -15,7 +15,7 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models import peft
 from jaxrl_llm.models.compute import Compute
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.models.files import ModelFiles, has_tokenizer, load_tokenizer, model_folder, small_files
+from jaxrl_llm.models.files import ModelFiles, has_tokenizer, load_tokenizer, small_files, weight_files
 from jaxrl_llm.models.heads import TARGET, Heads, initial_heads, read_heads
 from jaxrl_llm.models.lora import Lora, initial_adapter
 from jaxrl_llm.models.model import Model
@@ -65,7 +65,7 @@ class ModelSource:
     def with_base_in(self, folder: Location, saved: bool) -> "ModelSource":
         """With its base at a new address, from which it is also read if it has been `saved` there."""
         address, files = Address(str(folder)), dataclasses.replace(self.files, has_vision=False)
-        fill = _reader(address, self.decoder, str) if saved else self.fill_base
+        fill = _reader(address.name, None, self.decoder, str) if saved else self.fill_base
         return dataclasses.replace(self, files=files, address=address, fill_base=fill)
 
     def with_template(self, template: str) -> "ModelSource":
@@ -161,18 +161,20 @@ def _from_files(
     with_tokenizer: bool = True,
     small: Path | None = None,
 ) -> ModelSource:
+    small = small or small_files(*address)
     files = like.files if like else ModelFiles.open(*address, with_tokenizer, small)
     published = "bfloat16" if "bfloat16" in (files.config.get("dtype"), files.config.get("torch_dtype")) else "float32"
     decoder = dataclasses.replace(_network(files, compute, mesh, like), exact_in=published)
     rename = functools.partial(canonical, family=files.config["model_type"])
 
-    fill, local = _reader(address, decoder, str if like else rename), Path(address.name).expanduser()
+    fill = _reader(address.name, small, decoder, str if like else rename)
+    local = Path(address.name).expanduser()
     return ModelSource(files, decoder, fill, address=Address(str(local.resolve())) if local.is_dir() else address)
 
 
-def _reader(address: Address, decoder: Network, rename: Callable[[str], str | None]) -> Fill:
+def _reader(name: str, small: Path | None, decoder: Network, rename: Callable[[str], str | None]) -> Fill:
     def fill(abstract: Params) -> Params:
-        folder = hosts.agreed(lambda: model_folder(*address, ["model*.safetensors", "model.safetensors.index.json"]))
+        folder = hosts.agreed(lambda: weight_files(name, small or small_files(name, None)))
         return read_weights(folder, decoder.table(), abstract, rename)
 
     return fill
@@ -181,7 +183,7 @@ def _reader(address: Address, decoder: Network, rename: Callable[[str], str | No
 def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, with_tokenizer: bool) -> ModelSource:
     base_address, settings, heads = peft.read_config(small)
     base = _from_files(base_address, compute, mesh, with_tokenizer=with_tokenizer and not has_tokenizer(small))
-    files, folder = base.files, model_folder(*address, [peft.WEIGHTS])
+    files, folder = base.files, weight_files(address.name, small, peft.WEIGHTS)
     if with_tokenizer and has_tokenizer(small):
         files = files.with_tokenizer(load_tokenizer(address.name, small))
     lora = Lora(**settings, targets=peft.read_targets(folder, base.decoder.table())).resolved(base.decoder.table())
