@@ -28,7 +28,7 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.learned import RewardModel
 from jaxrl_llm.sampler.generate import Sampling
 from jaxrl_llm.storage import locate, publish
-from jaxrl_llm.storage.programs import kept_programs
+from jaxrl_llm.storage.programs import kept_programs, kept_with_run
 from jaxrl_llm.train import commits, folder, inference
 from jaxrl_llm.train.run import Run
 from jaxrl_llm.train.source import open_model
@@ -70,6 +70,7 @@ def _train(config: Config) -> Run:
     with contextlib.ExitStack() as held:
         hosts.lead(prepare)
         check_shared(output, outset)
+        held.enter_context(kept_with_run(output))
         return run_job(job, output)
 
 

@@ -28,10 +28,12 @@ os.environ |= {
     "MKL_NUM_THREADS": "1",
 }
 
+import jax  # noqa: E402
 import observing  # noqa: E402
 import pairs  # noqa: E402
 import pytest  # noqa: E402
 import tiny  # noqa: E402
+from jax.experimental.compilation_cache import compilation_cache  # noqa: E402
 
 import jaxrl_llm as jr  # noqa: E402
 from jaxrl_llm.models import tuning  # noqa: E402
@@ -94,6 +96,20 @@ def one_pass(monkeypatch):
 def no_weights(monkeypatch):
     """Fails the test if any weights are read."""
     monkeypatch.setattr("jaxrl_llm.models.weights._list_tensors", lambda *_: pytest.fail("weights were loaded"))
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    """The user's folder of compiled programs, in a process that has told JAX nothing about a cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    names = "jax_compilation_cache_dir", "jax_enable_compilation_cache", "jax_compilation_cache_max_size"
+    before = {name: getattr(jax.config, name) for name in names}
+    jax.config.update("jax_compilation_cache_dir", None)
+    compilation_cache.reset_cache()
+    yield tmp_path / "jaxrl-llm" / "programs"
+    for name, value in before.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture(scope="session")

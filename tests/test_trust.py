@@ -229,6 +229,6 @@ def test_a_rows_values_are_never_names_or_code(canary, job, tmp_path, no_weights
 
 def test_compiled_programs_are_not_taken_from_a_folder_that_others_can_write(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert programs._folder() == tmp_path / "jaxrl-llm/programs"
-    programs._folder().chmod(0o770)
-    assert programs._folder() is None
+    assert programs._user_folder() == tmp_path / "jaxrl-llm/programs"
+    programs._user_folder().chmod(0o770)
+    assert programs._user_folder() is None

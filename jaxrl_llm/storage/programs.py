@@ -1,102 +1,143 @@
-"""Compiled programs, kept between launches.
+"""Where JAX's persistent compilation cache lives while the package runs: the user's cache folder, or the run folder.
 
-JAX makes the keys and the contents, and this keeps the files. Its own store writes them in place and never replaces
-one, so a process that is killed, or a full disk, would leave an entry that fails at every later launch.
+JAX makes the keys and writes the files. Its settings belong to the process, so they hold in every thread.
 """
 
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import platform
 import re
-import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
-from jax._src import compilation_cache  # no public call takes a store
+from jax.experimental.compilation_cache import compilation_cache
 
+from jaxrl_llm import hosts
+from jaxrl_llm.storage import Location, upkeep
 from jaxrl_llm.storage.cache import cache_root
 
-LIMIT = 2**30  # bytes
-_LEAST = 2**16  # bytes that a file counts for, which bounds their number too
+FOLDER = "programs"  # its name in the user's cache folder and in a run folder
+LIMIT = 2**30  # bytes in the user's cache folder
 _THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 _CPU_INFO = Path("/proc/cpuinfo")
 _CPU_FACTS = re.compile(r"^(?:vendor_id|cpu family|model|model name|flags|Features|CPU \w+)\s*:.*", re.MULTILINE)
 
+_LOCK = threading.RLock()
+_OPEN: list[Location] = []  # the folder of each open block, in any thread; JAX uses the last
+_RESTORE = contextlib.ExitStack()  # undoes what the first block set, when the last one closes
+
 
 @contextlib.contextmanager
 def kept_programs() -> Iterator[None]:
-    """Keep what the block compiles in the user's cache folder, unless JAX has been told what to do."""
-    settings: Any = jax.config
-    chosen = settings.jax_compilation_cache_dir is not None or not settings.jax_enable_compilation_cache
-    # Only the first of several processes writes, and those that compile may wait for one that does not.
-    if chosen or compilation_cache._cache is not None or jax.distributed.is_initialized() or not (folder := _folder()):
+    """Keep what the block compiles in the user's cache folder, unless JAX has been told what to do.
+
+    Inside another block this changes nothing. With several processes it does nothing either, since only the first
+    would write, and the others could not read its disk.
+    """
+    with contextlib.ExitStack() as stack:
+        with _LOCK:
+            if _OPEN:
+                stack.enter_context(_using(_OPEN[-1]))
+            elif not _chosen_by_user() and not jax.distributed.is_initialized() and (root := _user_folder()):
+                stack.enter_context(upkeep.trimmed(root, root / _processor(), _limit()))
+                stack.enter_context(_using(root / _processor()))
+        yield
+
+
+@contextlib.contextmanager
+def kept_with_run(run: Location) -> Iterator[None]:
+    """Keep what the block compiles in the run folder, if the run is in a bucket or has several processes.
+
+    Such a run may resume on other machines. Every process must enter this, and only for a run that it trains.
+    """
+    if isinstance(run, Path) and jax.process_count() == 1:
         yield
         return
-    limit, threshold = settings.jax_compilation_cache_max_size, getattr(settings, _THRESHOLD)
-    store: Any = Programs(folder, LIMIT if limit < 0 else limit)
-    compilation_cache._cache = store
-    if threshold == 1 and _THRESHOLD.upper() not in os.environ:  # JAX's default would leave out most of a step's
-        settings.update(_THRESHOLD, 0)
+    with _LOCK:
+        wanted = bool(_OPEN) or not _chosen_by_user()
+    usable = wanted and (not isinstance(run, Path) or _made_private(run / FOLDER))
+    if wanted and not usable:
+        message = "%s is not yours alone to write, so compiled programs are not kept there. A resume compiles again."
+        logging.getLogger(__name__).warning(message, run / FOLDER)
+    if not all(hosts.gather(usable)):
+        yield
+        return
+    # The run's own address is in the name, so that programs that came with a copied folder are not loaded.
+    backend = jax.default_backend()
+    with _using(run / FOLDER / _digest(str(run), _processor() if backend == "cpu" else backend)):
+        yield
+
+
+@contextlib.contextmanager
+def _using(folder: Location) -> Iterator[None]:
+    """Point JAX at `folder`. Blocks in different threads may close in any order."""
+    with _LOCK:
+        if not _OPEN:
+            _take_over()
+        _OPEN.append(folder)
+        _point_at(str(folder))
     try:
         yield
     finally:
-        settings.update(_THRESHOLD, threshold)
-        if compilation_cache._cache is store:
-            compilation_cache._cache = None
+        with _LOCK:
+            del _OPEN[max(place for place, other in enumerate(_OPEN) if other == folder)]
+            _point_at(str(_OPEN[-1]) if _OPEN else None)
+            if not _OPEN:
+                _RESTORE.close()
 
 
-class Programs:
-    """A file a program, which appears whole or not at all. A failure to read or write one only costs a compilation."""
-
-    def __init__(self, folder: Path, limit: int) -> None:
-        self._path, self._limit = folder, limit  # JAX logs the first
-        self._room = 0  # bytes that may be written before the folder is measured again
-
-    def get(self, key: str) -> bytes | None:
-        path, content = self._path / f"{key}-{_processor()}", None
-        with contextlib.suppress(OSError):
-            content = path.read_bytes()
-            os.utime(path)
-        return content or None
-
-    def put(self, key: str, value: bytes) -> None:
-        if (size := max(len(value), _LEAST)) > self._limit:
-            return
-        with contextlib.suppress(OSError):
-            if size > self._room:
-                self._room = max(size, self._limit // 16)
-                self._evict(self._limit - self._room)
-            self._room -= size
-            handle, draft = tempfile.mkstemp(prefix="draft-", dir=self._path)
-            try:
-                with open(handle, "wb") as file:
-                    file.write(value)
-                os.replace(draft, self._path / f"{key}-{_processor()}")
-            finally:
-                Path(draft).unlink(missing_ok=True)
-
-    def _evict(self, allowed: int) -> None:
-        """The least recently used go first, and in time the drafts of killed processes."""
-        files = []
-        for entry in os.scandir(self._path):
-            with contextlib.suppress(FileNotFoundError):  # another process took it
-                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
-        for _, size, path in sorted(files, reverse=True):
-            if (allowed := allowed - max(size, _LEAST)) < 0:
-                Path(path).unlink(missing_ok=True)
+def _take_over() -> None:
+    settings: dict[str, Any] = {
+        # JAX's eviction reads the whole folder at every write, so `upkeep.trimmed` applies the limit instead.
+        "jax_compilation_cache_max_size": -1,
+        # XLA would keep its autotuning results beside the programs, and cannot write them to a bucket.
+        "jax_persistent_cache_enable_xla_caches": "none",
+    }
+    if jax.config.values[_THRESHOLD] == 1 and _THRESHOLD.upper() not in os.environ:
+        settings[_THRESHOLD] = 0  # JAX's default would leave out most of a step's programs
+    for name, value in settings.items():
+        _RESTORE.callback(jax.config.update, name, jax.config.values[name])
+        jax.config.update(name, value)
+    _RESTORE.enter_context(upkeep.discarding_failures(lambda: _OPEN[-1:]))
 
 
-def _folder() -> Path | None:
-    """None if it cannot be made, or if another user could put code in it."""
-    with contextlib.suppress(OSError, RuntimeError):  # the latter if there is no home
-        (folder := cache_root() / "programs").mkdir(mode=0o700, parents=True, exist_ok=True)
-        if (status := folder.stat()).st_uid == os.geteuid() and not status.st_mode & 0o022:
+def _point_at(folder: str | None) -> None:
+    if jax.config.values["jax_compilation_cache_dir"] != folder:
+        jax.config.update("jax_compilation_cache_dir", folder)
+        compilation_cache.reset_cache()  # JAX reads the setting only once
+
+
+def _chosen_by_user() -> bool:
+    settings = jax.config.values
+    return settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]
+
+
+def _limit() -> int:
+    limit = jax.config.values["jax_compilation_cache_max_size"]
+    return LIMIT if limit < 0 else limit
+
+
+def _user_folder() -> Path | None:
+    """Return None if the folder cannot be made, or if another user could put code in it."""
+    with contextlib.suppress(RuntimeError):  # there is no home
+        if _made_private(folder := cache_root() / FOLDER):
             return folder
     return None
+
+
+def _made_private(folder: Path) -> bool:
+    """Create the folder if need be, and return whether it is this user's and nobody else may write to it."""
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        return status.st_uid == os.geteuid() and not status.st_mode & 0o022
+    return False
 
 
 @functools.cache
@@ -107,4 +148,8 @@ def _processor() -> str:
     except OSError:
         facts = []
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return hashlib.sha256(repr((facts or platform.node(), cores)).encode()).hexdigest()[:12]
+    return _digest(facts or platform.node(), cores)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]

@@ -1,19 +1,20 @@
 """What a launch imports, and the programs that it keeps for the next."""
 
-import errno
 import json
 import os
+import resource
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 import pytest
 import yaml
-from jax._src import compilation_cache
 
-from jaxrl_llm.storage import programs
-from jaxrl_llm.storage.programs import Programs, kept_programs
+from jaxrl_llm.storage import programs, upkeep
+from jaxrl_llm.storage.programs import kept_programs
 
 UNUSED = {"datasets", "grain", "orbax", "pandas", "sympy", "openai", "gcsfs", "jax.experimental.pallas"}
 COMMANDS = """
@@ -68,22 +69,9 @@ def test_a_second_launch_compiles_nothing_and_computes_the_same(job, tmp_path):
         return json.loads(done.stdout)
 
     (cold, *first), (warm, *second) = launch("1"), launch("2")
-    assert cold["cache_misses"] == len(list(tmp_path.glob("jaxrl-llm/programs/*"))) > 5
+    assert cold["cache_misses"] == len(list(tmp_path.glob("jaxrl-llm/programs/*/*"))) > 5
     assert warm["cache_hits"] == warm["compile_requests_use_cache"] == cold["compile_requests_use_cache"]
     assert first == second
-
-
-@pytest.fixture
-def kept(tmp_path, monkeypatch):
-    """The folder, in a process that has told JAX nothing about a cache."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(compilation_cache, "_cache", None)
-    names = "jax_compilation_cache_dir", "jax_enable_compilation_cache", "jax_compilation_cache_max_size"
-    before = {name: getattr(jax.config, name) for name in names}
-    jax.config.update("jax_compilation_cache_dir", None)
-    yield tmp_path / "jaxrl-llm" / "programs"
-    for name, value in before.items():
-        jax.config.update(name, value)
 
 
 def compiled():
@@ -101,14 +89,39 @@ def compiled():
 
 
 @pytest.mark.quick
-def test_a_program_is_kept_privately_and_a_damaged_one_is_replaced(kept):
+@pytest.mark.parametrize("action", ["error", "ignore"])
+@pytest.mark.parametrize("length", [0, -9])
+def test_a_program_is_kept_privately_and_a_truncated_one_is_replaced(kept, action, length):
+    warnings.simplefilter(action)
     assert [compiled(), compiled()] == [True, False]
-    (file,) = kept.glob("*lambda*")
-    assert (kept.stat().st_mode & 0o777, file.stat().st_mode & 0o777) == (0o700, 0o600)
-    file.write_bytes(file.read_bytes()[:-9])
-    with pytest.warns(UserWarning, match="Error reading"):
-        assert compiled()
-    assert not compiled()
+    (file,) = kept.glob("*/*lambda*")
+    assert kept.stat().st_mode & 0o777 == 0o700
+    file.write_bytes(file.read_bytes()[:length])
+    assert [compiled(), compiled()] == [True, False]
+
+
+def test_other_warnings_pass_and_the_process_is_left_as_it_was(kept):
+    with warnings.catch_warnings(record=True) as seen:
+        before = dict(jax.config.values), list(warnings.filters), warnings.showwarning
+        with kept_programs():
+            warnings.warn("a reward's own", stacklevel=1)
+        assert (dict(jax.config.values), list(warnings.filters), warnings.showwarning) == before
+    assert [str(each.message) for each in seen] == ["a reward's own"]
+
+
+def test_threads_share_the_cache_and_may_outlast_the_block_that_opened_it(kept):
+    def compile_one(factor):
+        assert jax.jit(lambda x: factor * x)(2) == 2 * factor
+
+    later = kept_programs()
+    with ThreadPoolExecutor(4) as pool:
+        with kept_programs():
+            list(pool.map(compile_one, range(3, 7)))
+            pool.submit(later.__enter__).result()
+        pool.submit(compile_one, 7).result()
+        pool.submit(later.__exit__, None, None, None).result()
+    compile_one(8)
+    assert len(list(kept.glob("*/*lambda*"))) == 5
 
 
 @pytest.mark.parametrize(
@@ -116,53 +129,50 @@ def test_a_program_is_kept_privately_and_a_damaged_one_is_replaced(kept):
 )
 def test_jaxs_own_settings_win(kept, name, value):
     jax.config.update(name, value)
+    before = dict(jax.config.values)
     with kept_programs():
-        assert compilation_cache._cache is None
+        assert jax.config.values == before
     assert not kept.exists()
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("fault", ["no folder", "others may write", "full disk", "no room allowed"])
-def test_work_goes_on_without_the_cache(kept, monkeypatch, fault):
-    def fill(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
+@pytest.mark.parametrize("fault", ["no folder", "others may write", "write cut short", "no room allowed"])
+def test_work_goes_on_without_the_cache(kept, fault):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     if fault == "no folder":
         kept.parent.touch()
     elif fault == "others may write":
         kept.mkdir(parents=True)
         kept.chmod(0o777)
-    elif fault == "full disk":
-        monkeypatch.setattr(os, "replace", fill)
+    elif fault == "write cut short":  # as a full disk does it
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     else:
         jax.config.update("jax_compilation_cache_max_size", 0)
-    assert [compiled(), compiled()] == [True, True]
-    assert not list(kept.glob("*"))
+    try:
+        results = [compiled(), compiled()]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert results == [True, True]
+    assert not list(kept.glob("*/*"))
 
 
 def test_the_least_recently_used_make_room(tmp_path):
-    size = 100_000
-    store = Programs(tmp_path, 3 * size)
-    (tmp_path / "draft-of-a-killed-process").write_bytes(b"x" * size)
-    for key in "ab":
-        store.put(key, key.encode() * size)
-    for age, path in enumerate(sorted(tmp_path.iterdir())):
-        os.utime(path, (age, age))
-    assert store.get("a") == b"a" * size
-    for key in "cd":
-        Programs(tmp_path, 3 * size).put(key, b"." * size)
-    assert sorted(path.name[0] for path in tmp_path.iterdir()) == ["a", "c", "d"]
+    (tmp_path / "cpu").mkdir()
+    for name, read, written in [("cpu/a", 5, 1), ("cpu/b", 2, 2), ("c", 3, 3), ("cpu/d", 0, 4)]:
+        (tmp_path / name).write_bytes(bytes(100_000))
+        os.utime(tmp_path / name, (read, written))
+    upkeep.trim(tmp_path, 200_000)
+    assert sorted(path.name for path in tmp_path.rglob("?")) == ["a", "d"]
 
 
-def test_another_processor_or_number_of_cores_does_not_get_the_program(tmp_path, monkeypatch):
+def test_another_processor_or_number_of_cores_does_not_get_the_program(kept, tmp_path, monkeypatch):
     monkeypatch.setattr(programs, "_processor", programs._processor.__wrapped__)
     monkeypatch.setattr(programs, "_CPU_INFO", Path(tmp_path, "cpuinfo"))
 
-    def on(model=85, flags="avx2 avx512f", megahertz=2000, cores=2):
+    def compiled_on(model=85, flags="avx2 avx512f", megahertz=2000, cores=2):
         programs._CPU_INFO.write_text(f"model\t\t: {model}\ncpu MHz\t\t: {megahertz}\nflags\t\t: {flags}\n")
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
-        return Programs(tmp_path, 2**20)
+        return compiled()
 
-    on().put("key", b"code")
-    assert on(megahertz=3000).get("key") == b"code"
-    assert [on(**other).get("key") for other in ({"model": 63}, {"flags": "avx2"}, {"cores": 1})] == [None] * 3
+    assert [compiled_on(), compiled_on(megahertz=3000)] == [True, False]
+    assert all(compiled_on(**other) for other in ({"model": 63}, {"flags": "avx2"}, {"cores": 1}))

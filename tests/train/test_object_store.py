@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
+import jax
 import numpy as np
 import pytest
 import tiny
@@ -294,3 +295,44 @@ with folder.claim(run := locate({str(tmp_path)!r})):
 print(*sys.modules)"""
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"gcsfs", "fsspec", "etils", "google.auth", "google.cloud"} & set(modules)
+
+
+def test_compiled_programs_stay_with_the_run_and_only_its_training_reads_them(store, kept, job):
+    hits = []
+
+    def probe(metrics):
+        """Compile a program that is new to the process, and note whether the cache had it."""
+        events = []
+
+        def listen(event, **_):
+            events.append(event)
+
+        def probed(x):
+            return 3 * x + 1
+
+        jax.monitoring.register_event_listener(listen)
+        assert jax.jit(probed)(2) == 7
+        jax.monitoring.unregister_event_listener(listen)
+        hits.append("/jax/compilation_cache/cache_hits" in events)
+
+    def train(steps, output=RUN):
+        jr.train(**job | {"steps": steps, "output": output, "callbacks": probe})
+
+    train(1)
+    train(2)
+    (entry,) = [name for name in bucket.files(locate(RUN)) if "probed" in name]
+    assert entry.startswith("programs/")
+    assert not list(kept.rglob("*probed*"))
+    bucket.write(locate(RUN) / entry, b"damaged")
+    train(4)
+    assert hits == [False, True, False, True]
+
+    for name in bucket.files(locate(RUN)):
+        bucket.write(locate("gs://bucket/copy") / name, bucket.read(locate(RUN) / name))
+    train(5, "gs://bucket/copy")
+    assert not hits[-1]
+
+    loaded = jr.load(RUN, mesh={"fsdp": 1})
+    assert jax.config.jax_compilation_cache_dir is None
+    jr.generate(loaded, "say", max_new_tokens=3)
+    assert list(kept.glob("*/*"))

@@ -13,7 +13,6 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.sampler.generate import Sampler
-from jaxrl_llm.storage.programs import Programs
 from jaxrl_llm.train import source
 from jaxrl_llm.train.learner import Learner
 
@@ -54,11 +53,6 @@ def fill_at_each_write(job, disk, whole):
     for name in ("model/model.safetensors", "samples.jsonl"):
         assert (run / name).read_bytes() == (whole / name).read_bytes()
     assert tiny.untimed(tiny.lines(run / "metrics.jsonl")) == tiny.untimed(tiny.lines(whole / "metrics.jsonl"))
-
-    (cache := disk / "programs").mkdir()
-    fill(2**12)
-    Programs(cache, 2**30).put("key", bytes(2**16))
-    assert not list(cache.iterdir())
 
 
 def test_a_full_disk_is_named_is_left_no_fuller_and_costs_no_bit(job, tmp_path):
