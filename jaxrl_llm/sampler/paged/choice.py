@@ -7,7 +7,8 @@ import jax
 from jax import Array
 
 from jaxrl_llm.models.network import Network
-from jaxrl_llm.sampler.paged import xla
+from jaxrl_llm.models.tuning import first_device, platform
+from jaxrl_llm.sampler.paged import tpu, xla
 from jaxrl_llm.sampler.paged.batch import Pages, PageShape
 
 
@@ -29,8 +30,23 @@ class PagedKernel:
 
 
 XLA = PagedKernel("plain XLA", xla.page_arrays, xla.attend)
+TPU = PagedKernel("tokamax's ragged paged attention", tpu.page_arrays, tpu.attend)
 
 
 def paged_kernel(network: Network, page: PageShape) -> PagedKernel:
     """Return the fastest kernel that serves this network's devices and heads."""
-    return XLA
+    device = first_device(network.mesh)
+    if platform(network.mesh) == "cpu":
+        return XLA
+    if platform(network.mesh) == "tpu":
+        kernel = TPU
+        reason = tpu.obstacle(device, network.dtype, page)
+    else:
+        from jaxrl_llm.sampler.paged import gpu  # Importing Mosaic GPU would slow every start on other devices.
+
+        kernel = PagedKernel("Mosaic GPU paged attention", gpu.page_arrays, gpu.attend)
+        group = network.architecture.heads // network.architecture.kv_heads
+        reason = gpu.obstacle(device, network.dtype, page, group)
+    if reason is None and network.attention != "flash":
+        reason = f"model.attention is {network.attention}, and the paged-attention kernel runs only with flash."
+    return dataclasses.replace(XLA, reason=reason) if reason else kernel

@@ -1,0 +1,172 @@
+"""Paged attention on a TPU, by tokamax's ragged paged attention, which also writes the new tokens to the cache.
+
+The kernel keeps its scores and the softmax's running sums in the queries' dtype, where plain XLA uses float32.
+
+Axes: T new tokens, K key heads, Q query heads per key head, H head size.
+"""
+
+import functools
+import importlib.util
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrl_llm.sampler.paged.batch import PagedBatch, Pages, PageShape, to_cache_dtype
+
+_LANES = 128
+_KEYS = 512  # The keys of one of the kernel's tiles.
+_PAGE_SIZES = (64, 128, 256, 512)
+_KINDS = ("TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x")
+_DTYPES = (("bfloat16", "bfloat16"), ("bfloat16", "float8_e4m3fn"), ("float32", "float32"))
+_MOST_TOKEN_BYTES = 20 * 1024  # With more, a single tile of keys would not fit the smallest vector memory.
+# Tokamax lists a call's tiles in a buffer of fixed size and does not check for overflow. This many always fit.
+_MOST_TILES = 12_288
+
+
+def obstacle(device: Any, dtype: str, page: PageShape) -> str | None:
+    """Return why the kernel cannot serve this device, dtype of computation and page, or None if it can."""
+    if device.device_kind not in _KINDS:
+        return f"The TPU's paged-attention kernel needs a v5e, v5p, v6e or TPU7x, and this is a {device.device_kind}."
+    if importlib.util.find_spec("tokamax") is None:
+        return "The TPU's paged-attention kernel needs tokamax. Run: pip install 'jaxrl-llm[tpu]'"
+    if (dtype, page.dtype) not in _DTYPES:
+        return f"The TPU's paged-attention kernel cannot compute in {dtype} with a KV cache in {page.dtype}."
+    if page.tokens not in _PAGE_SIZES:
+        return f"The TPU's paged-attention kernel needs pages of 64, 128, 256 or 512 tokens, not {page.tokens}."
+    if _token_bytes(page_arrays(1, page)[0]) > _MOST_TOKEN_BYTES:
+        return (
+            f"The TPU's paged-attention kernel has no room for {page.heads} key heads of size {page.head_size} on one "
+            "device. Raise mesh.tensor."
+        )
+    return None
+
+
+def page_arrays(count: int, page: PageShape) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Return the shape of one layer's cache in tokamax's layout, where keys and values share 32-bit words."""
+    joined = _heads_per_row(page.heads, page.head_size)
+    width = _LANES * math.ceil(page.head_size / _LANES)
+    rows = 2 * math.ceil(page.heads / joined)
+    per_word = 4 // jnp.dtype(page.dtype).itemsize
+    if per_word == 4:  # A wide 8-bit head is cut into several rows.
+        rows *= width // _LANES
+        width = _LANES
+    return (jax.ShapeDtypeStruct((count, page.tokens, math.ceil(rows / per_word), per_word, width), page.dtype),)
+
+
+def attend(
+    q: Array, k: Array, v: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: float | None
+) -> tuple[Array, Pages]:
+    """Write k and v [T, K, H] to their pages, and attend with the scaled queries q [T, K, Q, H]."""
+    (cache,) = pages
+    decoding = batch.starts is None
+    if decoding:  # The kernel wants idle sequences last.
+        order = jnp.argsort(batch.lengths == 0)
+        q, k, v, table, lengths = (jnp.asarray(x)[order] for x in (q, k, v, batch.table, batch.lengths))
+        batch = PagedBatch(table, lengths, jnp.minimum(jnp.arange(len(q) + 1), jnp.count_nonzero(lengths)))
+    new = _join_heads(q, to_cache_dtype(k, cache.dtype), to_cache_dtype(v, cache.dtype))
+    blocks = _blocks(new[0], cache)
+    kernel = functools.partial(_kernel(blocks), sliding_window=window, soft_cap=cap)
+    with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
+        out, cache = _in_calls(kernel, new, cache, batch, None if decoding else blocks["prefill_bq_sz"])
+    out = _split_heads(out, q.shape)
+    return (out[jnp.argsort(order)] if decoding else out), (cache,)
+
+
+def _in_calls(
+    kernel: Any, new: tuple[Array, Array, Array], cache: Array, batch: PagedBatch, query_tile: int | None
+) -> tuple[Array, Array]:
+    """Call the kernel once, or on a few sequences at a time if their tables are so long that its list could overflow.
+
+    `query_tile` is the number of new tokens in a tile, and None when decoding.
+    """
+    tokens = len(new[0])
+    longest = batch.table.shape[1] * cache.shape[1]
+    query_tiles = _MOST_TILES // math.ceil(longest / _KEYS)
+    # A tile for decoding has a shorter entry in the list, so twice as many fit.
+    per_call = query_tiles - math.ceil(tokens / query_tile) if query_tile else 2 * query_tiles
+    if per_call < 1:
+        raise ValueError(
+            f"The TPU's paged-attention kernel cannot add {tokens} tokens at once to sequences of {longest} tokens. "
+            "Lower the limit on their length, or set model.attention to blockwise."
+        )
+
+    def call(cache: Array, first: int, new: Iterable[Array]) -> tuple[Array, Array]:
+        lengths = batch.lengths[first : first + per_call]
+        table = batch.table[first : first + per_call].reshape(-1)
+        starts = batch.starts[first : first + per_call + 1] - batch.starts[first]
+        live = jnp.count_nonzero(lengths)
+        decoded = 0 if query_tile else live
+        return kernel(*new, cache, lengths, table, starts, jnp.array([decoded, decoded, live]))
+
+    out, cache = call(cache, 0, new)
+    for first in range(per_call, len(batch.table), per_call):
+        start = batch.starts[first]
+        part, cache = call(cache, first, (jnp.roll(x, -start, 0) for x in new))
+        out = jnp.where(jnp.arange(tokens)[:, None, None] < start, out, jnp.roll(part, start, 0))
+    return out, cache
+
+
+def _kernel(blocks: dict[str, int]) -> Any:
+    """Return tokamax's kernel. Its own device check would refuse a TPU that is only described, as in a plan."""
+    from tokamax.ops import tpu
+
+    return tpu.BatchedRpa(config=tpu.BatchedRpaConfig(**blocks), bypass_device_check=True)
+
+
+def _blocks(queries: Array, cache: Array) -> dict[str, int]:
+    """Return tokamax's default block sizes, lowered where the heads are too many for the chip's vector memory."""
+    from jax.pallas import tpu
+
+    room = 0.75 * tpu.get_tpu_info().vmem_capacity_bytes
+    key_tile = 4 * _KEYS * _token_bytes(cache)  # Three buffers, and the copy that is computed with.
+    _, heads, width = queries.shape
+    per_query = heads * (9 * width * queries.dtype.itemsize + 4 * _KEYS)  # Buffers, softmax state and scores.
+    decode_batch = next((size for size in (8, 4, 2) if size * key_tile <= room), 1)
+    choices = ((2, 128), (1, 128), (1, 64), (1, 32))
+    feed_batch, size = next(((n, size) for n, size in choices if n * (key_tile + size * per_query) <= room), (1, 16))
+    return {
+        "bkv_sz": _KEYS,
+        "decode_batch_size": decode_batch,
+        "prefill_batch_size": feed_batch,
+        "prefill_bq_sz": size,
+        "prefill_bq_c_sz": min(size, 64),
+    }
+
+
+def _token_bytes(cache: Array | jax.ShapeDtypeStruct) -> int:
+    return math.prod(cache.shape[2:]) * cache.dtype.itemsize
+
+
+def _heads_per_row(heads: int, head_size: int) -> int:
+    return max(1, min(heads, _LANES // head_size))
+
+
+def _join_heads(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+    """Put narrow key heads side by side, since the kernel would pad each to 128 lanes and so enlarge the cache.
+
+    A query is zero outside the lanes of its own key head, so its scores do not change.
+    """
+    tokens, heads, group, head_size = q.shape
+    joined = _heads_per_row(heads, head_size)
+    q, k, v = (_pad(x, 1, joined) for x in (q, k, v))
+    own = jnp.eye(joined, dtype=bool)[:, None, :, None]
+    q = jnp.where(own, q.reshape(tokens, -1, joined, group, 1, head_size), 0)
+    q, k, v = (_pad(x.reshape(tokens, -1, joined * head_size), 2, _LANES) for x in (q, k, v))
+    return q, k, v
+
+
+def _split_heads(out: Array, shape: tuple[int, ...]) -> Array:
+    """Return each query's result from the lanes of its own key head, in the queries' `shape`."""
+    tokens, heads, group, head_size = shape
+    joined = _heads_per_row(heads, head_size)
+    out = out[..., : joined * head_size].reshape(tokens, -1, joined, group, joined, head_size)
+    out = jnp.stack([out[:, :, head, :, head] for head in range(joined)], axis=2)
+    return out.reshape(tokens, -1, group, head_size)[:, :heads]
+
+
+def _pad(x: Array, axis: int, multiple: int) -> Array:
+    return jnp.pad(x, [(0, -size % multiple if each == axis else 0) for each, size in enumerate(x.shape)])
