@@ -73,5 +73,5 @@ def reshaped(mesh: Any, sizes: Mapping[str, int]) -> Any:
     """The same devices in the same order, so that one program can read arrays on either mesh."""
     shape = tuple(sizes.get(axis, 1) for axis in mesh.axis_names)
     if isinstance(mesh, AbstractMesh):
-        return AbstractMesh(shape, mesh.axis_names, abstract_device=mesh.abstract_device)
+        return AbstractMesh(shape, mesh.axis_names, mesh.axis_types, abstract_device=mesh.abstract_device)
     return Mesh(mesh.devices.reshape(shape), mesh.axis_names)

@@ -8,7 +8,7 @@ import re
 from typing import Any, NamedTuple
 
 from jax.experimental import topologies
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jaxrl_llm.errors import ConfigError, suggest, summary
 from jaxrl_llm.models.flops import PEAKS
@@ -98,7 +98,8 @@ class Hardware:
         """Return a mesh that only describes its devices. Programs can be lowered for it with no compiler installed."""
         sizes = resolve(dataclasses.asdict(shape), self.chips * self.slices, "mesh")
         device = AbstractDevice(self.chip.device_kind, 1, "tpu" if self.is_tpu else "cuda")
-        return AbstractMesh(tuple(sizes.values()), tuple(sizes), abstract_device=device)
+        axis_types = (AxisType.Auto,) * len(sizes)  # as a real mesh has
+        return AbstractMesh(tuple(sizes.values()), tuple(sizes), axis_types, abstract_device=device)
 
     def _devices(self) -> list[Any]:
         if importlib.util.find_spec("libtpu") is None:
