@@ -24,8 +24,8 @@ class Compute:
     Attributes:
         dtype: Of computation: `float32`, the default on a CPU, or `bfloat16`, the default elsewhere. See
             [precision](models.md#precision).
-        attention: `flash`, our Pallas kernel, the default where it has been compiled for; or `blockwise`, plain XLA.
-            Both skip what the mask hides.
+        attention: `flash`, the chip's [kernels](accelerator-kernels.md), the default on TPUs and Hopper GPUs; or
+            `blockwise`, plain XLA, for a GPU's experts too. Both skip what the mask hides.
         remat: `light`, the default if it fits, keeps the products' results; `full` keeps each layer's input alone,
             for a third more arithmetic. See [memory](scale.md#memory).
     """

@@ -1,4 +1,4 @@
-"""Flash attention (Dao 2023, arXiv:2307.08691) over packed rows, as Pallas kernels for TPUs and NVIDIA GPUs.
+"""Flash attention (Dao 2023, arXiv:2307.08691) over packed rows, as Pallas kernels for TPUs.
 
 Three sweeps make it: blocks of queries meet keys for the output and again for the queries' gradient, and blocks of
 keys meet queries for the other two gradients. Scores have the fixed side first, so no sweep transposes them.
@@ -16,9 +16,8 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl_llm.models.blockwise import HIDDEN
+from jaxrl_llm.models.live_blocks import Mask, live_blocks
 from jaxrl_llm.models.sweep import Kernel, State, sweep
-
-Mask = tuple[Array, Array, Array, Array | None]  # positions, end, first, window
 
 
 class _Options(NamedTuple):
@@ -55,7 +54,6 @@ def flash_attention(
     *,
     cap: float | None,
     blocks: tuple[int, int],
-    platform: str,
     interpret: bool = False,
 ) -> Array:
     """Attention on one device, where key k is visible to query q when k <= q < end[k] and it is within the window.
@@ -68,33 +66,11 @@ def flash_attention(
         first: [] the first query's place in the row.
         window: [] if given, a key is visible only when positions[q] - positions[k] < window.
         cap: If given, scores become cap * tanh(scores / cap).
-        blocks: Most queries and most keys in a block. A TPU takes at least 128 of each, a GPU 16.
-        platform: "tpu" or "gpu".
-        interpret: Emulate that platform's kernels, as a CPU must.
+        blocks: Most queries and most keys in a block. A TPU takes at least 128 of each.
+        interpret: Emulate the kernels, as a CPU must.
     """
-    options = _Options(cap, blocks, partial(sweep, platform=platform, interpret=interpret))
+    options = _Options(cap, blocks, partial(sweep, interpret=interpret))
     return _attend(options, q, k, v, (positions, end, first, window))
-
-
-def live_blocks(mask: Mask, count: int, queries: int, keys: int) -> Array:
-    """[R, query blocks, key blocks]: false where none of a block of `queries`, of `count` in all, sees any of `keys`.
-
-    Exact for the forest. Beside a fork the window may keep a hidden block, as if it were up to `keys` tokens wider.
-    """
-    positions, end, first, window = mask
-
-    def cut(x: Array, size: int) -> Array:
-        return jnp.pad(x, ((0, 0), (0, -x.shape[1] % size)), "edge").reshape(len(x), -1, size)
-
-    low, start = first + jnp.arange(0, count, queries)[:, None], jnp.arange(0, end.shape[1], keys)
-    reach = cut(end, keys).max(-1)[:, None] - low  # how many of the queries precede the end of some key's subtree
-    live = (start < jnp.minimum(low + queries, first + count)) & (reach > 0)
-    if window is None:
-        return live
-    # Whatever a later query sees of a block lies on the path to the block's last token, so is no deeper than that.
-    shallowest = lax.cummin(cut(lax.dynamic_slice_in_dim(positions, first, count, 1), queries), 2)
-    gap = jnp.take_along_axis(shallowest, jnp.clip(reach, 1, queries) - 1, 2) - cut(positions, keys)[:, None, :, -1]
-    return live & ((gap < window) | (start + keys > low))
 
 
 def _dot(left: Array, right: Array, axis: int) -> Array:

@@ -1,4 +1,4 @@
-"""A block-sparse loop as one Pallas kernel: each fixed block meets its live moving blocks, carrying float32 state.
+"""A block-sparse loop as one TPU kernel: each fixed block meets its live moving blocks, carrying float32 state.
 
 Operands are pytrees of matrices [R, K, G, L, H] and vectors [R, K, G, L]: R rows, K heads, G members of a head's
 group, L tokens. K or G may be 1 and is then shared. A fixed block meets every member of the moving group. Inside
@@ -20,7 +20,6 @@ from jaxrl_llm.errors import ConfigError
 State = tuple[Array, ...]
 LANES = 128  # a TPU moves vectors in multiples of this
 TPU_SCALARS = 2**18 - 2**12  # int32s in 1 MiB of scalar memory, less the compiler's share
-GPU_BYTES = 2**15  # a side's blocks; with the moving side buffered, a kernel fits the 99 KiB of an A10 or L4
 
 
 class Kernel(NamedTuple):
@@ -43,7 +42,6 @@ def sweep(
     moving: Any,
     live: Callable[[int, int], Array],
     blocks: tuple[int, int],
-    platform: str,
     interpret: bool,
 ) -> list[Array]:
     """Run `kernel`, whose outputs are laid out like the fixed operands. A block that meets nothing gives zeros.
@@ -53,19 +51,11 @@ def sweep(
         live: From the two block sizes to [R, fixed blocks, moving blocks], true for the pairs that meet.
         blocks: Upper bounds on the two sizes, which give way only to the hardware's smallest block.
     """
-    if platform not in ("tpu", "gpu"):
-        raise ValueError(f"platform is {platform!r}, but there are kernels only for 'tpu' and 'gpu'.")
     length, width = _lead(fixed).shape[3:]
-    if platform == "tpu":
-        wide, sizes = width, (_tpu_size(length, blocks[0]), _tpu_size(_lead(moving).shape[3], blocks[1]))
-    else:
-        wide = max(16, pl.next_power_of_2(width))
-        # Larger tiles of scores spill out of registers, and float32 ones sooner, having no tensor cores to run on.
-        tile = (32, 16) if _lead(fixed).dtype == jnp.float32 else (128, 64)
-        sizes = _gpu_size(fixed, min(blocks[0], tile[0]), wide), _gpu_size(moving, min(blocks[1], tile[1]), wide)
+    sizes = _block_size(length, blocks[0]), _block_size(_lead(moving).shape[3], blocks[1])
 
     def pad(size: int, x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, -x.shape[3] % size), (0, wide - width)][: x.ndim])
+        return jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, -x.shape[3] % size), (0, 0)][: x.ndim])
 
     fixed, moving = jax.tree.map(partial(pad, sizes[0]), fixed), jax.tree.map(partial(pad, sizes[1]), moving)
     table = live(*sizes)
@@ -74,12 +64,12 @@ def sweep(
     plan = _Plan(sizes, table.shape[1:], pairs, jnp.pad(table.sum(-1).cumsum(dtype=jnp.int32), (1, 0)))
     shapes = [
         jax.ShapeDtypeStruct(_lead(fixed).shape[: 4 if x.shape[1] == 1 else 5], x.dtype)
-        for x in jax.eval_shape(lambda: kernel.finish(kernel.start(sizes[0], wide)))
+        for x in jax.eval_shape(lambda: kernel.finish(kernel.start(sizes[0], width)))
     ]
-    outs = (_on_tpu if platform == "tpu" else _on_gpu)(kernel, plan, fixed, moving, shapes, interpret)
+    outs = _launch(kernel, plan, fixed, moving, shapes, interpret)
     met = jnp.repeat(table.any(-1), sizes[0], -1)[:, None, None, :length]  # a TPU never writes the other blocks
     return [
-        jnp.where(met, x[..., :length], 0) if x.ndim == 4 else jnp.where(met[..., None], x[..., :length, :width], 0)
+        jnp.where(met, x[..., :length], 0) if x.ndim == 4 else jnp.where(met[..., None], x[..., :length, :], 0)
         for x in outs
     ]
 
@@ -93,12 +83,12 @@ def _head(x: Any, row: Any, head: Any, member: Any) -> tuple:
     return row, head if x.shape[1] > 1 else 0, member if x.shape[2] > 1 else 0
 
 
-def _tpu_size(length: int, bound: int) -> int:
+def _block_size(length: int, bound: int) -> int:
     """The smallest block that needs no more blocks than the bound does."""
     return pl.cdiv(length, pl.cdiv(length, max(1, bound // LANES) * LANES) * LANES) * LANES
 
 
-def _on_tpu(kernel: Kernel, plan: _Plan, fixed: Any, moving: Any, shapes: list, interpret: bool) -> list[Array]:
+def _launch(kernel: Kernel, plan: _Plan, fixed: Any, moving: Any, shapes: list, interpret: bool) -> list[Array]:
     """The grid walks the list of live pairs, so no step is idle however uneven the fixed blocks' shares are."""
     (_, heads, members, _, width), visitors = _lead(fixed).shape, _lead(moving).shape[2]
     size, (across, along) = plan.sizes[0], plan.counts
@@ -164,44 +154,3 @@ def _on_tpu(kernel: Kernel, plan: _Plan, fixed: Any, moving: Any, shapes: list, 
         name=kernel.name,
     )(plan.pairs, plan.starts, *jax.tree.map(lambda x: x.reshape(stored(x)), (fixed, moving)))
     return [out.reshape(x.shape) for out, x in zip(outs, shapes, strict=True)]
-
-
-def _gpu_size(side: Any, bound: int, width: int) -> int:
-    """A power of two at which the side's matrices fit their share of shared memory."""
-    token = width * sum(x.dtype.itemsize for x in jax.tree.leaves(side) if x.ndim == 5)
-    most = min(bound, pl.next_power_of_2(_lead(side).shape[3]), GPU_BYTES // token)
-    return 2 ** (max(16, most).bit_length() - 1)
-
-
-def _on_gpu(kernel: Kernel, plan: _Plan, fixed: Any, moving: Any, shapes: list, interpret: bool) -> list[Array]:
-    """One program for each fixed block, which loops over its share of the live pairs."""
-    from jax.experimental.pallas import triton  # which JAX means to remove, and a TPU must not need
-
-    (rows, heads, members, _, width), visitors = _lead(fixed).shape, _lead(moving).shape[2]
-    (size, stride), (across, along) = plan.sizes, plan.counts
-
-    def body(pairs: Any, starts: Any, own: Any, other: Any, *outs: Any) -> None:
-        block, member, head, row = map(pl.program_id, range(4))
-        owner, span = row * across + block, pl.ds(block * size, size)
-
-        def read(member: Array, span: Any, axis: int, ref: Any) -> Array:
-            value = ref[*_head(ref, row, head, member), span]
-            return jnp.expand_dims(value, axis) if value.ndim == 1 else value
-
-        def meet(turn: Array, state: State) -> State:
-            there = pl.ds((pairs[lax.div(turn, visitors)] - owner * along) * stride, stride)
-            return kernel.step(state, mine, jax.tree.map(partial(read, lax.rem(turn, visitors), there, 0), other))
-
-        mine = jax.tree.map(partial(read, member, span, 1), own)
-        state = lax.fori_loop(starts[owner] * visitors, starts[owner + 1] * visitors, meet, kernel.start(size, width))
-        for ref, value in zip(outs, kernel.finish(state), strict=True):
-            ref[row, head, member, span] = value.sum(1) if value.shape[1] == 1 else value  # a sum drops the axis
-
-    return pl.pallas_call(
-        body,
-        shapes,
-        grid=(across, members, heads, rows),
-        compiler_params=triton.CompilerParams(num_warps=8 if size >= 128 else 4, num_stages=3),
-        interpret=interpret,
-        name=kernel.name,
-    )(plan.pairs, plan.starts, fixed, moving)

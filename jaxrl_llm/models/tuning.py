@@ -4,7 +4,6 @@ The CPU's figures are measured (docs/performance.md). The accelerators' have not
 """
 
 import dataclasses
-import importlib.util
 import math
 from typing import Any
 
@@ -15,13 +14,13 @@ from jax.sharding import AbstractMesh
 class Tuning:
     dtype: str  # of computation, unless the user names one
     blockwise: tuple[int, int]  # queries per block, and keys per round
-    flash: tuple[int, int]  # queries and keys per block
+    flash: tuple[int, int]  # queries and keys per block of the TPU's kernel
     head_chunk: int  # tokens per device whose logits exist at once
     kept_logits: int  # a device with at most this many keeps them for the backward pass
     row_buckets: int  # lengths per doubling that the longest row may have
     flat: bool  # whether products and sums are much faster on plain matrices, with no operand transposed
     weights_on_left: int  # up to this many tokens, a product is faster as W @ x.T
-    ragged_rows: float  # up to this many, experts' products go to ragged_dot
+    ragged_rows: float  # without a GPU's kernel, experts' products go to XLA's ragged_dot up to this many rows
     slots: tuple[int, ...]  # responses decoded at once. Fewer would be no faster a step, and more no faster a token
     stretch: int  # tokens that the slots draw before the host seats them anew
     page: int  # tokens of a page of the cache, at least
@@ -58,10 +57,12 @@ _TPU = Tuning(
     page=128,
     prefill=2048,
 )
-_GPU = dataclasses.replace(_TPU, flash=(128, 128), ragged_rows=512)
+_GPU = dataclasses.replace(_TPU, ragged_rows=512)
 
-# What the flash kernel has been compiled for: TPUs by their kind, NVIDIA's GPUs by compute capability.
-_HAS_FLASH = ("TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x", "8.0", "8.9", "9.0", "10.0")
+# The TPUs that the flash kernel has been compiled for.
+_FLASH_TPUS = ("TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x")
+# An abstract device has only a name.
+_CAPABILITIES = {"A100": "8.0", "H100": "9.0", "H200": "9.0", "B200": "10.0"}
 
 
 def first_device(mesh: Any) -> Any:
@@ -81,14 +82,21 @@ def tuning(mesh: Any) -> Tuning:
     return {"cpu": _CPU, "tpu": _TPU, "gpu": _GPU}[platform(mesh)]
 
 
+def compute_capability(mesh: Any) -> str | None:
+    """Return an NVIDIA GPU's compute capability, such as "9.0", or None for any other device."""
+    device = first_device(mesh)
+    named = (capability for name, capability in _CAPABILITIES.items() if name in device.device_kind)
+    return getattr(device, "compute_capability", None) or next(named, None)
+
+
+def is_hopper(mesh: Any) -> bool:
+    """Return whether the devices are GPUs of the H100's generation."""
+    return compute_capability(mesh) == "9.0"
+
+
 def default_attention(mesh: Any) -> str:
-    if isinstance(mesh, AbstractMesh) or platform(mesh) == "cpu":
-        return "blockwise"
-    device = mesh.devices.flat[0]
-    if platform(mesh) == "tpu":
-        return "flash" if device.device_kind in _HAS_FLASH else "blockwise"
-    triton = importlib.util.find_spec("jax.experimental.pallas.triton")  # which JAX 0.12 deprecates
-    return "flash" if triton and getattr(device, "compute_capability", None) in _HAS_FLASH else "blockwise"
+    """Return "flash" on the chips that have kernels, and "blockwise" on any other."""
+    return "flash" if first_device(mesh).device_kind in _FLASH_TPUS or is_hopper(mesh) else "blockwise"
 
 
 def bucket(length: int, smallest: int, per_doubling: int = 1) -> int:

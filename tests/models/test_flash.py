@@ -6,17 +6,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu
 from jax.sharding import Mesh
 from numpy.testing import assert_allclose
 
-from jaxrl_llm.models.flash import flash_attention, live_blocks
+from jaxrl_llm.models import flash_gpu
+from jaxrl_llm.models.flash import flash_attention
+from jaxrl_llm.models.live_blocks import full_blocks, live_blocks
 from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.packing import pack
 
-BLOCKS = {"tpu": (128, 256), "gpu": (128, 64)}
-# Compiling is most of these tests' time. These options cut it, and newer versions of JAX lack the second.
-OLD_EMITTERS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0} | OLD_EMITTERS)
+KERNELS = {
+    "tpu": partial(flash_attention, blocks=(128, 256), interpret=True),
+    "gpu": partial(flash_gpu.flash_attention, interpret=mosaic_gpu.InterpretGPUParams(detect_races=True)),
+}
+jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # compiling is most of the time
 
 
 def packed(rows, length):
@@ -63,8 +67,7 @@ def with_gradients(attend, q, k, v, d_out):
 
 def flash(platform, arrays, positions, end, first, window, cap=None):
     def run(arrays, *mask):
-        options = {"cap": cap, "blocks": BLOCKS[platform], "platform": platform, "interpret": True}
-        return with_gradients(lambda *x: flash_attention(*x, *mask, **options), *arrays)
+        return with_gradients(lambda *x: KERNELS[platform](*x, *mask, cap=cap), *arrays)
 
     return jax.device_get(jit(run)(arrays, positions, end, first, window))
 
@@ -73,9 +76,10 @@ def flash(platform, arrays, positions, end, first, window, cap=None):
     ("platform", "shape", "first", "window", "cap", "dtype"),
     [
         pytest.param("tpu", (2, 272, 544, 2, 2, 24), 272, 40, 3.0, jnp.float32, marks=pytest.mark.quick),
-        pytest.param("gpu", (2, 72, 216, 2, 3, 24), 72, 20, 3.0, jnp.float32, marks=pytest.mark.quick),
+        pytest.param("gpu", (2, 72, 216, 2, 2, 24), 72, 20, 3.0, jnp.bfloat16, marks=pytest.mark.quick),
         ("tpu", (1, 384, 384, 1, 2, 80), 0, None, None, jnp.bfloat16),
-        ("gpu", (1, 16, 48, 2, 1, 80), 32, None, None, jnp.bfloat16),
+        ("gpu", (1, 384, 384, 1, 1, 80), 0, None, None, jnp.bfloat16),
+        ("gpu", (1, 80, 160, 1, 1, 256), 0, None, None, jnp.bfloat16),  # wide heads, and keys that no query sees
     ],
 )
 def test_values_and_gradients_match_a_dense_mask(platform, shape, first, window, cap, dtype):
@@ -88,12 +92,12 @@ def test_values_and_gradients_match_a_dense_mask(platform, shape, first, window,
         assert_allclose(found.astype(np.float32), wanted, atol=tolerance)
 
 
-@pytest.mark.parametrize("platform", BLOCKS)
+@pytest.mark.parametrize("platform", KERNELS)
 def test_no_kernel_touches_a_hidden_block(platform):
     """A mask alone would let NaN through, as 0 * NaN. The forest hides it in row 0, the window in row 1."""
     positions = np.stack([np.arange(768) % 256, np.arange(768)]).astype(np.int32)
     end = np.stack([np.arange(768) // 256 * 256 + 256, np.full(768, 768)]).astype(np.int32)
-    arrays = operands(2, 768, 768, 1, 1, 8, jnp.bfloat16)  # in which a GPU takes larger blocks
+    arrays = operands(2, 768, 768, 1, 1, 8, jnp.bfloat16)
     for x in arrays:
         x[:, :128] = np.nan
     for found in flash(platform, arrays, positions, end, 0, 100):
@@ -118,6 +122,17 @@ def test_the_table_keeps_every_visible_block_and_little_else(first, count, queri
         assert (table(window) <= needed(window + keys)).all()
 
 
+@pytest.mark.parametrize("window", [None, 40, 90])
+@pytest.mark.parametrize(("first", "count", "queries", "keys"), [(0, 1008, 16, 32), (336, 336, 32, 16)])
+def test_a_block_skips_the_mask_exactly_when_all_of_it_is_visible(first, count, queries, keys, window):
+    positions, end = packed(3, 1008)
+    mask = np.pad(visible(positions, end, window)[:, first : first + count], ((0, 0), (0, 0), (0, -1008 % keys)))
+    by_query = np.logical_and.reduceat(mask, np.arange(0, count, queries), 1)
+    wanted = np.logical_and.reduceat(by_query, np.arange(0, 1008, keys), 2)
+    assert wanted.any() or window == 40
+    assert (full_blocks((positions, end, first, window), count, queries, keys) == wanted).all()
+
+
 def test_sharded_queries_in_scanned_layers_keep_the_output_and_a_compact_log_mass():
     (positions, end), arrays, windows = packed(1, 96), operands(1, 96, 96, 1, 2, 8), (5, 2**30)
     mesh, split = Mesh(jax.devices()[:2], "tokens"), jax.P(None, "tokens")
@@ -126,7 +141,7 @@ def test_sharded_queries_in_scanned_layers_keep_the_output_and_a_compact_log_mas
     @partial(jax.shard_map, mesh=mesh, in_specs=(split, jax.P(), jax.P(), jax.P()), out_specs=split, check_vma=False)
     def layer(q, k, v, window):
         mask = (positions, end, 48 * jax.lax.axis_index("tokens"), window)
-        return flash_attention(q, k, v, *mask, cap=None, blocks=BLOCKS["tpu"], platform="tpu", interpret=True)
+        return KERNELS["tpu"](q, k, v, *mask, cap=None)
 
     def layers(q, k, v):
         return jax.lax.scan(lambda q, window: (layer(q, k, v, window), None), q, jnp.array(windows))[0]
@@ -143,6 +158,6 @@ def test_sharded_queries_in_scanned_layers_keep_the_output_and_a_compact_log_mas
 
 def test_a_table_too_large_for_a_tpu_is_refused():
     q, k, row = np.zeros((1, 2**16, 1, 1, 2)), np.zeros((1, 2**16, 1, 2)), np.zeros((1, 2**16), np.int32)
-    attend = partial(flash_attention, cap=None, blocks=(128, 128), platform="tpu")
+    attend = partial(flash_attention, cap=None, blocks=(128, 128))
     with pytest.raises(ValueError, match="262144 pairs"):
         jax.eval_shape(attend, q, k, k, row, row, 0, None)
