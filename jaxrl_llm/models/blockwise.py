@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxrl_llm.models.products import contract, soft_cap
+from jaxrl_llm.models.products import plain_contract, soft_cap
 
 HIDDEN = -1e30  # a score that no softmax notices; finite, so that a row of them gives no NaN
 NO_WINDOW = 2**30
@@ -118,10 +118,10 @@ def _forward(sizes: _Sizes, cap: float | None, q: Array, k: Array, v: Array, mas
     def visit(rounds: Callable, _: None, q: Array) -> tuple:
         def meet(keys: Array, visible: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             out, top, mass = state
-            scores = jnp.where(visible.mT, soft_cap(contract("rkqh,rkch->rkqc", q, _take(k, keys)), cap), HIDDEN)
+            scores = jnp.where(visible.mT, soft_cap(plain_contract("rkqh,rkch->rkqc", q, _take(k, keys)), cap), HIDDEN)
             new_top = jnp.maximum(top, scores.max(-1))
             weights, fade = jnp.exp(scores - new_top[..., None]), jnp.exp(top - new_top)
-            out = fade[..., None] * out + contract("rkqc,rkch->rkqh", weights, _take(v, keys))
+            out = fade[..., None] * out + plain_contract("rkqc,rkch->rkqh", weights, _take(v, keys))
             return out, new_top, fade * mass + weights.sum(-1)
 
         zero = jnp.zeros(q.shape[:-1])
@@ -143,15 +143,16 @@ def _backward(sizes: _Sizes, cap: float | None, saved: tuple, d_out: Array) -> t
 
         def meet(at: Array, visible: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             (d_q, d_k, d_v), keys = state, _take(k, at)
-            scores = soft_cap(contract("rkch,rkqh->rkcq", keys, q), cap)
+            scores = soft_cap(plain_contract("rkch,rkqh->rkcq", keys, q), cap)
             weights = jnp.exp(jnp.where(visible, scores, HIDDEN) - log_mass[..., None, :])
-            d_scores = weights * (contract("rkch,rkqh->rkcq", _take(v, at), d_out) - expected[..., None, :])
+            d_scores = weights * (plain_contract("rkch,rkqh->rkcq", _take(v, at), d_out) - expected[..., None, :])
             if cap:
                 d_scores *= 1 - jnp.square(scores / cap)
             return (
-                d_q + contract("rkhc,rkcq->rkhq", jax.lax.optimization_barrier(keys.mT), d_scores.astype(q.dtype)),
-                _add(d_k, at, contract("rkcq,rkqh->rkch", d_scores, q)),
-                _add(d_v, at, contract("rkcq,rkqh->rkch", weights, d_out)),
+                d_q
+                + plain_contract("rkhc,rkcq->rkhq", jax.lax.optimization_barrier(keys.mT), d_scores.astype(q.dtype)),
+                _add(d_k, at, plain_contract("rkcq,rkqh->rkch", d_scores, q)),
+                _add(d_v, at, plain_contract("rkcq,rkqh->rkch", weights, d_out)),
             )
 
         d_q, *totals = rounds(meet, (jnp.zeros(q.mT.shape), *totals))

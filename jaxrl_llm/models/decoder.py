@@ -17,6 +17,7 @@ from jaxrl_llm.models import experts, memory, routing
 from jaxrl_llm.models.architecture import Architecture
 from jaxrl_llm.models.attention import grouped, key_heads, packed_attention
 from jaxrl_llm.models.blockwise import NO_WINDOW
+from jaxrl_llm.models.grouped import GPU_KERNEL, experts_choice
 from jaxrl_llm.models.network import Attend, Network, Params, Pass, Run, run_now
 from jaxrl_llm.models.products import Tokens, contract, soft_cap
 from jaxrl_llm.models.rope import Rotation, rotate
@@ -166,7 +167,8 @@ class Decoder(Network):
             logits = constrain(contract("...i,ei->...e", normed, weights["router"]), self.mesh, "rows length")
             chosen, gates, shares = routing.route(logits, a.active_experts, a.normalise_gates, replay)
             matrices = tuple(weights[f"expert_{name}"] for name in ("gate", "up", "down"))
-            y = experts.mix(normed, chosen, gates, matrices, activation, self.mesh)
+            gpu_kernel = experts_choice(self)[0] == GPU_KERNEL
+            y = experts.mix(normed, chosen, gates, matrices, activation, self.mesh, gpu_kernel)
             chosen = chosen.astype(routing.route_dtype(a))
         else:
             gated = "gate" in weights or "gate_up" in weights

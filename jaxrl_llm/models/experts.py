@@ -14,6 +14,7 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl_llm.models.grouped import Experts, grouped_mlp
+from jaxrl_llm.models.products import through_forward_rules
 from jaxrl_llm.models.sharding import GATHERED, constrain, per_device, sharding
 from jaxrl_llm.models.tuning import tuning
 
@@ -23,10 +24,16 @@ _HEADROOM = 1.25  # over a device's even share of the visits, so that one turn i
 
 
 def mix(
-    x: Array, chosen: Array, gates: Array, weights: Experts, activation: Callable[[Array], Array], mesh: Mesh
+    x: Array,
+    chosen: Array,
+    gates: Array,
+    weights: Experts,
+    activation: Callable[[Array], Array],
+    mesh: Mesh,
+    gpu_kernel: bool = False,
 ) -> Array:
     """The sum of the chosen experts' MLPs on x [R, ..., width], weighted by `gates` [R, ..., A]."""
-    mlp = functools.partial(grouped_mlp, activation=activation, ragged=tuning(mesh).ragged_rows)
+    mlp = functools.partial(grouped_mlp, activation=activation, ragged=tuning(mesh).ragged_rows, gpu_kernel=gpu_kernel)
 
     def local(x: Array, chosen: Array, gates: Array, *held: Array) -> Array:
         count, flat, gates = len(held[0]), x.reshape(-1, x.shape[-1]), gates.reshape(-1, gates.shape[-1])
@@ -87,7 +94,7 @@ def _in_turns(mlp: Mlp, size: int, x: Array, gates: Array, weights: Experts, ord
     def step(turn: Array, total: Array) -> Array:
         visits, results = _turn(mlp, size, turn, order, sizes)
         tokens = visits // gates.shape[1]
-        return total.at[tokens].add(results(x[tokens], gates.ravel()[visits], weights))
+        return total.at[tokens].add(through_forward_rules(results, x[tokens], gates.ravel()[visits], weights))
 
     return jax.lax.fori_loop(0, -(-sizes.sum() // size), step, jnp.zeros(x.shape))
 

@@ -12,7 +12,6 @@ from jax import Array
 from jaxrl_llm.errors import ConfigError, suggest, summary
 from jaxrl_llm.kernels.checks import check_settings
 from jaxrl_llm.models.architecture import Architecture
-from jaxrl_llm.models.products import contract
 from jaxrl_llm.models.tables import Table, Weight
 
 KEY = "jaxrl_llm_heads"  # in a config file, for what transformers' own keys cannot say
@@ -91,7 +90,8 @@ def initial_heads(abstract: dict[str, Any], seed: int) -> dict[str, Any]:
 
 def rating(weights: Mapping[str, Array], hidden: Array, name: str = "score") -> Array:
     """A classifier's number for each hidden state [R, M, width], in float32. A step's is the logit of being right."""
-    logits = contract("rmi,oi->rmo", hidden, weights[name].astype(jnp.float32)) + weights.get(f"{name}_bias", 0.0)
+    terms = hidden[..., None, :] * weights[name].astype(jnp.float32)  # one or two columns are no work for a matrix unit
+    logits = terms.sum(-1) + weights.get(f"{name}_bias", 0.0)
     return logits[..., 1] - logits[..., 0] if logits.shape[-1] == 2 else logits[..., 0]
 
 

@@ -35,6 +35,7 @@ class Probe:
             x = (x - leaving).cumsum(1) / (rows.positions[..., None] + 1)
         x = jax.vmap(lambda row, at: row[at])(x, rows.places if self.reads == "after" else rows.sources)
         for number in range(self.layers - 1):
-            x = contract("rmi,oi->rmo", x, params[f"hidden_{number}"]) + params[f"hidden_{number}_bias"]
+            weight = params[f"hidden_{number}"].astype(hidden.dtype)
+            x = contract("rmi,oi->rmo", x, weight) + params[f"hidden_{number}_bias"]
             x = jax.nn.standardize(jax.nn.gelu(x, approximate=False))
-        return contract("rmi,i->rm", x, params["out"]) + params["out_bias"]
+        return (x * params["out"]).sum(-1) + params["out_bias"]  # one column is no work for a matrix unit

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +19,37 @@ def precision(operand: Array) -> jax.lax.Precision | None:
 
 
 def contract(equation: str, left: Array, right: Array) -> Array:
-    """A product in the precision of `right`, summed in float32."""
+    """Return a product in the precision of `right`, summed in float32. Its backward products are computed likewise."""
+    if right.dtype == jnp.float32:
+        return plain_contract(equation, left, right)
+    return _narrow_contract(equation, left.astype(right.dtype), right)
+
+
+def plain_contract(equation: str, left: Array, right: Array) -> Array:
+    """Return the same product, for hand-written passes. JAX's own gradient of it would have float32 operands."""
     left = left.astype(right.dtype)
     return jnp.einsum(equation, left, right, precision=precision(right), preferred_element_type=jnp.float32)
+
+
+def _backward(equation: str, operands: tuple[Array, Array], d_result: Array) -> tuple[Array, Array]:
+    """Round the result's float32 gradient to the operands' dtype, so that neither operand has to be widened."""
+    left, right = operands
+    left_axes, right_axes, result_axes = equation.replace("->", ",").split(",")
+    d_left = plain_contract(f"{result_axes},{right_axes}->{left_axes}", d_result, right)
+    d_right = plain_contract(f"{result_axes},{left_axes}->{right_axes}", d_result, left)
+    return d_left.astype(left.dtype), d_right.astype(right.dtype)
+
+
+_narrow_contract = jax.custom_vjp(plain_contract, nondiff_argnums=(0,))
+_narrow_contract.defvjp(lambda equation, *operands: (plain_contract(equation, *operands), operands), _backward)
+
+
+def through_forward_rules(function: Callable[..., Any], *inputs: Any) -> Any:
+    """Call `function` so that forward mode can differentiate it, even if it calls `contract`.
+
+    JAX refuses forward mode on a `custom_vjp`, but `jax.vjp` replaces each with its forward rule.
+    """
+    return jax.vjp(function, *inputs)[0]
 
 
 def soft_cap(x: Array, cap: float | None) -> Array:
