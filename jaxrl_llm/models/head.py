@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.kernels import jensen_shannon
 from jaxrl_llm.kernels.protocol import Q_OUTPUTS
+from jaxrl_llm.models.head_loop import HeadLoop
 from jaxrl_llm.models.heads import rating
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.packing import Microbatch, Rows
@@ -19,7 +20,6 @@ from jaxrl_llm.models.sharding import constrain
 from jaxrl_llm.models.tuning import tuning
 
 Outputs = dict[str, Array]
-Chunk = Callable[[Any, Array, Array], Outputs]  # (weights, hidden [R, C, width], labels [R, C]) -> [R, C] each
 
 
 def entropy(log_probs: Array) -> Array:
@@ -63,6 +63,7 @@ def token_outputs(
             outputs["target_q"] = jax.lax.stop_gradient(rating(weights, after, "target_score"))
     if set(names) <= set(outputs):
         return outputs
+    networks = {"own": decoder, "q": decoder}
     heads, hidden = {"own": decoder.head(weights)}, at(result.hidden.astype(jnp.float32), rows.sources)
     if set(names) & set(Q_OUTPUTS):
         heads["q"] = {name: weights[name] for name in decoder.head_table()}
@@ -70,8 +71,9 @@ def token_outputs(
         frozen, routes = jax.lax.stop_gradient(other.weights), rows.routes if "exact_kl" in names else None
         theirs = other.decoder.hidden(frozen, rows.tokens, rows.positions, rows.end, routes).hidden.astype(jnp.float32)
         heads["other"], hidden = other.decoder.head(frozen), jnp.concatenate([hidden, at(theirs, rows.sources)], -1)
+        networks["other"] = other.decoder
     chunk = functools.partial(_from_logits, decoder, other and other._replace(weights=None), names, temperature, tokens)
-    return outputs | _over_vocabulary(decoder, chunk, heads, hidden, rows)
+    return outputs | _over_vocabulary(HeadLoop(chunk, networks), heads, hidden, rows)
 
 
 def _from_logits(
@@ -84,17 +86,14 @@ def _from_logits(
     hidden: Array,
     labels: Array,
 ) -> Outputs:
-    """`hidden` [R, C, ...] holds the two models' states side by side."""
+    """Compute one device's chunk from gathered heads. `hidden` holds the two models' states side by side."""
     mesh, width = decoder.mesh, decoder.architecture.width
     hidden, theirs = (hidden[..., :width], hidden[..., width:]) if other else (hidden, None)
 
-    def gathered(network: Network, head: Params) -> Params:
-        return {name: network.gather(array, network.table()[name]) for name, array in head.items()}
-
     def spread(logits: Array) -> Array:
-        return constrain(logits, mesh, "stretches _ vocab")
+        return constrain(logits, mesh, "_ _ vocab")
 
-    raw = spread(decoder.logits(gathered(decoder, heads["own"]), hidden))
+    raw = spread(decoder.logits(heads["own"], hidden))
     logits = raw / temperature
     normaliser = jax.nn.logsumexp(logits, -1)
     outputs = {
@@ -106,12 +105,12 @@ def _from_logits(
         "collision": lambda: jnp.exp(2 * (logits - normaliser[..., None])).sum(-1),
     }
     if other and theirs is not None:
-        both = raw, spread(other.decoder.logits(gathered(other.decoder, heads["other"]), theirs))
+        both = raw, spread(other.decoder.logits(heads["other"], theirs))
         shared = min(x.shape[-1] for x in both)  # models pad one tokenizer's vocabulary to different sizes
         compare = functools.partial(jensen_shannon, *(x[..., :shared] / other.temperature for x in both), mix=other.mix)
         outputs |= {"divergence": compare, "exact_kl": compare}
     if "q" in heads:
-        matrices = gathered(decoder, heads["q"])
+        matrices = heads["q"]
         live = {n: spread(decoder.over_vocabulary(matrices[n], hidden)) for n in ("q", "twin_q") if n in matrices}
         target = spread(decoder.target_q(matrices, hidden))
         outputs |= {n: functools.partial(_chosen, q, labels, mesh) for n, q in (live | {"target_q": target}).items()}
@@ -120,7 +119,8 @@ def _from_logits(
     return {name: compute() for name, compute in outputs.items() if name in names}
 
 
-def _over_vocabulary(decoder: Network, chunk: Chunk, heads: dict[str, Params], hidden: Array, rows: Rows) -> Outputs:
+def _over_vocabulary(loop: HeadLoop, heads: dict[str, Params], hidden: Array, rows: Rows) -> Outputs:
+    decoder = loop.networks["own"]
     mesh, parts = decoder.mesh, decoder.mesh.shape["sequence"]
     matrices = len(heads) + max(len(heads.get("q", ())) - 1, 0)
 
@@ -132,12 +132,12 @@ def _over_vocabulary(decoder: Network, chunk: Chunk, heads: dict[str, Params], h
     hidden, labels = dealt(hidden), dealt(rows.labels)
     length, tuned = labels.shape[1], tuning(mesh)
     if matrices * length * decoder.architecture.vocab <= tuned.kept_logits:  # few enough to keep, not recompute
-        outputs = chunk(heads, hidden, labels)
+        outputs = loop.at_once(heads, hidden, labels)
     else:
         size = min(tuned.head_chunk, length)
         spare, turns = ((0, 0), (0, -length % size)), -(-rows.counts.max() // (size * parts))
         hidden, labels = jnp.pad(hidden, (*spare, (0, 0))), jnp.pad(labels, spare)
-        outputs = _chunked(chunk, size, heads, hidden, labels, turns)
+        outputs = loop.in_chunks(size, heads, hidden, labels, turns)
     return {n: x[:, :length].reshape(-1, parts, length).mT.reshape(rows.labels.shape) for n, x in outputs.items()}
 
 
@@ -166,43 +166,3 @@ def _with_slope(mesh: Mesh, inputs: tuple[Array, Array], tangents: tuple) -> tup
 def overlay(view: Outputs, outputs: Outputs, index: Array | np.ndarray) -> Outputs:
     """Write one microbatch's outputs into the loss's view [P, G, T]; `index` is -1 for tokens that it lacks."""
     return {name: jnp.where(index >= 0, value.reshape(-1)[index], view[name]) for name, value in outputs.items()}
-
-
-# Only the chunks that hold a target are computed, so that their number needs no bucket. JAX cannot reverse a
-# loop of unknown length, so the backward pass is a second loop, which recomputes each chunk's logits.
-# The forward rule calls the bare function, so that the gradient can itself be differentiated in forward mode.
-
-
-def _cut(tree: Any, turn: Array | int, size: int) -> Any:
-    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, turn * size, size, 1), tree)
-
-
-def _paste(tree: Any, part: Any, turn: Array, size: int) -> Any:
-    return jax.tree.map(lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, turn * size, 1), tree, part)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked(chunk: Chunk, size: int, weights: Any, hidden: Array, labels: Array, turns: Array) -> Outputs:
-    def step(turn: Array, outputs: Outputs) -> Outputs:
-        return _paste(outputs, chunk(weights, *_cut((hidden, labels), turn, size)), turn, size)
-
-    names = jax.eval_shape(chunk, weights, *_cut((hidden, labels), 0, size))
-    return jax.lax.fori_loop(0, turns, step, {name: jnp.zeros(labels.shape) for name in names})
-
-
-def _remember(chunk: Chunk, size: int, *inputs: Any) -> tuple[Outputs, tuple]:
-    return _chunked.fun(chunk, size, *inputs), inputs
-
-
-def _backward(chunk: Chunk, size: int, inputs: tuple, d_outputs: Outputs) -> tuple:
-    weights, hidden, labels, turns = inputs
-
-    def step(turn: Array, totals: tuple[Any, Array]) -> tuple[Any, Array]:
-        _, pull = jax.vjp(lambda w, h: chunk(w, h, _cut(labels, turn, size)), weights, _cut(hidden, turn, size))
-        d_weights, d_hidden = pull(_cut(d_outputs, turn, size))
-        return jax.tree.map(jnp.add, totals[0], d_weights), _paste(totals[1], d_hidden, turn, size)
-
-    return *jax.lax.fori_loop(0, turns, step, jax.tree.map(jnp.zeros_like, (weights, hidden))), None, None
-
-
-_chunked.defvjp(_remember, _backward)

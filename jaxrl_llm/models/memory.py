@@ -9,6 +9,7 @@ import math
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
+from jaxrl_llm.models.grouped import TILES, experts_choice
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.models.tuning import tuning
@@ -53,11 +54,19 @@ def _widths(network: Network) -> tuple[int, int]:
 
 
 def scratch_bytes(network: Network) -> int:
-    """What the update needs whatever the row's length: gathered weights and their gradients, and a chunk of logits."""
+    """Return what the update needs whatever the row's length: the larger of the head's loop and a gathered layer.
+
+    For each matrix over the vocabulary, the head's loop holds a chunk of logits with its softmax and gradient, the
+    gathered matrix, one chunk's gradient of it, and the float32 sum of those gradients if the matrix is trained.
+    """
     a, gathered = network.architecture, network.abstract_gathered()
-    vocab, size = a.vocab // network.mesh.shape["tensor"], jnp.dtype(network.dtype).itemsize
-    head = vocab * (3 * 4 * tuning(network.mesh).head_chunk + 2 * size * a.width)
-    copies = 7 if a.experts and tuning(network.mesh).ragged_rows < math.inf else 3  # tiles repeat their experts
+    vocab = a.vocab // network.mesh.shape["tensor"]
+    size = jnp.dtype(network.dtype).itemsize
+    q_heads = sum(weight.shape == (a.vocab, a.width) for weight in network.head_table().values())
+    trained = q_heads + (network.lora is None)
+    per_matrix = 3 * 4 * tuning(network.mesh).head_chunk + 2 * size * a.width
+    head = vocab * ((1 + q_heads) * per_matrix + trained * 4 * a.width)
+    copies = 7 if experts_choice(network)[0] == TILES else 3  # tiles repeat their experts
     return max(head, copies * device_bytes(gathered.get("layers", gathered)) // a.layers)
 
 

@@ -1,15 +1,19 @@
 """The attention kernels and the loop's programs through XLA's GPU compiler, with no GPU: `make test-compilers`."""
 
+import re
 from functools import partial
 from importlib.metadata import distributions
 
 import jax
+import lowered
 import pytest
 import tiny
 from jax.experimental import topologies
+from learner_programs import VOCAB, gradient, network
 
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.models.flash import flash_attention
+from jaxrl_llm.models.flash_gpu import flash_attention
+from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.plan.programs import Programs
 from jaxrl_llm.plan.workload import Workload
@@ -20,13 +24,12 @@ if not all(list(distributions(name=name)) for name in ("jax-cuda13-plugin", "jax
 # Compute capability, and KiB of shared memory for a program. The compiler refuses a kernel that needs more.
 CHIPS = {
     "A100": ("major: 8", 163),
-    "L4": ("major: 8 minor: 9", 99),
     "H100": ("major: 9 feature_extension: ACCELERATED_FEATURES", 227),
     "B200": ("major: 10 feature_extension: ACCELERATED_FEATURES", 227),
 }
 
 
-def mesh_of(chip):
+def mesh_of(chip, count=1):
     """The figures that CHIPS does not give only guide how XLA fuses the code around the kernels."""
     capability, shared = CHIPS[chip]
     target = f"""
@@ -40,42 +43,55 @@ def mesh_of(chip):
             core_count: 100 fpus_per_core: 64 clock_rate_ghz: 1.5
             device_memory_size: {2**34} memory_bandwidth: {2**40} l2_cache_size: {2**25}
         }}"""
-    devices = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1").devices
+    devices = topologies.get_topology_desc(platform="cuda", target_config=target, topology=f"1x1x{count}").devices
     return jax.sharding.Mesh(devices, "device")
 
 
 @pytest.mark.parametrize(
-    ("chip", "length", "width", "dtype", "cap"),
-    [
-        ("H100", 32768, 128, "bfloat16", None),
-        ("H100", 16, 80, "bfloat16", 50.0),
-        ("B200", 4096, 128, "bfloat16", None),
-        ("A100", 1536, 64, "bfloat16", None),
-        ("L4", 4096, 256, "bfloat16", 50.0),
-        ("L4", 384, 256, "float32", 50.0),
-    ],
+    ("length", "width", "cap", "kernels"),
+    [(32768, 128, None, 3), (16, 80, 50.0, 3), (1536, 64, None, 3), (4096, 256, 50.0, 4)],
 )
-def test_a_rematerialised_step_compiles_to_three_kernels_that_fit(chip, length, width, dtype, cap):
+def test_a_rematerialised_step_compiles_to_kernels_that_fit_in_registers(
+    length, width, cap, kernels, monkeypatch, capfd
+):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+
     @partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("attention"))
     @partial(jax.shard_map, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
     def attend(q, k, v, positions, end, first, window):
         window = window if cap else None
-        return flash_attention(q, k, v, positions, end, first, window, cap=cap, blocks=(512, 512), platform="gpu")
+        return flash_attention(q, k, v, positions, end, first, window, cap=cap)
 
-    mesh = mesh_of(chip)
+    mesh = mesh_of("H100")
     array = partial(jax.ShapeDtypeStruct, sharding=jax.NamedSharding(mesh, jax.P()))
-    q, k = array((2, length, 2, 3, width), dtype), array((2, length, 2, width), dtype)
+    q, k = array((2, length, 2, 3, width), "bfloat16"), array((2, length, 2, width), "bfloat16")
     row, scalar = array((2, length), "int32"), array((), "int32")
     with jax.set_mesh(mesh):
         step = jax.jit(jax.value_and_grad(lambda *x: attend(*x).sum(), (0, 1, 2)))
         program = step.lower(q, k, k, row, row, scalar, scalar).compile()
-    assert program.as_text().count('custom_call_target="__gpu$xla.gpu.triton"') == 3
+    assert lowered.custom_calls(program.as_text()).count("mosaic_gpu_v2") == kernels
+    spilled = [int(size) for size in re.findall(r"frame, (\d+) bytes spill stores", "".join(capfd.readouterr()))]
+    assert len(spilled) == kernels
+    assert max(spilled) <= (0 if width <= 128 else 256)  # bytes a thread
+
+
+def test_eight_gpus_gather_the_head_once_and_reduce_scatter_its_gradient_once():
+    mesh = MeshShape().build(list(mesh_of("H100", 8).devices))
+    jitted, arguments = gradient(network("qwen3", mesh, {"tie_word_embeddings": False}), 2**16)
+    text = jitted.lower(*arguments).compile().as_text()
+    logits = rf"\b{VOCAB}\]"
+    assert sum(bool(re.search(logits, loop)) for loop in lowered.loops(text)) == 2
+    assert not lowered.collectives_in_loops(text, logits)
+    of_head = [c.kind for c in lowered.collectives(text) if re.search(rf"\[({VOCAB},256|256,{VOCAB})\]", c.line)]
+    assert sorted(of_head) == ["all-gather", "reduce-scatter"]
 
 
 def test_both_programs_compile_and_a_token_does_not_pay_for_every_expert(tmp_path, monkeypatch):
     monkeypatch.setattr(Hardware, "mesh", lambda self, shape: shape.build(list(mesh_of("H100").devices)))
-    sizes = tiny.EXPERTS | {"num_experts": 64, "hidden_size": 256, "head_dim": 128}
+    sizes = tiny.EXPERTS | {"num_experts": 64, "hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 128}
     job = {"model": tiny.write_family(tmp_path, "qwen3_moe", **sizes), "batch_size": 8, "microbatch_tokens": 16_384}
     programs = Programs(Workload.of(parse(job), Hardware.named("h100"), 64))
     assert (programs.work.decoder.attention, programs.work.rows[0]) == ("flash", 16_384)
-    assert max((programs.sampling() | programs.update()).values()) < 64 * 16_384 * 2 * 256 * 2  # a copy for each
+    with lowered.described(programs.work.decoder.mesh):
+        peaks = programs.sampling() | programs.update()
+    assert max(peaks.values()) < 64 * 16_384 * 2 * 256 * 2  # a copy for each
