@@ -46,6 +46,7 @@ class Tasks(NamedTuple):
     blocks: Any
 
 
+@jax.jit(static_argnames=("group", "window", "cap"))  # Layers that are alike then share one lowering of the kernel.
 def run_tasks(
     tiles: Array, cache: Array, table: Array, tasks: Tasks, *, group: int, window: int | None, cap: float | None
 ) -> tuple[Array, Array]:
