@@ -79,7 +79,10 @@ def dense_attention(q, keys, values, case):
 class Pool:
     """Drives one kernel as a scheduler would, and checks each call against the keys and values that it has seen."""
 
-    PAGES, SEQUENCES, TABLE, TOKENS = 24, 5, 5, 200
+    PAGES = 24
+    SEQUENCES = 5
+    LONGEST = 320
+    TOKENS = 200
 
     def __init__(self, kernel, case):
         self.case = case
@@ -112,7 +115,7 @@ class Pool:
         q = self.random.normal(size=(tokens, case.heads, case.group, case.head_size)) * 2 / case.head_size**0.5
         q = rounded(q, case.dtype)
         new = rounded(self.random.normal(size=(2, tokens, case.heads, case.head_size)), case.dtype)
-        table = np.full((self.SEQUENCES, self.TABLE), SPARE_PAGE, np.int32)
+        table = np.full((self.SEQUENCES, -(-self.LONGEST // case.page_size)), SPARE_PAGE, np.int32)
         lengths = np.zeros(self.SEQUENCES, np.int32)
         expected = []
         for row, name in enumerate(names):

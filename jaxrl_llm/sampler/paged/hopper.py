@@ -93,8 +93,8 @@ def run_tasks(
 def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
     """Describe shared memory in the tiled and swizzled layout that the tensor cores read."""
     swizzle = plgpu.find_swizzle(8 * shape[-1] * dtype.itemsize)
-    transforms = (plgpu.TilingTransform((8, swizzle // dtype.itemsize)), plgpu.SwizzleTransform(swizzle))
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiling = plgpu.TilingTransform((8, swizzle // dtype.itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
 
 
 def _thread_block(
@@ -127,7 +127,7 @@ def _thread_block(
     index = lax.axis_index("thread_block")
 
     @pl.loop(0, lax.div(tasks.count[0] * heads - index + stride - 1, stride))
-    def _(turn: Array) -> None:
+    def run_task(turn: Array) -> None:
         task = lax.div(index + turn * stride, heads)
         head = lax.rem(index + turn * stride, heads)
         sequence = tasks.sequence[task]
@@ -139,7 +139,7 @@ def _thread_block(
             """Start to copy the keys (side 0) or values (side 1) of a step, if the task has that step."""
 
             @pl.when(step < blocks)
-            def _() -> None:
+            def start_copy() -> None:
                 smem, ready = buffers[side]
                 stage = lax.rem(step, stages)
                 page = table[sequence, lax.div(first + step, blocks_per_page)]
