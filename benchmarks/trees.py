@@ -15,6 +15,7 @@ from unittest import mock
 import jax
 import numpy as np
 import workload
+from jaxrl_llm.sampler.slots import Slots
 
 import jaxrl_llm as jr
 from jaxrl_llm.data.chat import Chat, Renderer
@@ -24,8 +25,8 @@ from jaxrl_llm.rewards.entries import Reward
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.sampler.generate import Sampler, Sampling, sample_keys
-from jaxrl_llm.sampler.slots import Slots
+from jaxrl_llm.sampler.generate import Sampler, sample_keys
+from jaxrl_llm.sampler.sampling import Sampling
 
 PROMPTS, LIMIT, REPEATS = 2, 84, 2
 CASES = {  # the rollout and the group size

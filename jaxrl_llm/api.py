@@ -26,7 +26,7 @@ from jaxrl_llm.models.files import ModelFiles, load_tokenizer, small_files
 from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.learned import RewardModel
-from jaxrl_llm.sampler.generate import Sampling
+from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.storage import locate, publish
 from jaxrl_llm.storage.programs import kept_programs, kept_with_run
 from jaxrl_llm.train import commits, folder, inference

@@ -37,6 +37,7 @@ from jax.experimental.compilation_cache import compilation_cache  # noqa: E402
 
 import jaxrl_llm as jr  # noqa: E402
 from jaxrl_llm.models import tuning  # noqa: E402
+from jaxrl_llm.sampler.engine import Engine  # noqa: E402
 from jaxrl_llm.train import gradient  # noqa: E402
 
 collect_ignore = ["without_torch"]  # which the search for doctests would import
@@ -90,6 +91,16 @@ def offline(job):
 def one_pass(monkeypatch):
     """The update that models of real size get. Tiny ones take two passes, whose programs all methods share."""
     monkeypatch.setattr(gradient, "SMALL_MODEL", 0)
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The number of tokens in each feed of the sampler."""
+    counts, feed = [], Engine.feed
+    monkeypatch.setattr(
+        Engine, "feed", lambda self, *given: counts.append(given[1].starts[:, -1].sum()) or feed(self, *given)
+    )
+    return counts
 
 
 @pytest.fixture

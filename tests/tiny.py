@@ -157,7 +157,9 @@ def lines(path):
 
 
 def untimed(metrics):
-    return [{k: v for k, v in line.items() if not k.startswith(("time/", "tokens_per"))} for line in metrics]
+    return [
+        {k: v for k, v in line.items() if not k.startswith(("time/", "tokens_per", "compilations"))} for line in metrics
+    ]
 
 
 def events(folder):

@@ -124,7 +124,11 @@ def lines(log: Path) -> list[dict[str, Any]]:
 
 
 def untimed(metrics: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in metrics.items() if not name.startswith(("time/", "tokens_per_second"))}
+    return {
+        name: value
+        for name, value in metrics.items()
+        if not name.startswith(("time/", "tokens_per_second", "compilations"))
+    }
 
 
 def outcome(run: Path, steps: int) -> dict[str, str]:

@@ -88,7 +88,7 @@ def generate(
 ) -> None:
     """Print a model's response to a prompt."""
     from jaxrl_llm.rewards.text import AFTERWORD
-    from jaxrl_llm.sampler.generate import Sampling
+    from jaxrl_llm.sampler.sampling import Sampling
     from jaxrl_llm.train.folder import saved_config
 
     Sampling(**sampling)  # checked before the weights load

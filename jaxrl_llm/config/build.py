@@ -22,15 +22,19 @@ from jaxrl_llm.data.forms import FORMS
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.method import Method
-from jaxrl_llm.models.memory import beside_trained
+from jaxrl_llm.models.memory import COPIES, beside_trained
 from jaxrl_llm.models.network import Network
+from jaxrl_llm.models.row_shapes import Lengths
 from jaxrl_llm.models.sharding import device_bytes
 from jaxrl_llm.parts import name_of, required
-from jaxrl_llm.sampler.layout import Demand, decoding_mesh
-from jaxrl_llm.sampler.sizes import prompt_bucket
+from jaxrl_llm.rollouts.batch import room_for
+from jaxrl_llm.sampler.layout import decoding_mesh
+from jaxrl_llm.sampler.sizes import Demand
 from jaxrl_llm.train.critic import abstract_critic
+from jaxrl_llm.train.evaluation.answering import evaluation_demand
 from jaxrl_llm.train.job import Job, Rollouts
 from jaxrl_llm.train.learner import extra_gradients
+from jaxrl_llm.train.lengths import Responses, check_longest_fits, expected_lengths
 from jaxrl_llm.train.metrics import metric_names
 from jaxrl_llm.train.minibatches import Updates
 from jaxrl_llm.train.optimizer import Optimizers
@@ -59,7 +63,10 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
     decoder = task.model.decoder
     method = corrected(config, method, decoder)
     reference = open_reference(config, method, task.model)
-    updates = build_updates(config, decoder, method, reference, len(task.model.files.tokenizer))
+    lengths = expected_lengths(
+        examples, sampled_responses(config, method, group_size), config.batch_size, config.minibatches
+    )
+    updates = build_updates(config, decoder, method, reference, lengths, len(task.model.files.tokenizer))
     longest = max(len(example.ids) for example in examples)
     check_host_parts(method, examples, bool(shares), config.rollout.max_new_tokens)
     check_steps(method, task.training.rewards)
@@ -68,7 +75,8 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
         task.training.check_rivals([examples])
     critic, corpus = open_critic(config, method, task.model), read_corpus(config, method, task.model)
     crowded = beside_trained(decoder, critic.decoder if critic else None, extra_gradients(method), updates.reserved)
-    wanted = demand(config, group_size, longest)
+    check_longest_fits(crowded, lengths, declared.samples)
+    wanted = demand(config, method, group_size, longest)
     decoding = task.decoding or decoding_mesh(crowded, wanted)
     acting = dataclasses.replace(decoder.on(apart or mesh), dtype=config.rollout.dtype or decoder.dtype)
     layout = chosen_layout(config, acting) or decoding_mesh(acting, wanted) if apart else decoding
@@ -94,7 +102,11 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
         value = getattr(config, field.name)
         if field.name not in (*description, "model", "reference", "distributed"):  # the last differs between hosts
             description[field.name] = describe(dataclasses.asdict(value) if dataclasses.is_dataclass(value) else value)  # type: ignore[arg-type]
-    task = dataclasses.replace(task, decoding=decoding)
+    sampled = [wanted] if declared.samples else []
+    if task.eval_sets and task.scorer.rewards:
+        sampled.append(evaluation_demand(task, task.eval_sets))
+    reserved = sampler_reserve(updates, critic.decoder if critic else None)
+    task = dataclasses.replace(task, decoding=decoding, demands=tuple(sampled), reserved=reserved)
     return Job(
         task,
         examples,
@@ -110,7 +122,9 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
         callbacks,
         steps,
         build_rater(config, method, task, steps, updates),
-        Rollouts(config.rollout.lag, config.rollout.dtype, apart, layout),
+        Rollouts(config.rollout.lag, config.rollout.dtype, apart, layout, wanted),
+        minibatch_shape(config, method, group_size, room_for(examples)),
+        count_rewards(config, method),
     ), description
 
 
@@ -154,7 +168,12 @@ def build_optimizers(
 
 
 def build_updates(
-    config: Config, decoder: Network, method: Method, reference: ModelSource | None, tokens: int | None = None
+    config: Config,
+    decoder: Network,
+    method: Method,
+    reference: ModelSource | None,
+    lengths: Lengths,
+    tokens: int | None = None,
 ) -> Updates:
     moe, experts = config.moe, decoder.architecture.experts > 0
     if (moe.replay or moe.balance) and not experts:
@@ -176,9 +195,41 @@ def build_updates(
         reserved += device_bytes(abstract_snapshot(decoder)) if config.rollout.lag else 0
     temperature = (demands.declared(method).samples and config.rollout.temperature) or 1.0
     return Updates(
-        config.passes, config.minibatches, config.microbatch_tokens, temperature, replay, moe.balance, reserved, tokens
+        config.passes,
+        config.minibatches,
+        config.microbatch_tokens,
+        temperature,
+        replay,
+        moe.balance,
+        reserved,
+        tokens,
+        lengths,
     )
 
 
-def demand(config: Config, group_size: int, longest_prompt: int) -> Demand:
-    return Demand(config.batch_size, prompt_bucket(longest_prompt) + group_size * config.rollout.max_new_tokens)
+def sampler_reserve(updates: Updates, critic: Network | None) -> int:
+    """Return the bytes of a device that the sampler's cache must leave to the run's other models."""
+    return updates.reserved + (COPIES * device_bytes(critic.abstract_params()) if critic else 0)
+
+
+def sampled_responses(config: Config, method: Method, group_size: int) -> Responses:
+    """Return what the method's rollout adds to each example that an update holds."""
+    declared = demands.declared(method)
+    count = 2 if method.paired else group_size
+    return Responses(count * declared.samples, config.rollout.max_new_tokens, declared.adds)
+
+
+def minibatch_shape(config: Config, method: Method, group_size: int, given: tuple[int, int]) -> tuple[int, int, int]:
+    """Return [P, G, T] of an update. `given` is [G, T] of the responses that the data has."""
+    declared = demands.declared(method)
+    prompts = config.batch_size // config.minibatches
+    if not declared.samples:
+        return prompts, 2 if method.paired else given[0], given[1]
+    tokens = max(config.rollout.max_new_tokens, given[1] * bool(declared.extra))
+    return prompts, 2 if method.paired else group_size + declared.extra, tokens
+
+
+def demand(config: Config, method: Method, group_size: int, longest_prompt: int) -> Demand:
+    """Return what a step of training decodes."""
+    prompt_tokens = longest_prompt + demands.declared(method).adds
+    return Demand(config.batch_size, group_size, prompt_tokens, config.rollout.max_new_tokens)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -12,15 +11,14 @@ from jaxrl_llm.kernels import token_ratio
 from jaxrl_llm.kernels.checks import check_settings
 from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS, Q_OUTPUTS
 from jaxrl_llm.kernels.statistics import check_group
-from jaxrl_llm.methods import Method, demands, scoring
+from jaxrl_llm.methods import Method, demands
 from jaxrl_llm.parts import call, name_of, parameters, required, unbind
 from jaxrl_llm.prompts import Failing, Levels, Uncertain
 from jaxrl_llm.rewards.entries import Reward
 from jaxrl_llm.rollouts import independent
-from jaxrl_llm.rollouts.batch import abstract_arrays
+from jaxrl_llm.train.abstract import OF_STEPS, model_outputs, scored_arrays
 
 _REWARDS = {"rewards", "token_rewards", "win_rate"}
-_OF_STEPS = {"step_rewards", "step_ends"}
 _ADVICE = {
     "'values'": "Set method.critic.",
     "'advantage'": "Set method.advantage.",
@@ -31,26 +29,6 @@ _ADVICE = {
     "'turns'": "Set tools or environment.",
     "The cost is": "List the cost last in reward.",
 }
-
-
-def scored_arrays(method: Method, shape: tuple[int, int, int], rewards: int) -> dict[str, Any]:
-    """What the loop has once a batch of [P, G, T] is scored, in the abstract."""
-
-    def score(arrays: dict[str, Any]) -> dict[str, Any]:
-        arrays = arrays | {"state": method.init()}
-        arrays |= scoring.judge(method, arrays)
-        return arrays | scoring.shape(method, arrays)
-
-    more = set(demands.declared(method).gives) - {"routes"}
-    more |= demands.named(method.kernels) & {"mismatched", *_OF_STEPS}
-    return jax.eval_shape(score, abstract_arrays(shape, *more, rewards=rewards))
-
-
-def model_outputs(method: Method, shape: tuple[int, int, int]) -> dict[str, Any]:
-    """Those that the loop will compute."""
-    names = (demands.named(method.kernels) & demands.MODEL_OUTPUTS | {"logp", "old_logp"}) - demands.VALUES
-    names |= demands.VALUES if method.critic or (method.heads and method.heads.classifies) else set()
-    return dict.fromkeys(names, jax.ShapeDtypeStruct(shape, "float32"))
 
 
 def check_method(method: Method, shape: tuple[int, int, int], rewards: int) -> list[str]:
@@ -133,7 +111,7 @@ def _check_read(method: Method) -> None:
 
 
 def check_steps(method: Method, rewards: Sequence[Reward]) -> None:
-    if demands.named(method.kernels) & _OF_STEPS - set(demands.declared(method).gives) and not any(
+    if demands.named(method.kernels) & OF_STEPS - set(demands.declared(method).gives) and not any(
         reward.stepwise and reward.weight for reward in rewards
     ):
         raise ConfigError(

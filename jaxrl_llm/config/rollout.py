@@ -57,7 +57,7 @@ def corrected(config: Config, method: Method, policy: Network) -> Method:
     rollout = config.rollout
     if (rollout.dtype, policy.dtype) == ("float32", "bfloat16"):
         raise ConfigError("rollout.dtype is float32, but the model computes in bfloat16. Set model.dtype instead.")
-    differs = rollout.lag or rollout.dtype not in (None, policy.dtype)
+    differs = rollout.lag or rollout.cache_dtype or rollout.dtype not in (None, policy.dtype)
     parts = [part for part in (method.surrogate, *method.corrections) if unbind(part)[0] not in _MASKS]
     parts += [method.ratio] * ("log_ratio" in demands.named(parts))
     regresses = getattr(unbind(method.surrogate)[0], "__module__", None) == regressions.__name__  # on any samples
@@ -67,7 +67,8 @@ def corrected(config: Config, method: Method, policy: Network) -> Method:
         return method.replace(corrections=(*method.corrections, kernels.truncated_is))
     if demands.samples_reference(method):
         return method
+    key = next(key for key in ("lag", "cache_dtype", "dtype") if getattr(rollout, key))
     raise ConfigError(
-        f"rollout.{'lag' if rollout.lag else 'dtype'} is set, but {method.name} samples from other prompts than it "
+        f"rollout.{key} is set, but {method.name} samples from other prompts than it "
         "trains on, so the mismatch cannot be measured. Leave it out, or set rollout.correction to false."
     )

@@ -18,8 +18,8 @@ from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.weights import fingerprint
-from jaxrl_llm.sampler.generate import Sampling
 from jaxrl_llm.sampler.layout import DecodingShape
+from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.train.run import Run
 from jaxrl_llm.train.settings import Settings
 from jaxrl_llm.train.source import ModelSource, open_model

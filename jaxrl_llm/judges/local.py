@@ -18,7 +18,9 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.reader import logp
 from jaxrl_llm.models.sharding import row_shards
 from jaxrl_llm.models.tuning import bucket
-from jaxrl_llm.sampler.generate import Sampler, Sampling, sample_keys
+from jaxrl_llm.sampler.generate import Sampler, sample_keys
+from jaxrl_llm.sampler.sampling import Sampling
+from jaxrl_llm.sampler.sizes import Demand
 
 _TOO_LONG = Reply(None, "too_long")
 _FEWEST_AT_ONCE = 8
@@ -63,8 +65,8 @@ class Local(Judge):
     ) -> list[Reply]:
         prompts = [ids for _, ids in self._rendered(conversations, self.template_args)]
         size, replies = min(bucket(len(prompts), _FEWEST_AT_ONCE), self._at_once), [_TOO_LONG] * len(prompts)
-        sampler = Sampler(self.model, Sampling(max_new_tokens, temperature, top_p=top_p), size)
-        sampler.narrow(size)
+        demand = Demand(size, 1, max(map(len, prompts), default=1), max_new_tokens)
+        sampler = Sampler(self.model, Sampling(max_new_tokens, temperature, top_p=top_p), demand)
         key = jax.random.fold_in(jax.random.key(self.seed), draw)
         for places in self._batches(prompts, 1, max(len(prompts), 1)):
             rooms = [min(max_new_tokens, self._context - len(prompts[place])) for place in places]

@@ -16,9 +16,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl_llm.models.sharding import row_shards
-from jaxrl_llm.models.tuning import bucket, tuning
+from jaxrl_llm.models.tuning import tuning
 
-SHORTEST_ROW = 128
+_FEW = 4  # microbatches, beyond which the padding of the last matters little
 _CHEAP = 16  # a cut is cheap after a run this many times as long as the prefix that it repeats
 _PAIRS = 4096  # visible pairs that take as long as a token's products, in a model of about a billion weights
 _OFFERS = 5  # of each row in a trade, all of whose splits are tried
@@ -41,42 +41,43 @@ class _Unit(NamedTuple):
 
 
 def arrange(
-    sizes: Sequence[int], shared: Sequence[int], groups: Sequence[int], limit: int, mesh: Mesh, together: bool = False
+    sizes: Sequence[int],
+    shared: Sequence[int],
+    groups: Sequence[int],
+    lengths: Sequence[int],
+    mesh: Mesh,
+    together: bool = False,
 ) -> list[Arrangement]:
-    """As few microbatches as `limit` allows, with even rows that are as short as that number allows.
+    """Return as few microbatches as the longest rows allow, or more of the shortest if those cost less.
 
     Args:
         sizes: The tokens of each sequence, in sorted order.
         shared: How many each has in common with the one before.
         groups: The group of each.
-        limit: Tokens per device.
-        mesh: Decides how many rows a microbatch has, and which lengths.
+        lengths: Those that rows may have, shortest first. The last holds any sequence.
+        mesh: Decides how many rows a microbatch has.
         together: Whether to keep each group in one row, where it fits.
     """
-    trie, shards, most = _Trie(sizes, shared), row_shards(mesh), longest_row(max(sizes), limit, mesh)
-    units = trie.units(groups, most if together else 0)
+    trie = _Trie(sizes, shared)
+    units = trie.units(groups, lengths[-1] if together else 0)
+    options = [_fewest(trie, units, lengths, mesh)]
+    largest = max(trie.size(unit.branches) for unit in units)
+    if len(lengths) == 2 and largest <= lengths[0] < options[0][0].length and len(options[0]) <= _FEW:
+        options.append(_fewest(trie, units, lengths[:1], mesh))
+    overhead = tuning(mesh).microbatch_overhead * mesh.shape["sequence"]
+    return min(options, key=lambda option: sum(each.length + overhead for each in option))
+
+
+def _fewest(trie: "_Trie", units: list[_Unit], lengths: Sequence[int], mesh: Mesh) -> list[Arrangement]:
+    """Return as few microbatches as `lengths` allow, with even rows that are as short as that number allows."""
+    shards = row_shards(mesh)
+    most = lengths[-1]
     count = math.ceil(trie.runs(units, most, False)[1] / (shards * (most - trie.trunk) or 1))
     count = max(1, min(count + count // 48, math.ceil(len(units) / shards)))  # many rows cannot all be full
-    while not (rows := _Rows(trie, units, count, most, mesh)).settle():
+    while not (rows := _Rows(trie, units, count, lengths, mesh)).settle():
         count += max(1, count // 32, rows.excess() // (shards * most))
     rows.level()
     return rows.arrangements()
-
-
-def longest_row(longest: int, limit: int, mesh: Mesh) -> int:
-    """Given the longest sequence, and the tokens that a device may hold."""
-    parts = mesh.shape["sequence"]
-    length = bucket(-(-longest // parts), SHORTEST_ROW, tuning(mesh).row_buckets)
-    while (longer := bucket(length + 1, SHORTEST_ROW, tuning(mesh).row_buckets)) <= limit:
-        length = longer
-    return length * parts
-
-
-def _lengths(most: int, count: int, mesh: Mesh) -> list[int]:
-    """Those that rows may have, about 4% of all `count` microbatches apart: only one need be left with spare room."""
-    parts, apart = mesh.shape["sequence"], max(24 // count, 8)
-    every = range(SHORTEST_ROW, most // parts, 64 if tuning(mesh).flat else SHORTEST_ROW)
-    return [*(length * parts for length in every if length % 2 ** ((length // apart).bit_length() - 1) == 0), most]
 
 
 class _Trie:
@@ -142,9 +143,9 @@ class _Trie:
 class _Rows:
     """The rows of `count` microbatches, one after another, and the length that each microbatch aims at."""
 
-    def __init__(self, trie: _Trie, units: list[_Unit], count: int, most: int, mesh: Mesh) -> None:
+    def __init__(self, trie: _Trie, units: list[_Unit], count: int, ladder: Sequence[int], mesh: Mesh) -> None:
+        most = ladder[-1]
         self.trie, self.most, self.shards, self.random = trie, most, row_shards(mesh), random.Random(0)
-        ladder = _lengths(most, count, mesh)
         self.ladder, rows = np.array(ladder), count * self.shards
 
         sizes = sorted((trie.size(unit.branches) for unit in units), reverse=True)

@@ -61,21 +61,21 @@ class Decoder(Network):
         def layer(x: Array, inputs: tuple) -> tuple[Array, Any]:
             stored, window, rope, replay, load = inputs
             rotation = jax.tree.map(lambda *each: jax.lax.select_n(rope, *each), *rotations) if ropes else None
-            x, cache, chosen, shares = self._layer(
-                self._gather_layer(stored), x, rotation, lambda q, k, v: (attention(q, k, v, window), (k, v)), replay
+            x, _, chosen, shares = self._layer(
+                self._gather_layer(stored), x, rotation, lambda q, k, v: (attention(q, k, v, window), None), replay
             )
-            return x, (cache, chosen, None if load is None else a.experts * (shares * load).sum(-1))
+            return x, (chosen, None if load is None else a.experts * (shares * load).sum(-1))
 
         windows = np.array([window or NO_WINDOW for window in a.windows]) if any(a.windows) else None
         which = np.array([ropes.index(rope) for rope in a.ropes]) if ropes else None
         inputs = weights["layers"], windows, which, None if routes is None else jnp.moveaxis(routes, -2, 0), load
         layer = jax.checkpoint(layer, policy=REMAT[memory.remat(self, tokens.shape)], prevent_cse=False)
-        x, (cache, chosen, balance) = jax.lax.scan(
+        x, (chosen, balance) = jax.lax.scan(
             layer, self._embed(weights, tokens, positions, self._look_up_stored), inputs
         )
         return Pass(
             self._norm(weights, "norm", x),
-            cache,
+            None,
             None if chosen is None else jnp.moveaxis(chosen, 0, -2),
             None if balance is None else balance.mean(0),
         )

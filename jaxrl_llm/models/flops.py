@@ -2,24 +2,32 @@
 
 import math
 import re
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.tables import Table
 
-# The makers' dense bfloat16 figures for one JAX device, each with the `device_kind` that has it.
+
+class Peak(NamedTuple):
+    """The maker's figures for one JAX device. They are 0 where they are not known."""
+
+    flops: float = 0  # Dense, in bfloat16.
+    bandwidth: float = 0  # Of its memory, in bytes a second.
+    device_kind: str = ""  # A pattern for the devices that have them.
+
+
 PEAKS = {
-    "v4": (275e12, r"TPU v4"),
-    "v5e": (197e12, r"TPU v5( lite|e)"),
-    "v5p": (459e12, r"TPU v5p?"),
-    "v6e": (920e12, r"TPU v6( lite|e)"),
-    "tpu7x": (1155e12, r"TPU ?7x"),
-    "a100": (312e12, r"NVIDIA A100(?!.*MIG).*"),
-    "h100": (989e12, r"NVIDIA H100 80GB HBM3"),  # the PCIe and NVL cards are slower
-    "h200": (989e12, r"NVIDIA H200"),
-    "b200": (2250e12, r"NVIDIA B200"),
+    "v4": Peak(275e12, 1.23e12, r"TPU v4"),
+    "v5e": Peak(197e12, 0.82e12, r"TPU v5( lite|e)"),
+    "v5p": Peak(459e12, 2.46e12, r"TPU v5p?"),
+    "v6e": Peak(920e12, 1.64e12, r"TPU v6( lite|e)"),
+    "tpu7x": Peak(1155e12, 3.7e12, r"TPU ?7x"),
+    "a100": Peak(312e12, 2.04e12, r"NVIDIA A100(?!.*MIG).*"),
+    "h100": Peak(989e12, 3.35e12, r"NVIDIA H100 80GB HBM3"),  # the PCIe and NVL cards are slower
+    "h200": Peak(989e12, 4.8e12, r"NVIDIA H200"),
+    "b200": Peak(2250e12, 7.7e12, r"NVIDIA B200"),
 }
 
 
@@ -34,8 +42,8 @@ class Counts(Protocol):
     def pairs(self) -> int: ...
 
 
-def peak(device_kind: str) -> float | None:
-    return next((flops for flops, kind in PEAKS.values() if re.fullmatch(kind, device_kind)), None)
+def peak(device_kind: str) -> Peak:
+    return next((each for each in PEAKS.values() if re.fullmatch(each.device_kind, device_kind)), Peak())
 
 
 def model_flops(network: Network, rows: Counts, *, logits: bool = True, backward: bool = False) -> float:

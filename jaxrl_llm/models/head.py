@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
@@ -161,8 +160,3 @@ def _with_slope(mesh: Mesh, inputs: tuple[Array, Array], tangents: tuple) -> tup
     mass = weights.sum(-1)
     slope = (labels[..., None] == jnp.arange(logits.shape[-1])) - weights * (1 / mass[..., None])
     return _chosen(logits, labels, mesh) - top - jnp.log(mass), (slope * tangents[0]).sum(-1)
-
-
-def overlay(view: Outputs, outputs: Outputs, index: Array | np.ndarray) -> Outputs:
-    """Write one microbatch's outputs into the loss's view [P, G, T]; `index` is -1 for tokens that it lacks."""
-    return {name: jnp.where(index >= 0, value.reshape(-1)[index], view[name]) for name, value in outputs.items()}

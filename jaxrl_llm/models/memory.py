@@ -32,6 +32,11 @@ def capacity(mesh: Mesh) -> int | None:
     return limit and limit - limit % 2**24
 
 
+def bytes_in_use(mesh: Mesh) -> int:
+    """Return what this process's fullest device holds now."""
+    return max((device.memory_stats() or {}).get("bytes_in_use", 0) for device in mesh.local_devices)
+
+
 def token_bytes(network: Network, remat: str) -> int:
     """What one token adds on a device: what the backward pass keeps of every layer, and one layer at work."""
     a, (attention, mlp) = network.architecture, _widths(network)
@@ -83,6 +88,15 @@ def microbatch_tokens(network: Network) -> int:
     if network.remat or not network.capacity or light >= _SHORT_ROW:
         return max(1, full if network.remat == "full" else light)
     return max(1, min(full, 4 * _SHORT_ROW))
+
+
+def most_tokens(network: Network) -> int | None:
+    """Return the tokens per device that no update could exceed: it leaves no margin, and recomputes all that it may."""
+    if not network.capacity:
+        return None
+    held = (COPIES - 1) * device_bytes(network.abstract_params())
+    held += device_bytes(network.abstract_base()) if network.lora else 0
+    return max(network.capacity - held, 0) // token_bytes(network, network.remat or "full")
 
 
 def beside_trained(network: Network, other: Network | None, gradients: int = 0, reserved: int = 0) -> Network:

@@ -32,7 +32,7 @@ class Pass(NamedTuple):
     """What a forward pass gives. Whatever a program does not read is not computed."""
 
     hidden: Array  # [..., width] after the last norm
-    cache: Any  # of `hidden`, the keys and the values, each by layer; of `step`, what each layer's attention cached
+    cache: Any  # of `step`, what each layer's attention cached
     routes: Array | None = None  # [..., layers, active experts]
     balance: Array | None = None  # [...] each token's share of the balance loss
 
@@ -69,7 +69,7 @@ class Network(abc.ABC):
 
     @abc.abstractmethod
     def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
-        """Run tokens [P, G, N] with `decoding_weights`, each layer attending as the sampler says."""
+        """Run tokens [D, T] with `decoding_weights`, each layer attending as the sampler says."""
 
     @abc.abstractmethod
     def head(self, weights: Params) -> Params:
@@ -154,7 +154,9 @@ class Network(abc.ABC):
 
 def joined(params: Params, base: Params | None) -> Params:
     """All the weights: an adapter's beside those of its frozen base."""
-    return params if base is None else beside(params, jax.lax.stop_gradient(base))
+    if base is None:
+        return params
+    return beside(params, jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, Array) else x, base))
 
 
 def beside(adapter: Params, base: Params) -> Params:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -122,15 +121,14 @@ class Wrapped(Network):
         attention = packed_attention(positions, end, self.mesh, self.attention, None)
 
         def attend(window: int | None, q: Array, k: Array, v: Array) -> tuple[Array, Any]:
-            return attention(q, k, v, None if window is None else jnp.int32(window)), (k, v)
+            return attention(q, k, v, None if window is None else jnp.int32(window)), None
 
         attends = [functools.partial(attend, window) for window in self.architecture.windows]
-        hidden, cache = self._run(self._gathered(weights), tokens, positions, attends, lambda x: x)
-        return Pass(constrain(hidden, self.mesh, "rows length"), tuple(zip(*cache, strict=True)))
+        hidden, _ = self._run(self._gathered(weights), tokens, positions, attends, lambda x: x)
+        return Pass(constrain(hidden, self.mesh, "rows length"), None)
 
     def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
-        rows = (math.prod(tokens.shape[:2]), -1)  # the module sees each slot as a row
-        positions = positions.clip(max=self.architecture.context - 1)  # an idle slot's run on, to a table's NaNs
+        rows = (tokens.size, 1)  # the module sees each token as a row
 
         def by_slot(x: Array) -> Array:
             return x.reshape(*tokens.shape, *x.shape[2:])

@@ -5,8 +5,10 @@ one with which it shares most. So whatever they share is computed once per row: 
 the trunk of a tree, two identical responses.
 """
 
+import dataclasses
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +16,11 @@ from flax import struct
 from jax.sharding import Mesh
 
 from jaxrl_llm import hosts
-from jaxrl_llm.models.arranging import SHORTEST_ROW, arrange
+from jaxrl_llm.models.arranging import arrange
+from jaxrl_llm.models.placement import Placement
 from jaxrl_llm.models.routing import UNROUTED
+from jaxrl_llm.models.row_shapes import RowShapes
 from jaxrl_llm.models.sharding import row_shards, sharding
-from jaxrl_llm.models.tuning import tuning
 
 
 class Rows(struct.PyTreeNode):
@@ -34,39 +37,46 @@ class Rows(struct.PyTreeNode):
 
 
 class Microbatch(NamedTuple):
+    """What the model is given. Its shapes do not depend on the batch's."""
+
     rows: Rows
-    slots: Any  # [P, G, T] each token's place among the flattened targets of all the microbatches, or -1
     load: Any = None  # [layers, experts] over the whole minibatch, for the balance loss
-    first: Any = None  # where its own targets start among those, if it is not alone in `slots`
-
-    @property
-    def gather(self) -> Any:
-        """[P, G, T] each token's place among its own flattened targets, or -1."""
-        if self.first is None:
-            return self.slots
-        own = self.slots - self.first
-        return (own + 1) * ((own >= 0) & (own < self.rows.labels.size)) - 1
 
 
-class Packed(list[Microbatch]):
-    """Microbatches on the devices, and what they hold in all, which is counted before they leave the host."""
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A minibatch's microbatches, where their targets stand in the loss's view, and what they hold in all."""
 
-    tokens = room = targets = pairs = 0
+    microbatches: list[Microbatch]
+    placements: list[Placement]
+    shape: tuple[int, ...]  # [P, G, T] of the view
+    tokens: int = 0  # that are computed, over all the rows
+    room: int = 0  # those and the padding
+    targets: int = 0  # tokens whose outputs the head computes
+    pairs: int = 0  # of a query and a key that it sees
 
-    @classmethod
-    def of(cls, microbatches: list[Microbatch], mesh: Mesh) -> "Packed":
-        packed, where = cls(), sharding(mesh, "rows", (row_shards(mesh),))
-        for microbatch in microbatches:
-            packed._tally(microbatch.rows)
-            packed.append(microbatch._replace(rows=hosts.place(microbatch.rows, where)))
-        return packed
+    def __iter__(self) -> Iterator[Microbatch]:
+        return iter(self.microbatches)
 
-    def _tally(self, rows: Rows) -> None:
-        tokens = int((rows.places.max(1) + 1)[rows.counts > 0].sum())  # a row's last token is a target
-        self.tokens += tokens
-        self.room += rows.tokens.size
-        self.targets += int(rows.counts.sum())
-        self.pairs += int(rows.positions.sum(dtype=np.int64)) + tokens
+    def __len__(self) -> int:
+        return len(self.microbatches)
+
+    def placed(self, mesh: Mesh) -> "Packed":
+        """Return it with its rows on the devices."""
+        where = sharding(mesh, "rows", (row_shards(mesh),))
+        return dataclasses.replace(self, microbatches=[m._replace(rows=hosts.place(m.rows, where)) for m in self])
+
+    def with_load(self, load: Any) -> "Packed":
+        return dataclasses.replace(self, microbatches=[m._replace(load=load) for m in self])
+
+    def unrouted(self) -> "Packed":
+        """Return it for a model that chooses its own experts."""
+        return dataclasses.replace(self, microbatches=[Microbatch(m.rows.replace(routes=None)) for m in self])
+
+    def has_whole_groups(self) -> bool:
+        """Return whether no group has tokens in two microbatches."""
+        groups = [np.unique(placement.entries // math.prod(self.shape[1:])).tolist() for placement in self.placements]
+        return sum(map(len, groups)) == len(set(itertools.chain(*groups)))
 
 
 class Routes(NamedTuple):
@@ -86,8 +96,8 @@ class _Path(NamedTuple):
 
 
 def pack(prompts: Sequence[Sequence[int]], tokens: np.ndarray, wanted: np.ndarray, mesh: Mesh, limit: int) -> Packed:
-    """`lay_out`, on the devices."""
-    return Packed.of(lay_out(prompts, tokens, wanted, mesh, limit), mesh)
+    """`lay_out` on the devices, in rows of whatever length suits, up to `limit` tokens a device."""
+    return lay_out(prompts, tokens, wanted, mesh, RowShapes.up_to(limit, mesh)).placed(mesh)
 
 
 def lay_out(
@@ -95,10 +105,10 @@ def lay_out(
     tokens: np.ndarray,
     wanted: np.ndarray,
     mesh: Mesh,
-    limit: int,
+    shapes: RowShapes,
     routes: Routes | None = None,
     together: bool = False,
-) -> list[Microbatch]:
+) -> Packed:
     """Responses in microbatches, on the host.
 
     Args:
@@ -106,7 +116,7 @@ def lay_out(
         tokens: [P, G, T] response ids.
         wanted: [P, G, T] true where the head's outputs are needed. What follows a response's last is left out.
         mesh: Decides how many rows a microbatch has.
-        limit: Tokens per device. It gives way to the bucket of the longest sequence.
+        shapes: Those that rows may have. They give way to a sequence that is longer.
         routes: What the rows are to replay.
         together: Whether to keep each group in one row, where it fits.
     """
@@ -117,41 +127,38 @@ def lay_out(
         ids = np.concatenate([prompt, tokens[response][:length]], dtype=">u4", casting="unsafe")  # bytes sort as ids do
         paths.append(_Path(ids, response, mask[:length], len(prompt)))
     if not paths:
-        return []
+        return Packed([], [], wanted.shape)
     paths.sort(key=lambda path: path.ids.tobytes())
     sizes, groups = [len(path.ids) for path in paths], [path.response[0] for path in paths]
+    lengths = shapes.holding(max(sizes), mesh).lengths
 
-    microbatches, slots, first = [], np.full(wanted.shape, -1, np.int32), 0
-    for length, members in arrange(sizes, _shared(paths), groups, limit, mesh, together):
+    microbatches = []
+    placements = []
+    for length, members in arrange(sizes, _shared(paths), groups, lengths, mesh, together):
         rows = blank_rows(mesh, length, length)
         if routes:
             shape = *rows.tokens.shape, *routes.responses.shape[3:]
             rows = rows.replace(routes=np.full(shape, UNROUTED, routes.responses.dtype))
         ranks = [_fill(rows, row, [paths[i] for i in own], routes) for row, own in enumerate(members)]
-        room = _target_room(int(rows.counts.max()), length, wanted.size, mesh)
-        for row, own in enumerate(members):
-            for path, rank in zip((paths[i] for i in own), ranks[row], strict=True):
-                slots[path.response][: len(path.wanted)][path.wanted] = first + row * room + rank
+        room = shapes.target_room(length, int(rows.counts.max()), mesh)
         rows = rows.replace(sources=rows.sources[:, :room], places=rows.places[:, :room], labels=rows.labels[:, :room])
-        microbatches.append(Microbatch(rows, slots, first=np.int32(first)))
-        first += rows.labels.size
-    return microbatches
+        microbatches.append(Microbatch(rows))
+        entries = [_entries(paths[i], wanted.shape) for own in members for i in own]
+        targets = [row * room + rank for row, own in enumerate(ranks) for rank in own]
+        placements.append(Placement(np.concatenate(entries), np.concatenate(targets)))
+    tallies = np.sum([_tally(microbatch.rows) for microbatch in microbatches], 0).tolist()
+    return Packed(microbatches, placements, wanted.shape, *tallies)
 
 
-def _target_room(count: int, length: int, most: int, mesh: Mesh) -> int:
-    """A CPU computes logits for all the room that a row has, so that may be cut to a quarter or three quarters."""
-    cuts = (max(length * quarters // 4, SHORTEST_ROW) for quarters in (1, 3) if tuning(mesh).flat)
-    return min(next((cut for cut in cuts if cut >= count), length), most + -most % mesh.shape["sequence"])
+def _entries(path: _Path, shape: tuple[int, ...]) -> np.ndarray:
+    """Return where a response's wanted tokens stand in the flattened view."""
+    return np.ravel_multi_index((*path.response, 0), shape) + np.flatnonzero(path.wanted)
 
 
-def whole_groups(microbatches: list[Microbatch]) -> bool:
-    """Whether no group has tokens in two of them."""
-    if not microbatches:
-        return True
-    slots, firsts = microbatches[0].slots, [microbatch.first for microbatch in microbatches]
-    last = slots.max((1, 2))
-    ends = np.searchsorted(firsts, [slots.min((1, 2), where=slots >= 0, initial=last.max()), last], "right")
-    return bool(np.all((ends[0] == ends[1]) | (last < 0)))
+def _tally(rows: Rows) -> tuple[int, int, int, int]:
+    """Return the counts that `Packed` keeps, for one microbatch."""
+    tokens = int((rows.places.max(1) + 1)[rows.counts > 0].sum())  # a row's last token is a target
+    return tokens, rows.tokens.size, int(rows.counts.sum()), int(rows.positions.sum(dtype=np.int64)) + tokens
 
 
 def _shared(paths: list[_Path]) -> list[int]:
@@ -165,9 +172,9 @@ def _common(a: np.ndarray, b: np.ndarray) -> int:
     return int(np.append(a[:length] != b[:length], True).argmax())
 
 
-def blank_rows(mesh: Mesh, length: int, most_targets: int) -> Rows:
+def blank_rows(mesh: Mesh, length: int, targets: int) -> Rows:
     """Rows of padding, in which each token sees only itself."""
-    count, targets = row_shards(mesh), min(length, most_targets + -most_targets % mesh.shape["sequence"])
+    count = row_shards(mesh)
     (tokens, positions), by_target = np.zeros((2, count, length), np.int32), np.zeros((3, count, targets), np.int32)
     end = np.tile(np.arange(1, length + 1, dtype=np.int32), (count, 1))
     return Rows(tokens, positions, end, by_target[0], by_target[1], by_target[2], np.zeros(count, np.int32))

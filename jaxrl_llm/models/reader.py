@@ -12,15 +12,17 @@ from jax import Array
 
 from jaxrl_llm import heap, hosts
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.models.head import Other, Outputs, overlay, token_outputs
+from jaxrl_llm.models.head import Other, Outputs, token_outputs
 from jaxrl_llm.models.heads import NAMES
 from jaxrl_llm.models.memory import microbatch_tokens, token_bytes
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params, joined
-from jaxrl_llm.models.packing import Microbatch, pack
+from jaxrl_llm.models.packing import Microbatch, Packed, pack
 from jaxrl_llm.models.probe import Probe
 from jaxrl_llm.models.sharding import sharding, shardings_of
+from jaxrl_llm.models.tuning import platform
 
+View = dict[str, Any]  # outputs as the loss sees them, each [P, G, T]
 add = jax.jit(functools.partial(jax.tree.map, jnp.add), donate_argnums=0)
 
 
@@ -56,43 +58,37 @@ class Reader:
         whole: Any = sharding(self.decoder.mesh)
         return Trained(shardings_of(self.needed(self.decoder.abstract_params())), whole), whole
 
-    def fill(
-        self, trained: Trained, base: Params | None, microbatch: Microbatch, view: Outputs, other: Params | None = None
-    ) -> Outputs:
-        """`view`, with this network's outputs at the tokens that the microbatch holds."""
+    def outputs(self, trained: Trained, base: Params | None, other: Params | None, microbatch: Microbatch) -> Outputs:
+        """Return this network's outputs at the microbatch's targets [R, M]. `other` is the other model's weights."""
         probe = functools.partial(self.probe, trained.probe or {}) if self.probe else None
         weights, compared = joined(trained.params, base), self.other and self.other._replace(weights=other)
         outputs = functools.partial(token_outputs, self.decoder, weights, microbatch, temperature=self.temperature)
         if self.own_head:
-            found = {"values": outputs(("logp",))["logp"]}
-        else:
-            found = outputs(self.names, probe=probe, other=compared, tokens=self.tokens)
-        return view | overlay(view, found, microbatch.gather)
+            return {"values": outputs(("logp",))["logp"]}
+        return outputs(self.names, probe=probe, other=compared, tokens=self.tokens)
 
-    def backward(self, loss: Callable[..., Array]) -> Callable[..., tuple[Trained, Outputs]]:
-        """Like `fill`, with more arguments for `loss(view, ...)`; but it adds that loss's gradient to `onto` too.
+    def backward(self, slopes_at: Callable[..., tuple[Outputs, Any]]) -> Callable[..., tuple[Trained, Any]]:
+        """Return a program that takes the arguments of `outputs` and more, and adds a gradient to `onto`.
 
-        Each layer's share is added in place as it is found, so there is never a second gradient in memory.
+        `slopes_at(outputs, *more)` gives the loss's slope along each output, and whatever else the program is to
+        return. Each layer's share is added in place as it is found, so there is never a second gradient in memory.
         """
 
-        def backward(
-            trained: Trained, base: Params | None, microbatch: Microbatch, view: Outputs, *more: Any, onto: Any = None
-        ) -> tuple[Trained, Outputs]:
-            def at(trained: Trained) -> tuple[Array, Outputs]:
-                filled = self.fill(trained, base, microbatch, view, more[0])
-                return loss(filled, *more[1:]), filled
+        def gradient(
+            trained: Trained, base: Params | None, other: Params | None, microbatch: Microbatch, *more: Any, onto: Any
+        ) -> tuple[Trained, Any]:
+            outputs, pull = jax.vjp(lambda own: self.outputs(own, base, other, microbatch), trained)
+            slopes, result = slopes_at(outputs, *more)
+            sums = jax.tree.map(jax.new_ref, onto)
+            pull.with_refs(sums)(slopes)  # type: ignore[attr-defined]
+            return jax.tree.map(jax.freeze, sums), result
 
-            value, pull, filled = jax.vjp(at, trained, has_aux=True)
-            sums = jax.tree.map(jax.new_ref, onto or jax.tree.map(jnp.zeros_like, trained))
-            pull.with_refs(sums)(jnp.ones_like(value))  # type: ignore[attr-defined]
-            return jax.tree.map(jax.freeze, sums), filled
-
-        return jax.jit(backward, donate_argnames="onto", out_shardings=self.shardings())
+        return jax.jit(gradient, donate_argnames="onto", out_shardings=self.shardings())
 
 
 class Programs(NamedTuple):
-    fill: Any
-    pull: Any  # `backward`, given the loss's slope along each output
+    forward: Any  # `Reader.outputs`
+    pull: Any  # `Reader.backward`, given the slopes [R, M]. It also returns the outputs
     zeros: Any
 
 
@@ -100,11 +96,8 @@ class Programs(NamedTuple):
 def programs(reader: Reader) -> Programs:
     gradient, whole = reader.shardings()
     zeros = jax.jit(functools.partial(jax.tree.map, jnp.zeros_like), out_shardings=gradient)
-    return Programs(jax.jit(reader.fill, out_shardings=whole), reader.backward(_along), zeros)
-
-
-def _along(view: Outputs, slopes: Outputs) -> Array:
-    return jnp.stack([(view[name] * slope).sum() for name, slope in slopes.items()]).sum()
+    pull = reader.backward(lambda outputs, slopes: (slopes, outputs))
+    return Programs(jax.jit(reader.outputs, out_shardings=whole), pull, zeros)
 
 
 class Net(NamedTuple):
@@ -113,33 +106,51 @@ class Net(NamedTuple):
     reader: Reader
     trained: Trained
     base: Params | None
-    microbatches: list[Microbatch]
+    packed: Packed
     other: Params | None = None  # all the weights of the reader's other model
 
-    def forward(self, view: Outputs) -> Outputs:
-        own = self._own(view)
-        for microbatch in self.microbatches:
-            own = programs(self.reader).fill(self.trained, self.base, microbatch, own, self.other)
+    def arguments(self, microbatch: Microbatch) -> tuple[Any, ...]:
+        """Return what each of the reader's programs takes first."""
+        return self.trained, self.base, self.other, microbatch
+
+    def outputs(self) -> list[Outputs]:
+        """Return each microbatch's outputs [R, M], on the devices."""
+        hosts.await_turn(sharding(self.reader.decoder.mesh))
+        return [programs(self.reader).forward(*self.arguments(microbatch)) for microbatch in self.packed]
+
+    def forward(self, view: View) -> View:
+        """Return `view` with this network's outputs at the tokens that the minibatch holds."""
+        return self._filled(view, self.outputs())
+
+    def pull(self, view: View, slopes: View) -> tuple[Trained, View]:
+        """Return the gradient of a loss that has these slopes [P, G, T], and the view filled in."""
+        slopes = jax.device_get({name: slopes[name] for name in self.reader.names})
+        grads = self.zeros()
+        outputs = []
+        for microbatch, placement in zip(self.packed, self.packed.placements, strict=True):
+            own = {name: placement.collect(slope, microbatch.rows.labels.shape) for name, slope in slopes.items()}
+            own = hosts.place(own, microbatch.rows.labels.sharding)
+            grads, found = self.add_gradient(programs(self.reader).pull, microbatch, own, onto=grads)
+            outputs.append(found)
+        return grads, self._filled(view, outputs)
+
+    def zeros(self) -> Trained:
+        """Return a gradient to add to."""
+        return programs(self.reader).zeros(self.trained)
+
+    def add_gradient(self, program: Any, microbatch: Microbatch, *more: Any, onto: Trained) -> tuple[Trained, Any]:
+        """Launch a `Reader.backward` program. An accelerator queues it behind the one before, and never waits."""
+        if len(self.packed) > 1 and platform(self.reader.decoder.mesh) == "cpu":
+            jax.block_until_ready(onto)  # On a CPU, queued microbatches would each claim their activations' memory.
+            heap.make_room(microbatch.rows.tokens.size * token_bytes(self.reader.decoder, "light"))
+        return program(*self.arguments(microbatch), *more, onto=onto)
+
+    def _filled(self, view: View, outputs: list[Outputs]) -> View:
+        own = {name: np.array(view[name], np.float32) for name in self.reader.names}
+        for placement, found in zip(self.packed.placements, jax.device_get(outputs), strict=True):
+            for name, array in own.items():
+                placement.write(array, found[name])
         return view | own
-
-    def pull(self, view: Outputs, slopes: Outputs) -> tuple[Trained, Outputs]:
-        """The gradient of a loss that has these slopes, and the view filled in."""
-        grads, own = self.gradient(programs(self.reader).pull, self._own(view), self._own(slopes))
-        return grads, view | own
-
-    def gradient(self, backward: Any, view: Outputs, *more: Any) -> tuple[Trained, Outputs]:
-        """The sum over the microbatches of what a `Reader.backward` program gives."""
-        grads = programs(self.reader).zeros(self.trained)
-        for number, microbatch in enumerate(self.microbatches):
-            if number:  # or queued microbatches would each claim their activations' memory
-                jax.block_until_ready(grads)
-            if len(self.microbatches) > 1:  # a step as short as one would notice the page faults
-                heap.make_room(microbatch.rows.tokens.size * token_bytes(self.reader.decoder, "light"))
-            grads, view = backward(self.trained, self.base, microbatch, view, self.other, *more, onto=grads)
-        return grads, view
-
-    def _own(self, view: Outputs) -> Outputs:
-        return hosts.place({name: view[name] for name in self.reader.names}, sharding(self.reader.decoder.mesh))
 
 
 def total(parts: Iterable[Any]) -> Any:
@@ -169,6 +180,14 @@ def read(
     limit: int | None = None,
 ) -> Array:
     """Likewise, any one output."""
-    microbatches = pack(prompts, tokens, mask, model.decoder.mesh, limit or microbatch_tokens(model.decoder))
-    net = Net(Reader(model.decoder, (name,), temperature), Trained(model.params), model.base, microbatches)
-    return net.forward({name: jnp.zeros(mask.shape)})[name]
+    packed = pack(prompts, tokens, mask, model.decoder.mesh, limit or microbatch_tokens(model.decoder))
+    net = Net(Reader(model.decoder, (name,), temperature), Trained(model.params), model.base, packed)
+    found = [outputs[name] for outputs in net.outputs()]
+    arrays: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in found) else np  # NumPy compiles nothing.
+    index = np.zeros(mask.shape, np.int32)
+    first = 1
+    for placement, outputs in zip(packed.placements, found, strict=True):
+        index.put(placement.entries, first + placement.targets)
+        first += outputs.size
+    flat = arrays.concatenate([np.zeros(1, np.float32), *(arrays.asarray(x).ravel() for x in found)])
+    return jax.device_put(flat[index])

@@ -17,14 +17,16 @@ class Tuning:
     flash: tuple[int, int]  # queries and keys per block of the TPU's kernel
     head_chunk: int  # tokens per device whose logits exist at once
     kept_logits: int  # a device with at most this many keeps them for the backward pass
-    row_buckets: int  # lengths per doubling that the longest row may have
+    row_step: int  # a device's share of a row is a multiple of this
+    microbatch_overhead: int  # tokens that take as long as one more microbatch does, to read and gather weights
     flat: bool  # whether products and sums are much faster on plain matrices, with no operand transposed
     weights_on_left: int  # up to this many tokens, a product is faster as W @ x.T
     ragged_rows: float  # without a GPU's kernel, experts' products go to XLA's ragged_dot up to this many rows
-    slots: tuple[int, ...]  # responses decoded at once. Fewer would be no faster a step, and more no faster a token
-    stretch: int  # tokens that the slots draw before the host seats them anew
-    page: int  # tokens of a page of the cache, at least
-    prefill: int  # prompt tokens that are worth computing at once
+    slots: int  # responses decoded at once, beyond which a token is no faster
+    fewest_slots: int  # below which a step of decoding is no faster
+    chunk: int  # tokens that the slots draw before the host fills the free ones
+    page: int  # tokens of a page of the cache
+    feed: int  # given tokens that are worth computing at once
 
 
 _CPU = Tuning(
@@ -33,14 +35,16 @@ _CPU = Tuning(
     flash=(128, 128),
     head_chunk=256,
     kept_logits=80_000_000,
-    row_buckets=8,
+    row_step=64,
+    microbatch_overhead=48,
     flat=True,
     weights_on_left=64,
     ragged_rows=64,
-    slots=(16, 32, 64),
-    stretch=32,
+    slots=64,
+    fewest_slots=16,
+    chunk=32,
     page=64,
-    prefill=256,
+    feed=256,
 )
 _TPU = Tuning(
     dtype="bfloat16",
@@ -48,14 +52,16 @@ _TPU = Tuning(
     flash=(512, 512),
     head_chunk=1024,
     kept_logits=2**26,
-    row_buckets=2,
+    row_step=512,
+    microbatch_overhead=512,
     flat=False,
     weights_on_left=0,
     ragged_rows=math.inf,
-    slots=(64, 256),
-    stretch=64,
-    page=128,
-    prefill=2048,
+    slots=256,
+    fewest_slots=16,
+    chunk=64,
+    page=64,
+    feed=2048,
 )
 _GPU = dataclasses.replace(_TPU, ragged_rows=512)
 

@@ -11,7 +11,7 @@ from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from jaxrl_llm.errors import ConfigError, suggest, summary
-from jaxrl_llm.models.flops import PEAKS
+from jaxrl_llm.models.flops import PEAKS, Peak
 from jaxrl_llm.models.mesh import MeshShape, resolve
 
 
@@ -19,23 +19,22 @@ class Chip(NamedTuple):
     """Per JAX device."""
 
     device_kind: str  # as JAX reports it
-    flops: float  # in bfloat16
-    bandwidth: float  # of its memory, in bytes a second
+    peak: Peak
     link: float  # to its neighbours, one way
     memory: float = 0  # of a GPU; a TPU's compiler knows its own
     axes: int = 0  # of a TPU's torus. Those with three are named by their cores, two to a chip
 
 
 _CHIPS = {
-    "v4": Chip("TPU v4", PEAKS["v4"][0], 1.23e12, 270e9, axes=3),
-    "v5e": Chip("TPU v5 lite", PEAKS["v5e"][0], 0.82e12, 180e9, axes=2),
-    "v5p": Chip("TPU v5", PEAKS["v5p"][0], 2.46e12, 540e9, axes=3),
-    "v6e": Chip("TPU v6 lite", PEAKS["v6e"][0], 1.64e12, 360e9, axes=2),
-    "tpu7x": Chip("TPU7x", PEAKS["tpu7x"][0], 3.7e12, 270e9, axes=3),
-    "a100": Chip("NVIDIA A100-SXM4-80GB", PEAKS["a100"][0], 2.04e12, 300e9, memory=80 * 2**30),
-    "h100": Chip("NVIDIA H100 80GB HBM3", PEAKS["h100"][0], 3.35e12, 450e9, memory=80 * 2**30),
-    "h200": Chip("NVIDIA H200", PEAKS["h200"][0], 4.8e12, 450e9, memory=140 * 2**30),
-    "b200": Chip("NVIDIA B200", PEAKS["b200"][0], 7.7e12, 900e9, memory=179 * 2**30),
+    "v4": Chip("TPU v4", PEAKS["v4"], 270e9, axes=3),
+    "v5e": Chip("TPU v5 lite", PEAKS["v5e"], 180e9, axes=2),
+    "v5p": Chip("TPU v5", PEAKS["v5p"], 540e9, axes=3),
+    "v6e": Chip("TPU v6 lite", PEAKS["v6e"], 360e9, axes=2),
+    "tpu7x": Chip("TPU7x", PEAKS["tpu7x"], 270e9, axes=3),
+    "a100": Chip("NVIDIA A100-SXM4-80GB", PEAKS["a100"], 300e9, memory=80 * 2**30),
+    "h100": Chip("NVIDIA H100 80GB HBM3", PEAKS["h100"], 450e9, memory=80 * 2**30),
+    "h200": Chip("NVIDIA H200", PEAKS["h200"], 450e9, memory=140 * 2**30),
+    "b200": Chip("NVIDIA B200", PEAKS["b200"], 900e9, memory=179 * 2**30),
 }
 _GPUS_PER_HOST = 8
 _GPU_SHARE = 0.75  # of its memory that JAX takes by default

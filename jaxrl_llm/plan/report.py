@@ -3,14 +3,15 @@
 import dataclasses
 from collections.abc import Callable
 
-from jaxrl_llm.plan.estimates import estimated_memory, largest_cache, roofline, sampler_sizes
+from jaxrl_llm.plan.estimates import estimated_memory, pool_bytes, roofline, sampling_bytes
 from jaxrl_llm.plan.programs import Programs, TooLarge
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.sampler.layout import shape_of
-from jaxrl_llm.sampler.sizes import decoding_bytes
 
-_PHASES = dict.fromkeys(("gradient", "optimizer", "reference", "critic", "curvature"), "update")
-_PHASES |= {"pages": "decode", "decode": "decode"}
+_PHASES = dict.fromkeys(
+    ("gradient", "forward", "optimizer", "reference", "curvature", "zeros", "norm", "loss"), "update"
+)
+_PHASES |= dict.fromkeys(("pool", "copy", "decode", "narrow decode"), "decode")
 _FULL = 0.95  # of a device, since the other programs and gaps between arrays take room too
 
 
@@ -58,7 +59,7 @@ class Plan:
             f"{length // decoder.mesh.shape['sequence']} tokens a device, {work.remat} remat"
             + f", {decoder.attention} attention"
             * work.hardware.is_tpu,
-            *[f"Decoding: rollout.mesh {_sizes(dataclasses.asdict(shape_of(work.sampler.mesh)))}"] * work.samples,
+            *[self._decoding()] * work.samples,
             "",
             f"Memory per device ({how})",
             *(f"  {name:<20}{_gib(size):>12}" for name, size in resident.items() if size),
@@ -77,6 +78,14 @@ class Plan:
         ]
         return "\n".join(lines)
 
+    def _decoding(self) -> str:
+        sampler = self.work.sampler
+        sizes = sampler.sizes()
+        return (
+            f"Decoding: rollout.mesh {_sizes(dataclasses.asdict(shape_of(sampler.network.mesh)))}, {sizes.slots} slots "
+            f"and a cache of {(sizes.pages - 1) * sizes.page_size} tokens a replica"
+        )
+
     def _advice(self) -> list[str]:
         work, mesh, advice = self.work, self.work.decoder.mesh, []
         if self.over and sum(work.resident().values()) > self.capacity / 2:
@@ -89,10 +98,10 @@ class Plan:
             ways += ["set model.remat=full"] * (work.remat == "light")
             advice.append(f"For the update, {', or '.join([*ways, 'raise mesh.tensor or mesh.sequence'])}.")
         if {"prefill", "decode"} & set(self.over):
-            advice.append(
-                f"For sampling, whose cache takes up to {_gib(largest_cache(work, sampler_sizes(work)))}, lower "
-                "rollout.cache_tokens, rollout.slots or rollout.max_new_tokens, or raise rollout.mesh.tensor."
-            )
+            ways = ["lower rollout.cache_tokens, rollout.slots or rollout.max_new_tokens"]
+            ways += ["set rollout.cache_dtype=float8"] * (not work.config.rollout.cache_dtype)
+            ways += ["raise rollout.mesh.tensor"]
+            advice.append(f"For sampling, whose cache takes {_gib(pool_bytes(work.sampler))}, {', or '.join(ways)}.")
         if "evaluation" in self.over:
             advice.append("For evaluation, lower eval.batch_size.")
         if self.over and not work.hardware.is_tpu and self.capacity < 0.9 * work.hardware.chip.memory:
@@ -101,15 +110,11 @@ class Plan:
 
 
 def _with_evaluation(work: Workload, peaks: dict[str, int]) -> dict[str, int]:
-    """It is the same sampler with another cache, and in the model's dtype."""
-    if work.config.data.eval is None or not work.samples:
+    """It is the same sampler with other slots, and in the model's dtype."""
+    if work.evaluating is None or not work.samples:
         return peaks
-    groups = min(work.config.eval.batch_size, work.config.eval.limit or work.config.eval.batch_size)
-
-    def held(work: Workload, *shape: int) -> int:
-        return decoding_bytes(work.sampler, work.decoder) + largest_cache(work, sampler_sizes(work, *shape))
-
-    return peaks | {"evaluation": peaks["decode"] - held(work) + held(work.evaluating, groups, 1)}
+    training, evaluating = (sampling_bytes(work, each)["decode"] for each in (work.sampler, work.evaluating))
+    return peaks | {"evaluation": peaks["decode"] - training + evaluating}
 
 
 def _gib(size: int) -> str:

@@ -10,6 +10,9 @@ from jaxrl_llm.config.build import (
     build_updates,
     checked_group_size,
     demand,
+    minibatch_shape,
+    sampled_responses,
+    sampler_reserve,
 )
 from jaxrl_llm.config.companions import open_critic, open_reference
 from jaxrl_llm.config.method import build_method
@@ -22,14 +25,18 @@ from jaxrl_llm.config.turns import in_episodes, with_episodes
 from jaxrl_llm.data.forms import FORMS
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.methods import demands
-from jaxrl_llm.models.arranging import arrange, longest_row
+from jaxrl_llm.models.arranging import arrange
 from jaxrl_llm.models.memory import remat
-from jaxrl_llm.models.network import Network, beside
+from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.rollouts.batch import room_for
-from jaxrl_llm.sampler.layout import Demand, decoding_mesh
+from jaxrl_llm.sampler.generate import Sampler
+from jaxrl_llm.sampler.layout import decoding_mesh
+from jaxrl_llm.sampler.sizes import Demand, decoding_bytes
 from jaxrl_llm.train.learner import Learner, extra_gradients
+from jaxrl_llm.train.lengths import expected_lengths, uniform_lengths
 from jaxrl_llm.train.resets import abstract_snapshot
 
 
@@ -38,8 +45,9 @@ class Workload:
     config: Config
     hardware: Hardware
     learner: Learner
-    sampler: Network  # the learner's network, on the mesh and in the dtype for decoding
-    reference: Network | None
+    sampler: Sampler  # of training, with abstract weights
+    evaluating: Sampler | None  # if there are held-out rows to answer
+    reference: Model | None  # with abstract weights
     own_reference: bool  # whether it has weights beside the policy's frozen base
     group_size: int
     prompt_tokens: int
@@ -61,21 +69,21 @@ class Workload:
         check_rollout(config, method)
         group_size, new_tokens = checked_group_size(config, method)[0], config.rollout.max_new_tokens
         mesh, declared = hardware.mesh(config.mesh), demands.declared(method)
+        responses = sampled_responses(config, method, group_size)
         given = FORMS[method.form].fewest, new_tokens
+        sizes = (config.batch_size, config.minibatches)
         if prompt_tokens is None:
             task, examples, _ = build_task(config, outset, True, mesh, method, episodes)
             source, every = task.model, itertools.chain(examples, *task.eval_sets.values())
             prompt_tokens, given = max(len(example.ids) for example in every), room_for(examples)
+            lengths = expected_lengths(examples, responses, *sizes)
             if not declared.samples:  # no row has both the longest prompt and the longest response
                 largest = max(examples, key=lambda example: example.length)
                 prompt_tokens, new_tokens = len(largest.ids), largest.length - len(largest.ids)
                 given = given[0], new_tokens
         else:
             source = open_policy(config, method, mesh, training=True, with_tokenizer=False)
-        sampled = (
-            2 if method.paired else group_size + declared.extra,
-            max(new_tokens, given[1] * (method.form != "prompts")),
-        )
+            lengths = uniform_lengths(prompt_tokens, responses._replace(count=responses.count or given[0]), *sizes)
         if not 0 < prompt_tokens <= (room := source.decoder.architecture.context - new_tokens):
             raise ConfigError(
                 f"The prompt has {prompt_tokens} tokens, but beside rollout.max_new_tokens the model's context leaves "
@@ -88,14 +96,32 @@ class Workload:
             decoder = dataclasses.replace(decoder, capacity=hardware.gpu_capacity)
             critic = critic and dataclasses.replace(critic, capacity=hardware.gpu_capacity)
         optimizers = build_optimizers(config, outset, method, decoder, critic)[0]
-        learner = Learner(decoder, method, optimizers, build_updates(config, decoder, method, reference), critic)
-        wanted = demand(config, group_size, prompt_tokens)
+        updates = build_updates(config, decoder, method, reference, lengths)
+        learner = Learner(decoder, method, optimizers, updates, critic)
+        wanted = demand(config, method, group_size, prompt_tokens)
         crowded = learner.networks.reader.decoder
         layout = chosen_layout(config, decoder) or decoding_mesh(crowded, wanted, hardware.domain)
-        sampler = dataclasses.replace(decoder.on(layout), dtype=config.rollout.dtype or decoder.dtype)
-        own = reference is not None and not (reference is source and decoder.lora)
-        frozen, trained = reference.decoder if reference else None, sampled if declared.samples else given
-        return cls(config, hardware, learner, sampler, frozen, own, group_size, prompt_tokens, trained)
+        rows = min(config.eval.batch_size, config.eval.limit or config.eval.batch_size)
+        held_out = wanted._replace(groups=rows, group_size=1) if config.data.eval is not None else None
+        shared = [each for each in (wanted if declared.samples else None, held_out) if each]
+
+        def sampler(dtype: str, own: Demand) -> Sampler:
+            model = dataclasses.replace(source, decoder=dataclasses.replace(decoder, dtype=dtype)).abstract().model()
+            reserved = sampler_reserve(updates, critic)
+            return Sampler(model, config.rollout.sampling(), own, layout, shared=shared, reserved=reserved)
+
+        return cls(
+            config,
+            hardware,
+            learner,
+            sampler(config.rollout.dtype or decoder.dtype, wanted),
+            held_out and sampler(decoder.dtype, held_out),
+            reference and reference.abstract().frozen(),
+            reference is not None and not (reference is source and decoder.lora),
+            group_size,
+            prompt_tokens,
+            minibatch_shape(config, method, group_size, given)[1:],
+        )
 
     @property
     def samples(self) -> bool:
@@ -107,15 +133,6 @@ class Workload:
         return self.learner.decoder
 
     @property
-    def evaluating(self) -> "Workload":
-        """Evaluation decodes in the model's own dtype."""
-        return dataclasses.replace(self, sampler=dataclasses.replace(self.sampler, dtype=self.decoder.dtype))
-
-    @property
-    def demand(self) -> Demand:
-        return demand(self.config, self.group_size, self.prompt_tokens)
-
-    @property
     def view(self) -> tuple[int, int, int]:
         """[P, G, T] of a minibatch."""
         return self.config.batch_size // self.config.minibatches, *self.trained
@@ -124,22 +141,17 @@ class Workload:
     def base(self) -> Any:
         return self.decoder.abstract_base() if self.decoder.lora else None
 
-    @property
-    def weights(self) -> Any:
-        return beside(self.decoder.abstract_params(), self.base) if self.base else self.decoder.abstract_params()
-
     @functools.cached_property
     def rows(self) -> tuple[int, int]:
         """The longest row, and how many microbatches an update then has."""
-        (prompts, group, tokens), mesh, limit = self.view, self.decoder.mesh, self.learner.limit
+        (prompts, group, tokens), mesh = self.view, self.decoder.mesh
         sizes, shared = (
             [self.prompt_tokens + tokens] * prompts * group,
             [0, *[self.prompt_tokens] * (group - 1)] * prompts,
         )
         groups = [place // group for place in range(len(sizes))]
-        first, *others = arrange(sizes, shared, groups, limit, mesh, self.learner.networks.by_group)
-        # Shorter responses may fill fewer rows, to the limit.
-        return longest_row(sizes[0], limit, mesh) if others else first.length, 1 + len(others)
+        lengths = self.learner.networks.pack.shapes.holding(sizes[0], mesh).lengths
+        return lengths[-1], len(arrange(sizes, shared, groups, lengths, mesh, self.learner.networks.by_group))
 
     @property
     def remat(self) -> str:
@@ -148,7 +160,10 @@ class Workload:
     def resident(self) -> dict[str, int]:
         """Bytes per device that stay throughout."""
         params, optimizer = self.learner.policy.abstract
-        frozen = [self.base, self.reference.abstract_frozen() if self.reference and self.own_reference else None]
+        frozen = [
+            self.base,
+            self.reference.decoder.abstract_frozen() if self.reference and self.own_reference else None,
+        ]
         return {
             "parameters": device_bytes(params),
             "optimizer": device_bytes(optimizer),
@@ -163,6 +178,6 @@ class Workload:
         method, critic = self.learner.method, self.learner.critic
         gradient, second = device_bytes(self.decoder.abstract_params()), demands.samples_reference(method)
         return {
-            "sampling": second * device_bytes((self.sampler.abstract_gathered(), self.sampler.abstract_frozen())),
+            "sampling": second * decoding_bytes(self.sampler.network, self.decoder),
             "update": device_bytes(critic and critic.abstract()["params"]) + extra_gradients(method) * gradient,
         }

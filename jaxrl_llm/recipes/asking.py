@@ -9,7 +9,7 @@ from jaxrl_llm.judges import Judge, Reply
 from jaxrl_llm.judges.judge import Conversation
 from jaxrl_llm.judges.questions import Question
 from jaxrl_llm.rewards.text import answer_part
-from jaxrl_llm.sampler.generate import Sampling
+from jaxrl_llm.sampler.sampling import Sampling
 
 
 def shared_out(judge: Judge) -> Judge:

@@ -30,6 +30,7 @@ from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.rollouts import independent, unscored
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.sampler.generate import Sampler
+from jaxrl_llm.sampler.sizes import Demand
 from jaxrl_llm.storage import publish
 from jaxrl_llm.train.folder import json_line
 
@@ -149,7 +150,9 @@ class Writing:
 
     def _sampled(self, examples: list[Example], part: int) -> dict[str, Any]:
         task, size = self.task, self.config.batch_size
-        sampler, key = Sampler(self.policy(), task.sampling, size, task.decoding), self._seed("samples", part)
+        demand = Demand(size, self.group, max(len(example.ids) for example in examples), task.sampling.max_new_tokens)
+        sampler = Sampler(self.policy(), task.sampling, demand, task.decoding)
+        key = self._seed("samples", part)
         actor = Actor(sampler, task.scorer, self.group, jax.random.key(key), TrainerState(0, 1, 0.0), chat=task.chat)
         found: dict[str, Any] = {name: [] for name in _SAMPLED}
         for start in range(0, len(examples), size):

@@ -29,7 +29,7 @@ from jaxrl_llm.sampler.generate import Sampler, sample_keys
 
 @dataclasses.dataclass
 class Actor:
-    """One step's policy. For trees and turns, `sampler` offers the slots and `keys` the randomness."""
+    """One step's policy. For trees and turns, `sampler` offers a KV cache and `keys` the randomness."""
 
     sampler: Sampler
     scorer: Scorer

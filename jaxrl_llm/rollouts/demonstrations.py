@@ -66,7 +66,7 @@ def demonstrations(
         for ids, trained, *_ in example.given[:1]:
             ends = np.flatnonzero(np.isin(ids, model.files.stop_ids))  # a template may write more after the last
             start = Start(ids, np.where(trained, Origin.DEMONSTRATION, Origin.INSERTED))
-            start = start.first(ends[-1] + 1) if ends.size else start
+            start = start.first(int(ends[-1]) + 1) if ends.size else start
         if len(start.ids) > limit and not memory.get("warned"):
             logging.getLogger(__name__).warning(
                 "The demonstration of %s has %d tokens, but rollout.max_new_tokens is %d. Such prompts train on their "

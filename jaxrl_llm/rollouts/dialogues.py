@@ -1,4 +1,4 @@
-"""Responses of several turns, on the sampler's slots: each token goes through the model once, and keeps its id."""
+"""Responses of several turns, in one KV cache: each token goes through the model once, and keeps its id."""
 
 from __future__ import annotations
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from jaxrl_llm.rollouts.actor import Actor
 
 Place = tuple[int, int]  # (p, g)
-_FED_AT_ONCE = 16  # tokens of each slot, so that one program appends observations of any length
 
 
 class Dialogues:
@@ -46,7 +45,7 @@ class Dialogues:
         strings = [each if isinstance(each, str) else each[1] for each in stop]
         self.sampler = sampler = functools.reduce(Sampler.pausing, strings, actor.sampler)
         self.render = Renderer(sampler.model.tokenizer, actor.chat, sampler.model.files.stop_ids)
-        self.slots = sampler.fork(sampler.prefill([e.ids for e in examples]), np.zeros(self.keys.shape, np.int32))
+        self.cache = sampler.cache([example.ids for example in examples])
         shape = (*self.keys.shape, sampler.sampling.max_new_tokens)
         self.tokens, self.turns = np.zeros((2, *shape), np.int32)
         self.logp, self.entropy = np.zeros((2, *shape), np.float32)
@@ -60,7 +59,8 @@ class Dialogues:
         going, starts, room = active & ~self.truncated, self.lengths.copy(), self.tokens.shape[-1]
         limits, texts = np.minimum(starts + (budget or room), room), dict[Place, str]()
         while going.any():
-            self.slots, drawn = self.sampler.decode(self.slots, self.keys, np.where(going, limits - self.lengths, 0))
+            budgets = np.where(going, limits - self.lengths, 0)
+            drawn = self.sampler.extend(self.cache, self.tokens, self.lengths, self.keys, budgets)
             for place in _places(going):
                 span = self._append(place, drawn.tokens[place][: drawn.lengths[place]], Origin.SAMPLED)
                 self.logp[span], self.entropy[span] = (
@@ -90,7 +90,6 @@ class Dialogues:
 
         At the places in `inline`, text continues the policy's own message instead, unless the policy has ended that.
         """
-        counts, starts = np.zeros_like(self.lengths), self.lengths.copy()
         for place, seen in observations.items():
             closed = self.ended(place) and self.tokens[place][self.lengths[place] - 1] in self.render.stop_ids
             within = place in inline and isinstance(seen, str) and not closed
@@ -103,15 +102,11 @@ class Dialogues:
             self.truncated[place] |= self.lengths[place] + len(ids) >= self.tokens.shape[-1]
             if self.truncated[place]:
                 continue
-            self.turns[self._append(place, ids, Origin.INSERTED)], counts[place] = self.taken[place] - 1, len(ids)
+            self.turns[self._append(place, ids, Origin.INSERTED)] = self.taken[place] - 1
             if within:
                 self.messages[place][-1]["content"] += seen
             else:
                 self.messages[place] += replies
-        for done in range(0, counts.max(), _FED_AT_ONCE):
-            at = np.minimum(starts[..., None] + done + np.arange(_FED_AT_ONCE), self.tokens.shape[-1] - 1)
-            tokens, lengths = np.take_along_axis(self.tokens, at, -1), np.clip(counts - done, 0, _FED_AT_ONCE)
-            self.slots = self.sampler.extend(self.slots, tokens, lengths)
 
     def ended(self, place: Place) -> bool:
         """Whether its last token is an end token of the policy's."""

@@ -80,7 +80,7 @@ def _split(
     kept = list(enumerate(lengths.tolist()))
     if not ended.all():
         return kept + [kept[g] for g in random.permutation(np.flatnonzero(~ended))] * (branches - 1)
-    leaves = random.permutation(np.flatnonzero(stopped if stopped.any() else ended))
+    leaves = random.permutation(np.flatnonzero(stopped if stopped.any() else ended)).tolist()
     restarts = [(g, segment * int(random.integers(math.ceil(lengths[g] / segment)))) for g in leaves]
     return kept + [restart for restart in restarts for _ in range(branches)]
 

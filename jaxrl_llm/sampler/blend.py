@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
@@ -29,24 +28,16 @@ class Blend:
     @property
     def architecture(self) -> Dimensions:
         a = self.first.architecture
-        return dataclasses.replace(a, windows=a.windows + self.second.architecture.windows)
-
-    def hidden(self, weights: Both, *rows: Array) -> Pass:
-        ours, theirs = self.first.hidden(weights[0], *rows), self.second.hidden(weights[1], *rows)
-        return _joined(ours, theirs, [[*a, *b] for a, b in zip(ours.cache, theirs.cache, strict=True)])
+        return dataclasses.replace(a, windows=a.windows + self.second.architecture.windows, experts=0)
 
     def step(self, weights: Both, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
         count = self.first.architecture.layers
         ours = self.first.step(weights[0], tokens, positions, attends[:count])
         theirs = self.second.step(weights[1], tokens, positions, attends[count:])
-        return _joined(ours, theirs, [*ours.cache, *theirs.cache])
+        return Pass(jnp.concatenate([ours.hidden, theirs.hidden], -1), [*ours.cache, *theirs.cache])
 
     def decoding_logits(self, weights: Both, hidden: Array) -> Array:
         width = self.first.architecture.width
         ours = self.first.decoding_logits(weights[0], hidden[..., :width].astype(self.first.dtype))
         theirs = self.second.decoding_logits(weights[1], hidden[..., width:].astype(self.second.dtype))
         return (1 - self.mix) * ours + self.mix * theirs
-
-
-def _joined(ours: Pass, theirs: Pass, cache: list[jax.Array] | list[list[jax.Array]]) -> Pass:
-    return Pass(jnp.concatenate([ours.hidden, theirs.hidden], -1), cache)

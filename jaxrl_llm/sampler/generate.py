@@ -1,9 +1,8 @@
-"""The sampler as the host calls it: lists of ids in, arrays out, with shapes bucketed."""
+"""The sampler as the host calls it: lists of ids go in, and arrays come out."""
 
 import copy
 import dataclasses
 import functools
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,156 +12,185 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxrl_llm import hosts
-from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.compilation import Program
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.models.network import Network
+from jaxrl_llm.models.network import Run, run_now
 from jaxrl_llm.models.routing import UNROUTED, route_dtype
-from jaxrl_llm.models.sharding import row_shards, sharding
-from jaxrl_llm.sampler import programs, schedule
+from jaxrl_llm.models.sharding import sharding
+from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.sampler.blend import Blend
-from jaxrl_llm.sampler.layout import Demand, decoding_mesh
+from jaxrl_llm.sampler.engine import Engine, Usage, engine_programs
+from jaxrl_llm.sampler.layout import decoding_mesh
 from jaxrl_llm.sampler.paths import Paths
-from jaxrl_llm.sampler.programs import Hook, Samples
+from jaxrl_llm.sampler.pool import PoolLayout
+from jaxrl_llm.sampler.programs import Hook, Samples, Settings
+from jaxrl_llm.sampler.sampling import Sampling
+from jaxrl_llm.sampler.schedule import Scheduler
 from jaxrl_llm.sampler.sharpen import sharpened
-from jaxrl_llm.sampler.sizes import Limits, Sizes
-from jaxrl_llm.sampler.slots import Prefill, Slots
+from jaxrl_llm.sampler.sizes import Demand, Sizes, fitting_tokens, sampler_sizes
 from jaxrl_llm.sampler.stops import stop_table
 
-
-@dataclasses.dataclass(frozen=True)
-class Sampling:
-    """How responses are drawn. A model's own sampling defaults are never used.
-
-    Attributes:
-        max_new_tokens: Of a response; or of a whole episode, with all that the policy is told.
-        temperature: Applies to the sampler, the policy and the reference alike. 0 is greedy.
-        top_k: Draw from only so many of the likeliest tokens. By default from all.
-        top_p: Draw from the likeliest tokens that have this much probability. It judges what `top_k` left.
-        stop: Strings and token ids, added to the model's end tokens. A stop string stays in the response.
-        steer: The weight of [Q heads](preferences.md#q-learning) in decoding. By default the model's own.
-        sharpen: Gradient steps that [lower each token's entropy](rewards.md#a-methods-own-reward) as it is drawn.
-        entropy_floor: In nats, below which those steps stop.
-        slots: Responses that a copy of the model decodes at once; the rest wait. By default 64 on a CPU, else 256.
-        cache_tokens: Tokens whose keys and values a copy may hold, though always one whole sequence. By default what
-            fits, with no limit on a CPU. Trees and episodes are not bound by it.
-    """
-
-    max_new_tokens: int = 256
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    stop: tuple[str | int, ...] = ()
-    steer: float | None = None
-    sharpen: int = 0
-    entropy_floor: float = 0.3
-    slots: int | None = None
-    cache_tokens: int | None = None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str | int) else tuple(self.stop))
-        for name in ("max_new_tokens", "sharpen"):
-            if not isinstance(getattr(self, name), numbers.Integral):
-                raise ConfigError(f"{name} is {getattr(self, name)!r}. It must be a whole number.")
-        for name, valid, rule in (
-            ("max_new_tokens", self.max_new_tokens >= 1, "1 or more"),
-            ("temperature", self.temperature >= 0, "0 (greedy) or more"),
-            ("top_k", self.top_k is None or self.top_k >= 0, "1 or more, or null for no limit"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
-            ("steer", self.steer is None or self.steer >= 0, "0 or more"),
-            ("sharpen", self.sharpen >= 0, "0 or more"),
-            ("entropy_floor", self.entropy_floor >= 0, "0 or more"),
-            ("slots", self.slots is None or self.slots >= 1, "1 or more, or null for the default"),
-            ("cache_tokens", self.cache_tokens is None or self.cache_tokens >= 1, "1 or more, or null for what fits"),
-            ("stop", "" not in self.stop, "token ids and strings that are not empty"),
-        ):
-            if not valid:
-                raise ConfigError(f"{name} is {getattr(self, name)!r}. It must be {rule}.")
-
-    def steered(self, decoder: Network) -> Network:
-        if self.steer is None or decoder.heads is None:
-            return decoder
-        return dataclasses.replace(decoder, heads=dataclasses.replace(decoder.heads, steer=self.steer))
-
-    def check_steer(self, decoder: Network) -> None:
-        if self.steer is not None and (decoder.heads is None or decoder.classifies):
-            raise ConfigError("steer is set, but the model has no Q heads. Leave it out.")
+_KEYS_AT_ONCE = 1024  # So that one program derives any number of keys.
+_STOP_STATES = 32  # Rows of the table of stops, so that the usual stop strings need no program of their own.
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def sample_keys(key: Array, prompt_numbers: Array, group_size: int) -> Array:
+def sample_keys(key: Array, prompt_numbers: np.ndarray, group_size: int) -> Array:
     """[P, G] keys, each decided by its prompt's number and its place in the group."""
-    per_prompt = jax.vmap(jax.random.fold_in, (None, 0))
-    return jax.vmap(per_prompt, (0, None))(per_prompt(key, prompt_numbers), np.arange(group_size))
+    pairs = np.stack(np.meshgrid(prompt_numbers, np.arange(group_size), indexing="ij"), -1).astype(np.uint32)
+    flat = pairs.reshape(-1, 2)
+    blocks = np.pad(flat, ((0, -len(flat) % _KEYS_AT_ONCE), (0, 0))).reshape(-1, _KEYS_AT_ONCE, 2)
+    data = np.concatenate([_folded(key, block) for block in blocks])[: len(flat)]
+    return jax.random.wrap_key_data(jax.device_put(data.reshape(*pairs.shape[:2], -1)))
+
+
+@jax.jit
+def _folded(key: Array, pairs: Array) -> Array:
+    of_prompts = jax.vmap(jax.random.fold_in, (None, 0))(key, pairs[:, 0])
+    return jax.random.key_data(jax.vmap(jax.random.fold_in)(of_prompts, pairs[:, 1]))
+
+
+def _one_response(sampling: Sampling) -> Demand:
+    return Demand(1, 1, 1, sampling.max_new_tokens)
+
+
+@dataclasses.dataclass
+class KVCache:
+    """What the model has computed of some prompts and of responses to them. Dropping it frees its pool."""
+
+    prompts: list[list[int]]
+    room: int  # The most tokens that a response may have.
+    scheduler: Scheduler | None = None  # The first call makes it, with the pool.
 
 
 class Sampler:
     """One policy's weights, laid out for decoding when first used. Drop it before the update, to free them.
 
-    A call with fewer than `groups` prompts takes the shapes of that many, so that it needs no program of its own.
-    Without a `mesh`, one is chosen for that many single responses. With `routes`, samples say which experts they met.
+    Args:
+        model: The policy.
+        sampling: How tokens are drawn.
+        demand: What a call is expected to hold, which decides the programs' shapes. By default each call decides.
+        mesh: The layout for decoding. By default the fastest for `demand`.
+        routes: Whether samples say which experts they met.
+        shared: The demands of all the samplers that are to share programs, training's first.
+        reserved: The bytes of a device that a run's other models take.
     """
 
     def __init__(
-        self, model: Model, sampling: Sampling, groups: int = 1, mesh: Mesh | None = None, routes: bool = False
+        self,
+        model: Model,
+        sampling: Sampling,
+        demand: Demand | None = None,
+        mesh: Mesh | None = None,
+        routes: bool = False,
+        shared: Sequence[Demand] = (),
+        reserved: int = 0,
     ) -> None:
-        self.model, self.sampling, self.groups, self.routes = model, sampling, groups, routes
-        mesh = mesh or decoding_mesh(model.decoder, Demand(groups, sampling.max_new_tokens))
-        self.decoder: Any = sampling.steered(model.decoder.on(mesh))
-        self.limits = Limits.of(self.decoder, model.decoder, sampling.slots, sampling.cache_tokens)
-        self.stop_ids = model.files.stop_ids + tuple(stop for stop in sampling.stop if isinstance(stop, int))
+        self.model = model
+        self.sampling = sampling
+        self.demand = demand
+        self.routes = routes
+        self.shared = shared
+        self.usage = Usage()
+        mesh = mesh or decoding_mesh(model.decoder, demand or _one_response(sampling))
+        self.network = sampling.steered(model.decoder.on(mesh))
+        self.decoder: Any = self.network  # Or a blend of it with another.
+        self.layout = PoolLayout.of(self.network, sampling.cache_dtype)
+        fitting = fitting_tokens(self.network, model.decoder, self.layout.token_bytes, reserved)
+        self.cache_tokens = sampling.cache_tokens or fitting
 
-    @functools.cached_property
-    def stored(self) -> Any:
-        self.model.check_writes()
-        return self.decoder.moved(self.model.weights, self.model.decoder.mesh)
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return self.model.files.stop_ids + tuple(stop for stop in self.sampling.stop if isinstance(stop, int))
 
     @functools.cached_property
     def weights(self) -> Any:
-        return self.decoder.decoding_weights(self.stored)
+        self.model.check_writes()
+        return self._laid_out(run_now)
 
     @functools.cached_property
     def stops(self) -> Any:
         strings = tuple(stop for stop in self.sampling.stop if isinstance(stop, str))
-        return stop_table(self.model.tokenizer, self.decoder.architecture.vocab, self.stop_ids, strings)
+        return stop_table(self.model.tokenizer, self.network.architecture.vocab, self.stop_ids, strings)
 
     def generate(
         self, prompts: Sequence[Sequence[int]], keys: Array, budgets: np.ndarray | None = None, hook: Hook | None = None
     ) -> Samples:
         """A group of responses to each prompt, one for each of `keys` [P, G], as NumPy arrays."""
-        slots = self._waiting(prompts, keys.shape[1], self.sampling.max_new_tokens)
-        return self._sample(slots, keys, budgets, hook, self._prefill).replace(prompt_routes=slots.routes)
+        nothing = np.zeros((*keys.shape, 0), np.int32)
+        return self.extend(self.cache(prompts), nothing, np.zeros(keys.shape, np.int32), keys, budgets, hook)
+
+    def cache(self, prompts: Sequence[Sequence[int]], room: int | None = None) -> KVCache:
+        """Return an empty cache for responses to these prompts, each of up to `room` tokens."""
+        return KVCache([np.asarray(prompt).tolist() for prompt in prompts], room or self.sampling.max_new_tokens)
+
+    def extend(
+        self,
+        cache: KVCache,
+        tokens: np.ndarray,
+        lengths: np.ndarray,
+        keys: Array,
+        budgets: np.ndarray | None = None,
+        hook: Hook | None = None,
+    ) -> Samples:
+        """Continue the first `lengths` [P, G] of `tokens` [P, G, T], until each stops or spends its budget or room.
+
+        Only the tokens that `cache` lacks go through the model first. So to fork a response, or to insert a tool's
+        output, a caller only changes `tokens`.
+        """
+        limit = self.sampling.max_new_tokens
+        most = np.minimum(cache.room - lengths, limit)
+        budgets = most if budgets is None else np.clip(budgets, 0, most)
+        if cache.scheduler is None:
+            cache.scheduler = self._scheduler(cache, budgets)
+        engine: Any = cache.scheduler.loader
+        settings = hosts.place(self._settings(self.stops), sharding(self.network.mesh))
+        decode = functools.partial(engine.decode, settings=settings, hook=self._hooked(hook))
+        return cache.scheduler.sample(tokens, lengths, np.asarray(jax.random.key_data(keys)), budgets, limit, decode)
+
+    def paths(self, prompts: Sequence[Sequence[int]], room: int | None = None) -> Paths:
+        """The root of a tree for each prompt: one empty path, to be forked."""
+        return Paths.start(self, self.cache(prompts, room))
+
+    def sizes(self, demand: Demand | None = None, *more: Demand) -> Sizes:
+        """Return the shapes for `demand`, by default its own, with a pool that has room for `more` too."""
+        demand = demand or self.demand or _one_response(self.sampling)
+        demands = [*self.shared, demand, *more]
+        return sampler_sizes(self.network, demands, demand, self.sampling.slots, self.cache_tokens)
+
+    def programs(self, run: Run) -> list[Program]:
+        """Return the programs for its demand. The model's weights may be abstract, and `run` lays them out."""
+        stops = np.zeros((1, self.network.architecture.vocab), np.int32)
+        weights = self._laid_out(run)
+        settings = self._settings(stops)
+        return engine_programs(self.decoder, weights, self.layout, self.sizes(), settings, self._hooked(None))
+
+    def blank_route(self) -> np.ndarray | None:
+        """Return [layers, active experts] for a token that met no expert, or None if routes are not recorded."""
+        a = self.network.architecture
+        return np.full((a.layers, a.active_experts), UNROUTED, route_dtype(a)) if self.routes else None
 
     def release(self) -> None:
         """Free the decoding layout, which is made again if it is used."""
-        for name in ("stored", "weights"):
-            vars(self).pop(name, None)
-
-    def narrow(self, responses: int) -> None:
-        """From now on, decode at most so many at once over all the devices."""
-        slots = min(self.limits.slots, -(-responses // row_shards(self.decoder.mesh)))
-        self.limits = dataclasses.replace(self.limits, slots=slots)
+        vars(self).pop("weights", None)
 
     def greedy(self) -> "Sampler":
         """The same weights, decoded at temperature 0."""
-        twin = copy.copy(self)
-        twin.stored, twin.weights = self.stored, self.weights
-        twin.sampling = dataclasses.replace(self.sampling, temperature=0.0)
-        return twin
+        return self._with(dataclasses.replace(self.sampling, temperature=0.0))
 
     def pausing(self, pause: str) -> "Sampler":
         """The same weights, with one more stop string."""
-        twin = copy.copy(self)
-        twin.stored, twin.weights = self.stored, self.weights
-        twin.sampling = dataclasses.replace(self.sampling, stop=(*self.sampling.stop, pause))
+        twin = self._with(dataclasses.replace(self.sampling, stop=(*self.sampling.stop, pause)))
         vars(twin).pop("stops", None)
         return twin
 
     def blended(self, other: "Sampler", mix: float) -> "Sampler":
         """Draws each token from (1 - mix) times these logits plus `mix` times those of a model of the same shape."""
         both = copy.copy(self)
-        both.stored, both.weights = (self.stored, other.stored), (self.weights, other.weights)
-        both.decoder, both.routes = Blend(self.decoder, other.decoder, mix), False
-        both.limits = dataclasses.replace(self.limits, tokens=self.limits.tokens / 2)
+        both.weights = (self.weights, other.weights)
+        both.decoder = Blend(self.network, other.network, mix)
+        both.layout = dataclasses.replace(self.layout, layers=self.layout.layers + other.layout.layers)
+        both.cache_tokens = self.cache_tokens // 2
+        both.routes = False
         return both
 
     def texts(self, tokens: np.ndarray, lengths: np.ndarray) -> list[list[str]]:
@@ -176,74 +204,32 @@ class Sampler:
 
         return [list(map(text, *group)) for group in zip(tokens, lengths.tolist(), strict=True)]
 
-    def paths(self, prompts: Sequence[Sequence[int]], room: int | None = None) -> Paths:
-        """The root of a tree for each prompt: one empty path, to be forked."""
-        return Paths.start(self, self.prefill(prompts), room or self.sampling.max_new_tokens)
+    def _with(self, sampling: Sampling) -> "Sampler":
+        twin = copy.copy(self)
+        twin.weights = self.weights
+        twin.sampling = sampling
+        return twin
 
-    def prefill(self, prompts: Sequence[Sequence[int]]) -> Slots:
-        """One empty response to each prompt, with no room yet. The cache keeps all that grows from these."""
-        slots = self._waiting(prompts, 1, 0, kept=True)
-        slots.admit(np.arange(len(prompts)) % row_shards(slots.mesh), self._prefill)
-        return slots
+    def _laid_out(self, run: Run) -> Any:
+        moved = self.network.moved(self.model.weights, self.model.decoder.mesh, run)
+        return self.network.decoding_weights(moved, run)
 
-    def fork(
-        self,
-        slots: Slots,
-        parents: np.ndarray,
-        room: int | None = None,
-        place: tuple[np.ndarray, np.ndarray] | None = None,
-    ) -> Slots:
-        """`Slots.forked`, with room for `room` more tokens."""
-        room = slots.room + (self.sampling.max_new_tokens if room is None else room)
-        page = slots.own.page if slots.lengths.any() else None
-        return slots.forked(parents, place, room, self._sizes(slots.prompts, parents.shape[1], room, True, page))
+    def _scheduler(self, cache: KVCache, budgets: np.ndarray) -> Scheduler:
+        longest = max(map(len, cache.prompts))
+        demand = self.demand or Demand(*budgets.shape, longest, cache.room)
+        sizes = self.sizes(demand)
+        if longest + cache.room > sizes.sequence_pages * sizes.page_size:  # A rollout has made its prompts longer.
+            sizes = self.sizes(demand, demand._replace(prompt_tokens=longest, new_tokens=cache.room))
+        engine = Engine(self.decoder, self.weights, self.layout, sizes, self.routes, self.usage)
+        return Scheduler(cache.prompts, sizes, engine, self.blank_route())
 
-    def extend(self, slots: Slots, tokens: np.ndarray, lengths: np.ndarray) -> Slots:
-        """Append the first `lengths` [P, G] of `tokens` [P, G, N], in place."""
-        if (short := (slots.lengths + lengths).max() - slots.room) > 0:
-            raise ConfigError(f"A slot lacks room for {short} of the tokens to append. Fork it with more room.")
-        schedule.append(slots, tokens, lengths, functools.partial(programs.extend, self.decoder, self.weights))
-        return slots
+    def _settings(self, stops: np.ndarray) -> Settings:
+        sampling = self.sampling
+        padded = np.pad(stops, ((0, bucket(len(stops), _STOP_STATES) - len(stops)), (0, 0)))
+        top_k = min(sampling.top_k or 0, stops.shape[1])
+        return Settings(np.float32(sampling.temperature), np.int32(top_k), np.float32(sampling.top_p), padded)
 
-    def decode(
-        self, slots: Slots, keys: Array, budgets: np.ndarray | None = None, hook: Hook | None = None
-    ) -> tuple[Slots, Samples]:
-        """Continue each in place, until it stops, spends its budget or fills its room."""
-        return slots, self._sample(slots, keys, budgets, hook)
-
-    def _sample(
-        self, slots: Slots, keys: Array, budgets: np.ndarray | None, hook: Hook | None, prefill: Prefill | None = None
-    ) -> Samples:
-        settings, stops = self.sampling, hosts.place(self.stops, sharding(slots.mesh))
-        most = np.minimum(slots.room - slots.lengths, settings.max_new_tokens)
-        if settings.sharpen:
-            hook = jax.tree_util.Partial(sharpened, hook, settings.sharpen, settings.entropy_floor)
-
-        def decode(past: programs.Past, turns: programs.Turns) -> Any:
-            fresh, *drawn = programs.decode(
-                *(self.decoder, self.weights, past, turns, stops),
-                steps=slots.sizes.stretch,
-                temperature=settings.temperature,
-                top_k=settings.top_k,
-                top_p=settings.top_p,
-                hook=hook,
-                routes=self.routes,
-            )
-            return fresh, *jax.device_get(drawn)
-
-        budgets, data = most if budgets is None else np.clip(budgets, 0, most), np.asarray(jax.random.key_data(keys))
-        return schedule.sample(slots, data, budgets, settings.max_new_tokens, decode, prefill)
-
-    def _prefill(self, *rows: Array) -> Any:
-        return programs.prefill(self.decoder, self.stored, *rows)
-
-    def _waiting(self, prompts: Sequence[Sequence[int]], size: int, room: int, kept: bool = False) -> Slots:
-        a, routes = self.decoder.architecture, None
-        if self.routes:
-            routes = np.full(
-                (len(prompts), max(map(len, prompts)), a.layers, a.active_experts), UNROUTED, route_dtype(a)
-            )
-        return Slots.waiting(self.decoder.mesh, self._sizes(prompts, size, room, kept), room, prompts, size, routes)
-
-    def _sizes(self, prompts: Sequence[Sequence[int]], size: int, *settings: Any) -> Sizes:
-        return self.limits.sizes(max(len(prompts), self.groups), size, max(map(len, prompts)), *settings)
+    def _hooked(self, hook: Hook | None) -> Hook | None:
+        if not self.sampling.sharpen:
+            return hook
+        return jax.tree_util.Partial(sharpened, hook, self.sampling.sharpen, self.sampling.entropy_floor)

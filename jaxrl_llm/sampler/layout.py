@@ -7,16 +7,15 @@ so it has a mesh of its own, on which a device keeps all that it reads.
 import dataclasses
 import itertools
 import math
-from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.models.attention import key_heads
 from jaxrl_llm.models.mesh import count_slices, reshaped, resolve
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes, row_shards
+from jaxrl_llm.sampler.pool import PoolLayout
+from jaxrl_llm.sampler.sizes import Demand
 
 _EXCHANGE = 2**24  # bytes that a device reads while a layer's collectives cross twice as many devices: about 16 us
 
@@ -49,20 +48,10 @@ def shape_of(mesh: Mesh) -> DecodingShape:
     return DecodingShape(mesh.shape["data"] * mesh.shape["fsdp"], mesh.shape["expert"], mesh.shape["tensor"])
 
 
-class Demand(NamedTuple):
-    """What one call of the sampler holds."""
-
-    groups: int
-    tokens: int  # per group: its prompt and every response
-
-
-def cache_bytes(network: Network, demand: Demand) -> int:
-    """Keys and values on one device."""
-    a, mesh = network.architecture, network.mesh
-    heads = key_heads(a, mesh)
-    heads //= 1 if heads % mesh.shape["tensor"] else mesh.shape["tensor"]
-    tokens = math.ceil(demand.groups / row_shards(mesh)) * demand.tokens
-    return tokens * a.layers * 2 * heads * a.head_size * jnp.dtype(network.dtype).itemsize
+def cache_bytes(network: Network, demand: Demand, cache_dtype: str | None = None) -> int:
+    """Return the bytes of keys and values on one device, if it held all of `demand` at once."""
+    tokens = math.ceil(demand.groups / row_shards(network.mesh)) * demand.group_tokens
+    return tokens * PoolLayout.of(network, cache_dtype).token_bytes
 
 
 def decoding_mesh(network: Network, demand: Demand, domain: int | None = None) -> Mesh:

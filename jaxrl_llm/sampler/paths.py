@@ -10,11 +10,10 @@ import numpy as np
 from jax import Array
 
 from jaxrl_llm.models.routing import UNROUTED
-from jaxrl_llm.sampler.slots import Slots
 from jaxrl_llm.sampler.stops import STOPPED
 
 if TYPE_CHECKING:
-    from jaxrl_llm.sampler.generate import Sampler
+    from jaxrl_llm.sampler.generate import KVCache, Sampler
 
 
 class Trail(NamedTuple):
@@ -34,20 +33,24 @@ class Paths:
     """W paths for each of P prompts, each with room for T tokens."""
 
     sampler: Sampler
-    slots: Slots
-    last: np.ndarray  # [P, 1] each prompt's last token
-    prompt_routes: np.ndarray | None
+    cache: KVCache  # Which forks share.
     trail: Trail
     lengths: np.ndarray  # [P, W]
     stretches: int = 0
 
     @classmethod
-    def start(cls, sampler: Sampler, slots: Slots, room: int) -> Paths:
-        shape, routes = (len(slots.prompts), 1, room), slots.routes
+    def start(cls, sampler: Sampler, cache: KVCache) -> Paths:
+        shape = (len(cache.prompts), 1, cache.room)
         kinds = np.int32, np.float32, np.float32, bool, np.int32, np.int32
-        chosen = None if routes is None else np.full((*shape, *routes.shape[2:]), UNROUTED, routes.dtype)
-        trail = Trail._make([*(np.zeros(shape, kind) for kind in kinds), chosen])
-        return cls(sampler, slots, slots.pending, routes, trail, np.zeros(shape[:2], np.int32))
+        blank = sampler.blank_route()
+        routes = None if blank is None else np.tile(blank, (*shape, 1, 1))
+        trail = Trail._make([*(np.zeros(shape, kind) for kind in kinds), routes])
+        return cls(sampler, cache, trail, np.zeros(shape[:2], np.int32))
+
+    @property
+    def prompt_routes(self) -> np.ndarray | None:
+        """[P, S, layers, active experts] once paths have grown, if the sampler records routes."""
+        return self.cache.scheduler.prompt_routes if self.cache.scheduler else None
 
     @property
     def room(self) -> int:
@@ -55,7 +58,7 @@ class Paths:
 
     @property
     def stopped(self) -> np.ndarray:
-        return _newest(self.trail.states, self.lengths, 0) == STOPPED
+        return _newest(self.trail.states, self.lengths) == STOPPED
 
     @property
     def ended(self) -> np.ndarray:
@@ -70,9 +73,7 @@ class Paths:
         for array, blank in zip(trail, Trail(), strict=True):
             if array is not None:
                 array[past] = blank
-        place = lengths, _newest(trail.tokens, lengths, self.last)
-        slots = self.sampler.fork(self.slots, parents.astype(np.int32), self.room - self.slots.room, place)
-        return dataclasses.replace(self, slots=slots, trail=trail, lengths=lengths)
+        return dataclasses.replace(self, trail=trail, lengths=lengths)
 
     def branch(self, plans: Sequence[Sequence[tuple[int, int]]], width: int) -> tuple[Paths, np.ndarray]:
         """`fork` by each group's list of (parent, length), padded to `width`; and which of the paths were asked for."""
@@ -85,17 +86,16 @@ class Paths:
         """Sample each path that has not ended, for at most its budget, or until it has written `pause`."""
         budgets = np.where(self.ended, 0, self.room if budgets is None else budgets)
         sampler = self.sampler.pausing(pause) if pause else self.sampler
-        self.slots, new = sampler.decode(self.slots, keys, budgets)
+        new = sampler.extend(self.cache, self.trail.tokens, self.lengths, keys, budgets)
         self._append(Trail(new.tokens, new.logp, new.entropy, True, routes=new.routes), new.lengths)
 
     def insert(self, tokens: np.ndarray, counts: np.ndarray) -> None:
-        """Append the first `counts` [P, W] of `tokens` [P, W, N], in one pass. They end no path."""
-        self.slots = self.sampler.extend(self.slots, tokens.astype(np.int32), counts.astype(np.int32))
+        """Append the first `counts` [P, W] of `tokens` [P, W, N]. They end no path."""
         self._append(Trail(tokens), counts)
 
     def _append(self, new: Trail, counts: np.ndarray) -> None:
-        """Each `decode` looks for stops afresh, so a stop string that spans two stretches is found here."""
-        state, states = _newest(self.trail.states, self.lengths, 0), np.zeros(new.tokens.shape, np.int32)
+        """Each `extend` looks for stops afresh, so a stop string that spans two stretches is found here."""
+        state, states = _newest(self.trail.states, self.lengths), np.zeros(new.tokens.shape, np.int32)
         for turn in range(counts.max()):
             state = states[..., turn] = self.sampler.stops[np.maximum(state, 0), new.tokens[..., turn]]
             if new.drawn:
@@ -109,5 +109,5 @@ class Paths:
         self.lengths, self.stretches = (self.lengths + counts).astype(np.int32), self.stretches + counts.shape[1]
 
 
-def _newest(values: np.ndarray, lengths: np.ndarray, default: np.ndarray | int) -> np.ndarray:
-    return np.where(lengths > 0, np.take_along_axis(values, lengths[..., None] - 1, -1)[..., 0], default)
+def _newest(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.where(lengths > 0, np.take_along_axis(values, lengths[..., None] - 1, -1)[..., 0], 0)

@@ -1,9 +1,9 @@
-"""The compiled sampler: `prefill` for prompts, and `decode` and `extend` for a stretch of tokens in each slot.
+"""The sampler's two large programs: `feed` runs given tokens through the model, and `decode` draws new ones.
 
-They only read the pools. What they compute comes back as fresh pages, of which the host stores what is still needed.
-A slot's newest token is `pending`: it has not been through the model yet, and a stretch starts with it.
+Both write to the pool in place. Page tables, lengths and the settings of sampling are values, so none of them
+causes a compilation.
 
-Axes: D copies of the model, W slots of each, T tokens of a stretch.
+Axes: D replicas, W slots of each, T tokens of a feed or of a chunk, J pages of a sequence, V ids.
 """
 
 import functools
@@ -12,37 +12,49 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl_llm.models.head import entropy
 from jaxrl_llm.models.network import Network, Params, Pass
-from jaxrl_llm.models.routing import UNROUTED, route_dtype
-from jaxrl_llm.models.sharding import constrain
-from jaxrl_llm.models.tuning import tuning
-from jaxrl_llm.sampler.cache import Pair, Reading, attend, blank, placed, turned
+from jaxrl_llm.models.routing import route_dtype
+from jaxrl_llm.models.sharding import constrain, per_device, row_shards, sharding
 from jaxrl_llm.sampler.draw import draw
+from jaxrl_llm.sampler.paged.batch import PagedBatch
+from jaxrl_llm.sampler.pool import Pool, PoolLayout, paged_attention
 from jaxrl_llm.sampler.stops import STOPPED
 
 Hook = Callable[[Array, Array], Array]  # (logits [D, W, V], hidden [D, W, width]) -> logits; a jax.tree_util.Partial
 
 
-class Past(NamedTuple):
-    """What the slots have seen."""
+class Slots(NamedTuple):
+    """The sequence in each slot [D, W]. A slot without one has a budget of 0."""
 
-    pools: list[list[Pair]]  # the prompts' and, if there is one, the responses'
-    readings: list[Reading]
-    positions: Any  # [D, W] of the pending tokens
+    table: Any  # [D, W, J] with pages for the whole chunk.
+    keys: Any  # [D, W, 2] the sample's key, as data.
+    tokens: Any  # The newest token, which has not been through the model.
+    cached: Any  # The number of tokens before that one.
+    numbers: Any  # Of the next token in its response, from 1. A draw depends on this and the key, never on the slot.
+    budgets: Any  # The most tokens that it may draw in this chunk.
+    states: Any  # Of the automaton of stops.
+
+    @classmethod
+    def idle(cls, table: np.ndarray, keys: np.ndarray) -> "Slots":
+        """Return empty slots on the host, for a table of this shape and keys of this kind."""
+        shape = table.shape[:2]
+        return cls(table, np.zeros((*shape, keys.shape[-1]), keys.dtype), *np.zeros((5, *shape), np.int32))
 
 
-class Turns(NamedTuple):
-    """What each slot [D, W] is to draw."""
+class Settings(NamedTuple):
+    """How tokens are drawn, and for how many steps. They are the same on every replica."""
 
-    pending: Any
-    keys: Any  # [D, W, 2] its sample's key, as data
-    lengths: Any  # tokens of its response so far. A token depends on that and the key, never on the slot
-    budgets: Any  # the most that it may draw
-    states: Any  # of the automaton of stops
+    temperature: Any  # 0 is greedy, and reports log-probs at temperature 1.
+    top_k: Any  # 0 for no limit.
+    top_p: Any
+    stops: Any  # [states, V] from `stop_table`.
+    steps: Any = np.int32(0)  # The largest of the slots' budgets.
 
 
 class Samples(struct.PyTreeNode):
@@ -54,110 +66,117 @@ class Samples(struct.PyTreeNode):
     lengths: Any  # [P, G]
     stopped: Any  # [P, G] false if the budget ran out first
     routes: Any = None  # [P, G, T, layers, active experts] at the place that predicted each token, if asked for
-    prompt_routes: Any = None  # [P, S, layers, active experts], which `Sampler.generate` adds
+    prompt_routes: Any = None  # [P, S, layers, active experts], likewise
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def prefill(decoder: Network, stored: Params, tokens: Array, positions: Array, end: Array) -> tuple[list[Pair], Any]:
-    """Each copy's packed row [D, L] of prompts as one long page, and the experts that its tokens chose."""
-    result = decoder.hidden(stored, tokens, positions, end)
-    pages = [[jnp.moveaxis(x, 2, 0) for x in pair] for pair in zip(*result.cache, strict=True)]
-    return placed([(turned(k, decoder.mesh), v) for k, v in pages], decoder.mesh), result.routes
+class _Carry(NamedTuple):
+    pool: Pool
+    samples: Samples
+    states: Array
+    tokens: Array
+    step: Array
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def extend(decoder: Network, weights: Params, past: Past, tokens: Array) -> list[Pair]:
-    """The fresh pages of given tokens [D, W, T], such as a tool's output."""
-    return placed(_feed(decoder, weights, past, _fresh(decoder, past, tokens.shape[-1]), tokens, 0).cache, decoder.mesh)
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def feed(
+    decoder: Network, layout: PoolLayout, weights: Params, pool: Pool, tokens: Array, batch: PagedBatch
+) -> tuple[Pool, Array | None]:
+    """Add tokens [D, T] to the cache: prompts, tools' output, or a sequence that was evicted.
+
+    Returns the pool, and the experts that the tokens chose if the model has any.
+    """
+    result = _forward(decoder, layout, weights, pool, tokens, batch)
+    return layout.placed(result.cache), result.routes
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames=("steps", "temperature", "top_k", "top_p", "routes"))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def decode(
     decoder: Network,
+    layout: PoolLayout,
+    chunk: int,
     weights: Params,
-    past: Past,
-    turns: Turns,
-    stops: Array,
-    *,
-    steps: int,
-    temperature: float = 1.0,
-    top_k: int | None = None,
-    top_p: float = 1.0,
-    hook: Hook | None = None,
-    routes: bool = False,
-) -> tuple[list[Pair], Samples, Array]:
-    """Sample until every slot has stopped or spent its budget. Gives the fresh pages, the draws and the new states.
+    pool: Pool,
+    slots: Slots,
+    settings: Settings,
+    hook: Hook | None,
+) -> tuple[Pool, Samples, Array]:
+    """Draw up to `chunk` tokens in each slot, until it stops or spends its budget.
 
-    Args:
-        weights: From the decoder's `decoding_weights`.
-        stops: From `stop_table`.
-        steps: The length of the stretch, which no budget may exceed.
-        temperature: 0 is greedy, and reports log-probs at temperature 1.
-        top_k: Draw among this many of the likeliest tokens.
-        top_p: Draw among the likeliest that together hold this share of what top_k left.
-        hook: Changes the logits before anything else sees them.
-        routes: Whether to record which experts were chosen.
+    Returns the pool, the draws [D, W, chunk] and the new states of stops. Past a slot's length, the draws mean nothing.
+    `hook` changes the logits before anything else sees them.
     """
-    mesh, keys = decoder.mesh, jax.random.wrap_key_data(turns.keys)
+    mesh = decoder.mesh
+    a = decoder.architecture
 
     def live(samples: Samples) -> Array:
-        return ~samples.stopped & (samples.lengths < turns.budgets)
+        return ~samples.stopped & (samples.lengths < slots.budgets)
 
-    def choose(key: Array, position: Array, log_probs: Array) -> Array:
-        if temperature == 0:
-            return log_probs.argmax()
-        return draw(jax.random.fold_in(key, position), log_probs, top_k, top_p)
+    def going(carry: _Carry) -> Array:
+        """Several replicas would have to talk at every token to learn that all have ended, so they run on."""
+        return live(carry.samples).any() if row_shards(mesh) == 1 else carry.step < settings.steps
 
-    def draws(keys: Array, positions: Array, logits: Array) -> tuple[Array, Array, Array]:
-        log_probs = jax.nn.log_softmax(logits / (temperature or 1.0))
-        token = jax.vmap(choose)(keys, positions, log_probs)
-        return token, jnp.take_along_axis(log_probs, token[:, None], -1)[:, 0], entropy(log_probs)
-
-    def step(carry: tuple) -> tuple:
-        samples, state, fresh, pending, turn = carry
+    def step(carry: _Carry) -> _Carry:
+        samples = carry.samples
         active = constrain(live(samples), mesh, "rows")
-        result = _feed(decoder, weights, past, placed(fresh, mesh), constrain(pending, mesh, "rows")[..., None], turn)
-        hidden = result.hidden[:, :, 0]
-        logits = constrain(decoder.decoding_logits(weights, hidden), mesh, "rows _ vocab")
-        logits = constrain(logits, mesh, "rows samples")  # a draw needs the whole vocabulary
-        given = keys, turns.lengths + turn + 1, hook(logits, hidden) if hook else logits
-        drawn = (x[None] for x in draws(*(x[0] for x in given))) if tuning(mesh).flat else jax.vmap(draws)(*given)
-        token, logp, spread = (constrain(constrain(x, mesh, "rows samples"), mesh, "rows") for x in drawn)
-        state = jnp.where(active, stops[state, token], state)
+        lengths = jnp.where(active, slots.cached + carry.step + 1, 0)
+        newest = constrain(carry.tokens, mesh, "rows")
+        result = _forward(decoder, layout, weights, layout.placed(carry.pool), newest, PagedBatch(slots.table, lengths))
+        logits = constrain(decoder.decoding_logits(weights, result.hidden), mesh, "rows _ vocab")
+        logits = constrain(logits, mesh, "rows samples")  # A draw needs the whole vocabulary.
+        logits = hook(logits, result.hidden) if hook else logits
+        drawn = _draw_all(mesh, logits, slots.keys, slots.numbers + carry.step, settings._replace(stops=None))
+        tokens, logp, spread = (constrain(x, mesh, "rows") for x in drawn)
+        states = jnp.where(active, settings.stops[carry.states, tokens], carry.states)
 
-        def record(history: Array, value: Array, blank: int = 0) -> Array:
-            value = jnp.where(jnp.expand_dims(active, range(2, value.ndim)), value, blank)
-            return constrain(jax.lax.dynamic_update_index_in_dim(history, value, turn, 2), mesh, "rows")
+        def recorded(history: Array, value: Array) -> Array:
+            return constrain(jax.lax.dynamic_update_index_in_dim(history, value, carry.step, 2), mesh, "rows")
 
         samples = Samples(
-            tokens=record(samples.tokens, token),
-            logp=record(samples.logp, logp),
-            entropy=record(samples.entropy, spread),
+            tokens=recorded(samples.tokens, tokens),
+            logp=recorded(samples.logp, logp),
+            entropy=recorded(samples.entropy, spread),
             lengths=samples.lengths + active,
-            stopped=state == STOPPED,
-            routes=record(samples.routes, result.routes[:, :, 0], UNROUTED) if routes else None,  # type: ignore[index]
+            stopped=states == STOPPED,
+            routes=None if result.routes is None else recorded(samples.routes, result.routes),
         )
-        return samples, state, result.cache, token, turn + 1
+        return _Carry(layout.placed(result.cache), samples, states, tokens, carry.step + 1)
 
-    zero, history = jnp.zeros_like(turns.budgets), jnp.zeros((*turns.budgets.shape, steps))
-    a, none = decoder.architecture, Samples(history.astype(jnp.int32), history, history, zero, zero.astype(bool))
-    if routes:
-        none = none.replace(routes=jnp.full((*history.shape, a.layers, a.active_experts), UNROUTED, route_dtype(a)))
-    start = none, turns.states, _fresh(decoder, past, steps), turns.pending, jnp.array(0)
-    samples, state, fresh, *_ = jax.lax.while_loop(lambda carry: live(carry[0]).any(), step, start)
-    return placed(fresh, mesh), *jax.tree.map(lambda x: constrain(x, mesh, ""), (samples, state))  # for every host
-
-
-def _fresh(decoder: Network, past: Past, size: int) -> list[Pair]:
-    return [blank(decoder.mesh, layer, past.positions.shape[1], size) for layer in past.pools[0]]
+    zero = jnp.zeros_like(slots.budgets)
+    history = jnp.zeros((*zero.shape, chunk))
+    nothing = Samples(history.astype(jnp.int32), history, history, zero, zero.astype(bool))
+    if a.experts:
+        nothing = nothing.replace(routes=jnp.zeros((*history.shape, a.layers, a.active_experts), route_dtype(a)))
+    last = jax.lax.while_loop(going, step, _Carry(pool, nothing, slots.states, slots.tokens, jnp.int32(0)))
+    whole = jax.tree.map(lambda x: constrain(x, mesh, ""), (last.samples.replace(routes=None), last.states))
+    return layout.placed(last.pool), whole[0].replace(routes=last.samples.routes), whole[1]
 
 
-def _feed(decoder: Network, weights: Params, past: Past, fresh: list[Pair], tokens: Array, turn: Array | int) -> Pass:
-    """Run tokens [D, W, I] through the model, `turn` tokens into the stretch."""
+def _forward(
+    decoder: Network, layout: PoolLayout, weights: Params, pool: Pool, tokens: Array, batch: PagedBatch
+) -> Pass:
     a = decoder.architecture
-    each = functools.partial(attend, starts=past.positions, turn=turn, cap=a.attention_cap, mesh=decoder.mesh)
-    attends = [
-        functools.partial(each, pools=list(zip(pages, past.readings, strict=True)), fresh=own, window=window)
-        for own, window, *pages in zip(fresh, a.windows, *past.pools, strict=True)
-    ]
-    return decoder.step(weights, tokens, past.positions[..., None] + turn + jnp.arange(tokens.shape[-1]), attends)
+    positions = jnp.maximum(jax.vmap(lambda own: own.owners(tokens.shape[1])[1])(batch), 0)
+    attend = functools.partial(paged_attention, batch=batch, layout=layout, cap=a.attention_cap)
+    layers = zip(pool, a.windows, strict=True)
+    attends = [functools.partial(attend, pages=pages, window=window) for pages, window in layers]
+    return decoder.step(weights, tokens, positions, attends)
+
+
+def _draw_all(mesh: Mesh, logits: Array, keys: Array, numbers: Array, settings: Settings) -> tuple[Array, ...]:
+    """Return each slot's token, its log-prob and the entropy. Each device draws alone, so its loops wait for none."""
+
+    def local(logits: Array, keys: Array, numbers: Array, settings: Settings) -> tuple[Array, ...]:
+        greedy = settings.temperature == 0
+        log_probs = jax.nn.log_softmax(logits[0] / jnp.where(greedy, 1.0, settings.temperature))
+
+        def sampled() -> Array:
+            own = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(keys[0]), numbers[0])
+            return jax.vmap(draw, (0, 0, None, None))(own, log_probs, settings.top_k, settings.top_p)
+
+        tokens = jax.lax.cond(greedy, lambda: log_probs.argmax(-1), sampled)
+        logp = jnp.take_along_axis(log_probs, tokens[:, None], -1)[:, 0]
+        return tokens[None], logp[None], entropy(log_probs)[None]
+
+    split = sharding(mesh, "rows samples", numbers.shape).spec
+    spread = per_device(local, mesh, (split, split, split, PartitionSpec()), split)
+    return (local if mesh.size == 1 else spread)(logits, keys, numbers, settings)

@@ -1,113 +1,213 @@
-"""Continuous batching: which responses have the slots, stretch by stretch.
+"""Continuous batching: which sequences have the slots, chunk by chunk.
 
-Responses take the slots in their order, and one that ends gives up its slot and its pages. If the pages run out, the
-last in that order gives up its own and starts again later; since its tokens depend only on its key, it draws the
-same ones. Every choice follows from the tokens drawn, so all hosts make it alike.
+Sequences take the slots in their order, and one that ends gives up its slot. If the pages run out, the last in that
+order waits. It keeps its tokens, and whatever the cache has lost of them is fed again, so no token is drawn twice.
+All responses to one prompt are decoded on the same replica, so they share its KV cache.
+Every choice follows from the tokens drawn, so all hosts make it alike.
+
+Axes: P groups of G sequences, D replicas, W slots of each, T tokens of a feed.
 """
 
+import collections
+import itertools
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
-from jaxrl_llm.models.routing import UNROUTED
-from jaxrl_llm.models.sharding import row_shards
-from jaxrl_llm.sampler.cache import Pair
-from jaxrl_llm.sampler.pool import FREE, on_rows
-from jaxrl_llm.sampler.programs import Past, Samples, Turns
-from jaxrl_llm.sampler.slots import Prefill, Slots
+from jaxrl_llm.sampler.paged.batch import SPARE_PAGE, PagedBatch
+from jaxrl_llm.sampler.programs import Samples, Slots
+from jaxrl_llm.sampler.replica import Copy, Replica, Sequence, Span
+from jaxrl_llm.sampler.sizes import Sizes
 from jaxrl_llm.sampler.stops import STOPPED
 
-Decode = Callable[[Past, Turns], tuple[list[Pair], Samples, np.ndarray]]  # `programs.decode`, with its settings
+Decode = Callable[[Slots], tuple[Samples, np.ndarray]]  # One chunk's draws [D, W, ...], and the new states of stops.
 
 
-def sample(
-    slots: Slots, keys: np.ndarray, budgets: np.ndarray, limit: int, decode: Decode, prefill: Prefill | None = None
-) -> Samples:
-    """Continue each response for at most its budget [P, G], into arrays [P, G, limit].
+class Loader(Protocol):
+    """What puts given tokens into the pool."""
 
-    With `prefill`, prompts are computed as their turn comes, and the cache keeps nothing that has ended.
+    def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Copy pages, both [D, W]."""
+
+    def feed(self, tokens: np.ndarray, batch: PagedBatch) -> np.ndarray | None:
+        """Run tokens [D, T] through the model, and return their choices of experts if those are wanted."""
+
+
+class Scheduler:
+    """Continues responses to a fixed list of prompts. What one call leaves in the cache serves the next.
+
+    With `blank_route` [layers, active experts], it records the experts that tokens choose.
     """
-    shape, routes = budgets.shape, slots.routes
-    drawn, states, keys = np.zeros(shape, np.int32), np.zeros(shape, np.int32), keys.reshape(budgets.size, -1)
-    trails = {name: np.zeros((*shape, limit), np.float32) for name in ("logp", "entropy")}
-    trails["tokens"] = np.zeros((*shape, limit), np.int32)
-    if routes is not None:
-        trails["routes"] = np.full((*shape, limit, *routes.shape[2:]), UNROUTED, routes.dtype)
-    while (left := np.where(states == STOPPED, 0, budgets - drawn)).any():
-        if prefill:
-            slots.admit(_housed(slots, left > 0), prefill)
-            left[beyond := _beyond_the_pool(slots, left)] = 0
-            if (evicted := beyond & (drawn > 0)).any():
-                slots.forget(evicted)
-                drawn[evicted] = states[evicted] = 0
-                for name, trail in trails.items():
-                    trail[evicted] = UNROUTED if name == "routes" else 0
-        seated = seat(slots, left > 0)
-        allowed = np.where(seated == FREE, 0, left.take(seated).clip(max=slots.sizes.stretch)).astype(np.int32)
-        turns = Turns(
-            slots.pending.take(seated), keys[seated], slots.lengths.take(seated), allowed, states.take(seated)
+
+    def __init__(
+        self, prompts: list[list[int]], sizes: Sizes, loader: Loader, blank_route: np.ndarray | None = None
+    ) -> None:
+        self.prompts = prompts
+        self.sizes = sizes
+        self.loader = loader
+        self.blank_route = blank_route
+        self.prompt_routes = self._blank_routes(len(prompts), max(map(len, prompts)))
+        self.replicas = [Replica(sizes) for _ in range(sizes.replicas)]
+        self._homes: dict[int, Replica] = {}
+
+    def sample(
+        self, tokens: np.ndarray, lengths: np.ndarray, keys: np.ndarray, budgets: np.ndarray, limit: int, decode: Decode
+    ) -> Samples:
+        """Continue the first `lengths` [P, G] of `tokens` for at most `budgets` more, into arrays [P, G, limit]."""
+        shape = (*budgets.shape, limit)
+        result = Samples(
+            tokens=np.zeros(shape, np.int32),
+            logp=np.zeros(shape, np.float32),
+            entropy=np.zeros(shape, np.float32),
+            lengths=np.zeros(budgets.shape, np.int32),
+            stopped=np.zeros(budgets.shape, bool),
+            routes=self._blank_routes(*shape),
         )
-        fresh, new, after = decode(slots.past(seated), on_rows(turns, slots.mesh))
+        waiting = [
+            Sequence((p, g), self.prompts[p] + tokens[p, g, : lengths[p, g]].tolist(), len(self.prompts[p]), budget)
+            for (p, g), budget in zip(np.argwhere(budgets).tolist(), budgets[budgets != 0].tolist(), strict=True)
+        ]
+        count = len(waiting)
+        while waiting or any(replica.running for replica in self.replicas):
+            ended = count - len(waiting) - sum(len(replica.running) for replica in self.replicas)
+            growth = _expected_growth(int(result.lengths.sum()), ended, limit)
+            waiting += [sequence for replica in self.replicas for sequence in replica.reserve(growth)]
+            waiting = self._admit(sorted(waiting, key=lambda sequence: sequence.place), growth)
+            self._load()
+            self._record(result, *decode(self._slots(keys)))
+        return result.replace(prompt_routes=self.prompt_routes)
 
-        d, w, t = np.nonzero(np.arange(new.tokens.shape[-1]) < new.lengths[..., None])
-        for name, trail in trails.items():
-            trail[*np.divmod(seated[d, w], shape[1]), drawn.take(seated[d, w]) + t] = getattr(new, name)[d, w, t]
-        drawn.flat[seated[allowed > 0]] += new.lengths[allowed > 0]
-        states.flat[seated[allowed > 0]] = after[allowed > 0]
-        ended = (states == STOPPED) | (drawn == budgets)
-        if prefill:
-            slots.own.release(ended.ravel())
-            slots.shared.release(ended.all(-1))
-        slots.advance(seated, fresh, new.tokens, new.lengths, ~ended.take(seated) if prefill else True)
-        del fresh
-    return Samples(**trails, lengths=drawn, stopped=states == STOPPED)
+    def _admit(self, waiting: list[Sequence], growth: int) -> list[Sequence]:
+        """Start sequences in order until each replica has refused one, and return those that still wait."""
+        willing = list(self.replicas)
+        left = []
+        for sequence in waiting:
+            home = self._homes.get(sequence.place[0])
+            while willing and (home is None or home in willing):
+                replica = home or min(willing, key=lambda each: len(each.running))
+                if replica.admit(sequence, growth):
+                    self._homes[sequence.place[0]] = replica
+                    break
+                willing.remove(replica)
+            if not sequence.pages:
+                left.append(sequence)
+        return left
+
+    def _load(self) -> None:
+        """Bring the cache up to date for the sequences that were just admitted."""
+        for number in sorted({number for replica in self.replicas for number in replica.waves}):
+            waves = [replica.waves[number] for replica in self.replicas]
+            if any(wave.copies for wave in waves):
+                self._copy([wave.copies for wave in waves])
+            for spans in itertools.zip_longest(*(self._in_feeds(wave.spans) for wave in waves), fillvalue=[]):
+                self._feed(spans)
+        for replica in self.replicas:
+            replica.loaded()
+
+    def _copy(self, copies: list[list[Copy]]) -> None:
+        sources, targets = np.full((2, len(copies), self.sizes.slots), SPARE_PAGE, np.int32)
+        for d, own in enumerate(copies):
+            for w, (source, target, length) in enumerate(own):
+                sources[d, w] = source.number
+                targets[d, w] = target.number
+                target.routes = source.routes[:length]
+        self.loader.copy(sources, targets)
+
+    def _in_feeds(self, spans: list[Span]) -> list[list[Span]]:
+        """Lay spans end to end, and cut them into what one feed takes."""
+        feeds: list[list[Span]] = []
+        room = 0
+        queue = collections.deque(spans)
+        while queue:
+            if not room or len(feeds[-1]) == self.sizes.feed_sequences:
+                feeds.append([])
+                room = self.sizes.feed_tokens
+            span = queue.popleft()
+            stop = min(span.stop, span.start + room)
+            feeds[-1].append(span._replace(stop=stop))
+            room -= stop - span.start
+            if stop < span.stop:
+                queue.appendleft(span._replace(start=stop))
+        return feeds
+
+    def _feed(self, spans: tuple[list[Span], ...]) -> None:
+        sizes = self.sizes
+        tokens = np.zeros((sizes.replicas, sizes.feed_tokens), np.int32)
+        lengths = np.zeros((sizes.replicas, sizes.feed_sequences), np.int32)
+        starts = np.zeros((sizes.replicas, sizes.feed_sequences + 1), np.int32)
+        for d, own in enumerate(spans):
+            for s, (sequence, start, stop) in enumerate(own):
+                starts[d, s + 1 :] += stop - start
+                tokens[d, starts[d, s] : starts[d, s + 1]] = sequence.ids[start:stop]
+                lengths[d, s] = stop
+        table = self._table([[span.sequence for span in own] for own in spans], sizes.feed_sequences)
+        routes = self.loader.feed(tokens, PagedBatch(table, lengths, starts))
+        for d, own in enumerate(spans if routes is not None else ()):
+            for s, span in enumerate(own):
+                self.replicas[d].record_routes(span.sequence, span.start, routes[d, starts[d, s] : starts[d, s + 1]])
+
+    def _slots(self, keys: np.ndarray) -> Slots:
+        """Lay the running sequences out for the narrowest program that holds them."""
+        running = [replica.running for replica in self.replicas]
+        width = min(width for width in self.sizes.widths if width >= max(map(len, running)))
+        slots = Slots.idle(self._table(running, width), keys)
+        for d, own in enumerate(running):
+            for w, sequence in enumerate(own):
+                slots.tokens[d, w] = sequence.ids[-1]
+                slots.cached[d, w] = sequence.cached
+                slots.keys[d, w] = keys[sequence.place]
+                slots.numbers[d, w] = len(sequence.ids) - sequence.prompt_length + 1
+                slots.budgets[d, w] = min(sequence.budget, self.sizes.chunk)
+                slots.states[d, w] = sequence.state
+        return slots
+
+    def _table(self, sequences: list[list[Sequence]], width: int) -> np.ndarray:
+        table = np.full((len(sequences), width, self.sizes.sequence_pages), SPARE_PAGE, np.int32)
+        for d, own in enumerate(sequences):
+            for w, sequence in enumerate(own):
+                table[d, w, : len(sequence.pages)] = [page.number for page in sequence.pages]
+        return table
+
+    def _record(self, result: Samples, new: Samples, states: np.ndarray) -> None:
+        """Add a chunk's draws to the sequences and to `result`, and release the sequences that have ended."""
+        for d, replica in enumerate(self.replicas):
+            for w, sequence in enumerate(replica.running):
+                count = int(new.lengths[d, w])
+                start = sequence.cached
+                span = (*sequence.place, slice(sequence.drawn, sequence.drawn + count))
+                for name in ("tokens", "logp", "entropy"):
+                    getattr(result, name)[span] = getattr(new, name)[d, w, :count]
+                if result.routes is not None:
+                    result.routes[span] = new.routes[d, w, :count]
+                    replica.record_routes(sequence, start, result.routes[span])
+                    if not sequence.drawn:
+                        self._keep_prompt_routes(sequence)
+                sequence.ids += new.tokens[d, w, :count].tolist()
+                sequence.drawn += count
+                sequence.budget -= count
+                sequence.state = int(states[d, w])
+                replica.record_tokens(sequence, start)
+                result.lengths[sequence.place] = sequence.drawn
+                result.stopped[sequence.place] = sequence.state == STOPPED
+                if sequence.state == STOPPED or not sequence.budget:
+                    replica.release(sequence)
+            replica.running = [sequence for sequence in replica.running if sequence.pages]
+
+    def _keep_prompt_routes(self, sequence: Sequence) -> None:
+        count = sequence.prompt_length - 1
+        if count:
+            routes = itertools.chain.from_iterable(page.routes for page in sequence.pages)
+            self.prompt_routes[sequence.place[0], :count] = list(itertools.islice(routes, count))
+
+    def _blank_routes(self, *shape: int) -> np.ndarray | None:
+        return None if self.blank_route is None else np.tile(self.blank_route, (*shape, 1, 1))
 
 
-def append(slots: Slots, tokens: np.ndarray, counts: np.ndarray, extend: Callable[..., list[Pair]]) -> None:
-    """Add the first `counts` [P, G] of `tokens` [P, G, N] to each response."""
-    tokens, counts = tokens.reshape(counts.size, -1), counts.copy()
-    while counts.any():
-        seated = seat(slots, counts > 0)
-        fed = np.concatenate([slots.pending.take(seated)[..., None], tokens[seated, :-1]], -1).astype(np.int32)
-        fresh = extend(slots.past(seated), on_rows(fed, slots.mesh))
-        slots.advance(seated, fresh, tokens[seated], np.where(seated == FREE, 0, counts.take(seated)))
-        counts.flat[seated[seated != FREE]] = 0
+def _expected_growth(drawn: int, ended: int, limit: int) -> int:
+    """Return the tokens for which a running sequence should have room, given the tokens drawn and sequences ended.
 
-
-def seat(slots: Slots, wanting: np.ndarray) -> np.ndarray:
-    """[D, W] the first of the responses flagged [P, G] on each copy, in as few slots as they need."""
-    queues = [queue[: slots.sizes.slots] for queue in _queues(slots, wanting)]
-    seated = np.full((len(queues), slots.sizes.width(max(map(len, queues)))), FREE)
-    for row, queue in zip(seated, queues, strict=True):
-        row[: len(queue)] = queue
-    return seated
-
-
-def _queues(slots: Slots, wanting: np.ndarray) -> list[np.ndarray]:
-    numbers = np.flatnonzero(wanting)
-    homes = slots.homes[numbers // wanting.shape[1]]
-    return [numbers[homes == copy] for copy in range(row_shards(slots.mesh))]
-
-
-def _housed(slots: Slots, wanting: np.ndarray) -> np.ndarray:
-    """The groups' homes, once the least busy copies have taken as many waiting groups as they have room for."""
-    homes, paging, counts = slots.homes.copy(), slots.sizes.prompts, wanting.sum(-1)
-    housed, pages = (homes != FREE) & (counts > 0), paging.pages(slots.cached)
-    load, used = (np.bincount(homes[housed], x[housed], row_shards(slots.mesh)) for x in (counts, pages))
-    for p in np.flatnonzero((homes == FREE) & (counts > 0)):
-        fits = (load < slots.sizes.slots) & (used + pages[p] <= paging.most)
-        if not fits.any():
-            break
-        homes[p] = np.where(fits, load, np.inf).argmin()
-        load[homes[p]] += counts[p]
-        used[homes[p]] += pages[p]
-    return homes
-
-
-def _beyond_the_pool(slots: Slots, left: np.ndarray) -> np.ndarray:
-    """[P, G] the responses for which there would be no pages after the next stretch, if all before them had theirs."""
-    sizes, beyond = slots.sizes, np.zeros(left.shape, bool)
-    pages = sizes.responses.pages(slots.lengths + sizes.stretch * (left > sizes.stretch))
-    for queue in _queues(slots, left > 0):
-        beyond.flat[queue] = pages.take(queue).cumsum() > sizes.responses.most
-    return beyond
+    The mean length is estimated as if a sequence were as likely to end at any token, and starts at half the limit.
+    Sequences end at different times and free their pages, so half of that mean is enough.
+    """
+    return (drawn + limit // 2) // (ended + 1) // 2

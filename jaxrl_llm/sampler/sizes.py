@@ -1,111 +1,121 @@
-"""The shapes that one call of the sampler may take on each copy of the model. Each that it meets is compiled."""
+"""The shapes of the sampler's programs. They follow from what a run expects to decode, and never from one batch."""
 
 import dataclasses
-import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from jaxrl_llm.models.memory import COPIES
+from jaxrl_llm.models import memory
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.models.tuning import bucket, tuning
-from jaxrl_llm.sampler.layout import Demand, cache_bytes
 
-_PAGES_A_SEQUENCE = 32  # beyond which pages grow instead
-_SMALLEST_POOL = 32  # pages of responses
 _SHORTEST_PROMPT = 64
+_HOST_CACHE = 2**31  # Bytes that a CPU's cache may always take.
+_KEPT_PER_SLOT = 4  # Sequences that wait between turns, for which a pool has room if the memory allows.
+_LOGIT_COPIES = 4  # That a draw holds at once.
+_MARGIN = 0.85  # Of the spare memory, since the compiler adds some and arrays leave gaps.
+_FED_TOGETHER = 64  # The most sequences in one feed.
 
 
-def prompt_bucket(length: int) -> int:
-    return bucket(length, _SHORTEST_PROMPT)
+class Demand(NamedTuple):
+    """What a sampler expects of one call. A larger call waits for slots and pages, and keeps the same shapes."""
 
+    groups: int
+    group_size: int
+    prompt_tokens: int  # Of the longest prompt.
+    new_tokens: int
 
-def decoding_bytes(network: Network, home: Network) -> int:
-    """A device's copies of the weights: the one that decodes and, away from `home`'s mesh, one that prefills."""
-    return device_bytes((network.abstract_gathered(), None if network.mesh == home.mesh else network.abstract_frozen()))
-
-
-@dataclasses.dataclass(frozen=True)
-class Paging:
-    """A pool of pages. It grows and shrinks with the tokens that it holds."""
-
-    page: int  # tokens
-    longest: int  # pages of one owner
-    least: int  # pages of the pool
-    most: int
-    growth: int
-
-    def pages(self, tokens: Any) -> Any:
-        return -(-tokens // self.page)
-
-    def size(self, needed: int) -> int:
-        size = self.least
-        while size < min(needed, self.most):
-            size *= self.growth
-        return min(size, self.most)
+    @property
+    def group_tokens(self) -> int:
+        """The most tokens that the cache holds of one group."""
+        return bucket(self.prompt_tokens, _SHORTEST_PROMPT) + self.group_size * self.new_tokens
 
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    slots: int  # the most that decode at once
-    fewer: tuple[int, ...]  # numbers of them that are worth a program of their own
-    stretch: int  # tokens between two chances to give a slot to another sample
-    row: int  # prompt tokens computed at once
-    prompts: Paging
-    responses: Paging
+    """All are those of one replica."""
 
-    def width(self, running: int) -> int:
-        return min([self.slots, *(width for width in self.fewer if width >= running)])
+    replicas: int
+    page_size: int  # In tokens.
+    pages: int  # Of the pool.
+    sequence_pages: int  # The width of a page table.
+    widths: tuple[int, ...]  # The numbers of slots that have a decoding program, largest first.
+    chunk: int  # The tokens that a slot draws before the host may give it to another sequence.
+    feed_tokens: int
+    feed_sequences: int
+
+    @property
+    def slots(self) -> int:
+        """The most sequences that decode at once."""
+        return self.widths[0]
 
 
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    """What a copy of the model can hold."""
+def decoding_bytes(network: Network, home: Network) -> int:
+    """Return the bytes of a device's copies of the weights. Away from `home`'s mesh, it holds two for a moment."""
+    return device_bytes((network.abstract_gathered(), None if network.mesh == home.mesh else network.abstract_frozen()))
 
-    network: Network
-    slots: int
-    tokens: float  # of keys and values
-    slight: int  # so many cost little to read beside the weights
 
-    @classmethod
-    def of(cls, network: Network, home: Network, slots: int | None, tokens: int | None) -> "Limits":
-        """From the device's capacity and not from what is free, so that a resumed run decodes alike.
+def working_bytes(network: Network, slots: int, feed_tokens: int) -> int:
+    """Return what the sampler's programs need beside the weights and the pool: a feed's activations, or the logits."""
+    logits = _LOGIT_COPIES * 4 * slots * network.architecture.vocab // network.mesh.shape["tensor"]
+    return max(feed_tokens * memory.working_bytes(network) // 2, logits)
 
-        `home` is the network as its weights are stored. There is room left for training it, if that could fit.
-        """
-        weights, token = device_bytes(network.abstract_gathered()), cache_bytes(network, Demand(1, 1))
-        if not tokens and network.capacity:
-            trained = device_bytes(home.abstract_params())
-            base = device_bytes(home.abstract_base()) if home.lora else 0
-            spare = network.capacity - decoding_bytes(network, home) - trained - base
-            tokens = max(spare - COPIES * trained, spare // 4, 2 * token) * 2 // 3 // token
-        return cls(network, slots or tuning(network.mesh).slots[-1], tokens or math.inf, weights // 8 // token)
 
-    def sizes(
-        self, groups: int, group_size: int, prompt: int, room: int, kept: bool = False, page: int | None = None
-    ) -> Sizes:
-        """For prompts of up to `prompt` tokens and responses of up to `room`, which may already have a `page` size.
+def fitting_tokens(network: Network, home: Network, token_bytes: int, reserved: int = 0) -> int:
+    """Return the tokens whose keys and values fit on a device, with room left to train the model if that could fit.
 
-        Those that are `kept` hold their pages without a slot, and have no limit.
-        """
-        tuned, groups = tuning(self.network.mesh), -(-groups // row_shards(self.network.mesh))
-        slots, tokens = min(groups * group_size, self.slots), math.inf if kept else self.tokens
-        at_once = room <= tuned.page and slots == groups * group_size
-        stretch, seated = max(room if at_once else min(tuned.stretch, room), 1), -(-slots // group_size)
+    `home` is the network as its weights are stored, and `reserved` the bytes that a run's other models take. The
+    result follows from the device's capacity and not from what is free, so that a resumed run decodes alike.
+    """
+    if not network.capacity:
+        return max(_HOST_CACHE, 2 * decoding_bytes(network, home)) // token_bytes
+    tuned = tuning(network.mesh)
+    trained = device_bytes(home.abstract_params())
+    frozen = device_bytes(home.abstract_base() if home.lora else home.abstract_frozen())
+    spare = network.capacity - decoding_bytes(network, home) - working_bytes(network, tuned.slots, tuned.feed)
+    beside_training = spare - memory.COPIES * trained - frozen - reserved
+    alone = spare - trained - (frozen if home.lora else 0)
+    return int(_MARGIN * max(beside_training, alone / 4, 0)) // token_bytes
 
-        def paging(page: int, longest: int, owners: int, tokens: float, least: int, growth: int) -> Paging:
-            most = int(max(min(owners * longest, tokens / page), longest))
-            return Paging(page, longest, min(bucket(max(least, self.slight // page), 1), most), most, growth)
 
-        # Prompts' pages are few beside responses', so their shapes are coarse: each multiplies the programs.
-        size = max(2 * tuned.page, bucket(prompt, 1) // _PAGES_A_SEQUENCE)
-        longest, owners = bucket(-(-prompt // size), 1), groups if kept else min(groups, slots)
-        prompts = paging(size, longest, owners, tokens / 2, 2 * seated, 4)
-        prompts = dataclasses.replace(prompts, longest=max(longest, 1 if tuned.flat else 4))
+def sampler_sizes(network: Network, demands: Sequence[Demand], own: Demand, slots: int | None, tokens: int) -> Sizes:
+    """Return the shapes for decoding `own`, with at most `slots` slots and a cache of at most `tokens` tokens.
 
-        size, stored = page or max(tuned.page, bucket(room, 1) // _PAGES_A_SEQUENCE), (room - 1) // stretch * stretch
-        longest, owners = -(-(room if kept else stored) // size), groups * group_size if kept else slots
-        responses = paging(
-            size, longest, owners, tokens - prompts.most * prompts.page, max(slots * stretch // size, _SMALLEST_POOL), 2
-        )
-        row = prompt_bucket(max(prompt, min(prompt_bucket(prompt) * seated, tuned.prefill)))
-        return Sizes(slots, tuned.slots, stretch, row, prompts, responses)
+    A run's `demands` are training's and then evaluation's. They share every shape but the number of slots, so
+    evaluation adds one program at most.
+    """
+    tuned = tuning(network.mesh)
+    replicas = row_shards(network.mesh)
+    most = slots or tuned.slots
+
+    def groups(demand: Demand) -> int:
+        return -(-demand.groups // replicas)
+
+    def width(demand: Demand) -> int:
+        return min(groups(demand) * demand.group_size, most)
+
+    def pages(tokens: int) -> int:
+        return -(-tokens // tuned.page)
+
+    def wanted_pages(demand: Demand) -> int:
+        sequences = min(groups(demand) * demand.group_size, _KEPT_PER_SLOT * most)
+        prompts = -(-sequences // demand.group_size) + 1
+        own_pages = pages(demand.new_tokens) + 1  # A response starts in a copy of its prompt's last page.
+        return prompts * pages(bucket(demand.prompt_tokens, _SHORTEST_PROMPT)) + sequences * own_pages
+
+    first = demands[0]
+    longest = max(pages(bucket(each.prompt_tokens, _SHORTEST_PROMPT) + each.new_tokens) for each in demands)
+    usable = max(min(max(map(wanted_pages, demands)), tokens // tuned.page), longest + 1)  # One may be copied from.
+    tail = max(width(first) // 4, tuned.fewest_slots)
+    narrower = {each for each in (width(first), tail) if each <= min(width(first), width(own))}
+    feed_tokens = min(bucket(first.prompt_tokens * groups(first), _SHORTEST_PROMPT), tuned.feed)
+    return Sizes(
+        replicas=replicas,
+        page_size=tuned.page,
+        pages=usable + 1,  # With the spare page.
+        sequence_pages=longest,
+        widths=tuple(sorted({width(own), *narrower}, reverse=True)),
+        chunk=min(tuned.chunk, first.new_tokens),
+        feed_tokens=feed_tokens,
+        feed_sequences=min(max(feed_tokens // 16, 1), _FED_TOGETHER),
+    )

@@ -51,7 +51,7 @@ def beam(
         raise ConfigError(f"branches is {branches}. It must divide width, which is {width}.")
     if value is None:
         raise ConfigError("value is None, but a beam is pruned by it. Pass a process model or a function.")
-    searcher, rows = Searcher(model, prompts, value, reward, separator, batch_size, seed, settings), []
+    searcher, rows = Searcher(model, prompts, value, reward, separator, batch_size, width, seed, settings), []
     for examples, paths in searcher.chunks():
         plans = [[(0, 0)] * width for _ in examples]
         ended: list[list[Prefix]] = [[] for _ in examples]

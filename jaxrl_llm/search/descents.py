@@ -11,13 +11,10 @@ import numpy as np
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError, whole_numbers
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.sampler.paths import Paths
 from jaxrl_llm.search.searcher import Prefix, Searcher, row
 from jaxrl_llm.storage.programs import kept_programs
 from jaxrl_llm.train.run import Run
-
-_SHORTEST_PASS = 64
 
 
 @dataclasses.dataclass
@@ -95,7 +92,7 @@ def mcts(
         raise ConfigError(f"exploration is {exploration!r}. It must be 0 or more.")
     if reward is None and value is None:
         raise ConfigError("Neither reward nor value is set, so nothing would guide the search. Pass either or both.")
-    searcher, rows = Searcher(model, prompts, value, reward, separator, batch_size, seed, settings), []
+    searcher, rows = Searcher(model, prompts, value, reward, separator, batch_size, branches, seed, settings), []
     for examples, paths in searcher.chunks():
         roots = grow_trees(searcher, examples, paths, descents, branches, depth, exploration)
         for example, root in zip(examples, roots, strict=True):
@@ -139,7 +136,7 @@ def grow_trees(
 
 
 def _at(paths: Paths, prefixes: list[list[int]]) -> Paths:
-    """A path for each prefix: the most of it that is in the cache, and then the rest in one pass."""
+    """A path for each prefix: the most of it that a path has, and then the rest."""
     wanted, lengths = np.full((len(prefixes), 1, paths.room + 1), -1), np.array([[len(ids)] for ids in prefixes])
     for own, ids in zip(wanted[:, 0], prefixes, strict=True):
         own[: len(ids)] = ids
@@ -147,6 +144,6 @@ def _at(paths: Paths, prefixes: list[list[int]]) -> Paths:
     common = same.cumprod(-1).sum(-1)
     paths = paths.fork(common.argmax(-1, keepdims=True), common.max(-1, keepdims=True))
     if (counts := lengths - paths.lengths).any():
-        places = paths.lengths[..., None] + np.arange(min(bucket(int(counts.max()), _SHORTEST_PASS), paths.room))
+        places = paths.lengths[..., None] + np.arange(counts.max())
         paths.insert(np.take_along_axis(wanted, np.minimum(places, paths.room), -1).clip(0), counts)
     return paths

@@ -18,8 +18,10 @@ from jaxrl_llm.parts import check_names, name_of, parameters
 from jaxrl_llm.rewards.entries import Reward
 from jaxrl_llm.rewards.learned import RewardModel
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
-from jaxrl_llm.sampler.generate import Sampler, Sampling, sample_keys
+from jaxrl_llm.sampler.generate import Sampler, sample_keys
 from jaxrl_llm.sampler.paths import Paths
+from jaxrl_llm.sampler.sampling import Sampling
+from jaxrl_llm.sampler.sizes import Demand
 from jaxrl_llm.train.run import Run
 
 _OF_A_RUN = ("rivals", "judge", "other_scores")
@@ -46,6 +48,7 @@ class Searcher:
         reward: Any,
         separator: str,
         batch_size: int,
+        width: int,
         seed: int,
         settings: Mapping[str, Any],
     ) -> None:
@@ -63,7 +66,9 @@ class Searcher:
         model.check_writes()
         sampling.check_steer(model.decoder)
         self.examples = _examples(prompts, render, model.decoder.architecture.context - sampling.max_new_tokens)
-        self.sampler = Sampler(model, sampling, min(batch_size, len(self.examples)))
+        self.batch_size = min(batch_size, len(self.examples))
+        longest = max(len(example.ids) for example in self.examples)
+        self.sampler = Sampler(model, sampling, Demand(self.batch_size, width, longest, sampling.max_new_tokens))
         self.separator, self.key = separator, jax.random.key(seed)
         self.occasion = Occasion(TrainerState(0, 0, 0.0), model, seed)
 
@@ -75,8 +80,8 @@ class Searcher:
 
     def chunks(self) -> Iterator[tuple[list[Example], Paths]]:
         """The prompts that are searched together, and their roots."""
-        for at in range(0, len(self.examples), self.sampler.groups):
-            examples = self.examples[at : at + self.sampler.groups]
+        for at in range(0, len(self.examples), self.batch_size):
+            examples = self.examples[at : at + self.batch_size]
             yield examples, self.sampler.paths([example.ids for example in examples])
 
     def step(

@@ -22,7 +22,7 @@ from jaxrl_llm.train import resets
 from jaxrl_llm.train.collect import Collector
 from jaxrl_llm.train.job import Job
 from jaxrl_llm.train.learner import Learner
-from jaxrl_llm.train.metrics import batch_metrics, state_metrics
+from jaxrl_llm.train.metrics import bandwidth_metrics, batch_metrics, state_metrics
 from jaxrl_llm.train.rater import RaterLearner
 from jaxrl_llm.train.state import Frozen, HostState, State
 from jaxrl_llm.train.surplus import restored, stored
@@ -50,6 +50,17 @@ def step_key(job: Job, step: int) -> jax.Array:
 
 def trainer_state(job: Job, host: HostState, finished: int) -> TrainerState:
     return TrainerState(finished, job.task.settings.steps, host.drawn / len(job.examples))
+
+
+def training_sampler(job: Job, model: Model, routes: bool) -> Sampler:
+    """Return the sampler of a step, for the policy or the reference."""
+    task = job.task
+    rollouts = job.rollouts
+    decoder = model.decoder
+    narrow = model.replace(decoder=dataclasses.replace(decoder, dtype=rollouts.dtype or decoder.dtype))
+    layout = rollouts.decoding if decoder.architecture == task.model.decoder.architecture else None
+    reserved = 0 if rollouts.apart else task.reserved
+    return Sampler(narrow, task.sampling, rollouts.demand, layout, routes, task.demands, reserved)
 
 
 class Acting:
@@ -82,6 +93,7 @@ class Acting:
                 actor.ref_logp = functools.partial(self.learner.reference_logp, reference, whole=False)
             batch, sampled = self.collector.collect(host, kernels, actor, other, jax.random.fold_in(key, 3))
             scoring, occasion = actor.seconds_scoring + (other.seconds_scoring if other else 0), actor.occasion()
+        usage = actor.sampler.usage
         del actor, other  # the decoding layout's memory goes to the update
         generating = time.perf_counter() - start - scoring - (update.waited if update else 0)
         tokens = int(sampled.lengths.sum())
@@ -90,14 +102,13 @@ class Acting:
         metrics |= {"time/generate": generating, "time/score": scoring}
         if demands.declared(job.method).samples:
             metrics["tokens_per_second/generate"] = tokens / generating
+            metrics |= bandwidth_metrics(usage, job.rollouts.decoding, job.task.settings.log.peak_gbps)
         return Collected(batch, metrics, tokens)
 
     def _actor(self, host: HostState, step: int, model: Model, key: jax.Array, routes: bool) -> Actor:
-        job, task, settings, decoder = self.job, self.job.task, self.job.task.settings, model.decoder
-        narrow = model.replace(decoder=dataclasses.replace(decoder, dtype=job.rollouts.dtype or decoder.dtype))
-        layout = job.rollouts.decoding if decoder.architecture == task.model.decoder.architecture else None
+        job, task, settings = self.job, self.job.task, self.job.task.settings
         return Actor(
-            Sampler(narrow, task.sampling, settings.batch_size, layout, routes),
+            training_sampler(job, model, routes),
             task.training,
             job.group_size,
             key,

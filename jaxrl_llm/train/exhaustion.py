@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 
 from jaxrl_llm.errors import TrainingError, summary
-from jaxrl_llm.sampler.generate import Sampling
+from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.storage.disk import causes
 
 Explaining = contextlib.AbstractContextManager[None]
@@ -22,13 +22,13 @@ def generation(sampling: Sampling, batch_size: int | None = None) -> Explaining:
     """`batch_size` is a run's. Without it, the settings are named as `generate` takes them."""
     if batch_size is None:
         return _naming("during generation", f"Lower {_decoding(sampling, '')}, or give fewer prompts at once.")
-    fix = f"Lower {_decoding(sampling, 'rollout.')}. For trees, episodes and reward models, lower batch_size"
+    fix = f"Lower {_decoding(sampling, 'rollout.')}. For reward models, lower batch_size"
     return _naming("during generation", f"{fix} (now {batch_size}).")
 
 
 def update(microbatch_tokens: int) -> Explaining:
     fix = f"Lower microbatch_tokens (now {microbatch_tokens}), or set model.remat to full"
-    return _naming("during the update", f"{fix}. If a single row is too long, lower rollout.max_new_tokens.")
+    return _naming("during the update", f"{fix}. If a single sequence is too long, raise mesh.sequence.")
 
 
 def evaluation(batch_size: int, sampling: Sampling) -> Explaining:

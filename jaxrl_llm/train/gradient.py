@@ -6,19 +6,23 @@ the first finds all the outputs and the loss's slope along each, and the second 
 """
 
 import functools
+import itertools
 import math
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
 from jaxrl_llm import hosts
+from jaxrl_llm.compilation import Program, abstract
 from jaxrl_llm.kernels import token_mean
 from jaxrl_llm.methods.coefficient import clip_fraction
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.head import Outputs
-from jaxrl_llm.models.reader import Net, Trained
+from jaxrl_llm.models.placement import DevicePlacement
+from jaxrl_llm.models.reader import Net, Trained, programs
 from jaxrl_llm.models.sharding import sharding
 
 # Below this many weights a second pass costs less than compiling the model anew for each loss.
@@ -30,11 +34,16 @@ def kernel_outputs(view: Outputs) -> Outputs:
     return {name: output for name, output in view.items() if name != "balance"}
 
 
+def is_small(nets: list[Net]) -> bool:
+    """Return whether the networks always take two passes."""
+    return sum(math.prod(w.shape) for net in nets for w in jax.tree.leaves(net.reader.decoder.table())) < SMALL_MODEL
+
+
 class Gradient:
     def __init__(self, method: Method, mesh: Mesh, balance: float = 0.0, off_policy: bool = False) -> None:
         self.method, self.whole, self.balance = method, sharding(mesh), balance
         self.off_policy = off_policy and method.advantage is not None
-        self.backward = functools.cache(lambda reader: reader.backward(lambda *given: self._loss(*given)[0]))
+        self.backward = functools.cache(lambda reader: reader.backward(self._own_slopes))
         self.slopes = jax.jit(jax.grad(self._measured, has_aux=True), out_shardings=self.whole)
         self.measure = jax.jit(lambda *given: self._measured(*given)[1], out_shardings=self.whole)
 
@@ -50,17 +59,61 @@ class Gradient:
             coupled: Whether the gradient at one response, or in one network, may depend on another's outputs.
         """
         view, arrays = hosts.place((view, arrays), self.whole)
-        size = sum(math.prod(w.shape) for net in nets for w in jax.tree.leaves(net.reader.decoder.table()))
-        if size < SMALL_MODEL or (coupled and sum(len(net.microbatches) for net in nets) > 1):
+        if is_small(nets) or (coupled and sum(len(net.packed) for net in nets) > 1):
             for net in nets:
                 view = net.forward(view)
-            slopes, metrics = self.slopes(view, arrays)
+            slopes, metrics = self.slopes(hosts.place(view, self.whole), arrays)
             return [net.pull(view, slopes)[0] for net in nets], view, metrics
+        packed = nets[0].packed
+        whole = hosts.place(DevicePlacement.whole(packed.placements, math.prod(packed.shape)), self.whole)
+        stops = np.cumsum([0, *(len(placement.entries) for placement in packed.placements)], dtype=np.int32)
+        spans = hosts.place(list(itertools.pairwise(stops)), self.whole)
         grads = []
         for net in nets:
-            own, view = net.gradient(self.backward(net.reader), view, arrays)
+            own = net.zeros()
+            for microbatch, (start, stop) in zip(net.packed, spans, strict=True):
+                more = (whole._replace(start=start, stop=stop), view, arrays)
+                own, view = net.add_gradient(self.backward(net.reader), microbatch, *more, onto=own)
             grads.append(own)
         return grads, view, self.measure(view, arrays)
+
+    def programs(self, nets: list[Net], view: Outputs, arrays: dict[str, Any], coupled: bool) -> list[Program]:
+        """Return the programs that a call may run, given `nets` with one microbatch of each shape.
+
+        `coupled` says whether a coupled loss may ever have several microbatches.
+        """
+        view, arrays = abstract((view, arrays), self.whole)
+        placement = abstract(DevicePlacement.whole([], math.prod(nets[0].packed.shape)), self.whole)
+        one_pass = not is_small(nets) and not (coupled and len(nets) > 1)
+        two_passes = is_small(nets) or coupled
+        found = []
+        for net in nets:
+            own = programs(net.reader)
+            for microbatch in net.packed:
+                first = net.arguments(microbatch)
+                onto = {"onto": net.trained}
+                if one_pass:
+                    found.append(
+                        Program("gradient", self.backward(net.reader), (*first, placement, view, arrays), onto)
+                    )
+                if two_passes:
+                    labels = microbatch.rows.labels
+                    slope = jax.ShapeDtypeStruct(labels.shape, np.float32, sharding=labels.sharding)
+                    found.append(Program("gradient", own.pull, (*first, dict.fromkeys(net.reader.names, slope)), onto))
+                    found.append(Program("forward", own.forward, first))
+            found.append(Program("zeros", own.zeros, (net.trained,)))
+        found += [Program("loss", self.measure, (view, arrays))] * one_pass
+        return found + [Program("loss", self.slopes, (view, arrays))] * two_passes
+
+    def _own_slopes(
+        self, outputs: Outputs, placement: DevicePlacement, view: Outputs, arrays: dict[str, Any]
+    ) -> tuple[Outputs, Outputs]:
+        """Return the loss's slope along a microbatch's outputs [R, M], and the view with those outputs in it."""
+        outputs = jax.lax.with_sharding_constraint(outputs, self.whole)
+        own = {name: placement.write(view[name], found) for name, found in outputs.items()}
+        slopes = jax.grad(lambda live: self._loss(view | live, arrays)[0])(own)
+        collected = {name: placement.collect(slopes[name], found.shape) for name, found in outputs.items()}
+        return jax.lax.with_sharding_constraint(collected, self.whole), view | own
 
     def _loss(self, view: Outputs, arrays: dict[str, Any]) -> tuple[Array, dict[str, Array]]:
         loss, metrics = self.method.loss(**kernel_outputs(view), **arrays)

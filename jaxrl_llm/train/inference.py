@@ -23,7 +23,9 @@ from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rewards.text import AFTERWORD
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.episodes import Episodes
-from jaxrl_llm.sampler.generate import Sampler, Sampling, sample_keys
+from jaxrl_llm.sampler.generate import Sampler, sample_keys
+from jaxrl_llm.sampler.sampling import Sampling
+from jaxrl_llm.sampler.sizes import Demand
 from jaxrl_llm.train import exhaustion
 
 _EPISODES_AT_ONCE = 32
@@ -50,7 +52,9 @@ def generate(
     ids = _prompt_ids(model, [prompts] if single else prompts, chat)
     _check_length(model, max(map(len, ids)) + sampling.max_new_tokens, "A prompt and max_new_tokens")
     with exhaustion.generation(sampling):
-        sampler, texts = Sampler(model, sampling, min(len(ids), _EPISODES_AT_ONCE if episodes else _QUEUED)), []
+        together = min(len(ids), _EPISODES_AT_ONCE if episodes else _QUEUED)
+        sampler = Sampler(model, sampling, Demand(together, 1, max(map(len, ids)), sampling.max_new_tokens))
+        texts = []
         if episodes:
             played = _played(episodes, sampler, [prompts] if single else prompts, ids, dict(columns or {}), chat, seed)
             found = [episode if whole else _answer(text, episode) for text, episode in played]

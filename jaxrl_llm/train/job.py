@@ -14,7 +14,8 @@ from jaxrl_llm.parts import unbind
 from jaxrl_llm.rewards import self_evaluation
 from jaxrl_llm.rewards.scoring import Scorer
 from jaxrl_llm.rewards.text import AFTERWORD
-from jaxrl_llm.sampler.generate import Sampling
+from jaxrl_llm.sampler.sampling import Sampling
+from jaxrl_llm.sampler.sizes import Demand
 from jaxrl_llm.train.minibatches import Updates
 from jaxrl_llm.train.optimizer import Optimizers
 from jaxrl_llm.train.settings import Settings
@@ -60,6 +61,8 @@ class Task:
     max_prompt_tokens: int | None
     census: dict[str, Census]  # of each held-out set
     rival: Rival | None = None
+    demands: tuple[Demand, ...] = ()  # of a run's samplers, training's first
+    reserved: int = 0  # bytes of a device that a run's other models take
 
     @property
     def inference(self) -> Sampling:
@@ -76,6 +79,7 @@ class Rollouts:
     dtype: str | None
     apart: Mesh | None  # devices that the learner does not use
     decoding: Mesh  # the layout of those, or else of the learner's
+    demand: Demand
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,3 +99,5 @@ class Job:
     horizon: int  # the steps that schedules span
     rater: "RaterJob | None"
     rollouts: Rollouts
+    view: tuple[int, int, int]  # [P, G, T] of a minibatch
+    components: int  # the rewards that training sees

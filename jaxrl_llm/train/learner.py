@@ -1,7 +1,9 @@
 """The update: from a scored batch to new weights."""
 
+import copy
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ import optax
 from jax import Array
 
 from jaxrl_llm import hosts
+from jaxrl_llm.compilation import Program, abstract
 from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.methods import demands, scoring
@@ -20,13 +23,13 @@ from jaxrl_llm.models.lora import change_size
 from jaxrl_llm.models.memory import beside_trained, microbatch_tokens
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network
-from jaxrl_llm.models.packing import whole_groups
-from jaxrl_llm.models.reader import add
+from jaxrl_llm.models.reader import Net, add, programs
+from jaxrl_llm.models.row_shapes import RowShapes
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.train.critic import CriticLearner
 from jaxrl_llm.train.gradient import Gradient, kernel_outputs
 from jaxrl_llm.train.minibatches import Arrays, Minibatch, Updates, concatenated, forward, share_of
-from jaxrl_llm.train.neighbourhood import Neighbourhood
+from jaxrl_llm.train.neighbourhood import Neighbourhood, curvature_program
 from jaxrl_llm.train.networks import Networks
 from jaxrl_llm.train.optimizer import Optimizer, Optimizers, Trainee
 from jaxrl_llm.train.pretraining import Mix
@@ -54,6 +57,7 @@ class Learner:
             self.critic = CriticLearner(method.critic, decoder, critic, optimizers.critic, updates.temperature)
         self.networks = Networks(decoder, method, updates, self.limit, self.critic)
         self.mix: Mix | None = None
+        self.before_first_update: Callable[[list[Program]], None] | None = None
         self.tokens = 0  # that the last step trained on
         self.advantages: np.ndarray | None = None  # [P, G] that it used, if the method has any
         self.gradient = Gradient(method, decoder.mesh, updates.balance, off_policy=updates.count > 1)
@@ -92,6 +96,9 @@ class Learner:
             share = share_of(arrays, minibatch.span) | {"key": jax.random.fold_in(key, number)}
             update = host.step * self.updates.count + number
             share |= self.networks.mismatched(state, frozen, batch, minibatch.span)
+            if self.before_first_update:
+                self.before_first_update(self.programs(state, frozen, share_of(view, minibatch.span), share))
+                self.before_first_update = None
             found, metrics = self._update(state, frozen, minibatch, share_of(view, minibatch.span), share, update)
             records.append(metrics)
             if number == 0:
@@ -107,9 +114,58 @@ class Learner:
         means = {name: float(np.mean([record[name] for record in records if name in record])) for name in names}
         if self._learning(host) and demands.declared(method).samples:
             means["sampler_gap"] = float(gaps.mean()) if gaps.size else 0.0
-        tokens, room = sum(m.tokens for m in minibatches), sum(m.room for m in minibatches)
+        tokens, room = sum(m.packed.tokens for m in minibatches), sum(m.packed.room for m in minibatches)
         self.tokens = tokens * self.updates.passes
         return means | {"skipped_updates": host.skipped, "padding": 1 - tokens / room if room else 0.0}
+
+    def programs(self, state: State, frozen: Frozen, view: Outputs, arrays: Arrays) -> list[Program]:
+        """Return the programs of a step, for every length of row. All the arguments may be abstract."""
+        networks = self.networks
+        minibatch = networks.pack.abstract(view["logp"].shape)
+        nets = networks.nets(state, frozen, minibatch)
+        found = self.gradient.programs(nets, view, arrays, self._may_be_coupled(nets, arrays))
+        forwards = [("forward", net) for net in nets if self.ahead & set(net.reader.names)]
+        if frozen.reference and networks.named & {"ref_logp", "mismatched"}:
+            weights = (frozen.reference.decoder, frozen.reference.params, frozen.reference.base)
+            forwards.append(("reference", networks.logp_net(*weights, minibatch.packed)))
+        if "mismatched" in networks.named:
+            weights = (networks.reader.decoder, state.params, frozen.base)
+            forwards.append(("forward", networks.logp_net(*weights, minibatch.packed)))
+        for name, net in forwards:  # They run first.
+            found[:0] = [Program(name, programs(net.reader).forward, net.arguments(each)) for each in net.packed]
+        if self.method.step:
+            for microbatch in minibatch.packed:
+                labels = microbatch.rows.labels
+                shares = jax.ShapeDtypeStruct(labels.shape, np.float32, sharding=labels.sharding)
+                arguments = (state.params, frozen.base, microbatch, shares, state.params)
+                found.append(Program("curvature", curvature_program(nets[0].reader), arguments))
+        else:
+            scalar = abstract(np.float32(0), self.gradient.whole)
+            arguments = (state.params, state.optimizer, state.params, scalar, scalar)
+            found.append(Program("optimizer", self.policy.apply, arguments))
+        return [*found, Program("norm", _global_norm, (state.params,))]
+
+    def _may_be_coupled(self, nets: list[Net], arrays: Arrays) -> bool:
+        """Return whether any update may need two passes, by the bounds on what a minibatch holds."""
+        lengths = self.updates.lengths
+        row = self.networks.pack.shapes.lengths[-1]
+        if lengths and lengths.minibatch <= row and len(nets) == 1:
+            return False
+        return self._is_coupled(arrays, whole_groups=lengths is not None and lengths.group <= row)
+
+    def _is_coupled(self, arrays: Arrays, whole_groups: bool) -> bool:
+        """Return whether the gradient in one microbatch may depend on the outputs of another."""
+        apart = demands.separable(self.method) or (self.networks.by_group and whole_groups)
+        return not apart or (self.method.advantage is not None and "advantage" not in arrays)
+
+    def for_evaluation(self, longest: int) -> "Learner":
+        """Return a copy whose rows all have one length, which holds a sequence of `longest` tokens."""
+        twin = copy.copy(self)
+        twin.networks = copy.copy(self.networks)
+        twin.networks.pack = copy.copy(self.networks.pack)
+        length = self.networks.pack.shapes.holding(longest, self.decoder.mesh).lengths[-1]
+        twin.networks.pack.shapes = RowShapes((length,), length)
+        return twin
 
     def read(self, state: State, frozen: Frozen, batch: Batch, key: Array) -> tuple[Outputs, Arrays]:
         """The models' outputs on a batch and the loss's other arrays, on the devices, with no update."""
@@ -154,8 +210,7 @@ class Learner:
     ) -> tuple[Outputs, dict[str, Any]]:
         host, nets = state.host, self.networks.nets(state, frozen, minibatch)
         learning = self._learning(host)
-        apart = demands.separable(self.method) or (self.networks.by_group and whole_groups(minibatch.microbatches))
-        coupled = not apart or (self.method.advantage is not None and "advantage" not in arrays)
+        coupled = self._is_coupled(arrays, self.networks.by_group and minibatch.packed.has_whole_groups())
         nets, schedule = nets if learning or coupled else nets[-1:], self.policy.optimizer.learning_rate
         rate = {"learning_rate": schedule(host.updates)} if schedule else {}  # before the devices have a queue
         grads, view, metrics = self.gradient(nets, view, arrays, coupled)

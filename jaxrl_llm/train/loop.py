@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from jax.profiler import TraceAnnotation
 
 from jaxrl_llm import hosts
+from jaxrl_llm.compilation import Compiler, counting_compilations
 from jaxrl_llm.data.examples import Order
 from jaxrl_llm.errors import Error
 from jaxrl_llm.models.model import Model
@@ -32,6 +34,7 @@ from jaxrl_llm.train.learner import Learner
 from jaxrl_llm.train.loading import load_base, load_reference, load_state
 from jaxrl_llm.train.logs import Logs
 from jaxrl_llm.train.metrics import sample_records, speed_metrics, state_metrics
+from jaxrl_llm.train.precompile import Precompilation
 from jaxrl_llm.train.pretraining import Mix
 from jaxrl_llm.train.profile import Profile
 from jaxrl_llm.train.rater import RaterLearner
@@ -45,11 +48,16 @@ from jaxrl_llm.train.state import Frozen
 def run_job(job: Job, output: Location | None) -> Run:
     """Train to the last step, from the newest checkpoint in `output` if there is one."""
     settings, signals = job.task.settings, StopSignals()
-    with Display(settings.log, settings.steps) as display, Logs(output, settings.log) as logs:
+    with (
+        Display(settings.log, settings.steps) as display,
+        Logs(output, settings.log) as logs,
+        counting_compilations() as compilations,
+        Compiler() as compiler,
+    ):
         example = job.examples[0]
         first = job.task.model.files.tokenizer.decode([*example.ids, *(example.given[0].ids if example.given else ())])
         display.say(f"The first example, as the model sees it:\n{first}\n")
-        loop = Loop(job, output, display)
+        loop = Loop(job, output, display, compiler, compilations)
         if output is None:
             loop.train(signals, logs, None)
         else:
@@ -67,11 +75,15 @@ def run_job(job: Job, output: Location | None) -> Run:
 
 
 class Loop:
-    def __init__(self, job: Job, output: Location | None, display: Display) -> None:
+    def __init__(
+        self, job: Job, output: Location | None, display: Display, compiler: Compiler, compilations: Callable[[], int]
+    ) -> None:
         self.job, self.output, self.display = job, output, display
+        self.compilations = compilations
         self.task, self.settings, self.source = job.task, job.task.settings, job.task.model
         decoder, seed, critic = self.source.decoder, self.settings.seed, job.critic
         self.learner = Learner(decoder, job.method, job.optimizers, job.updates, critic.decoder if critic else None)
+        self.precompilation = Precompilation(job, self.learner, compiler)
         if job.method.pretraining and job.corpus is not None:
             self.learner.mix = Mix(
                 job.method.pretraining, job.corpus, Reader(decoder, ("logp",)), self.learner.limit, seed
@@ -100,6 +112,8 @@ class Loop:
     def train(self, signals: StopSignals, logs: Logs, checkpoints: Checkpoints | None) -> None:
         settings, host = self.settings, self.state.host
         logs.resume(self.run.metrics)
+        if host.step < settings.steps:
+            self.precompilation.wait_for_start()
         if host.step == 0 and self.task.eval_sets:
             self.run.metrics.append({"step": 0} | self._evaluate(logs))
             logs.write(self.run.metrics[-1], [])
@@ -118,6 +132,7 @@ class Loop:
         if last or _due(host.step, settings.eval.every):
             metrics |= self._evaluate(logs)
         metrics |= self._reset(metrics)
+        metrics["compilations"] = self.compilations()
         self.run.metrics.append(metrics)
         self.health.observe(self.run.metrics, batch, self.learner.advantages)
         stop = any(hosts.gather(hosts.agreed(functools.partial(self._call_back, metrics, logs))))

@@ -11,6 +11,7 @@ from jaxrl_llm.methods.demands import declared, named, samples_reference
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.flops import peak
 from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.sampler.engine import Usage
 from jaxrl_llm.train.evaluation.results import held_out_names
 from jaxrl_llm.train.job import Task
 from jaxrl_llm.train.minibatches import Updates
@@ -97,10 +98,17 @@ def speed_metrics(tokens: int, flops: float, seconds: float, mesh: Mesh, peak_tf
     """Of an update. Every name that depends on the clock starts with "time/" or "tokens_per_second"."""
     rate, most = (
         flops / seconds / mesh.size,
-        peak_tflops * 1e12 if peak_tflops else peak(mesh.devices.flat[0].device_kind),
+        peak_tflops * 1e12 if peak_tflops else peak(mesh.devices.flat[0].device_kind).flops,
     )
     metrics = {"time/update": seconds, "tokens_per_second/update": tokens / seconds, "time/tflops": rate / 1e12}
     return metrics | ({"time/mfu": rate / most} if most else {})
+
+
+def bandwidth_metrics(usage: Usage, mesh: Mesh, peak_gbps: float | None) -> dict[str, float]:
+    """Return the rate at which decoding read a device's memory, and its share of the peak if that is known."""
+    rate = usage.bytes / usage.seconds if usage.seconds else 0.0
+    most = peak_gbps * 1e9 if peak_gbps else peak(mesh.devices.flat[0].device_kind).bandwidth
+    return {"time/gbps": rate / 1e9} | ({"time/mbu": rate / most} if most else {})
 
 
 def sample_records(batch: Batch, advantages: np.ndarray | None, step: int, count: int) -> list[dict[str, Any]]:

@@ -5,14 +5,19 @@ import logging
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from jaxrl_llm import hosts
+from jaxrl_llm.compilation import abstract
 from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import VOCABULARY
 from jaxrl_llm.models.network import Network
-from jaxrl_llm.models.packing import Microbatch, Packed, Routes, lay_out
+from jaxrl_llm.models.packing import Microbatch, Packed, Routes, blank_rows, lay_out
 from jaxrl_llm.models.reader import Net
-from jaxrl_llm.models.routing import expert_load
+from jaxrl_llm.models.routing import expert_load, route_dtype
+from jaxrl_llm.models.row_shapes import Lengths, RowShapes
+from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.rollouts.batch import Batch
 
 Arrays = dict[str, Any]
@@ -30,6 +35,7 @@ class Updates:
     balance: float = 0.0  # the weight of the experts' balance loss
     reserved: int = 0  # bytes of a device that other frozen models take
     tokens: int | None = None  # of the tokenizer
+    lengths: Lengths | None = None  # by which the rows' lengths are settled; None leaves them to each batch
 
     @property
     def routed(self) -> bool:
@@ -47,20 +53,20 @@ class Updates:
 
 class Minibatch(NamedTuple):
     span: slice  # of the batch's groups
-    microbatches: list[Microbatch]
-    tokens: int  # that are computed, over all its rows
-    room: int  # those and the padding
-    targets: int  # tokens whose outputs the head computes
-    pairs: int  # of a query and a key that it sees
-
-    def unrouted(self) -> list[Microbatch]:
-        """For a model that chooses its own experts."""
-        return [m._replace(rows=m.rows.replace(routes=None), load=None) for m in self.microbatches]
+    packed: Packed
 
 
 class Packer:
+    """Lays minibatches out in the run's row shapes. `limit` is the tokens that a device may hold."""
+
     def __init__(self, decoder: Network, updates: Updates, limit: int, together: bool = False) -> None:
-        self.decoder, self.updates, self.limit, self.together, self._warned = decoder, updates, limit, together, False
+        self.decoder = decoder
+        self.updates = updates
+        self.together = together
+        self.shapes = RowShapes.up_to(limit, decoder.mesh)
+        if updates.lengths:
+            self.shapes = RowShapes.settled(updates.lengths, limit, decoder.mesh, together)
+        self._warned = False
 
     def __call__(self, batch: Batch, wanted: np.ndarray, span: slice) -> Minibatch:
         """The `wanted` tokens [P, G, T] of some groups."""
@@ -70,15 +76,28 @@ class Packer:
             logging.getLogger(__name__).warning("The rollout returned no routes, so moe.replay does nothing.")
             self._warned = True
         replayed, mesh = routes if self.updates.replay else None, self.decoder.mesh
-        laid = lay_out(prompts, batch.tokens[span], wanted, mesh, self.limit, replayed, self.together)
-        packed = Packed.of(laid, mesh)
-        minibatch = Minibatch(span, list(packed), packed.tokens, packed.room, packed.targets, packed.pairs)
+        packed = lay_out(prompts, batch.tokens[span], wanted, mesh, self.shapes, replayed, self.together).placed(mesh)
         if not self.updates.balance:
-            return minibatch
+            return Minibatch(span, packed)
         if not routes:
             raise TrainingError("moe.balance is set, but the rollout returned no routes. Keep the batch's `routes`.")
         load = expert_load(routes.responses[wanted], self.decoder.architecture.experts)
-        return minibatch._replace(microbatches=[microbatch._replace(load=load) for microbatch in packed])
+        return Minibatch(span, packed.with_load(hosts.place(load, sharding(mesh))))
+
+    def abstract(self, shape: tuple[int, ...]) -> Minibatch:
+        """Return a minibatch whose view has `shape`, with one abstract microbatch of each length, longest first."""
+        mesh = self.decoder.mesh
+        a = self.decoder.architecture
+        load = np.zeros((a.layers, a.experts), np.float32) if self.updates.balance else None
+        microbatches = []
+        for length in reversed(self.shapes.lengths):
+            rows = blank_rows(mesh, length, self.shapes.target_room(length, 1, mesh))
+            if self.updates.replay:
+                routes = jax.ShapeDtypeStruct((*rows.end.shape, a.layers, a.active_experts), route_dtype(a))
+                rows = rows.replace(routes=routes)
+            rows = abstract(rows, sharding(mesh, "rows", rows.counts.shape))
+            microbatches.append(Microbatch(rows, abstract(load, sharding(mesh))))
+        return Minibatch(slice(None), Packed(microbatches, [], shape))
 
 
 def forward(nets: Iterable[Net], spans: list[slice], view: Arrays) -> Arrays:

@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -12,6 +13,7 @@ from jaxrl_llm import hosts
 from jaxrl_llm.models.head import Other, Outputs
 from jaxrl_llm.models.network import Params, joined
 from jaxrl_llm.models.packing import Microbatch
+from jaxrl_llm.models.placement import Placement
 from jaxrl_llm.models.reader import Net, Reader, Trained, total
 from jaxrl_llm.train.gradient import Gradient
 
@@ -26,8 +28,8 @@ def curvature_program(policy: Reader) -> Any:
         params: Params, base: Params | None, microbatch: Microbatch, shares: Array, direction: Params
     ) -> Params:
         def kl(moved: Params) -> Array:
-            view = reader.fill(Trained(moved), base, microbatch, {"exact_kl": shares}, joined(params, base))
-            return (shares * view["exact_kl"]).sum()
+            outputs = reader.outputs(Trained(moved), base, joined(params, base), microbatch)
+            return jnp.where(shares > 0, shares * outputs["exact_kl"], 0).sum()
 
         return jax.jvp(jax.grad(kl), (params,), (direction,))[1]
 
@@ -44,12 +46,17 @@ class Neighbourhood:
         self.shares = (mask / max(mask.sum(), 1)).astype(np.float32)
 
     def _loss(self, view: Outputs) -> float:
-        return float(self.gradient.measure(view, self.arrays)["loss"])
+        return float(self.gradient.measure(hosts.place(view, self.gradient.whole), self.arrays)["loss"])
 
     def curvature(self, direction: Params) -> Params:
         net, program = self.net, curvature_program(self.net.reader)
-        shares = hosts.place(self.shares, self.gradient.whole)
-        parts = (program(self.params, net.base, microbatch, shares, direction) for microbatch in net.microbatches)
+
+        def product(microbatch: Microbatch, placement: Placement) -> Params:
+            labels = microbatch.rows.labels
+            shares = hosts.place(placement.collect(self.shares, labels.shape), labels.sharding)
+            return program(self.params, net.base, microbatch, shares, direction)
+
+        parts = map(product, net.packed, net.packed.placements)
         return total(parts) or jax.tree.map(lambda x: 0 * x, direction)
 
     def measure(self, params: Params) -> tuple[float, float]:

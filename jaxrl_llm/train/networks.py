@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
 
-import jax
 import numpy as np
 
 from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS
@@ -15,7 +13,7 @@ from jaxrl_llm.models.flops import model_flops
 from jaxrl_llm.models.head import Other
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params
-from jaxrl_llm.models.packing import Microbatch, pack
+from jaxrl_llm.models.packing import Packed, lay_out
 from jaxrl_llm.models.reader import Net, Reader, Trained
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.train.critic import CriticLearner
@@ -44,16 +42,19 @@ class Networks:
     def reference_logp(self, reference: Model, batch: Batch, whole: bool) -> np.ndarray:
         spans = [slice(None)] if whole else self.updates.spans(len(batch.examples))
         wanted = batch.mask & batch.keep[..., None]
-        return self._of_reference(reference, batch, [self.pack(batch, wanted, span) for span in spans])
+        return self._of_reference(reference, [self.pack(batch, wanted, span) for span in spans])
 
-    def _of_reference(self, reference: Model, batch: Batch, minibatches: list[Minibatch]) -> np.ndarray:
-        self.flops += sum(model_flops(reference.decoder, minibatch) for minibatch in minibatches)
+    def _of_reference(self, reference: Model, minibatches: list[Minibatch]) -> np.ndarray:
+        self.flops += sum(model_flops(reference.decoder, minibatch.packed) for minibatch in minibatches)
         logp = functools.partial(self._logp, reference.decoder, reference.params, reference.base)
-        return np.concatenate([logp(m.unrouted(), batch.tokens[m.span].shape) for m in minibatches])
+        return np.concatenate([logp(minibatch.packed) for minibatch in minibatches])
 
-    def _logp(self, decoder: Network, params: Params, base: Params | None, rows: list[Microbatch], shape: Any) -> Any:
-        net = Net(Reader(decoder, ("logp",), self.updates.temperature), Trained(params), base, rows)
-        return np.asarray(net.forward({"logp": jax.numpy.zeros(shape)})["logp"])
+    def logp_net(self, decoder: Network, params: Params, base: Params | None, packed: Packed) -> Net:
+        """Return a model at work on rows, for its log-probs alone and through experts of its own choice."""
+        return Net(Reader(decoder, ("logp",), self.updates.temperature), Trained(params), base, packed.unrouted())
+
+    def _logp(self, decoder: Network, params: Params, base: Params | None, packed: Packed) -> np.ndarray:
+        return self.logp_net(decoder, params, base, packed).forward({"logp": np.zeros(packed.shape)})["logp"]
 
     def mismatched(self, state: State, frozen: Frozen, batch: Batch, span: slice) -> Arrays:
         """Each prompt of a minibatch with the responses of the one before it, as far as the context allows."""
@@ -63,10 +64,11 @@ class Networks:
         tokens, wanted = (np.roll(x[span], 1, 0) for x in (batch.tokens, batch.mask & batch.keep[..., None]))
         room = self.reader.decoder.architecture.context - np.array(list(map(len, prompts)))
         wanted &= np.arange(tokens.shape[-1]) < room[:, None, None]
-        rows = pack(prompts, tokens, wanted, self.reader.decoder.mesh, self.limit)
+        mesh = self.reader.decoder.mesh
+        rows = lay_out(prompts, tokens, wanted, mesh, self.pack.shapes).placed(mesh)
         self.flops += model_flops(self.reader.decoder, rows) + model_flops(reference.decoder, rows)
-        ours = self._logp(self.reader.decoder, state.params, frozen.base, rows, tokens.shape)
-        theirs = self._logp(reference.decoder, reference.params, reference.base, rows, tokens.shape)
+        ours = self._logp(self.reader.decoder, state.params, frozen.base, rows)
+        theirs = self._logp(reference.decoder, reference.params, reference.base, rows)
         return {"mismatched": np.where(wanted.any(-1), (ours - theirs).sum(-1), np.float32("nan"))}
 
     def with_reference(
@@ -77,7 +79,7 @@ class Networks:
         view: Arrays = {name: stand_ins.get(name, np.zeros_like(batch.sampler_logp)) for name in self.outputs}
         if (ref := frozen.reference) is None or "ref_logp" not in self.named or "ref_logp" in arrays:
             return view, dict(arrays)
-        return view, arrays | {"ref_logp": self._of_reference(ref, batch, minibatches)}
+        return view, arrays | {"ref_logp": self._of_reference(ref, minibatches)}
 
     def comparing(self, reference: Network) -> Reader:
         """The policy's reader, for a method that reads `divergence`."""
@@ -88,16 +90,16 @@ class Networks:
         """The policy and, if the critic has its own network, that."""
         critic = state.auxiliary["critic"]["params"] if self.critic else {}
         probe = critic["probe"] if self.reader.probe else None
-        nets = [Net(self.reader, Trained(state.params, probe), frozen.base, minibatch.microbatches)]
+        nets = [Net(self.reader, Trained(state.params, probe), frozen.base, minibatch.packed)]
         if "divergence" in self.named and frozen.reference:
             nets = [nets[0]._replace(reader=self.comparing(frozen.reference.decoder), other=frozen.reference.weights)]
         if self.critic and self.critic.reader:
             trained = Trained(critic["network"], critic["probe"])
-            nets.append(Net(self.critic.reader, trained, frozen.critic_base, minibatch.unrouted()))
+            nets.append(Net(self.critic.reader, trained, frozen.critic_base, minibatch.packed.unrouted()))
         return nets
 
     def count(self, reader: Reader, minibatch: Minibatch, backward: bool = False) -> None:
         """Add a pass to `flops`."""
         logits = reader.own_head or not set(reader.names) <= {"values", "balance"}
-        self.flops += model_flops(reader.decoder, minibatch, logits=logits, backward=backward)
-        self.flops += model_flops(reader.other.decoder, minibatch) if reader.other else 0
+        self.flops += model_flops(reader.decoder, minibatch.packed, logits=logits, backward=backward)
+        self.flops += model_flops(reader.other.decoder, minibatch.packed) if reader.other else 0

@@ -10,7 +10,7 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.parts import check_names
 from jaxrl_llm.rollouts.episodes import Episodes
-from jaxrl_llm.sampler.generate import Sampling
+from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.storage.programs import kept_programs
 from jaxrl_llm.train import inference
 

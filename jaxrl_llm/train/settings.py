@@ -37,6 +37,7 @@ class Logging:
         show_every: Steps between completions on the screen.
         quiet: No output but [warnings](metrics.md#warnings).
         peak_tflops: Of one device, for `time/mfu`. By default its maker's figure, if that is known.
+        peak_gbps: The memory bandwidth of one device, for `time/mbu`. By default its maker's figure too.
         tensorboard: Copy the metrics to the run's `tensorboard/`, for [TensorBoard](metrics.md#tensorboard).
         wandb: Copy them to this project of [Weights & Biases](metrics.md#weights--biases): `PROJECT` or `TEAM/PROJECT`.
     """
@@ -45,13 +46,15 @@ class Logging:
     show_every: int | None = 10
     quiet: bool = False
     peak_tflops: float | None = None
+    peak_gbps: float | None = None
     tensorboard: bool = False
     wandb: str | None = None
 
     def __post_init__(self) -> None:
         at_least(self, samples=0, show_every=1)
-        if self.peak_tflops is not None and self.peak_tflops <= 0:
-            raise ConfigError(f"peak_tflops is {self.peak_tflops}. It must be above 0.")
+        for name, peak in (("peak_tflops", self.peak_tflops), ("peak_gbps", self.peak_gbps)):
+            if peak is not None and peak <= 0:
+                raise ConfigError(f"{name} is {peak}. It must be above 0.")
         if self.wandb is not None and not re.fullmatch(r"([^/]+/)?[^/\\#?%:]{1,128}", self.wandb):
             raise ConfigError(f"wandb is {self.wandb!r}. Write PROJECT or TEAM/PROJECT, with none of \\ # ? % or :.")
 

@@ -62,6 +62,10 @@ class ModelSource:
             return Model(base or _loaded(self.fill_base, plain.abstract_frozen()), plain, self.files)
         return self.model(base=base)
 
+    def abstract(self) -> "ModelSource":
+        """Return a source that reads nothing, and gives only the shapes and shardings of its weights."""
+        return dataclasses.replace(self, fill=dict, fill_base=self.fill_base and dict)
+
     def with_base_in(self, folder: Location, saved: bool) -> "ModelSource":
         """With its base at a new address, from which it is also read if it has been `saved` there."""
         address, files = Address(str(folder)), dataclasses.replace(self.files, has_vision=False)

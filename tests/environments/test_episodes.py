@@ -18,7 +18,6 @@ from jaxrl_llm.environments.calls import awaited
 from jaxrl_llm.environments.stepping import Limits, together
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.prompts import Epochs
-from jaxrl_llm.sampler.generate import Sampler
 
 
 class Echo:
@@ -50,11 +49,10 @@ def watched(job, **keys):
     return jr.train(**job | {"method": job["method"] | {"prompts": Watching()}} | keys), batches[0]
 
 
-def test_each_token_is_computed_once_and_only_the_sampled_ones_are_trained(job, folder, monkeypatch):
-    prefills, prefill = [], Sampler.prefill
-    monkeypatch.setattr(Sampler, "prefill", lambda self, prompts: prefills.append(prompts) or prefill(self, prompts))
+def test_each_token_is_computed_once_and_only_the_sampled_ones_are_trained(job, folder, fed):
     run, batch = watched(job, reward=[tiny.vowels, {"name": "tool_cost", "price": 0.5, "free": 1}])
-    assert len(prefills) == 1
+    given = sum(len(example.ids) - 1 for example in batch.examples) + (batch.origin == Origin.INSERTED).sum()
+    assert 0 < sum(fed) <= given
     assert run.metrics[0]["sampler_gap"] < 1e-5
     assert (run.metrics[0]["rollout/turns"], run.metrics[0]["reward/turn_rewards"]) == (3, 7)
     weights = tiny.read(folder)

@@ -1,5 +1,6 @@
 """Tools and templates, with a scripted policy on a byte-level tokenizer."""
 
+import copy
 import json
 from types import SimpleNamespace
 from typing import Literal
@@ -21,8 +22,8 @@ from jaxrl_llm.environments.stepping import Limits
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rollouts.actor import Actor
-from jaxrl_llm.sampler.generate import Sampling
 from jaxrl_llm.sampler.programs import Samples
+from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.tools import calculator
 
 pytestmark = pytest.mark.quick
@@ -56,26 +57,25 @@ class Scripted:
     """A sampler that writes the pieces of a script, and stops where the device would."""
 
     def __init__(self, tokenizer, pieces):
-        self.stop_ids, self.sampling, self.stored = (tokenizer.eos_token_id,), Sampling(max_new_tokens=1000), None
+        self.stop_ids, self.sampling = (tokenizer.eos_token_id,), Sampling(max_new_tokens=1000)
         decoder = SimpleNamespace(architecture=SimpleNamespace(context=9999))
         self.model = SimpleNamespace(tokenizer=tokenizer, files=self, decoder=decoder)
         self.script, self.weights = [token for piece in pieces for token in tokenizer.encode(piece)], None
 
-    def prefill(self, prompts):
-        return []
+    def cache(self, prompts):
+        return None
 
-    def fork(self, slots, parents):
-        return slots
+    def _with(self, sampling):
+        twin = copy.copy(self)
+        twin.sampling = sampling
+        return twin
 
-    def extend(self, slots, tokens, lengths):
-        return [*slots, *tokens[0, 0, : lengths[0, 0]].tolist()]
-
-    def decode(self, slots, keys, budgets):
+    def extend(self, cache, tokens, lengths, keys, budgets):
         ids, stops = [], (*self.sampling.stop, "<|end|>")
         while not any(stop in self.model.tokenizer.decode(ids) for stop in stops):
             ids.append(self.script.pop(0))
         tokens, one = np.array([[ids]]), np.ones((1, 1), int)
-        return slots + ids, Samples(tokens, 0.0 * tokens, 0.0 * tokens, one * len(ids), one == 1)
+        return Samples(tokens, 0.0 * tokens, 0.0 * tokens, one * len(ids), one == 1)
 
 
 def played(pieces, tools, environment=None, template="without tools"):

@@ -10,7 +10,8 @@ from flax import nnx
 from observing import change, observed
 
 import jaxrl_llm as jr
-from jaxrl_llm.sampler.generate import Sampler, Sampling, sample_keys
+from jaxrl_llm.sampler.generate import Sampler, sample_keys
+from jaxrl_llm.sampler.sampling import Sampling
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/nnx_model.py"))
 ONE = {"mesh": {"fsdp": 1}}

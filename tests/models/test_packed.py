@@ -28,7 +28,9 @@ def random_batch(seed=0, prompts=3, group=4, tokens=90):
 
 def test_a_row_is_a_forest_in_which_shared_tokens_stand_once(model):
     tokens = np.array([[[7, 8], [7, 9]], [[6, 0], [0, 0]]])
-    ((rows, index, *_),) = pack([[1, 5], [3]], tokens, tokens > 0, model.decoder.mesh, 128)
+    packed = pack([[1, 5], [3]], tokens, tokens > 0, model.decoder.mesh, 128)
+    ((rows, _),), index = packed, np.full(tokens.shape, -1)
+    index.put(*packed.placements[0])
     assert rows.tokens[0, :7].tolist() == [1, 5, 7, 8, 9, 3, 6]
     assert rows.positions[0, :7].tolist() == [0, 1, 2, 3, 3, 0, 1]
     assert rows.end[0, :9].tolist() == [5, 5, 5, 4, 5, 7, 7, 8, 9]
@@ -121,9 +123,9 @@ def test_a_microbatch_adds_to_the_gradient_in_place(tmp_path):
         open_model(str(folder), Compute(), mesh).decoder,
         pack([[1]], tokens, tokens > 0, mesh, 128),
     )
-    trained, view = Trained(decoder.abstract_params()), {"logp": np.zeros(tokens.shape, np.float32)}
+    trained, view = Trained(decoder.abstract_params()), {"logp": np.zeros((1, 128), np.float32)}
     pull = programs(Reader(decoder, ("logp",))).pull
-    sizes = pull.lower(trained, None, microbatch, view, None, view, onto=trained).compile().memory_analysis()
+    sizes = pull.lower(trained, None, None, microbatch, view, onto=trained).compile().memory_analysis()
     gradient = 4 * sum(leaf.size for leaf in jax.tree.leaves(trained))
     assert sizes.alias_size_in_bytes == gradient
     assert sizes.temp_size_in_bytes < 0.75 * gradient

@@ -3,15 +3,33 @@
 import numpy as np
 import pytest
 
+from jaxrl_llm.data.examples import Example
+from jaxrl_llm.models import packing
 from jaxrl_llm.models.mesh import MeshShape
-from jaxrl_llm.models.packing import Routes, lay_out, pack, whole_groups
+from jaxrl_llm.models.packing import Routes, pack
+from jaxrl_llm.models.row_shapes import RowShapes
 from jaxrl_llm.plan.hardware import Hardware
+from jaxrl_llm.train.lengths import Responses, expected_lengths
 
 
 def devices(shards, sequence=1):
     """One CPU, or accelerators."""
     cpu, sizes = MeshShape(fsdp=1).build(), {"fsdp": shards, "sequence": sequence}
     return Hardware.named(f"h100-{shards * sequence}").abstract_mesh(MeshShape(**sizes)) if shards else cpu
+
+
+def lay_out(prompts, tokens, wanted, mesh, limit, routes=None, together=False):
+    """With rows of any multiple of 128 tokens a device."""
+    parts = mesh.shape["sequence"]
+    shapes = RowShapes(tuple(range(128 * parts, limit * parts + 1, 128 * parts)))
+    return packing.lay_out(prompts, tokens, wanted, mesh, shapes, routes, together)
+
+
+def index_of(placement, shape):
+    """Each token's place among a microbatch's targets, or -1."""
+    index = np.full(shape, -1)
+    index.put(*placement)
+    return index
 
 
 def unlike(lengths, prompt, system=0):
@@ -58,9 +76,9 @@ def test_every_wanted_token_stands_once_below_its_own_ancestors(seed, together, 
     chosen = np.array([[code(np.append(p, t))[len(p) - 1 : -1] for t in tokens[i]] for i, p in enumerate(prompts)])
     routes = Routes([code(prompt)[:-1] for prompt in prompts], chosen)
     microbatches = lay_out(prompts, tokens, wanted, devices(shards, sequence), 256, routes, together)
-    np.testing.assert_array_equal(sum(m.gather >= 0 for m in microbatches), wanted)
-    for microbatch in microbatches:
-        rows, gather = microbatch.rows, microbatch.gather
+    indices = [index_of(placement, wanted.shape) for placement in microbatches.placements]
+    np.testing.assert_array_equal(sum(index >= 0 for index in indices), wanted)
+    for (rows, _), gather in zip(microbatches, indices, strict=True):
         (count, length), place = rows.tokens.shape, np.arange(rows.tokens.shape[1])
         assert (count, length % (128 * sequence if shards else 64)) == (shards or 1, 0)
         assert length <= 256 * sequence
@@ -126,16 +144,36 @@ def test_long_prefixes_of_different_groups_stay_shared():
 def test_groups_stay_together_where_they_fit():
     batch = unlike(np.full((4, 2), 80), 2)  # two groups overfill a row, and three responses do not
     apart, together = (lay_out(*batch, devices(0), 256, together=together) for together in (False, True))
-    assert (len(apart), whole_groups(apart), len(together), whole_groups(together)) == (3, False, 4, True)
-    assert not whole_groups(lay_out(*unlike([[200, 200]], 2), devices(0), 256, together=True))
+    assert (len(apart), apart.has_whole_groups(), len(together), together.has_whole_groups()) == (3, False, 4, True)
+    assert not lay_out(*unlike([[200, 200]], 2), devices(0), 256, together=True).has_whole_groups()
 
 
-def test_a_batch_is_always_arranged_alike_and_a_run_meets_few_shapes():
-    def step(seed):
-        return lay_out(*unlike(uneven(seed, (32, 8), 200), 50), devices(8), 2048)
+def settled(prompt, group, limit, batch, mesh, tokens):
+    examples = [Example(n, "", np.array([n] * prompt), {}, "") for n in range(8)]
+    return RowShapes.settled(expected_lengths(examples, Responses(group, limit, 0), batch, 1), tokens, mesh, False)
 
-    np.testing.assert_array_equal(step(0)[0].slots, step(0)[0].slots)
-    assert len({(m.rows.tokens.shape, m.rows.labels.shape) for seed in range(10) for m in step(seed)}) <= 5
+
+def test_a_batch_is_always_arranged_alike_and_a_run_has_two_shapes_with_little_padding():
+    mesh = devices(8)
+    shapes = settled(50, 8, 4096, 64, mesh, 8192)
+    steps = [packing.lay_out(*unlike(uneven(n, (64, 8), 900).clip(max=4096), 50), mesh, shapes) for n in (0, 0, 1, 2)]
+    np.testing.assert_array_equal(steps[0].placements[0].entries, steps[1].placements[0].entries)
+    assert len({(m.rows.tokens.shape, m.rows.labels.shape) for step in steps for m in step}) <= 2
+    assert sum(step.tokens for step in steps) > 0.9 * sum(step.room for step in steps)
+
+
+def test_a_row_is_no_longer_than_the_longest_sequence_needs():
+    assert settled(512, 8, 16_384, 64, devices(8), 8192).lengths[-1] == 512 + 16_384
+
+
+def test_a_sequence_longer_than_was_foreseen_gets_a_row_of_its_own_length():
+    packed = packing.lay_out(*unlike([[600], [50]], 10), devices(0), RowShapes((128, 256)))
+    assert sorted(m.rows.tokens.shape[1] for m in packed)[-1] == 640
+
+
+def test_several_short_rows_are_taken_where_they_cost_less_than_a_long_one():
+    packed = packing.lay_out(*unlike(np.full((3, 1), 200), 10), devices(0), RowShapes((256, 1024)))
+    assert [m.rows.tokens.shape[1] for m in packed] == [256] * 3
 
 
 def test_the_tally_counts_shared_tokens_once():

@@ -9,7 +9,8 @@ import tiny
 from observing import observed
 
 import jaxrl_llm as jr
-from jaxrl_llm.sampler.generate import Sampler, Sampling, sample_keys
+from jaxrl_llm.sampler.generate import Sampler, sample_keys
+from jaxrl_llm.sampler.sampling import Sampling
 
 pytestmark = pytest.mark.parity
 torch = pytest.importorskip("torch", reason="the parity extra is not installed")

@@ -17,7 +17,7 @@ from jaxrl_llm.judges import Function, Judge, Reply
 from jaxrl_llm.recipes import break_fix, constitutional, qwen3, r1, rleif, rows, scripted, selfcodealign, tulu3
 from jaxrl_llm.recipes.asking import Writer
 from jaxrl_llm.rewards.scoring import Occasion, Sample, TrainerState
-from jaxrl_llm.sampler.generate import Sampling
+from jaxrl_llm.sampler.sampling import Sampling
 
 
 def examples(*prompts, **columns):

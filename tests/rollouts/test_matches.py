@@ -19,11 +19,12 @@ from jaxrl_llm.kernels import Origin, RoleBaseline
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rollouts import both_sides, debating
 from jaxrl_llm.rollouts.actor import Actor
-from jaxrl_llm.sampler.generate import Sampler, Sampling
+from jaxrl_llm.sampler.generate import Sampler
+from jaxrl_llm.sampler.sampling import Sampling
 
 
 def acting(model, group_size=1, judge=None):
-    sampler, scorer = Sampler(model, Sampling(64), 4), Scorer([], [], "prompt", True)
+    sampler, scorer = Sampler(model, Sampling(64)), Scorer([], [], "prompt", True)
     return Actor(sampler, scorer, group_size, jax.random.key(0), TrainerState(0, 1, 0.0), judge=judge)
 
 

@@ -17,7 +17,8 @@ from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rollouts import Puzzle, PythonTasks, propose_and_solve
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.sampler.generate import Sampler, Sampling
+from jaxrl_llm.sampler.generate import Sampler
+from jaxrl_llm.sampler.sampling import Sampling
 
 isolated = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 SQUARE = "def f(x):\n    return x * x"

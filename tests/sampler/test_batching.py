@@ -1,4 +1,4 @@
-"""Continuous batching, with pages and stretches of a few tokens so that a tiny model meets many of each."""
+"""Continuous batching, with pages and chunks of a few tokens so that a tiny model meets many of each."""
 
 import dataclasses
 
@@ -9,9 +9,12 @@ import tiny
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_llm as jr
+from jaxrl_llm.compilation import counting_compilations
 from jaxrl_llm.models import tuning
-from jaxrl_llm.sampler import programs, sizes
-from jaxrl_llm.sampler.generate import Sampler, Sampling, sample_keys
+from jaxrl_llm.sampler.engine import Engine
+from jaxrl_llm.sampler.generate import Sampler, sample_keys
+from jaxrl_llm.sampler.sampling import Sampling
+from jaxrl_llm.sampler.sizes import Demand
 
 RANDOM = np.random.default_rng(0)
 PROMPTS = [RANDOM.integers(5, 40, length).tolist() for length in (9, 1, 17, 30, 2, 8)]
@@ -21,20 +24,21 @@ KEYS = sample_keys(jax.random.key(1), np.arange(6), 3)
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    monkeypatch.setattr(tuning, "_CPU", dataclasses.replace(tuning._CPU, page=8, stretch=4))
+    monkeypatch.setattr(tuning, "_CPU", dataclasses.replace(tuning._CPU, page=8, chunk=4))
 
 
 @pytest.fixture
-def stretches(monkeypatch):
-    """For each: the slots at work and in all, and the pages of prompts and of responses, on each copy of the model."""
-    seen, decode = [], programs.decode
+def chunks(monkeypatch):
+    """For each: the slots at work on each replica, the slots in all, the pool's pages, and the tokens drawn."""
+    seen, decode = [], Engine.decode
 
-    def watched(decoder, weights, past, turns, *rest, **settings):
-        pages = [pool[0][1].shape[1] // len(turns.budgets) for pool in past.pools]
-        seen.append((np.asarray(turns.budgets > 0).sum(-1).tolist(), turns.budgets.shape[1], *pages))
-        return decode(decoder, weights, past, turns, *rest, **settings)
+    def watched(self, slots, **settings):
+        samples, states = decode(self, slots, **settings)
+        pages = len(self.pool[0][0]) // self.layout.mesh.size
+        seen.append(((slots.budgets > 0).sum(-1).tolist(), slots.budgets.shape[1], pages, samples.lengths.sum()))
+        return samples, states
 
-    monkeypatch.setattr(programs, "decode", watched)
+    monkeypatch.setattr(Engine, "decode", watched)
     return seen
 
 
@@ -44,40 +48,61 @@ def endless(model, **settings):
     return sampler
 
 
-def assert_the_models_own(samples, folder):
-    assert_array_equal(samples.lengths, BUDGETS)
+def assert_the_models_own(samples, folder, lengths=None):
+    assert_array_equal(samples.lengths if lengths is None else lengths, BUDGETS)
     for (p, g), length in np.ndenumerate(BUDGETS):
         expected = tiny.logp(tiny.read(folder), PROMPTS[p], samples.tokens[p, g, :length].tolist()) if length else []
         assert_allclose(samples.logp[p, g], np.pad(expected, (0, 24 - length)), atol=2e-5)
 
 
 @pytest.mark.quick
-def test_a_finished_slot_takes_the_next_sample_which_draws_what_it_would_have_in_any_other(model, folder, stretches):
+def test_a_finished_slot_takes_the_next_sample_which_draws_what_it_would_have_in_any_other(model, folder, chunks):
     few = endless(model, slots=4).generate(PROMPTS, KEYS, BUDGETS)
     assert_the_models_own(few, folder)
-    # By hand, in stretches: 6 1 2 1 3 1 6 1 5 2 6 2 4 1 go to the first of four slots that is free.
-    assert [busy for [busy], *_ in stretches] == [4] * 8 + [3, 2, 2, 2]
+    # By hand, in chunks: 6 1 2 1 3 1 6 1 5 2 6 2 4 1 go to the first of four slots that is free.
+    assert [busy for [busy], *_ in chunks] == [4] * 8 + [3, 2, 2, 2]
     assert_array_equal(endless(model).generate(PROMPTS, KEYS, BUDGETS).tokens, few.tokens)
 
 
-def test_samples_that_lose_their_pages_start_again_and_end_the_same(model, folder, stretches):
-    tight = endless(model, slots=4, cache_tokens=64).generate(PROMPTS, KEYS, BUDGETS)
-    assert_the_models_own(tight, folder)
-    assert max(16 * prompts + 8 * own for *_, prompts, own in stretches) <= 64
-    assert sum(busy for [busy], *_ in stretches) > (-(-BUDGETS // 4)).sum()
-    assert_array_equal(endless(model, slots=4).generate(PROMPTS, KEYS, BUDGETS).tokens, tight.tokens)
+def test_samples_that_lose_their_pages_are_fed_again_and_draw_nothing_twice(model, folder, chunks, fed):
+    prompts, budgets = [prompt[:3] for prompt in PROMPTS], np.full((6, 3), 24)
+    tight = endless(model, slots=8, cache_tokens=96).generate(prompts, KEYS, budgets)
+    assert {pages for *_, pages, _ in chunks} == {96 // 8 + 1}
+    assert sum(drawn for *_, drawn in chunks) == budgets.sum()
+    assert sum(fed) > sum(len(prompt) - 1 for prompt in prompts)
+    roomy = endless(model, slots=8).generate(prompts, KEYS, budgets)
+    assert_array_equal(roomy.tokens, tight.tokens)
+    assert_allclose(roomy.logp, tight.logp, atol=2e-5)
 
 
-def test_slots_and_pages_follow_the_live_tokens_and_a_group_shares_its_prompt(model, stretches, monkeypatch):
-    monkeypatch.setattr(sizes, "_SMALLEST_POOL", 8)
-    monkeypatch.setattr(tuning, "_CPU", dataclasses.replace(tuning._CPU, slots=(2, 8)))
-    sampler = endless(model)
-    sampler.limits = dataclasses.replace(sampler.limits, slight=0)
-    sampler.generate([PROMPTS[0]], sample_keys(jax.random.key(0), np.arange(1), 8), np.array([[16] * 7 + [24]]))
-    assert [shapes for _, *shapes in stretches] == [[8, 1, 8]] * 3 + [[8, 1, 16]] + [[2, 1, 8]] * 2
+def test_the_tail_takes_a_quarter_of_the_slots_and_a_group_shares_its_prompt(model, chunks, fed, monkeypatch):
+    monkeypatch.setattr(tuning, "_CPU", dataclasses.replace(tuning._CPU, fewest_slots=1))
+    endless(model).generate([PROMPTS[0]], sample_keys(jax.random.key(0), np.arange(1), 8), np.array([[16] * 7 + [24]]))
+    assert [slots for _, slots, *_ in chunks] == [8] * 4 + [2] * 2
+    assert fed == [len(PROMPTS[0]) - 1]
 
 
-def test_stops_and_stop_strings_hold_across_stretches(model):
+def test_other_prompts_settings_and_stops_compile_nothing(model):
+    def generate(prompts, **settings):
+        sampler = Sampler(model, Sampling(24, **settings), Demand(2, 3, 40, 24))
+        return sampler.generate(prompts, sample_keys(jax.random.key(1), np.arange(len(prompts)), 3))
+
+    generate(PROMPTS[2:4])
+    with counting_compilations() as compilations:
+        generate(PROMPTS, temperature=0.0)
+        generate(PROMPTS[3:4], temperature=0.7, top_k=5, top_p=0.8, stop=("ab", "</answer>", 7))
+    assert compilations() == 0
+
+
+def test_an_8_bit_cache_takes_a_quarter_of_float32s_bytes_and_stays_close(model, folder):
+    exact, narrow = endless(model), endless(model, cache_dtype="float8")
+    assert (exact.layout.token_bytes, narrow.layout.token_bytes) == (2 * 2 * 16 * 4, 2 * 2 * 16)
+    samples = narrow.generate(PROMPTS[:1], KEYS[:1])
+    expected = tiny.logp(tiny.read(folder), PROMPTS[0], samples.tokens[0, 0].tolist())
+    assert 1e-4 < np.abs(samples.logp[0, 0] - expected).mean() < 0.1
+
+
+def test_stops_and_stop_strings_hold_across_chunks(model):
     free = endless(model, slots=4).generate(PROMPTS, KEYS, BUDGETS)
     tokens = next(ids for ids in free.tokens[BUDGETS > 8] if ids[:6].min() > 4)
     stop = model.tokenizer.decode(tokens[3:5])
@@ -89,12 +114,12 @@ def test_stops_and_stop_strings_hold_across_stretches(model):
         assert (samples.lengths[p, g], samples.stopped[p, g]) == (min(ends, default=budget), bool(ends))
 
 
-def test_each_group_goes_to_the_least_busy_copy_of_the_model(model, folder, stretches):
+def test_each_group_goes_to_the_least_busy_copy_of_the_model(model, folder, chunks):
     spread = jr.load(folder, mesh={"fsdp": 2, "tensor": 2})
     sampler = Sampler(spread, Sampling(max_new_tokens=24, slots=4), mesh=spread.decoder.mesh)
     sampler.stops = np.zeros_like(sampler.stops)
     samples = sampler.generate(PROMPTS, KEYS, BUDGETS)
-    assert stretches[0][0] == [4, 4]
+    assert chunks[0][0] == [4, 4]
     assert_the_models_own(samples, folder)
     assert_array_equal(samples.tokens, endless(model, slots=4).generate(PROMPTS, KEYS, BUDGETS).tokens)
 
@@ -114,22 +139,19 @@ def test_forks_and_insertions_cross_pages_with_fewer_slots_than_responses(model,
         assert_allclose(forks.trail.logp[p, g, :length], expected * forks.trail.drawn[p, g, :length], atol=2e-5)
 
 
-def test_kept_responses_are_read_only_while_they_grow(model, stretches, monkeypatch):
-    monkeypatch.setattr(sizes, "_SMALLEST_POOL", 2)
-    sampler = endless(model, slots=4)
-    sampler.limits = dataclasses.replace(sampler.limits, slight=0)
-    paths = sampler.paths(PROMPTS).fork(np.zeros((6, 3), int))
-    paths.grow(KEYS, 8)
-    assert (paths.slots.own.owners >= 0).sum() == 18
-    assert max(own for *_, own in stretches) == 4
+def test_a_tree_keeps_to_the_caches_limit(model, folder, chunks):
+    paths = endless(model, cache_tokens=96).paths(PROMPTS).fork(np.zeros((6, 3), int))
+    paths.grow(KEYS, BUDGETS // 2)
+    paths.grow(KEYS, BUDGETS - BUDGETS // 2)
+    assert {pages for *_, pages, _ in chunks} == {96 // 8 + 1}
+    assert_the_models_own(paths.trail, folder, paths.lengths)
 
 
-def test_a_fork_with_much_more_room_keeps_its_parents_pages(model, folder):
-    sampler = endless(model, slots=4)
-    slots, first = sampler.decode(sampler.fork(sampler.prefill(PROMPTS[:2]), np.zeros((2, 2), int)), KEYS[:2, :2])
-    _, second = sampler.decode(sampler.fork(slots, np.array([[1, 1]] * 2), room=800), KEYS[2:4, :2])
-    expected = tiny.logp(tiny.read(folder), [*PROMPTS[0], *first.tokens[0, 1]], second.tokens[0, 0].tolist())
-    assert_allclose(second.logp[0, 0], expected, atol=2e-5)
+def test_a_prompt_longer_than_was_expected_gets_a_wider_table(model, folder):
+    prompt = RANDOM.integers(5, 40, 200).tolist()
+    samples = Sampler(model, Sampling(4), Demand(1, 3, 10, 4)).generate([prompt], KEYS[:1])
+    ids = samples.tokens[0, 0, : samples.lengths[0, 0]].tolist()
+    assert_allclose(samples.logp[0, 0, : len(ids)], tiny.logp(tiny.read(folder), prompt, ids), atol=2e-5)
 
 
 @pytest.mark.parametrize("name", ["slots", "cache_tokens"])

@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxrl_llm as jr
 from jaxrl_llm.models.files import ModelFiles
 from jaxrl_llm.sampler.draw import draw
-from jaxrl_llm.sampler.generate import Sampler, Sampling, sample_keys
+from jaxrl_llm.sampler.generate import Sampler, sample_keys
+from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.sampler.stops import STOPPED, stop_table
 
 PROMPTS = [[1, 9, 10, 11, 12, 13, 14], [1]]
@@ -130,20 +131,17 @@ def test_decoding_ends_as_soon_as_every_slot_has(model):
     assert len(steps) == 3
 
 
-def test_forked_and_extended_slots_continue_their_own_history(model, folder):
-    sampler = Sampler(model, Sampling(max_new_tokens=8))
-    root = sampler.prefill(PROMPTS)
-    sampler.decode(sampler.fork(root, np.zeros((2, 4), int)), KEYS)  # which must leave its parent usable
-    slots = sampler.fork(root, np.zeros((2, 4), int))
-    assert (slots.shared.owners >= 0).sum() == 1  # not one for each response; a prompt of one token needs none
-    slots, trunk = sampler.decode(slots, KEYS, np.array([[1, 2, 3, 8]] * 2))
-    parents, inserted = np.array([[3, 3, 0], [1, 2, 1]]), np.arange(20, 38).reshape(2, 3, 3)
-    counts = np.array([[3, 0, 1], [2, 3, 0]])
-    slots = sampler.extend(sampler.fork(slots, parents, room=11), inserted, counts)
-    slots, leaves = sampler.decode(slots, KEYS[:, :3])
-    for p, g in np.ndindex(2, 3):
-        history = [*PROMPTS[p], *spoken(trunk, p, parents[p, g]), *inserted[p, g, : counts[p, g]]]
-        expected = tiny.logp(tiny.read(folder), history, spoken(leaves, p, g))
-        assert_allclose(leaves.logp[p, g, : len(expected)], expected, atol=2e-5)
-    with pytest.raises(jr.ConfigError, match="more room"):
-        sampler.extend(slots, np.ones((2, 3, 19), int), np.full((2, 3), 19))
+@pytest.mark.parametrize("seed", range(3))
+def test_top_k_keeps_exactly_the_likeliest_and_their_ties(seed):
+    logits = np.random.default_rng(seed).normal(size=600) * 0.1
+    order = np.argsort(-logits)
+    logits[order[7]] = logits[order[6]]
+    keys, log_probs = jax.random.split(jax.random.key(0), 2000), jax.nn.log_softmax(logits)
+    sample = jax.jit(jax.vmap(draw, (0, None, None)))
+    for top_k, kept in ((1, 1), (6, 6), (7, 8), (40, 40)):
+        assert set(sample(keys, log_probs, top_k).tolist()) == set(order[:kept].tolist())
+
+
+def test_a_samples_key_is_folded_from_its_prompts_number_and_its_place():
+    keys = sample_keys(jax.random.key(3), np.arange(5, 405), 3)
+    assert keys[399, 2] == jax.random.fold_in(jax.random.fold_in(jax.random.key(3), 404), 2)

@@ -46,11 +46,11 @@ def assert_resumes(job, folder, step):
 
 
 def test_an_interruption_is_inserted_without_a_second_prefill_and_takes_no_gradient(job, model, monkeypatch):
-    prefills, prefill, method = [], Sampler._prefill, interrupting(**THINKING)
-    monkeypatch.setattr(Sampler, "_prefill", lambda *given: prefills.append(1) or prefill(*given))
+    caches, cache, method = [], Sampler.cache, interrupting(**THINKING)
+    monkeypatch.setattr(Sampler, "cache", lambda *given: caches.append(1) or cache(*given))
     run, (batch,) = observed(job | LONG, method)
     late, inserted = batch.metrics["interrupted"], batch.origin == Origin.INSERTED
-    assert (len(prefills), run.metrics[0]["rollout/interrupted"]) == (1, late.mean())
+    assert (len(caches), run.metrics[0]["rollout/interrupted"]) == (1, late.mean())
     assert 0 < late.sum() < late.size
     assert (inserted.sum(-1) == 4 * late).all()
     starts = inserted.argmax(-1)[late]  # the room is 48 - 4

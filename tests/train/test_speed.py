@@ -1,5 +1,6 @@
 """What a run says of its own speed. No test here depends on how fast it is."""
 
+import itertools
 import types
 
 import jax
@@ -9,6 +10,7 @@ from observing import observed
 
 import jaxrl_llm as jr
 from jaxrl_llm.models.flops import model_flops, peak
+from jaxrl_llm.sampler import engine
 
 ATTENTION, MLP, HEAD, PAIR = 2 * 32 * 32 + 2 * 16 * 32, 3 * 32 * 64, 32 * len(tiny.VOCAB), 4 * 32
 
@@ -32,6 +34,16 @@ def test_rates_count_each_distinct_prefix_once_and_no_padding(job):
     assert room >= len(read)
 
 
+def test_decodings_bandwidth_counts_the_weights_once_a_step_and_each_sequences_cache(job, model, monkeypatch):
+    monkeypatch.setattr(engine, "time", types.SimpleNamespace(perf_counter=itertools.count().__next__))
+    run, (batch,) = observed(job | {"log": {"quiet": True, "peak_gbps": 0.5}}, jr.methods.grpo(beta=0.0))
+    groups = zip(batch.examples, batch.lengths, strict=True)
+    seen = sum(len(example.ids) + step for example, lengths in groups for n in lengths for step in range(n))
+    read = batch.lengths.max() * 4 * tiny.flat(model.params).size + seen * 2 * 2 * 16 * 4
+    assert run.metrics[0]["time/gbps"] * 1e9 == pytest.approx(read)  # The one chunk took a second by this clock.
+    assert run.metrics[0]["time/mbu"] == pytest.approx(read / 0.5e9)
+
+
 def test_only_active_experts_count_and_frozen_weights_cost_two_thirds(folder, tmp_path):
     rows = types.SimpleNamespace(tokens=10, targets=4, pairs=55)
     experts = jr.load(tiny.write_family(tmp_path, "qwen3_moe", **tiny.EXPERTS), mesh={"fsdp": 1}).decoder
@@ -44,7 +56,7 @@ def test_only_active_experts_count_and_frozen_weights_cost_two_thirds(folder, tm
 
 def test_a_peak_is_known_only_for_the_very_chip():
     kinds = ("TPU v5 lite", "TPU v5", "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "cpu")
-    assert list(map(peak, kinds)) == [197e12, 459e12, 989e12, None, None]
+    assert [peak(kind).flops for kind in kinds] == [197e12, 459e12, 989e12, 0, 0]
 
 
 def test_a_profile_has_the_phases_of_three_warm_steps_and_may_be_added_on_resume(job, tmp_path):

@@ -16,7 +16,8 @@ from jaxrl_llm.data.examples import Example, Order
 from jaxrl_llm.rewards.entries import Reward
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rollouts.actor import Actor
-from jaxrl_llm.sampler.generate import Sampler, Sampling
+from jaxrl_llm.sampler.generate import Sampler
+from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.train.surplus import restored, stored
 
 ROWS = [{"prompt": "hi", "difficulty": n, "domain": "a", "environment": "e"} for n in range(3)]
@@ -100,7 +101,7 @@ def test_a_source_goes_on_from_its_stored_state(source, state, drawn):
 @pytest.fixture
 def actor(model):
     scorer = Scorer([Reward("vowels", tiny.vowels)], [], "prompt", True)
-    return Actor(Sampler(model, Sampling(8), 2), scorer, 4, jax.random.key(0), TrainerState(0, 1, 0.0))
+    return Actor(Sampler(model, Sampling(8)), scorer, 4, jax.random.key(0), TrainerState(0, 1, 0.0))
 
 
 def test_a_tracked_value_is_read_from_its_stored_record(actor):

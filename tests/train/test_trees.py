@@ -15,31 +15,37 @@ from jaxrl_llm.kernels import Origin
 from jaxrl_llm.rewards.entries import Reward
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rollouts.actor import Actor
-from jaxrl_llm.sampler.generate import Sampler, Sampling, sample_keys
+from jaxrl_llm.sampler.generate import Sampler, sample_keys
+from jaxrl_llm.sampler.sampling import Sampling
 
 EXAMPLES = [Example(n, "a", np.array(ids), {"prompt": "a"}, "") for n, ids in enumerate([[1, 9, 10, 11, 12], [1]])]
 KEYS = sample_keys(jax.random.key(0), np.arange(2), 4)
 
 
 class Counted(Sampler):
-    """It counts the tokens drawn, and the rows of prompts computed."""
+    """It counts the tokens drawn for paths, and the sequences that are fed from their start."""
 
-    def __init__(self, *args, **settings):
-        super().__init__(*args, **settings)
-        self.drawn = self.prefills = 0
+    drawn = fed = 0
 
-    def decode(self, slots, keys, *rest):
-        slots, samples = super().decode(slots, keys, *rest)
-        self.drawn += samples.lengths.sum()
-        return slots, samples
+    def extend(self, cache, tokens, lengths, *rest):
+        samples = super().extend(cache, tokens, lengths, *rest)
+        self.drawn += samples.lengths.sum() * (tokens.shape[-1] > 0)
+        return samples
 
-    def _prefill(self, *rows):
-        self.prefills += 1
-        return super()._prefill(*rows)
+    def _scheduler(self, *given):
+        scheduler = super()._scheduler(*given)
+        feed = scheduler.loader.feed
+
+        def counted(tokens, batch):
+            self.fed += ((batch.lengths == np.diff(batch.starts)) & (batch.lengths > 0)).sum()
+            return feed(tokens, batch)
+
+        scheduler.loader.feed = counted
+        return scheduler
 
 
 def actor_of(model, reward=tiny.vowels, size=4, seed=0, routes=False, **sampling):
-    sampler = Counted(model, Sampling(max_new_tokens=8, **sampling), 2, routes=routes)
+    sampler = Counted(model, Sampling(max_new_tokens=8, **sampling), routes=routes)
     scorer = Scorer([Reward("reward", reward)], [EXAMPLES], "prompt", False)
     return Actor(sampler, scorer, size, jax.random.key(seed), TrainerState(0, 1, 0.0))
 
@@ -54,7 +60,7 @@ def assert_the_models_own(actor, batch, folder):
         expected = tiny.logp(tiny.read(folder), EXAMPLES[p].ids, ids) * batch.mask[p, g, : len(ids)]
         assert_allclose(batch.sampler_logp[p, g, : len(ids)], expected, atol=2e-5)
     assert_allclose(batch.sampler_logp, actor.logp(EXAMPLES, batch.tokens, batch.mask), atol=2e-5)
-    assert actor.sampler.prefills == 1
+    assert actor.sampler.fed == 1  # The other prompt has a single token, which decoding starts with.
 
 
 def test_a_path_forked_at_any_token_repeats_the_rest_if_given_the_same_key(model):

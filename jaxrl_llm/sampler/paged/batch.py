@@ -23,7 +23,7 @@ class PagedBatch(NamedTuple):
     """S sequences that bring T new tokens between them.
 
     Attributes:
-        table: [S, J] the pages of each sequence, in order. Entries past its last page are `SPARE_PAGE`.
+        table: [S, J] the pages of each sequence, in order. Entries past its length name pages that it need not read.
         lengths: [S] the tokens of each sequence, with its new ones. An idle sequence has 0.
         starts: [S + 1] where each sequence's new tokens start among the T. Idle sequences come last, and tokens from
             `starts[-1]` on are padding. It is None when decoding: token i then belongs to sequence i, and any

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.models.model import Model
@@ -15,7 +14,8 @@ from jaxrl_llm.rollouts import independent
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.episodes import Episodes
-from jaxrl_llm.sampler.generate import Sampler, Sampling
+from jaxrl_llm.sampler.generate import Sampler
+from jaxrl_llm.sampler.sizes import Demand
 from jaxrl_llm.train.job import Rival, Task
 
 _QUEUED = 16  # batches of rows that wait for the sampler's slots, so that none idles until the longest answer ends
@@ -34,14 +34,14 @@ class Answering:
     def __init__(self, task: Task) -> None:
         settings = task.settings.eval
         self.task, self.samples, self.grouped = task, settings.samples, task.rollout is independent
-        self.size = min(max(settings.batch_size // self.samples, 1), max(map(len, task.eval_sets.values())))
+        self.size = _rows_at_once(task)
         self.key = jax.random.fold_in(jax.random.key(task.settings.seed), 0)  # steps fold in their numbers, from 1
         self.theirs = self._of_rival(task.rival) if task.rival else {}
 
     def __call__(self, model: Model, progress: TrainerState) -> dict[str, list[Answers]]:
         """By set. Each row has `eval.samples` responses in a row: as one group, or else as so many groups of one."""
         task, answers = self.task, dict[str, list[Answers]]()
-        sampler = self._sampler(model, task.sampling, task.decoding)
+        sampler = evaluation_sampler(task, model)
         for name, examples in task.eval_sets.items():
             actor = Actor(sampler, task.scorer, 1, self.key, progress, chat=task.chat, judge=task.judge)
             chunks = list(self._chunks(examples))
@@ -71,7 +71,8 @@ class Answering:
 
     def _of_rival(self, rival: Rival) -> dict[str, list[Batch]]:
         """Its draws are its own, but for episodes, whose keys also seed the environments."""
-        sampler = self._sampler(rival.model.frozen(), rival.sampling, None)
+        sampling = dataclasses.replace(rival.sampling, temperature=self.task.settings.eval.temperature)
+        sampler = Sampler(rival.model.frozen(), sampling, evaluation_demand(self.task, rival.eval_sets))
         key, answers = jax.random.fold_in(self.key, 2**32 - 1) if self.grouped else self.key, {}
         for name, examples in rival.eval_sets.items():
             actor = Actor(sampler, self.task.scorer, 1, key, TrainerState(0, 0, 0.0), chat=rival.chat)
@@ -83,17 +84,31 @@ class Answering:
             return self.task.rollout.play(actor, examples)
         return actor.generate(examples, group_size=group_size)
 
-    def _sampler(self, model: Model, sampling: Sampling, layout: Mesh | None) -> Sampler:
-        sampling = dataclasses.replace(sampling, temperature=self.task.settings.eval.temperature)
-        sampler = Sampler(model, sampling, self.size if self.grouped else self.size * self.samples, layout)
-        if self.grouped:
-            sampler.narrow(self.size * self.samples)
-        return sampler
-
     def _chunks(self, examples: list[Example]) -> Iterator[list[Example]]:
         size, copies = (self.size * _QUEUED, 1) if self.grouped else (self.size, self.samples)
         for start in range(0, len(examples), size):
             yield [example for example in examples[start : start + size] for _ in range(copies)]
+
+
+def evaluation_demand(task: Task, eval_sets: dict[str, list[Example]]) -> Demand:
+    """Return what evaluation decodes at once. Further rows wait for slots."""
+    rows = _rows_at_once(task)
+    samples = task.settings.eval.samples
+    shape = (rows, samples) if task.rollout is independent else (rows * samples, 1)
+    longest = max(len(example.ids) for examples in eval_sets.values() for example in examples)
+    return Demand(*shape, longest, task.sampling.max_new_tokens)
+
+
+def evaluation_sampler(task: Task, model: Model) -> Sampler:
+    """Return the sampler for the held-out rows, which shares the programs of training's."""
+    sampling = dataclasses.replace(task.sampling, temperature=task.settings.eval.temperature)
+    demand = evaluation_demand(task, task.eval_sets)
+    return Sampler(model, sampling, demand, task.decoding, shared=task.demands, reserved=task.reserved)
+
+
+def _rows_at_once(task: Task) -> int:
+    settings = task.settings.eval
+    return min(max(settings.batch_size // settings.samples, 1), max(map(len, task.eval_sets.values())))
 
 
 def duels(task: Task, ours: Batch, theirs: Batch) -> dict[str, Any]:

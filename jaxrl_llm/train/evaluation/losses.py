@@ -27,6 +27,7 @@ class HeldOutLoss:
     """The method's loss is taken over batches of `eval.batch_size`, and the rest row by row."""
 
     def __init__(self, task: Task, learner: Learner, group_size: int) -> None:
+        learner = learner.for_evaluation(max(e.length for examples in task.eval_sets.values() for e in examples))
         self.task, self.learner, self.group_size = task, learner, group_size
         self.size = min(task.settings.eval.batch_size, max(map(len, task.eval_sets.values())))
         self.rooms = {name: room_for(examples) for name, examples in task.eval_sets.items()}
@@ -35,7 +36,7 @@ class HeldOutLoss:
 
     def __call__(self, model: Model, state: State, frozen: Frozen, progress: TrainerState) -> Evaluation:
         task, method, size = self.task, self.learner.method, self.size
-        key, sampler = jax.random.fold_in(jax.random.key(task.settings.seed), 0), Sampler(model, task.sampling, size)
+        key, sampler = jax.random.fold_in(jax.random.key(task.settings.seed), 0), Sampler(model, task.sampling)
         results: dict[str, list[Result]] = {name: [] for name in task.eval_sets}
         losses: dict[str, list[tuple[dict[str, Any], int]]] = {name: [] for name in task.eval_sets}
         for name, examples in task.eval_sets.items():
