@@ -29,7 +29,7 @@ _CPU_INFO = Path("/proc/cpuinfo")
 _CPU_FACTS = re.compile(r"^(?:vendor_id|cpu family|model|model name|flags|Features|CPU \w+)\s*:.*", re.MULTILINE)
 
 _LOCK = threading.RLock()
-_OPEN: list[Location] = []  # the folder of each open block, in any thread; JAX uses the last
+_OPEN: list[Location | None] = []  # the folder of each open block, in any thread; JAX uses the last
 _RESTORE = contextlib.ExitStack()  # undoes what the first block set, when the last one closes
 
 
@@ -37,13 +37,15 @@ _RESTORE = contextlib.ExitStack()  # undoes what the first block set, when the l
 def kept_programs() -> Iterator[None]:
     """Keep what the block compiles in the user's cache folder, unless JAX has been told what to do.
 
-    Inside another block this changes nothing. With several processes it does nothing either, since only the first
+    Inside another block this changes nothing. Several processes do not use the user's folder, since only the first
     would write, and the others could not read its disk.
     """
     with contextlib.ExitStack() as stack:
         with _LOCK:
             if _OPEN:
                 stack.enter_context(_using(_OPEN[-1]))
+            elif _is_unsafe():
+                stack.enter_context(_using(None))
             elif not _chosen_by_user() and not jax.distributed.is_initialized() and (root := _user_folder()):
                 stack.enter_context(upkeep.trimmed(root, root / _processor(), _limit()))
                 stack.enter_context(_using(root / _processor()))
@@ -56,7 +58,7 @@ def kept_with_run(run: Location) -> Iterator[None]:
 
     Such a run may resume on other machines. Every process must enter this, and only for a run that it trains.
     """
-    if isinstance(run, Path) and jax.process_count() == 1:
+    if _is_unsafe() or (isinstance(run, Path) and jax.process_count() == 1):
         yield
         return
     with _LOCK:
@@ -75,20 +77,21 @@ def kept_with_run(run: Location) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _using(folder: Location) -> Iterator[None]:
-    """Point JAX at `folder`. Blocks in different threads may close in any order."""
+def _using(folder: Location | None) -> Iterator[None]:
+    """Point JAX at `folder`, or at no cache. Blocks in different threads may close in any order."""
     with _LOCK:
         if not _OPEN:
             _take_over()
         _OPEN.append(folder)
-        _point_at(str(folder))
+        _point_at(folder)
     try:
         yield
     finally:
         with _LOCK:
             del _OPEN[max(place for place, other in enumerate(_OPEN) if other == folder)]
-            _point_at(str(_OPEN[-1]) if _OPEN else None)
-            if not _OPEN:
+            if _OPEN:
+                _point_at(_OPEN[-1])
+            else:
                 _RESTORE.close()
 
 
@@ -104,13 +107,24 @@ def _take_over() -> None:
     for name, value in settings.items():
         _RESTORE.callback(jax.config.update, name, jax.config.values[name])
         jax.config.update(name, value)
-    _RESTORE.enter_context(upkeep.discarding_failures(lambda: _OPEN[-1:]))
+    _RESTORE.enter_context(upkeep.discarding_failures(lambda: list(filter(None, _OPEN[-1:]))))
+    _RESTORE.callback(_point_at, jax.config.values["jax_compilation_cache_dir"])
 
 
-def _point_at(folder: str | None) -> None:
-    if jax.config.values["jax_compilation_cache_dir"] != folder:
-        jax.config.update("jax_compilation_cache_dir", folder)
+def _point_at(folder: Location | str | None) -> None:
+    name = None if folder is None else str(folder)
+    if jax.config.values["jax_compilation_cache_dir"] != name:
+        jax.config.update("jax_compilation_cache_dir", name)
         compilation_cache.reset_cache()  # JAX reads the setting only once
+
+
+def _is_unsafe() -> bool:
+    """Return whether this is one of several processes on CPUs, where any cache, even the user's, can hang a run.
+
+    There JAX gives each process its own keys, so only the first ever finds a program. A program that one process
+    loads and another compiles can then deadlock in its collectives.
+    """
+    return jax.distributed.is_initialized() and jax.process_count() > 1 and jax.default_backend() == "cpu"
 
 
 def _chosen_by_user() -> bool:

@@ -156,6 +156,37 @@ def test_work_goes_on_without_the_cache(kept, fault):
     assert not list(kept.glob("*/*"))
 
 
+@pytest.fixture
+def pod(monkeypatch):
+    """This process is the first of two, and the other agrees with it."""
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr("jaxrl_llm.hosts.gather", lambda value: [value, value])
+
+
+def test_a_pod_keeps_its_programs_in_the_run_folder_if_nobody_else_can_write_there(kept, pod, tmp_path, caplog):
+    def launch():
+        with kept_programs(), programs.kept_with_run(tmp_path / "run"):
+            return compiled()
+
+    assert [launch(), launch()] == [True, False]
+    assert len(list(tmp_path.glob("run/programs/*/*lambda*"))) == 1
+    assert not kept.exists()
+    (tmp_path / "run/programs").chmod(0o775)
+    assert launch()
+    assert "is not yours alone to write" in caplog.text
+
+
+def test_several_processes_on_cpus_use_no_cache_at_all(kept, pod, tmp_path, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path / "chosen"))
+    with kept_programs(), programs.kept_with_run(tmp_path / "run"):
+        assert [compiled(), compiled()] == [True, True]
+    assert jax.config.jax_compilation_cache_dir == str(tmp_path / "chosen")
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_least_recently_used_make_room(tmp_path):
     (tmp_path / "cpu").mkdir()
     for name, read, written in [("cpu/a", 5, 1), ("cpu/b", 2, 2), ("c", 3, 3), ("cpu/d", 0, 4)]:
