@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxrl_llm import hosts
+from jaxrl_llm import hosts, runtime
 from jaxrl_llm.config.assessment import assess
 from jaxrl_llm.config.build import build_job, describe_models
 from jaxrl_llm.config.merging import merge_models
@@ -108,6 +108,7 @@ def load(
         lora: Adds a new adapter, with the settings of `model.lora`.
         like: For the folders of a Flax NNX module: what `from_nnx` returns for a module built the same way.
     """
+    runtime.configure()
     keys = {"name": name, "dtype": dtype, "revision": revision, "checkpoint": checkpoint, "lora": lora}
     model = build(ModelConfig, keys, "model")
     return model.open(build(MeshShape, mesh, "mesh").build(), like=None if like is None else _model(like)).model()
@@ -128,6 +129,7 @@ def from_nnx(
     """
     from jaxrl_llm.models.nnx import Blueprint, Wrapped
 
+    runtime.configure()
     compute, placed = build(Compute, {"dtype": dtype}, ""), build(MeshShape, mesh, "mesh").build()
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(os.fspath(tokenizer), small_files(os.fspath(tokenizer), None))
@@ -251,11 +253,13 @@ def merge(
         scale: Of the merged change.
         weights: One for each model, summing to 1, for their plain average in place of TIES: a rewarded soup.
     """
+    runtime.configure()
     return merge_models(models, base, density, scale, weights)
 
 
 def joined_config(keys: Mapping[str, Any]) -> Config:
     """Only here, and only if it is asked for, does a run look for other processes."""
+    runtime.configure()
     config = parse(keys)
     if config.distributed:
         config.distributed.join()

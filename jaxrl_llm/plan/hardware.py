@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
+from jaxrl_llm import runtime
 from jaxrl_llm.errors import ConfigError, suggest, summary
 from jaxrl_llm.models.flops import PEAKS, Peak
 from jaxrl_llm.models.mesh import MeshShape, resolve
@@ -37,7 +38,6 @@ _CHIPS = {
     "b200": Chip("NVIDIA B200", PEAKS["b200"], 900e9, memory=179 * 2**30),
 }
 _GPUS_PER_HOST = 8
-_GPU_SHARE = 0.75  # of its memory that JAX takes by default
 _MOST_CHIPS = 8192
 
 
@@ -77,7 +77,7 @@ class Hardware:
 
     @property
     def gpu_capacity(self) -> int:
-        return int(float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") or _GPU_SHARE) * self.chip.memory)
+        return int(runtime.gpu_share() * self.chip.memory)
 
     @property
     def domain(self) -> int | None:

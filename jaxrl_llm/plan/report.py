@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from jaxrl_llm import runtime
 from jaxrl_llm.plan.estimates import estimated_memory, pool_bytes, roofline, sampling_bytes
 from jaxrl_llm.plan.programs import Programs, TooLarge
 from jaxrl_llm.plan.workload import Workload
@@ -104,8 +105,11 @@ class Plan:
             advice.append(f"For sampling, whose cache takes {_gib(pool_bytes(work.sampler))}, {', or '.join(ways)}.")
         if "evaluation" in self.over:
             advice.append("For evaluation, lower eval.batch_size.")
-        if self.over and not work.hardware.is_tpu and self.capacity < 0.9 * work.hardware.chip.memory:
-            advice.append("XLA_PYTHON_CLIENT_MEM_FRACTION=0.9 gives JAX more of each GPU, in a plan and in a run.")
+        if self.over and not work.hardware.is_tpu and runtime.gpu_share() < runtime.GPU_SHARE:
+            advice.append(
+                f"Your environment gives JAX {runtime.gpu_share():.0%} of each GPU. Unset {runtime.MEMORY_FRACTION} "
+                f"and {runtime.DEPRECATED_FRACTION} for the default of {runtime.GPU_SHARE:.0%}."
+            )
         return advice
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl_llm import hosts
+from jaxrl_llm import hosts, runtime
 from jaxrl_llm.api import joined_config
 from jaxrl_llm.config.names import resolve
 from jaxrl_llm.config.schema import Config
@@ -39,6 +39,7 @@ def run(recipe: Any, /, **keys: Any) -> dict[str, str]:
         recipe: A name such as "rlhf", `file.py:function`, or the function.
         keys: Those of its config.
     """
+    runtime.configure()  # before the user's file is imported, which may start JAX's backend
     if not callable(script := resolve(recipe, "recipe", RECIPES)) or not parameters(script):
         raise ConfigError(f"recipe is {recipe!r}. It must be a function that takes a Recipe.")
     own = list(parameters(script))[1:]

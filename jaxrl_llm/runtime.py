@@ -1,0 +1,119 @@
+"""The environment variables that an accelerator's runtime reads once, when JAX's backend starts.
+
+They are set only for hardware that this machine has, and never over the user's own choice. Finding the hardware
+takes no network request and does not start the backend.
+"""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from jaxrl_llm.errors import ConfigError
+
+MEMORY_FRACTION = "XLA_CLIENT_MEM_FRACTION"
+GPU_SHARE = 0.9  # of a GPU's memory; the rest is for CUDA's context, NCCL and the programs' code
+DEPRECATED_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+
+_NVIDIA_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_GOOGLE = "0x1ae0"
+_GENERATIONS = {"0x005e": "v4", "0x0062": "v5p", "0x0063": "v5e", "0x006f": "v6e", "0x0076": "tpu7x"}
+
+# Scatters and reductions add in a fixed order, and kernels are chosen without timing them. Exact resume needs both.
+_DETERMINISTIC = "xla_gpu_exclude_nondeterministic_ops"
+_ALSO_DETERMINISTIC = "xla_gpu_deterministic_ops"
+# Processes that divide autotuning among them would wait for one that found the program in the compilation cache.
+_SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
+
+# Gathers a layer's weights while the layer before it computes.
+_OVERLAP_GATHERS = {
+    "xla_enable_async_all_gather": "true",
+    "xla_tpu_enable_async_collective_fusion": "true",
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
+    "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
+    "xla_tpu_overlap_compute_collective_tc": "true",
+}
+# Sums gradients across slices while the backward pass goes on.
+_OVERLAP_SUMS = {
+    "xla_tpu_enable_data_parallel_all_reduce_opt": "true",
+    "xla_tpu_data_parallel_opt_different_sized_ops": "true",
+}
+_V5P = {"xla_tpu_megacore_fusion_allow_ags": "false", "xla_enable_async_collective_permute": "true"}
+_V6E = {"xla_tpu_scoped_vmem_limit_kib": "98304"}
+# These follow MaxText's configs for dense models. TPU7x moves collectives to its SparseCores by default.
+_TPU_FLAGS = {
+    "v4": {"xla_enable_async_all_gather": "true"},
+    "v5e": _OVERLAP_GATHERS | _OVERLAP_SUMS,
+    "v5p": _OVERLAP_GATHERS | _OVERLAP_SUMS | _V5P,
+    "v6e": _OVERLAP_GATHERS | _OVERLAP_SUMS | _V6E,
+}
+
+
+@functools.cache
+def configure() -> dict[str, str]:
+    """Apply the defaults, once in a process, and return what was added to each environment variable.
+
+    Call this before anything asks JAX for a device. A backend that has already started does not see the settings.
+    """
+    added = {}
+    if any(path.exists() for path in _NVIDIA_DEVICES):
+        added[MEMORY_FRACTION] = "" if _users_fraction() else str(GPU_SHARE)
+        added["XLA_FLAGS"] = _gpu_flags(os.environ.get("XLA_FLAGS", ""))
+    if flags := _TPU_FLAGS.get(tpu_generation() or ""):
+        added["LIBTPU_INIT_ARGS"] = _missing(flags, os.environ.get("LIBTPU_INIT_ARGS", ""))
+    added = {name: value for name, value in added.items() if value}
+    for name, value in added.items():
+        os.environ[name] = f"{os.environ.get(name, '')} {value}".strip()
+    return added
+
+
+def gpu_share() -> float:
+    """Return the share of a GPU's memory that a run in this environment gets."""
+    return _users_fraction() or GPU_SHARE
+
+
+def tpu_generation() -> str | None:
+    """Return the kind of TPU on this machine's PCI bus, such as "v5e", or None if it has none that we know."""
+    for device in _PCI_DEVICES.glob("*"):
+        with contextlib.suppress(OSError):
+            vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
+            if vendor == _GOOGLE and model in _GENERATIONS:
+                return _GENERATIONS[model]
+    return None
+
+
+def _users_fraction() -> float | None:
+    names = [name for name in (MEMORY_FRACTION, DEPRECATED_FRACTION) if os.environ.get(name)]
+    if len(names) > 1:
+        raise ConfigError(f"{names[0]} and {names[1]} are both set, which JAX refuses. Unset the second.")
+    if not names:
+        return None
+    text = os.environ[names[0]]
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < float("inf"):  # unified memory allows more than 1
+            return float(text)
+    raise ConfigError(f"{names[0]} is {text!r}. Set it to a share of the GPU's memory, such as {GPU_SHARE}.")
+
+
+def _gpu_flags(given: str) -> str:
+    if given.strip() and not given.lstrip().startswith("-"):  # XLA then takes it for the name of a file of flags
+        return ""
+    chosen = [value for name, value in _parsed(given).items() if name in (_DETERMINISTIC, _ALSO_DETERMINISTIC)]
+    if not chosen:
+        return _missing({_DETERMINISTIC: "true", _SHARD_AUTOTUNING: "false"}, given)
+    # Processes that time kernels apart may compile different programs, so they must then share their results.
+    deterministic = any(value.lower() in ("", "true", "1") for value in chosen)
+    return _missing({_SHARD_AUTOTUNING: "false"}, given) if deterministic else ""
+
+
+def _missing(flags: Mapping[str, str], given: str) -> str:
+    """Spell out those of `flags` that the user's text does not set, whether as --name or as --noname."""
+    named = _parsed(given)
+    return " ".join(f"--{name}={value}" for name, value in flags.items() if not {name, f"no{name}"} & named.keys())
+
+
+def _parsed(flags: str) -> dict[str, str]:
+    return dict(re.findall(r"(?<!\S)--?(\w+)=?(\S*)", flags))
