@@ -30,12 +30,14 @@ class Distributed:
         processes: How many there are.
         process: This one's number, from 0.
         timeout: Seconds without a heartbeat after which a process counts as lost, and all stop.
+        start_timeout: Seconds to wait at the start for every process to connect.
     """
 
     coordinator: str | None = None
     processes: int | None = None
     process: int | None = None
     timeout: int = 100
+    start_timeout: int = 300
 
     def __post_init__(self) -> None:
         given = [value is not None for value in (self.coordinator, self.processes, self.process)]
@@ -45,8 +47,7 @@ class Distributed:
             raise ConfigError(f"coordinator is {self.coordinator!r}. It must be host:port.")
         if self.process is not None and not 0 <= self.process < (self.processes or 0):
             raise ConfigError(f"process is {self.process}. It must be 0 or more, and below processes.")
-        if self.timeout < 1:
-            raise ConfigError(f"timeout is {self.timeout}. It must be 1 or more.")
+        errors.at_least(self, timeout=1, start_timeout=1)
 
     def join(self) -> None:
         """Connect, unless this process already has."""
@@ -61,6 +62,7 @@ class Distributed:
                 self.process,
                 cluster_detection_method="deactivate" if self.coordinator else None,
                 coordinator_bind_address=self.coordinator if loopback else None,  # the default is every interface
+                initialization_timeout=self.start_timeout,
                 heartbeat_timeout_seconds=self.timeout,
                 shutdown_timeout_seconds=self.timeout,
             )

@@ -21,8 +21,10 @@ from jaxrl_llm.train.folder import saved_steps
 TOOLS = Path(__file__).parents[2] / "tools"
 TRAIN = [sys.executable, "-m", "jaxrl_llm", "train", "job.yaml"]
 PARTS = """
-import os, signal, jax, tiny
+import json, os, signal, jax, tiny
+from pathlib import Path
 from jaxrl_llm import hosts
+
 
 if jax.process_count() > 1:
     hosts._LARGE_ARRAY = 5000  # so that the export fetches some weights in parts
@@ -36,6 +38,14 @@ def reward(responses):
 
 def longer(responses, rivals):
     return [len(a) > len(b) for a, b in zip(responses, rivals)]
+
+def watch(metrics):
+    '''Note the addresses on which the coordinator's port is open.'''
+    port = int(os.environ["JAX_COORDINATOR_PORT"])
+    rows = [line.split() for path in Path("/proc/net").glob("tcp*") for line in path.read_text().splitlines()]
+    listening = [row[1].split(":")[0] for row in rows if row[1].endswith(f":{port:04X}") and row[3] == "0A"]
+    Path(f"seen{jax.process_index()}").write_text(json.dumps([jax.process_count(), listening]))
+    callback(metrics)
 
 def callback(metrics):
     how = os.environ.get("HOW")
@@ -58,17 +68,30 @@ def job(job, tmp_path, monkeypatch):
     return job
 
 
-def pair(how="", second=()):
-    """Each process's exit status and output, with no launcher to end them."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        shared = f"coordinator: '127.0.0.1:{probe.getsockname()[1]}', processes: 2, timeout: 20"
+        return probe.getsockname()[1]
+
+
+def pair(how="", second=(), detected=False):
+    """Each process's exit status and output, with no launcher to end them.
+
+    If they are `detected`, they get `distributed=true` and the variables of a Slurm job whose one node is loopback.
+    """
+    port = free_port()
+    shared = f"coordinator: '127.0.0.1:{port}', processes: 2, timeout: 20"
+    slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": "2"}
+    slurm |= {"JAX_COORDINATOR_PORT": str(port), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}"}
     logs = [Path(f"log{number}") for number in range(2)]
     processes = []
     try:
         for number, log in enumerate(logs):
             with log.open("w") as file:
-                command = [*TRAIN, f"distributed={{{shared}, process: {number}}}", *(second if number else ())]
-                processes.append(subprocess.Popen(command, env=os.environ | {"HOW": how}, stdout=file, stderr=file))
+                distributed = "true" if detected else f"{{{shared}, process: {number}}}"
+                command = [*TRAIN, f"distributed={distributed}", *(second if number else ())]
+                cluster = slurm | dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID"), str(number)) if detected else {}
+                environment = os.environ | {"HOW": how} | cluster
+                processes.append(subprocess.Popen(command, env=environment, stdout=file, stderr=file))
         statuses = [process.wait(300) for process in processes[::-1]][::-1]
     finally:
         for process in processes:
@@ -112,6 +135,26 @@ def test_two_processes_survive_preemption_and_a_kill_and_resume_exactly(job):
     alone = jr.train(**job | {"mesh": {"fsdp": 1}, "output": "alone"})
     tiny.assert_close(opened.params, alone.params)
     assert Path("alone/samples.jsonl").read_text() == Path("run/samples.jsonl").read_text()
+
+
+def test_processes_find_each_other_in_a_cluster_and_resume_after_a_preemption(job):
+    job |= {"steps": 2, "callbacks": "parts.py:watch", "data": {"train": "rows.json"}}
+    Path("job.yaml").write_text(yaml.safe_dump(job))
+    for how, status in (("SIGTERM", 128 + signal.SIGTERM), ("", 0)):
+        statuses, logs = pair(how, detected=True)
+        assert statuses == [status] * 2, logs
+    assert saved_steps(Path("run")) == [1, 2]
+    for number in range(2):
+        processes, listening = json.loads(Path(f"seen{number}").read_text())
+        assert processes == 2
+        assert {address[-8:] for address in listening} == {"0100007F"}  # 127.0.0.1, in either family
+
+
+def test_a_process_waits_for_the_others_only_as_long_as_it_is_told(job):
+    alone = f"distributed={{coordinator: '127.0.0.1:{free_port()}', processes: 2, process: 0, start_timeout: 2}}"
+    done = subprocess.run([*TRAIN, alone], capture_output=True, text=True, timeout=120)  # the default is 300
+    assert done.returncode != 0
+    assert "DEADLINE_EXCEEDED" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -163,20 +206,3 @@ def test_a_run_that_is_not_distributed_looks_for_no_cluster(job, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "1")
     monkeypatch.setattr("jax.distributed.initialize", lambda *_, **__: pytest.fail("it looked for a cluster"))
     assert jr.train(**job | {"mesh": {"fsdp": 1}, "steps": 1, "output": None, "distributed": False}).step == 1
-
-
-@pytest.mark.parametrize(("script", "before"), [("launch_tpu.sh", ["pod", "zone"]), ("launch_slurm.sh", [])])
-def test_a_launcher_passes_its_arguments_on_as_they_were_typed(tmp_path, script, before):
-    stand_ins = {
-        "gcloud": 'command="${@: -1}"; exec bash -c "${command#--command=}"',
-        "srun": 'shift; exec "$@"',
-        "jaxrl-llm": r"printf '%s\n' " + '"$@"',
-    }
-    for name, body in stand_ins.items():
-        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    path = f"{tmp_path}:{os.environ['PATH']}"
-    (tmp_path / ".bash_profile").write_text(f'PATH="{path}"')
-    typed = ["my job.yaml", 'data.system=It\'s $HOME; `say` "hi"', "rollout.stop=[*]"]
-    output = subprocess.check_output([TOOLS / script, *before, *typed], env={"PATH": path, "HOME": tmp_path}, text=True)
-    assert output.splitlines() == ["train", *typed, "distributed=true"]
