@@ -48,7 +48,7 @@ def assess(config: Config, into: str | os.PathLike[str] | None) -> Evaluation:
         else:
             offered = offering(Chat(template_args=own.data.template_args), episodes).template_args
             data = dataclasses.replace(own.data, template_args=offered)
-            evaluation = _by_loss(dataclasses.replace(own, data=data), outset, method, progress)
+            evaluation = _by_loss(dataclasses.replace(own, data=data, offload=()), outset, method, progress)
     hosts.lead(lambda: write_file(path, evaluation) if path else None)
     return evaluation
 

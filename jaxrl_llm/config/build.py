@@ -8,6 +8,7 @@ from jaxrl_llm.config.companions import open_critic, open_reference, read_corpus
 from jaxrl_llm.config.judge import describe_judge
 from jaxrl_llm.config.method import build_method
 from jaxrl_llm.config.names import describe, resolve_part
+from jaxrl_llm.config.offload import check_offload
 from jaxrl_llm.config.optimizer import build_optimizer
 from jaxrl_llm.config.rater import build_rater
 from jaxrl_llm.config.rehearsal import check_host_parts, check_method, check_resets, check_steps
@@ -37,6 +38,7 @@ from jaxrl_llm.train.learner import extra_gradients
 from jaxrl_llm.train.lengths import Responses, check_longest_fits, expected_lengths
 from jaxrl_llm.train.metrics import metric_names
 from jaxrl_llm.train.minibatches import Updates
+from jaxrl_llm.train.offload import freed_bytes
 from jaxrl_llm.train.optimizer import Optimizers
 from jaxrl_llm.train.resets import abstract_snapshot
 from jaxrl_llm.train.source import ModelSource
@@ -158,13 +160,16 @@ def build_optimizers(
     idle = method.critic.warmup * config.passes * config.minibatches if method.critic else 0
     policy, description = build_optimizer(config.optimizer, max(outset.horizon - idle, 1), decoder.abstract_params())
     policy = dataclasses.replace(policy, target_rate=decoder.heads.target_rate if decoder.heads else None)
+    check_offload(config, method, decoder, policy)
+    policy = dataclasses.replace(policy, offloaded="optimizer" in config.offload)
     if method.critic is None:
         return Optimizers(policy), description
     try:
         own = build_optimizer(config.optimizer, outset.horizon, abstract_critic(method.critic, decoder, critic))[0]
     except ConfigError as error:
         raise ConfigError(f"For the critic, whose parameters are under 'probe' and 'network': {error}") from error
-    return Optimizers(policy, dataclasses.replace(own, scale=method.critic.learning_rate_scale)), description
+    own = dataclasses.replace(own, scale=method.critic.learning_rate_scale, offloaded=policy.offloaded)
+    return Optimizers(policy, own), description
 
 
 def build_updates(
@@ -190,6 +195,7 @@ def build_updates(
     frozen = [device_bytes(each.abstract_frozen()) for each in (decoder, reference.decoder if reference else decoder)]
     counted = 0 if decoder.lora and config.reference else frozen[0]  # as a reference of the policy's size, or its base
     reserved = max(frozen[1] - counted, 0)
+    reserved -= freed_bytes(config.offload, decoder, reference.decoder if reference else None)
     if not config.rollout.devices:  # the actors' models share the learner's devices
         reserved += reward_model_bytes(config, method, decoder.mesh)
         reserved += device_bytes(abstract_snapshot(decoder)) if config.rollout.lag else 0

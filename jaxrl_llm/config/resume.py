@@ -24,7 +24,7 @@ from jaxrl_llm.train.settings import Settings
 MAY_CHANGE = (
     *("steps", "checkpoint", "eval", "log", "profile", "callbacks", "output"),
     *("mesh", "rollout.mesh", "rollout.devices", "rollout.slots", "rollout.cache_tokens"),
-    *("microbatch_tokens", "model.attention", "model.remat", "reference.attention"),
+    *("microbatch_tokens", "offload", "model.attention", "model.remat", "reference.attention"),
     *("judge.concurrency", "judge.retries", "judge.timeout", "judge.api_key_env"),
     *("episode.threads", "episode.timeout"),
 )

@@ -34,7 +34,21 @@ def estimated_memory(work: Workload) -> dict[str, int]:
     activations = length // decoder.mesh.shape["sequence"] * memory.token_bytes(decoder, work.remat)
     activations, extras = activations * (2 if work.learner.method.step else 1), work.method_extras()  # with tangents
     sampling = sampling_bytes(work, work.sampler) if work.samples else {}
-    return sampling | {"update": gradients + activations + memory.scratch_bytes(decoder) + extras["update"]}
+    phases = sampling | {"update": gradients + activations + memory.scratch_bytes(decoder) + extras["update"]}
+    if state := work.offloaded().get("optimizer"):  # The compiler may bring all of it to the device at once.
+        phases["optimizer"] = gradients + state + extras["update"]
+    return phases | reference_memory(work)
+
+
+def reference_memory(work: Workload) -> dict[str, int]:
+    """Return the bytes per device that an offloaded reference's forward pass adds, if there is one."""
+    if not (work.reference and (weights := work.offloaded().get("reference"))):
+        return {}
+    network = work.reference.decoder
+    activations = work.rows[0] // network.mesh.shape["sequence"] * memory.working_bytes(network)
+    # It may run while rewards do, when the sampler still has its weights.
+    sampler = decoding_bytes(work.sampler.network, work.decoder) if work.samples else 0
+    return {"reference": weights + activations + memory.scratch_bytes(network) + sampler}
 
 
 def roofline(work: Workload) -> dict[str, float]:

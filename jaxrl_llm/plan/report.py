@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Callable
 
 from jaxrl_llm import runtime
-from jaxrl_llm.plan.estimates import estimated_memory, pool_bytes, roofline, sampling_bytes
+from jaxrl_llm.config.offload import why_useless
+from jaxrl_llm.plan.estimates import estimated_memory, pool_bytes, reference_memory, roofline, sampling_bytes
 from jaxrl_llm.plan.programs import Programs, TooLarge
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.sampler.layout import shape_of
+from jaxrl_llm.train import offload
 
 _PHASES = dict.fromkeys(
     ("gradient", "forward", "optimizer", "reference", "curvature", "zeros", "norm", "loss"), "update"
@@ -37,6 +39,7 @@ class Plan:
             except TooLarge as error:
                 refused.append(_PHASES.get(error.program, "prefill"))
                 peaks[refused[-1]] = error.size
+        peaks |= {phase: resident + size for phase, size in reference_memory(work).items()}
         return cls(work, peaks if refused else _with_evaluation(work, peaks), tuple(refused))
 
     @property
@@ -68,6 +71,7 @@ class Plan:
                 f"  {f'peak in {phase}':<20}{_gib(size):>12}{' or more' * (phase in self.refused)}"
                 for phase, size in self.peaks.items()
             ),
+            *(f"  {f'{part} on host':<20}{_gib(size):>12}" for part, size in work.offloaded().items()),
             "",
             f"Step time, estimated: {sum(seconds.values()):.3g} s ("
             + ", ".join(f"{phase} {time:.3g} s" for phase, time in seconds.items())
@@ -93,6 +97,10 @@ class Plan:
             ways = ["move mesh.data into mesh.fsdp"] * (mesh.shape["data"] > 1)
             ways += ["set model.lora"] * (not work.decoder.lora) + ["take more chips"]
             advice.append(f"Weights and optimizer take over half of the memory: {', or '.join(ways)}.")
+        if offloading := self._offloading():
+            advice.append(offloading)
+        if whole := " and the ".join(part for part in offload.PARTS if part in self.over):
+            advice.append(f"What is offloaded must fit while it is in use. For the {whole}, take more chips.")
         if "update" in self.over:
             tokens, longest = work.rows[0] // mesh.shape["sequence"], work.prompt_tokens + work.view[2]
             ways = [f"set microbatch_tokens={tokens // 2}"] * (work.rows[0] >= 2 * longest and tokens >= 256)
@@ -111,6 +119,17 @@ class Plan:
                 f"and {runtime.DEPRECATED_FRACTION} for the default of {runtime.GPU_SHARE:.0%}."
             )
         return advice
+
+    def _offloading(self) -> str | None:
+        """Return the advice to offload more, if that would make room in a phase that does not fit."""
+        work = self.work
+        run = work.config, work.learner.method, work.decoder, work.learner.policy.optimizer
+        parts = [part for part in offload.PARTS if not why_useless(part, *run)]
+        sizes = {"optimizer": work.resident()["optimizer"], "reference": work.reference_bytes}
+        freed = sum(sizes[part] for part in parts if part not in work.config.offload)
+        if not freed or not set(self.over) - set(offload.PARTS):
+            return None
+        return f"Set offload=[{','.join(parts)}] to move {_gib(freed)} of each device to host memory."
 
 
 def _with_evaluation(work: Workload, peaks: dict[str, int]) -> dict[str, int]:

@@ -37,6 +37,7 @@ from jaxrl_llm.sampler.layout import decoding_mesh
 from jaxrl_llm.sampler.sizes import Demand, decoding_bytes
 from jaxrl_llm.train.learner import Learner, extra_gradients
 from jaxrl_llm.train.lengths import expected_lengths, uniform_lengths
+from jaxrl_llm.train.offload import host_bytes
 from jaxrl_llm.train.resets import abstract_snapshot
 
 
@@ -160,18 +161,26 @@ class Workload:
     def resident(self) -> dict[str, int]:
         """Bytes per device that stay throughout."""
         params, optimizer = self.learner.policy.abstract
-        frozen = [
-            self.base,
-            self.reference.decoder.abstract_frozen() if self.reference and self.own_reference else None,
-        ]
+        critic = self.learner.critic and self.learner.critic.abstract()
         return {
             "parameters": device_bytes(params),
-            "optimizer": device_bytes(optimizer),
-            "frozen": device_bytes(frozen),
+            "optimizer": device_bytes(optimizer) - host_bytes(optimizer),
+            "frozen": device_bytes(self.base) + self.reference_bytes - self.offloaded().get("reference", 0),
             "actors' copy": device_bytes(abstract_snapshot(self.decoder)) * bool(self.config.rollout.lag),
             "reward models": reward_model_bytes(self.config, self.learner.method, self.decoder.mesh),
-            "critic": device_bytes(self.learner.critic and self.learner.critic.abstract()),
+            "critic": device_bytes(critic) - host_bytes(critic),
         }
+
+    @property
+    def reference_bytes(self) -> int:
+        """Bytes per device of the reference's own weights."""
+        return device_bytes(self.reference.decoder.abstract_frozen()) if self.reference and self.own_reference else 0
+
+    def offloaded(self) -> dict[str, int]:
+        """Return the bytes of host memory that each offloaded part takes for one device."""
+        critic = self.learner.critic and self.learner.critic.abstract()
+        sizes = {"optimizer": host_bytes((self.learner.policy.abstract, critic)), "reference": self.reference_bytes}
+        return {part: size for part, size in sizes.items() if part in self.config.offload}
 
     def method_extras(self) -> dict[str, int]:
         """Bytes per device, by arithmetic, that a method adds to sampling and to the policy's own update."""

@@ -9,7 +9,7 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.weights import fingerprint
 from jaxrl_llm.storage import Location
-from jaxrl_llm.train import exhaustion, resets
+from jaxrl_llm.train import exhaustion, offload, resets
 from jaxrl_llm.train.checkpoint import restore
 from jaxrl_llm.train.job import Job
 from jaxrl_llm.train.learner import Learner
@@ -69,7 +69,10 @@ def load_reference(job: Job, source: ModelSource, state: State, base: Params | N
     """`source` and `base` are the policy's."""
     if job.reference is None:
         return None
+    offloaded = "reference" in job.task.settings.offload
     if "reference" in state.auxiliary:
+        if offloaded:
+            state.auxiliary["reference"] = offload.to_host(state.auxiliary["reference"])
         return source.model(state.auxiliary["reference"], base)
     reference = job.reference.frozen(base if job.reference is job.task.model else None)
     found = int(fingerprint(reference.weights))
@@ -79,4 +82,4 @@ def load_reference(job: Job, source: ModelSource, state: State, base: Params | N
             "Put the old ones back, or choose another output folder."
         )
     state.host.reference = found
-    return reference
+    return jax.block_until_ready(offload.to_host(reference)) if offloaded else reference

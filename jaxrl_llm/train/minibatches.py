@@ -33,7 +33,7 @@ class Updates:
     temperature: float = 1.0
     replay: bool = False  # the sampler's choices of experts
     balance: float = 0.0  # the weight of the experts' balance loss
-    reserved: int = 0  # bytes of a device that other frozen models take
+    reserved: int = 0  # bytes of a device that other frozen models take, less those that offloading frees
     tokens: int | None = None  # of the tokenizer
     lengths: Lengths | None = None  # by which the rows' lengths are settled; None leaves them to each batch
 

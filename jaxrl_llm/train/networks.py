@@ -16,6 +16,7 @@ from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.packing import Packed, lay_out
 from jaxrl_llm.models.reader import Net, Reader, Trained
 from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.train import offload
 from jaxrl_llm.train.critic import CriticLearner
 from jaxrl_llm.train.minibatches import Arrays, Minibatch, Packer, Updates
 from jaxrl_llm.train.state import Frozen, State
@@ -51,6 +52,7 @@ class Networks:
 
     def logp_net(self, decoder: Network, params: Params, base: Params | None, packed: Packed) -> Net:
         """Return a model at work on rows, for its log-probs alone and through experts of its own choice."""
+        params, base = offload.to_device((params, base))
         return Net(Reader(decoder, ("logp",), self.updates.temperature), Trained(params), base, packed.unrouted())
 
     def _logp(self, decoder: Network, params: Params, base: Params | None, packed: Packed) -> np.ndarray:

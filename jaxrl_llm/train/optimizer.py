@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxrl_llm.models.heads import TARGET
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.sharding import sharding, shardings_of
+from jaxrl_llm.train import offload
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Optimizer:
     learning_rate: Callable[[int], Any] | None = None  # by update, for the log
     scale: float = 1.0  # of every update
     target_rate: float | None = None  # at which the heads' slow copies follow them; no gradient moves those
+    offloaded: bool = False  # whether the state is in host memory, except inside `apply`
 
     def abstract_state(self, params: Params, mesh: Mesh) -> Any:
         """The state's shapes and shardings. An array that mirrors a parameter is placed like it; others are whole."""
@@ -32,7 +34,8 @@ class Optimizer:
             where = next((t.sharding for t in twins if t is not None and t.shape == leaf.shape), sharding(mesh))
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
 
-        return jax.tree.map_with_path(place, jax.eval_shape(self.init, params))
+        state = jax.tree.map_with_path(place, jax.eval_shape(self.init, params))
+        return offload.to_host(state) if self.offloaded else state
 
     def init(self, params: Params) -> Any:
         return _strongly_typed(self.transformation.init(self._trained(params)))
@@ -42,6 +45,7 @@ class Optimizer:
 
     def apply(self, params: Params, state: Any, grads: Params, norm: Array, loss: Array) -> tuple[Params, Any]:
         copies, params, grads = params, self._trained(params), self._trained(grads)
+        state = offload.to_device(state)
         if self.max_grad_norm is not None:
             scale = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
             grads = jax.tree.map(lambda grad: grad * scale, grads)

@@ -4,8 +4,9 @@ import dataclasses
 import importlib.metadata
 import re
 
-from jaxrl_llm.errors import ConfigError, at_least
+from jaxrl_llm.errors import ConfigError, at_least, suggest
 from jaxrl_llm.train.evaluation.settings import Evaluating
+from jaxrl_llm.train.offload import PARTS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Settings:
         minibatches: Updates per pass; must divide `batch_size`. Advantages and old log-probs are fixed beforehand.
         microbatch_tokens: Per device; by default what fits. Changes memory and rounding, not the result. It never goes
             below 128, or a device's share of the longest sequence.
+        offload: What to hold in [host memory](scale.md#host-memory) between uses: `optimizer`, `reference` or both.
         steps: Batches.
         seed: Decides the data order and the samples.
         moe: For a model with experts.
@@ -107,6 +109,7 @@ class Settings:
     passes: int = 1
     minibatches: int = 1
     microbatch_tokens: int | None = None
+    offload: tuple[str, ...] = ()
     steps: int = 100
     seed: int = 0
     moe: Routing = dataclasses.field(default_factory=Routing)
@@ -118,6 +121,9 @@ class Settings:
 
     def __post_init__(self) -> None:
         at_least(self, batch_size=1, passes=1, minibatches=1, microbatch_tokens=1, steps=1, seed=0)
+        for part in self.offload:
+            if part not in PARTS:
+                raise ConfigError(f"offload has {part!r}, which cannot be held in host memory. {suggest(part, PARTS)}")
         if self.seed >= 2**32:
             raise ConfigError(f"seed is {self.seed}. It must be below 2**32.")
         if self.batch_size % self.minibatches:

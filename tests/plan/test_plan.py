@@ -106,6 +106,28 @@ def test_what_does_not_fit_exits_with_1_and_its_advice_works(plan):
     assert plan("h100-8", "mesh.fsdp=2", "batch_size=8", "model.lora.rank=16")[0] == 0
 
 
+def test_offloading_is_advised_and_makes_room_for_activations_and_the_cache(plan):
+    tight = "microbatch_tokens=16384", "model.remat=light"
+    status, text = plan("h100-8", *tight)
+    assert (status, "Set offload=[optimizer,reference]" in text) == (1, True)
+    assert figure(text, "to move") == pytest.approx(10 * WEIGHTS / 8 / 2**30, abs=0.01)
+    status, after = plan("h100-8", *tight, "offload=[optimizer,reference]")
+    assert status == 0
+    found = [figure(after, label) for label in ("optimizer on host", "reference on host", "peak in optimizer")]
+    assert found == pytest.approx([size * WEIGHTS / 8 / 2**30 for size in (8, 2, 16)], abs=0.01)
+    saved = figure(text, "peak in update") - figure(after, "peak in update")
+    assert saved == pytest.approx(10 * WEIGHTS / 8 / 2**30, abs=0.02)
+    assert "offload" not in plan("h100", "model.lora.rank=16", "optimizer=sgd", *tight)[1]
+
+    def sizes(*more):
+        text = plan("h100-8", "batch_size=1024", "rollout.mesh.tensor=1", *more)[1]
+        return [int(re.search(pattern, text)[1]) for pattern in (r"(\d+) tokens a device", r"cache of (\d+)")]
+
+    (rows, cache), (more_rows, more_cache) = sizes(), sizes("offload=[optimizer,reference]")
+    assert more_rows > rows
+    assert more_cache - cache == pytest.approx(0.85 * 10 * WEIGHTS / 8 / (36 * 2 * 8 * 128 * 2), rel=0.01)
+
+
 def test_decoding_splits_the_model_further_when_there_are_few_prompts_but_stays_within_a_host(plan):
     small = ["model.name=" + tiny.SMOL, "batch_size=64"]
     assert "rollout.mesh {data: 16}" in plan("h100-16", *small)[1]

@@ -138,7 +138,12 @@ def test_two_processes_survive_preemption_and_a_kill_and_resume_exactly(job):
 
 
 def test_processes_find_each_other_in_a_cluster_and_resume_after_a_preemption(job):
-    job |= {"steps": 2, "callbacks": "parts.py:watch", "data": {"train": "rows.json"}}
+    job |= {
+        "steps": 2,
+        "callbacks": "parts.py:watch",
+        "offload": ["optimizer", "reference"],
+        "data": {"train": "rows.json"},
+    }
     Path("job.yaml").write_text(yaml.safe_dump(job))
     for how, status in (("SIGTERM", 128 + signal.SIGTERM), ("", 0)):
         statuses, logs = pair(how, detected=True)
