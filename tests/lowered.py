@@ -63,6 +63,24 @@ def kernel_names(text):
     return [name[1] or name[2] for name in names]
 
 
+def lowered_loops(text):
+    """Return the text of each while loop in lowered text, with that of the functions that it calls."""
+    functions = {
+        m[1]: m[0] for m in re.finditer(r"^  func\.func \w+ @([\w.]+)\(.*\n(?:.*\n)*?  \}", text, re.MULTILINE)
+    }
+    found = re.finditer(r"^( +)%.* = stablehlo\.while.*\n(?=((?:.*\n)*?\1\}$))", text, re.MULTILINE)
+    return ["\n".join([loop[2], *_reached(loop[2], r"call @([\w.]+)", functions, {}).values()]) for loop in found]
+
+
+def _reached(part, reference, bodies, seen):
+    """Return the bodies that `part` refers to, directly or through others, by name."""
+    for name in re.findall(reference, part):
+        if name in bodies and name not in seen:
+            seen[name] = bodies[name]
+            _reached(bodies[name], reference, bodies, seen)
+    return seen
+
+
 def collectives(text):
     """Return the collectives in compiled HLO text."""
     found = []
@@ -79,15 +97,8 @@ def loops(text):
     computations = {
         match[1]: match[0] for match in re.finditer(r"^(?:ENTRY )?%([\w.-]+) .*\{\n(?:.*\n)*?\}$", text, re.MULTILINE)
     }
-
-    def reached(part, seen):
-        for name in re.findall(r"%([\w.-]+)", part):
-            if name in computations and name not in seen:
-                seen[name] = computations[name]
-                reached(computations[name], seen)
-        return seen
-
-    return ["\n".join(reached(line, {}).values()) for line in text.splitlines() if " while(" in line]
+    whiles = (line for line in text.splitlines() if " while(" in line)
+    return ["\n".join(_reached(line, r"%([\w.-]+)", computations, {}).values()) for line in whiles]
 
 
 def collectives_in_loops(text, holding=""):

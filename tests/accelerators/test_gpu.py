@@ -13,7 +13,11 @@ pytestmark = [
     pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX sees no GPU; `make test-gpu` looks for one"),
 ]
 ONE = {"mesh": {"fsdp": 1}}
-FAMILIES = {"qwen3": {}, "qwen3_moe": tiny.EXPERTS, "gemma2": {"sliding_window": 10, "attn_logit_softcapping": 2.0}}
+FAMILIES = {
+    "qwen3": {"head_dim": 128},
+    "qwen3_moe": tiny.EXPERTS | {"hidden_size": 64, "moe_intermediate_size": 64},  # the least that the kernel takes
+    "gemma2": {"sliding_window": 10, "attn_logit_softcapping": 2.0, "head_dim": 256},
+}
 
 
 def test_float32_is_not_rounded_and_bfloat16_is_the_default(folder):
@@ -24,16 +28,16 @@ def test_float32_is_not_rounded_and_bfloat16_is_the_default(folder):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_both_kernels_and_both_precisions_give_one_gradient(job, tmp_path, family):
+def test_the_kernels_and_plain_xla_in_bfloat16_give_the_gradient_of_float32(job, tmp_path, family):
     folder, method = tiny.write_family(tmp_path, family, **FAMILIES[family]), jr.methods.grpo(beta=0)
     plain, (batch,) = observed(
         job | LONG | {"model": {"name": folder, "dtype": "float32", "attention": "blockwise"}}, method
     )
     assert plain.metrics[0]["sampler_gap"] < 1e-4
     start, again = jr.load(folder, **ONE), method.replace(rollout=lambda actor, examples: batch)
-    for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.1)):
-        run, _ = observed(job | LONG | {"model": {"name": folder, "dtype": dtype, "attention": "flash"}}, again)
-        tiny.assert_close(change(start, run), change(start, plain), tolerance)
+    for attention in ("blockwise", "flash"):
+        run, _ = observed(job | LONG | {"model": {"name": folder, "dtype": "bfloat16", "attention": attention}}, again)
+        tiny.assert_close(change(start, run), change(start, plain), 0.1)
 
 
 def test_lora_learns_in_bfloat16_on_every_device_and_resumes(job, tmp_path):

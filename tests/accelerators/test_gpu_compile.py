@@ -13,6 +13,7 @@ from learner_programs import VOCAB, gradient, network
 
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.models.flash_gpu import flash_attention
+from jaxrl_llm.models.grouped import grouped_mlp
 from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.plan.programs import Programs
@@ -73,6 +74,20 @@ def test_a_rematerialised_step_compiles_to_kernels_that_fit_in_registers(
     spilled = [int(size) for size in re.findall(r"frame, (\d+) bytes spill stores", "".join(capfd.readouterr()))]
     assert len(spilled) == kernels
     assert max(spilled) <= (0 if width <= 128 else 256)  # bytes a thread
+
+
+@pytest.mark.parametrize(("rows", "width", "mlp"), [(8, 64, 64), (4096, 2048, 192)])
+def test_the_experts_kernels_compile_for_sizes_that_fill_no_whole_block(rows, width, mlp):
+    def total(x, weights, sizes):
+        return grouped_mlp(x, weights, sizes, jax.nn.silu, 0, gpu_kernel=True).sum()
+
+    mesh = mesh_of("H100")
+    array = partial(jax.ShapeDtypeStruct, dtype="bfloat16", sharding=jax.NamedSharding(mesh, jax.P()))
+    weights = array((128, width, mlp)), array((128, width, mlp)), array((128, mlp, width))
+    with lowered.described(mesh):
+        step = jax.jit(jax.value_and_grad(total, (0, 1)))
+        program = step.lower(array((rows, width)), weights, array((128,), dtype="int32")).compile()
+    assert lowered.custom_calls(program.as_text()).count("mosaic_gpu_v2") == 3 * 3
 
 
 def test_eight_gpus_gather_the_head_once_and_reduce_scatter_its_gradient_once():

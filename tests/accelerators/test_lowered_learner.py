@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import lowered
 import pytest
-from learner_programs import gradient, network
+from learner_programs import VOCAB, gradient, network
 
 from jaxrl_llm.models import tuning
 from jaxrl_llm.models.attention import attention_choice
@@ -76,6 +76,15 @@ def test_every_other_part_multiplies_only_bfloat16(family, fields, options):
     text = lowered_gradient(network(family, mesh_of("h100"), **fields), **options)
     assert operand_types(text) == {("bf16", "bf16")}
     assert bool(lowered.kernel_names(text)) == ("attention" not in fields)
+
+
+@pytest.mark.parametrize("hardware", ["v5e-8", "v6e-8", "h100-8"])
+def test_no_loop_moves_the_head_between_shardings(hardware):
+    """The partitioner makes a collective of each such move. The head's loops are the only ones that hold logits."""
+    decoder = network("qwen3", mesh_of(hardware, sequence=2), {"tie_word_embeddings": False})
+    loops = [loop for loop in lowered.lowered_loops(lowered_gradient(decoder)) if f"x{VOCAB}xf32>" in loop]
+    assert len(loops) == 2
+    assert not any(re.search(rf"sharding_constraint.*tensor<{VOCAB}x", loop) for loop in loops)
 
 
 def test_float32_stays_float32():

@@ -43,6 +43,16 @@ def test_a_split_vocabulary_adds_only_sums_for_each_token():
     }  # the softmax's, and the state's gradient
 
 
+def test_a_head_that_lora_freezes_has_no_sum():
+    def sums_in_loops(**fields):
+        jitted, arguments = gradient(network("qwen3", MeshShape().build(), dtype="bfloat16", **fields), 1024)
+        loops = lowered.loops(jitted.lower(*arguments).compile().as_text())
+        return any(re.search(rf"= f32\[1,{VOCAB},{WIDTH}\]\S* get-tuple-element", loop) for loop in loops)
+
+    assert sums_in_loops()
+    assert not sums_in_loops(lora=Lora(targets=("q",)))
+
+
 def test_scratch_bytes_counts_each_gathered_head_and_the_sum_of_its_gradient():
     vocab, mesh = 2**17, MeshShape(fsdp=4, tensor=2).build()
     decoder = network("qwen3", mesh, {"vocab_size": vocab}, dtype="bfloat16")
