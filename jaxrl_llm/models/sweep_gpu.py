@@ -24,7 +24,8 @@ Side = dict[str, Any]
 _TILE = 64  # a warpgroup's tokens, and the multiple to which heads are padded
 _STAGES = 2  # moving blocks in shared memory at once
 _COPYING_REGISTERS = 40  # what the copying warpgroup keeps, leaving the rest to the others
-_SWIZZLED = (plgpu.TilingTransform((8, _TILE)), plgpu.SwizzleTransform(128))  # as tensor cores read 16-bit matrices
+# The layout in which tensor cores read 16-bit matrices from shared memory.
+_SWIZZLED = (plgpu.TilingTransform((8, _TILE)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 _MATRIX = plgpu.Layout.WGMMA
 _PER_FIXED = _MATRIX.reduce(1)
 _PER_MOVING = _MATRIX.reduce(0)
@@ -181,9 +182,9 @@ def _launch(
             return state, vectors
 
         plgpu.emit_pipeline_warp_specialized(
-            meet,
+            meet,  # type: ignore[arg-type]
             grid=(steps,),
-            in_specs=[{name: spec(ref) for name, ref in moving.items()}],
+            in_specs=[{name: spec(ref) for name, ref in moving.items()}],  # type: ignore[list-item]
             max_concurrent_steps=_STAGES,
             num_compute_wgs=workers,
             memory_registers=_COPYING_REGISTERS,
