@@ -16,6 +16,8 @@ from jaxrl_llm.errors import ConfigError
 MEMORY_FRACTION = "XLA_CLIENT_MEM_FRACTION"
 GPU_SHARE = 0.9  # of a GPU's memory; the rest is for CUDA's context, NCCL and the programs' code
 DEPRECATED_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+# XLA pins host memory on demand, but by default no more than 64 GiB, which an offloaded optimizer can exceed.
+_PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 
 _NVIDIA_DEVICES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -61,6 +63,7 @@ def configure() -> dict[str, str]:
     added = {}
     if any(path.exists() for path in _NVIDIA_DEVICES):
         added[MEMORY_FRACTION] = "" if _users_fraction() else str(GPU_SHARE)
+        added[_PINNED_LIMIT] = "" if _pins_by_choice() else str(_host_gibibytes())
         added["XLA_FLAGS"] = _gpu_flags(os.environ.get("XLA_FLAGS", ""))
     if flags := _TPU_FLAGS.get(tpu_generation() or ""):
         added["LIBTPU_INIT_ARGS"] = _missing(flags, os.environ.get("LIBTPU_INIT_ARGS", ""))
@@ -96,6 +99,15 @@ def _users_fraction() -> float | None:
         if 0 < float(text) < float("inf"):  # unified memory allows more than 1
             return float(text)
     raise ConfigError(f"{names[0]} is {text!r}. Set it to a share of the GPU's memory, such as {GPU_SHARE}.")
+
+
+def _pins_by_choice() -> bool:
+    """Return whether the user has set the limit on pinned memory, or another of XLA's settings for that pool."""
+    return any(name.startswith(_PINNED_LIMIT.removesuffix("LIMIT_GB")) for name in os.environ)
+
+
+def _host_gibibytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**30
 
 
 def _gpu_flags(given: str) -> str:

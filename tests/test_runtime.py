@@ -12,6 +12,7 @@ from jaxrl_llm import runtime
 from jaxrl_llm.plan.hardware import Hardware
 
 FRACTION, OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+PINNED = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 VARIABLES = (FRACTION, OLD_FRACTION, "XLA_FLAGS", "LIBTPU_INIT_ARGS")
 ORDERED, UNSHARDED = "--xla_gpu_exclude_nondeterministic_ops=true", "--xla_gpu_shard_autotuning=false"
 ENTRY = """
@@ -65,9 +66,15 @@ def test_a_machine_without_an_accelerator_is_left_alone(machine):
     ],
 )
 def test_a_gpu_gets_the_defaults_that_the_user_has_not_chosen(machine, given, added):
+    given = given | {PINNED: "10"}
     reported, left = machine(gpu=True, **given)
     assert reported == added
     assert left == {name: " ".join(each[name] for each in (given, added) if name in each) for name in given | added}
+
+
+def test_a_gpu_may_pin_all_of_the_hosts_memory(machine, monkeypatch):
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 2**28, "SC_PAGE_SIZE": 4096}.get)
+    assert machine(gpu=True)[1][PINNED] == "1024"
 
 
 @pytest.mark.parametrize(

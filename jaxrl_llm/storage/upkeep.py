@@ -40,7 +40,7 @@ def discarding_failures(folders: Callable[[], Sequence[Location]]) -> Iterator[N
     finally:  # `catch_warnings` would also undo what libraries that were imported meanwhile have set
         if warnings.showwarning is handle:
             warnings.showwarning = show
-        warnings.filters[:] = [other for other in warnings.filters if other != rule]
+        warnings.filters = [other for other in warnings.filters if other != rule]
 
 
 def _discard(folder: Location, program: str, only_newest: bool) -> None:

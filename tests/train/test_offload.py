@@ -10,6 +10,7 @@ import optax
 import pytest
 import tiny
 import yaml
+from pairs import PAIRS
 
 import jaxrl_llm as jr
 from jaxrl_llm.models.mesh import MeshShape
@@ -67,7 +68,7 @@ def test_results_keep_their_bits_and_the_setting_may_change_at_any_resume(job, h
 def test_it_holds_for_what_else_a_run_may_have(job, homes, tmp_path, case):
     job |= {
         "resets": {"method": job["method"] | {"resets": {"every": 2}}},
-        "critic": {"method": {"name": "ppo", "critic": {"warmup": 0}}},
+        "critic": {"method": {"name": "rlhf", "critic": {"warmup": 0}}},
         "lora": {"model": {"name": job["model"], "lora": {"rank": 2}}, "reference": job["model"]},
         "lag": {"rollout": job["rollout"] | {"lag": 1}},
     }[case]
@@ -94,7 +95,15 @@ def test_a_run_from_before_the_setting_resumes_with_it(job, tmp_path):
         ({"offload": "optimizer", "method": "trpo"}, "takes its own steps"),
         ({"offload": "reference", "method": "dr_grpo"}, "reads no reference"),
         ({"offload": "reference", "model": {"lora": {"rank": 2}}}, "shares the policy's frozen weights"),
-        ({"offload": "reference", "method": "distill", "reference": {}, "reward": None}, "inside the gradient"),
+        (
+            {
+                "offload": "reference",
+                "method": "distill",
+                "reference": {},
+                "reward": None, "data": {"train": PAIRS}, "rollout": None,
+            },
+            "inside the gradient",
+        ),
         ({"offload": "reference", "method": "nash_md", "rollout": {"max_new_tokens": 8}}, "samples from the reference"),
     ],
 )
