@@ -16,7 +16,7 @@ LAYERS = [
     ["prompts", "rollouts", "rewards", "judges", "data", "environments", "tools"],
     ["methods"],
     ["train", "search"],
-    ["config", "plan", "api", "cli", "report", "recipes", "__init__", "__main__"],
+    ["config", "plan", "doctor", "api", "cli", "report", "recipes", "__init__", "__main__"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 

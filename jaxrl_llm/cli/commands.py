@@ -83,6 +83,15 @@ def plan(config: str, overrides: list[str], hardware: str, prompt_tokens: int | 
     return 1 if result.over else 0
 
 
+def doctor(into: str, distributed: bool, **connection: Any) -> int:
+    """Check this machine's kernels and determinism, time it, and write a report. The exit status is 1 on a failure."""
+    from jaxrl_llm.doctor.run import run_doctor
+    from jaxrl_llm.hosts import Distributed
+
+    several = distributed or any(value is not None for value in connection.values())
+    return 0 if run_doctor(into, Distributed(**connection) if several else None) else 1
+
+
 def generate(
     model: str, prompt: str, system: str | None, no_chat: bool, seed: int, tools: list[str], **sampling: Any
 ) -> None:
@@ -164,6 +173,7 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "recipe": recipe,
     "data": data,
     "plan": plan,
+    "doctor": doctor,
     "generate": generate,
     "export": export,
     "merge": merge,

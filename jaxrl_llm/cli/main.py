@@ -37,6 +37,13 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--hardware", required=True, metavar="H", help="such as v5e-256, v5p-128, 2xv6e-256 or h100-8")
     add("--prompt-tokens", type=int, metavar="N", help="the longest prompt; default: read it from the data")
 
+    add = parsers["doctor"].add_argument
+    add("--into", default="doctor.json", metavar="FILE", help="default: %(default)s")
+    add("--distributed", action="store_true", help="on a pod: run this on every host; process 0 writes the report")
+    add("--coordinator", metavar="HOST:PORT", help="of process 0, where JAX cannot detect the cluster")
+    add("--processes", type=int, metavar="N", help="with --coordinator: how many there are")
+    add("--process", type=int, metavar="I", help="with --coordinator: this one's number, from 0")
+
     parsers["data"].add_argument("--show", type=int, default=3, metavar="N", help="examples; default: %(default)s")
 
     add = parsers["merge"].add_argument

@@ -1,5 +1,7 @@
 """On a real GPU: `make test-gpu`."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tiny
 from observing import LONG, change, observed
 
 import jaxrl_llm as jr
+from jaxrl_llm.cli.main import main
 
 pytestmark = [
     pytest.mark.gpu,
@@ -47,3 +50,11 @@ def test_lora_learns_in_bfloat16_on_every_device_and_resumes(job, tmp_path):
     assert metrics[0]["kl"] < 1e-4
     assert max(line["sampler_gap"] for line in metrics) < 0.05
     assert np.mean([line["reward"] for line in metrics[-5:]]) > np.mean([line["reward"] for line in metrics[:5]]) + 0.1
+
+
+def test_the_doctor_passes_at_an_accelerators_sizes(tmp_path):
+    status = main(["doctor", "--into", str(tmp_path / "doctor.json")])
+    checks = json.loads((tmp_path / "doctor.json").read_text())["checks"]
+    assert {name: result for name, result in checks.items() if not result["passed"]} == {}
+    assert checks["update speed"]["model"] == "Qwen3-0.6B"
+    assert status == 0

@@ -1,0 +1,72 @@
+"""The checks as an accelerator would run them: lowered at its sizes, and computed here in its precision."""
+
+import dataclasses
+
+import jax
+import pytest
+from lowered import described, kernel_names, lower
+
+from jaxrl_llm.compilation import abstract
+from jaxrl_llm.config.schema import parse
+from jaxrl_llm.doctor.checks import comparisons
+from jaxrl_llm.doctor.random_model import write_config
+from jaxrl_llm.doctor.sampling import sampler_for
+from jaxrl_llm.doctor.sizes import ACCELERATOR, CPU
+from jaxrl_llm.doctor.training import update_settings
+from jaxrl_llm.models import tuning
+from jaxrl_llm.models.compute import Compute
+from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.sharding import sharding
+from jaxrl_llm.plan.hardware import Hardware
+from jaxrl_llm.plan.workload import Workload
+from jaxrl_llm.train.abstract import update_programs
+from jaxrl_llm.train.source import open_model
+
+# The timed programs below have the plain forms of attention.
+KERNELS = ["attention, window and cap", "experts", "paged feed, window and cap", "paged decode, 8-bit cache"]
+
+
+@pytest.fixture(params=["v5e", "h100"])
+def hardware(request):
+    pytest.importorskip("tokamax")
+    return Hardware.named(request.param)
+
+
+@pytest.fixture
+def mesh(hardware):
+    return hardware.abstract_mesh(MeshShape())
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_each_comparison_lowers_with_the_chips_own_kernel(mesh, name):
+    comparison = comparisons(ACCELERATOR, mesh)[name]()
+    text = lower(jax.jit(comparison.kernel), mesh, *abstract(comparison.inputs, sharding(mesh)))
+    assert comparison.reason is None
+    assert "ragged_dot" in text if comparison.name == "ragged_dot (XLA)" else kernel_names(text)
+
+
+def test_the_timed_decoding_lowers_with_the_chips_own_kernel(mesh, tmp_path):
+    folder = write_config(tmp_path, ACCELERATOR.timed_model | {"num_hidden_layers": 2})
+    model = open_model(folder, Compute(), mesh, with_tokenizer=False).abstract().model()
+    programs = sampler_for(model, ACCELERATOR.decoding).programs(lambda function, *given: function.eval_shape(*given))
+    for name in ("feed", "decode"):
+        program = next(program for program in programs if program.name == name)
+        assert kernel_names(lower(program.function, mesh, *program.arguments))
+
+
+def test_the_timed_update_lowers_with_the_chips_own_kernel(hardware, mesh, tmp_path, monkeypatch):
+    monkeypatch.setattr(Hardware, "mesh", Hardware.abstract_mesh)
+    keys = update_settings(ACCELERATOR, 16_384, 1) | {"rollout": {"max_new_tokens": 16_383}}
+    with described(mesh):
+        work = Workload.of(parse(keys | {"model": write_config(tmp_path, ACCELERATOR.timed_model)}), hardware, 1)
+        programs = update_programs(work.learner, None, work.view, 1)
+    assert work.rows[0] == 16_384
+    assert any(kernel_names(lower(each.function, mesh, *each.arguments, **each.keywords)) for each in programs)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_rounding_to_bfloat16_stays_well_within_the_tolerance(name, monkeypatch):
+    monkeypatch.setattr(tuning, "_CPU", dataclasses.replace(tuning._CPU, dtype="bfloat16"))
+    one, found = MeshShape().build(jax.devices()[:1]), {}
+    assert comparisons(CPU, one)[name]().run(one, found)
+    assert 2**-10 < max(found["errors"].values()) < found["tolerance"] / 2
