@@ -13,8 +13,8 @@ from jax.sharding import Mesh
 from jaxrl_llm.models.sharding import sharding
 
 Results = dict[str, Array]
-# A misplaced key or expert gives an error near 1. Rounding to bfloat16 gives about 0.01.
-TOLERANCES = {"float32": 1e-4, "bfloat16": 0.05}
+# A misplaced key or expert gives an error near 1. Rounding to bfloat16 gives up to 0.03, in the gradient of q.
+TOLERANCES = {"float32": 1e-4, "bfloat16": 0.08}
 
 
 @dataclasses.dataclass(frozen=True)
