@@ -1,5 +1,4 @@
 import dataclasses
-import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
@@ -11,10 +10,10 @@ os.environ.setdefault(
     "HF_HOME", f"{os.getenv('XDG_CACHE_HOME', '~/.cache')}/huggingface"
 )  # downloads stay where they are
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# Nearly all of the tests' time would go into optimising tiny programs. The newest JAX, in CI, keeps its own emitters.
-_QUICK_COMPILER = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-if importlib.metadata.version("jaxlib").startswith("0.10."):
-    _QUICK_COMPILER += " --xla_cpu_use_fusion_emitters=false"
+# Nearly all of the tests' time would go into optimising tiny programs.
+_QUICK_COMPILER = (
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE"
+)
 if os.environ["JAX_PLATFORMS"] == "cpu":
     os.environ.setdefault("XLA_FLAGS", _QUICK_COMPILER)
 os.environ |= {

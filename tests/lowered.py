@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import jax
+import numpy as np
 
 from jaxrl_llm.models.tuning import compute_capability, first_device, platform
 
@@ -105,3 +106,15 @@ def collectives_in_loops(text, holding=""):
     """Return the collectives inside the while loops of compiled HLO whose text matches the pattern `holding`."""
     found = (collective for loop in loops(text) if re.search(holding, loop) for collective in collectives(loop))
     return list(dict.fromkeys(found))
+
+
+def device_groups(collective):
+    """Return the groups of devices that take part in a collective together, by their places in the mesh."""
+    if listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{.*?\})\}", collective.line):
+        groups = (frozenset(map(int, group.split(","))) for group in re.findall(r"\{([\d,]+)\}", listed[1]))
+        return sorted(map(sorted, set(groups)))
+    if iota := re.search(r"replica_groups=\[([\d,]+)\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?", collective.line):
+        groups, shape, order = (part and [int(n) for n in part.split(",")] for part in iota.groups())
+        devices = np.arange(math.prod(shape)).reshape(shape)
+        return sorted(map(sorted, (devices.transpose(order) if order else devices).reshape(groups).tolist()))
+    raise ValueError(f"The groups are in an unknown form: {collective.line}")

@@ -177,7 +177,7 @@ def build_updates(
     decoder: Network,
     method: Method,
     reference: ModelSource | None,
-    lengths: Lengths,
+    lengths: Lengths | None,
     tokens: int | None = None,
 ) -> Updates:
     moe, experts = config.moe, decoder.architecture.experts > 0

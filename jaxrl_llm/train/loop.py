@@ -30,6 +30,7 @@ from jaxrl_llm.train.evaluation.losses import HeldOutLoss
 from jaxrl_llm.train.evaluation.rewarded import HeldOutReward
 from jaxrl_llm.train.health import Health
 from jaxrl_llm.train.job import Job
+from jaxrl_llm.train.kernel_choices import describe_kernels
 from jaxrl_llm.train.learner import Learner
 from jaxrl_llm.train.loading import load_base, load_reference, load_state
 from jaxrl_llm.train.logs import Logs
@@ -83,6 +84,7 @@ class Loop:
         self.task, self.settings, self.source = job.task, job.task.settings, job.task.model
         decoder, seed, critic = self.source.decoder, self.settings.seed, job.critic
         self.learner = Learner(decoder, job.method, job.optimizers, job.updates, critic.decoder if critic else None)
+        display.say(describe_kernels(job, self.learner.networks.pack.shapes.lengths))
         self.precompilation = Precompilation(job, self.learner, compiler)
         if job.method.pretraining and job.corpus is not None:
             self.learner.mix = Mix(

@@ -73,7 +73,7 @@ def test_a_lag_adds_a_copy_of_the_weights(plan):
 def test_a_narrower_sampler_halves_decodings_weights_and_cache_but_not_evaluations(plan):
     keys = "model.dtype=float32", "rollout.mesh.tensor=8", "rollout.cache_tokens=8192", "data.eval=test.jsonl"
     wide, narrow = (plan("h100-8", *keys, f"rollout.dtype={dtype}")[1] for dtype in ("float32", "bfloat16"))
-    saved = 2 * (2 * WEIGHTS + (8192 + 256 * 64) * 36 * 2 * 8 * 128) / 8 / 2**30  # two layouts, the pools, a stretch
+    saved = 2 * (2 * WEIGHTS + (8192 + 64) * 36 * 2 * 8 * 128) / 8 / 2**30  # two layouts, and the pool
     assert figure(wide, "peak in decode") - figure(narrow, "peak in decode") == pytest.approx(saved, abs=0.02)
     assert figure(wide, r"\(prefill") == pytest.approx(6 * figure(narrow, r"\(prefill"), rel=0.01)
     for same in ("peak in evaluation", "peak in update", "s, update"):
@@ -102,7 +102,11 @@ def test_what_does_not_fit_exits_with_1_and_its_advice_works(plan):
     evaluating = "data.eval=test.jsonl", "eval.batch_size=4096"
     assert plan("h100-8", *evaluating)[0] == 0  # samples wait for a slot
     status, text = plan("h100-8", *evaluating, "rollout.slots=4096", "rollout.cache_tokens=100000000")
-    assert (status, "lower eval.batch_size" in text, "For sampling" in text) == (1, True, False)
+    assert (status, "lower eval.batch_size" in text) == (1, True)
+    large = "batch_size=256", "rollout.slots=512", "rollout.cache_tokens=500000", "rollout.mesh.tensor=1"
+    status, text = plan("h100-8", *large, "rollout.max_new_tokens=1200")
+    assert (status, "set rollout.cache_dtype=float8" in text) == (1, True)
+    assert plan("h100-8", *large, "rollout.max_new_tokens=1200", "rollout.cache_dtype=float8")[0] == 0
     assert plan("h100-8", "mesh.fsdp=2", "batch_size=8", "model.lora.rank=16")[0] == 0
 
 

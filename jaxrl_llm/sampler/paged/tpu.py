@@ -32,7 +32,8 @@ def obstacle(device: Any, dtype: str, page: PageShape) -> str | None:
     if device.device_kind not in _KINDS:
         return f"The TPU's paged-attention kernel needs a v5e, v5p, v6e or TPU7x, and this is a {device.device_kind}."
     if importlib.util.find_spec("tokamax") is None:
-        return "The TPU's paged-attention kernel needs tokamax. Run: pip install 'jaxrl-llm[tpu]'"
+        return "The TPU's paged-attention kernel needs tokamax. Add the extra: pip install '.[tpu]'"
+    importlib.import_module("tokamax")  # It adds to the keys of JAX's caches, so it must precede any compilation.
     if (dtype, page.dtype) not in _DTYPES:
         return f"The TPU's paged-attention kernel cannot compute in {dtype} with a KV cache in {page.dtype}."
     if page.tokens not in _PAGE_SIZES:
