@@ -117,4 +117,12 @@ def device_groups(collective):
         groups, shape, order = (part and [int(n) for n in part.split(",")] for part in iota.groups())
         devices = np.arange(math.prod(shape)).reshape(shape)
         return sorted(map(sorted, (devices.transpose(order) if order else devices).reshape(groups).tolist()))
+    if named := re.search(r"replica_groups=mesh\[(.*?)\] \{(.*?)\}", collective.line):
+        sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", named[1])}
+        along = [list(sizes).index(name) for name in re.findall(r"'(\w+)'", named[2])]
+        devices = np.arange(math.prod(sizes.values())).reshape(list(sizes.values()))
+        groups = np.moveaxis(devices, along, range(-len(along), 0)).reshape(
+            -1, math.prod(np.take(devices.shape, along))
+        )
+        return sorted(map(sorted, groups.tolist()))
     raise ValueError(f"The groups are in an unknown form: {collective.line}")

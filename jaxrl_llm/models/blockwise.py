@@ -18,6 +18,7 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl_llm.models.products import plain_contract, soft_cap
+from jaxrl_llm.models.scatter import add_rows
 
 HIDDEN = -1e30  # a score that no softmax notices; finite, so that a row of them gives no NaN
 NO_WINDOW = 2**30
@@ -99,19 +100,19 @@ def _rounds(sizes: _Sizes, mask: _Mask, path: Array, start: Array, depths: Array
     return jax.lax.fori_loop(0, -(-(block + ancestors) // chunk), step, (find(0), state))[1]
 
 
-def _at(x: Array, keys: Array) -> Any:
-    """Points at [R, K, C, H] of an x [R, L, K, H], seen as a list of vectors."""
-    rows, length, heads, size = x.shape
-    places = (length * jnp.arange(rows)[:, None] + keys)[:, None] * heads + jnp.arange(heads)[:, None]
-    return x.reshape(-1, size).at[places]
+def _places(x: Array, keys: Array) -> Array:
+    """Return [R, K, C] where some keys' vectors stand in an x [R, L, K, H], seen as a list of vectors."""
+    rows, length, heads, _ = x.shape
+    return (length * jnp.arange(rows)[:, None] + keys)[:, None] * heads + jnp.arange(heads)[:, None]
 
 
 def _take(x: Array, keys: Array) -> Array:
-    return _at(x, keys).get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return x.reshape(-1, x.shape[-1]).at[_places(x, keys)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _add(total: Array, keys: Array, more: Array) -> Array:
-    return _at(total, keys).add(more, mode="promise_in_bounds", wrap_negative_indices=False).reshape(total.shape)
+    size = total.shape[-1]
+    return add_rows(total.reshape(-1, size), _places(total, keys).ravel(), more.reshape(-1, size)).reshape(total.shape)
 
 
 def _forward(sizes: _Sizes, cap: float | None, q: Array, k: Array, v: Array, mask: _Mask) -> tuple[Array, tuple]:

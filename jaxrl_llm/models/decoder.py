@@ -21,9 +21,10 @@ from jaxrl_llm.models.grouped import GPU_KERNEL, experts_choice
 from jaxrl_llm.models.network import Attend, Network, Params, Pass, Run, run_now
 from jaxrl_llm.models.products import Tokens, contract, soft_cap
 from jaxrl_llm.models.rope import Rotation, rotate
+from jaxrl_llm.models.scatter import take_rows
 from jaxrl_llm.models.sharding import GATHERED, constrain
 from jaxrl_llm.models.tables import JOINED, Table, weight_table
-from jaxrl_llm.models.tuning import tuning
+from jaxrl_llm.models.tuning import platform, tuning
 
 # Beside each layer's input, "light" keeps the products' results and recomputes only the cheap steps between them.
 REMAT = {
@@ -136,9 +137,9 @@ class Decoder(Network):
     def _look_up_stored(self, table: Array, ids: Array) -> Array:
         """Each device looks up its columns for all rows, and one exchange then gives it whole rows of its own."""
         stretches = ids.reshape(len(ids) * math.gcd(ids.shape[1], self.mesh.shape["sequence"]), -1)
-        found = constrain(
-            table[constrain(stretches, self.mesh, "copies")].astype(self.dtype), self.mesh, "copies _ embed"
-        )
+        look_up = take_rows if platform(self.mesh) == "gpu" else operator.getitem  # whose gradient is added in place
+        found = look_up(table, constrain(stretches, self.mesh, "copies"))
+        found = constrain(found.astype(self.dtype), self.mesh, "copies _ embed")
         return constrain(found, self.mesh, "stretches").reshape(*ids.shape, -1)
 
     def _layer(

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl_llm.models.grouped import Experts, grouped_mlp
 from jaxrl_llm.models.products import through_forward_rules
+from jaxrl_llm.models.scatter import add_rows
 from jaxrl_llm.models.sharding import GATHERED, constrain, per_device, sharding
 from jaxrl_llm.models.tuning import tuning
 
@@ -94,7 +95,7 @@ def _in_turns(mlp: Mlp, size: int, x: Array, gates: Array, weights: Experts, ord
     def step(turn: Array, total: Array) -> Array:
         visits, results = _turn(mlp, size, turn, order, sizes)
         tokens = visits // gates.shape[1]
-        return total.at[tokens].add(through_forward_rules(results, x[tokens], gates.ravel()[visits], weights))
+        return add_rows(total, tokens, through_forward_rules(results, x[tokens], gates.ravel()[visits], weights))
 
     return jax.lax.fori_loop(0, -(-sizes.sum() // size), step, jnp.zeros(x.shape))
 
@@ -107,8 +108,8 @@ def _backward(mlp: Mlp, size: int, inputs: tuple, d_total: Array) -> tuple:
         tokens = visits // gates.shape[1]
         d_rows, d_gates, d_weights = jax.vjp(results, x[tokens], gates.ravel()[visits], weights)[1](d_total[tokens])
         return (
-            totals[0].at[tokens].add(d_rows),
-            totals[1].at[visits].add(d_gates),
+            add_rows(totals[0], tokens, d_rows),
+            add_rows(totals[1], visits, d_gates),
             jax.tree.map(jnp.add, totals[2], d_weights),
         )
 

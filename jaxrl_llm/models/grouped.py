@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.products import contract, precision
+from jaxrl_llm.models.scatter import take_rows
 from jaxrl_llm.models.sharding import GATHERED, sharding
 from jaxrl_llm.models.tuning import first_device, is_hopper, platform
 
@@ -77,8 +78,12 @@ def grouped_mlp(
     if gpu_kernel or len(rows) <= ragged:
         return mlp(ragged_product, rows)
     owners, sources, places = _tiles(sizes, len(rows))
-    tiled = mlp(lambda x, weight: contract("tni,tio->tno", x, weight[owners]).astype(rows.dtype), rows[sources])
-    return jnp.where(live, tiled.reshape(-1, rows.shape[1])[places], 0)
+
+    def tiled_product(x: Array, weight: Array) -> Array:
+        return contract("tni,tio->tno", x, take_rows(weight, owners)).astype(rows.dtype)
+
+    tiled = mlp(tiled_product, take_rows(rows, sources))
+    return jnp.where(live, take_rows(tiled.reshape(-1, rows.shape[1]), places), 0)
 
 
 def _tiles(sizes: Array, count: int) -> tuple[Array, Array, Array]:

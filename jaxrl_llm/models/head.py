@@ -15,6 +15,7 @@ from jaxrl_llm.models.head_loop import HeadLoop
 from jaxrl_llm.models.heads import rating
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.packing import Microbatch, Rows
+from jaxrl_llm.models.scatter import take_rows
 from jaxrl_llm.models.sharding import constrain
 from jaxrl_llm.models.tuning import tuning
 
@@ -50,7 +51,7 @@ def token_outputs(
     "mean_logit" is over the first `tokens` of the vocabulary.
     """
     rows, load = microbatch.rows, microbatch.load if "balance" in names else None
-    at = jax.vmap(lambda row, places: row[places])
+    at = jax.vmap(take_rows)
     result = decoder.hidden(weights, rows.tokens, rows.positions, rows.end, rows.routes, load)
     outputs = {"values": probe(result.hidden, rows)} if probe else {}
     if load is not None:

@@ -3,6 +3,7 @@
 Responses that begin alike share targets, so several entries of the view may stand for one target.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jaxrl_llm.models.scatter import add_rows
 
 _BLOCK = 16_384  # Entries that a device moves at once.
 
@@ -26,7 +29,7 @@ class Placement(NamedTuple):
 
     def collect(self, slopes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Return the sum of `slopes` [P, G, T] at each target, in an array of `shape` [R, M]."""
-        sums = np.bincount(self.targets, slopes.take(self.entries), np.prod(shape))
+        sums = np.bincount(self.targets, slopes.take(self.entries), math.prod(shape))
         return sums.astype(np.float32).reshape(shape)
 
 
@@ -55,7 +58,7 @@ class DevicePlacement(NamedTuple):
 
     def collect(self, slopes: Array, shape: tuple[int, ...]) -> Array:
         """Return the sum of `slopes` [P, G, T] at each target, in an array of `shape` [R, M]."""
-        zeros = jnp.zeros(np.prod(shape))
+        zeros = jnp.zeros(math.prod(shape))
         return self._moved(slopes.ravel(), zeros, self.entries, self.targets, add=True).reshape(shape)
 
     def _moved(self, source: Array, into: Array, origins: Array, places: Array, add: bool) -> Array:
@@ -64,7 +67,9 @@ class DevicePlacement(NamedTuple):
         def move(turn: Array, into: Array) -> Array:
             first = self.start + turn * block
             own_origins, own_places = (jax.lax.dynamic_slice_in_dim(x, first, block) for x in (origins, places))
-            at = into.at[jnp.where(first + jnp.arange(block) < self.stop, own_places, len(into))]
-            return (at.add if add else at.set)(source[own_origins], mode="drop")
+            own_places = jnp.where(first + jnp.arange(block) < self.stop, own_places, len(into) + jnp.arange(block))
+            if add:
+                return add_rows(into, own_places, source[own_origins])
+            return into.at[own_places].set(source[own_origins], mode="drop", unique_indices=True)
 
         return jax.lax.fori_loop(0, -(-(self.stop - self.start) // block), move, into)

@@ -9,6 +9,7 @@ from jax import Array
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.packing import Rows
 from jaxrl_llm.models.products import contract
+from jaxrl_llm.models.scatter import add_rows, take_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Probe:
         """From hidden states [R, L, width] to a float32 number at each target, [R, M]."""
         x = (jax.lax.stop_gradient(hidden) if self.detached else hidden).astype(jnp.float32)
         if self.reads == "mean":  # a token joins the running sum where it stands, and leaves where its subtree ends
-            leaving = jax.vmap(lambda row, end: jnp.zeros_like(row).at[end].add(row, mode="drop"))(x, rows.end)
+            leaving = jax.vmap(add_rows)(jnp.zeros_like(x), rows.end, x)
             x = (x - leaving).cumsum(1) / (rows.positions[..., None] + 1)
-        x = jax.vmap(lambda row, at: row[at])(x, rows.places if self.reads == "after" else rows.sources)
+        x = jax.vmap(take_rows)(x, rows.places if self.reads == "after" else rows.sources)
         for number in range(self.layers - 1):
             weight = params[f"hidden_{number}"].astype(hidden.dtype)
             x = contract("rmi,oi->rmo", x, weight) + params[f"hidden_{number}_bias"]

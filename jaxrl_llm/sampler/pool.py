@@ -88,7 +88,7 @@ def copy_pages(layout: PoolLayout, pages: Pages, sources: Array, targets: Array)
     """Copy one layer's pages `sources` [D, W] over its pages `targets` [D, W]."""
 
     def local(pages: Pages, sources: Array, targets: Array) -> Pages:
-        return tuple(x.at[targets[0]].set(x[sources[0]], mode="promise_in_bounds") for x in pages)
+        return tuple(x.at[targets[0]].set(x[sources[0]], mode="promise_in_bounds", unique_indices=True) for x in pages)
 
     pool = layout.sharding.spec
     rows = sharding(layout.mesh, "rows", sources.shape).spec

@@ -44,6 +44,8 @@ def update_programs(
     method = learner.method
     outputs = model_outputs(method, shape)
     arrays = scored_arrays(method, shape, rewards)
+    if not demands.declared(method).samples:
+        arrays["margins"] = jax.ShapeDtypeStruct(shape[:1], "float32")
     if learner.ahead or not demands.advantage_reads(method):
         arrays |= jax.eval_shape(functools.partial(credit, method), arrays | outputs)
     fixed = ["ref_logp"] * ("ref_logp" in outputs) + [f"old_{name}" for name in learner.ahead & {"logp", "values"}]

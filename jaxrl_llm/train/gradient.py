@@ -18,12 +18,14 @@ from jax.sharding import Mesh
 from jaxrl_llm import hosts
 from jaxrl_llm.compilation import Program, abstract
 from jaxrl_llm.kernels import token_mean
+from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.coefficient import clip_fraction
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.head import Outputs
 from jaxrl_llm.models.placement import DevicePlacement
 from jaxrl_llm.models.reader import Net, Trained, programs
 from jaxrl_llm.models.sharding import sharding
+from jaxrl_llm.rollouts.declarations import OPTIONAL
 
 # Below this many weights a second pass costs less than compiling the model anew for each loss.
 SMALL_MODEL = 2**18
@@ -58,7 +60,7 @@ class Gradient:
             arrays: The loss's other arguments.
             coupled: Whether the gradient at one response, or in one network, may depend on another's outputs.
         """
-        view, arrays = hosts.place((view, arrays), self.whole)
+        view, arrays = hosts.place((view, self.read(arrays)), self.whole)
         if is_small(nets) or (coupled and sum(len(net.packed) for net in nets) > 1):
             for net in nets:
                 view = net.forward(view)
@@ -82,7 +84,7 @@ class Gradient:
 
         `coupled` says whether a coupled loss may ever have several microbatches.
         """
-        view, arrays = abstract((view, arrays), self.whole)
+        view, arrays = abstract((view, self.read(arrays)), self.whole)
         placement = abstract(DevicePlacement.whole([], math.prod(nets[0].packed.shape)), self.whole)
         one_pass = not is_small(nets) and not (coupled and len(nets) > 1)
         two_passes = is_small(nets) or coupled
@@ -104,6 +106,13 @@ class Gradient:
             found.append(Program("zeros", own.zeros, (net.trained,)))
         found += [Program("loss", self.measure, (view, arrays))] * one_pass
         return found + [Program("loss", self.slopes, (view, arrays))] * two_passes
+
+    def read(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """Return `arrays` without the optional ones that no kernel names, so that programs need not foresee them."""
+        if demands.reads_anything(self.method):
+            return arrays
+        unread = {*OPTIONAL, "margins", "step_ends"} - demands.named(self.method.kernels)
+        return {name: array for name, array in arrays.items() if name not in unread}
 
     def _own_slopes(
         self, outputs: Outputs, placement: DevicePlacement, view: Outputs, arrays: dict[str, Any]

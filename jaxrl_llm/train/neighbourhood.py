@@ -40,7 +40,12 @@ class Neighbourhood:
     """A `methods.steps.Problem`. `view` holds any other network's outputs too."""
 
     def __init__(self, net: Net, grads: Params, view: Outputs, arrays: dict[str, Any], gradient: Gradient) -> None:
-        self.net, self.view, self.gradient, self.arrays = net, view, gradient, hosts.place(arrays, gradient.whole)
+        self.net, self.view, self.gradient, self.arrays = (
+            net,
+            view,
+            gradient,
+            hosts.place(gradient.read(arrays), gradient.whole),
+        )
         self.params, self.grads, self.loss = net.trained.params, grads, self._loss(view)
         mask = arrays["mask"] & arrays["keep"][..., None]
         self.shares = (mask / max(mask.sum(), 1)).astype(np.float32)

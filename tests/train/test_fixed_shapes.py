@@ -51,7 +51,7 @@ SAMPLED = {"reward": tiny.vowels, "rollout": {"group_size": 4, "max_new_tokens":
 RUNS = {
     "grpo": SAMPLED | {"method": "grpo", "rows": PROMPTS},
     "episodes": SAMPLED
-    | {"method": "grpo", "rows": PROMPTS, "environment": Verbose, "episode": {"max_turn_tokens": 20}},
+    | {"method": "grpo", "rows": PROMPTS, "environment": Verbose, "episode": {"max_turn_tokens": 40}},
     "sft": {"method": "sft", "rows": DEMONSTRATIONS},
     "dpo": {"method": "dpo", "rows": PAIRS},
 }

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 Pages = tuple[Array, ...]  # One layer's cache on one device. Each array has the pages on its first axis.
-SPARE_PAGE = 0  # No sequence owns this page, so padding may write anything finite to it.
+SPARE_PAGE = 0  # No sequence owns this page, so padding may write anything finite to it, in any order.
 
 
 class PageShape(NamedTuple):

@@ -26,7 +26,7 @@ def attend(
     """Write k and v [T, K, H] to their pages, and attend with the scaled queries q [T, K, Q, H]."""
     page, offset = batch.addresses(len(q), pages[0].shape[2])
     pages = tuple(
-        old.at[page, :, offset].set(to_cache_dtype(new, old.dtype), mode="promise_in_bounds")
+        old.at[page, :, offset].set(to_cache_dtype(new, old.dtype), mode="promise_in_bounds", unique_indices=True)
         for old, new in zip(pages, (k, v), strict=True)
     )
     return read(q, pages, batch, window=window, cap=cap), pages
