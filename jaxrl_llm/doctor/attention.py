@@ -3,6 +3,7 @@
 Axes: R rows, L tokens, K key heads, Q query heads per key head, H head size.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -33,7 +34,7 @@ def attention_comparison(network: Network, length: int, *, limited: bool) -> Com
     def reference(q: Array, k: Array, v: Array, positions: Array, end: Array, window: Array | None) -> Array:
         places = jnp.arange(length)
         visible = (places <= places[:, None]) & (places[:, None] < end[:, None])
-        return jax.vmap(lambda *row: dense_attention(*row, window, cap))(q, k, v, visible, positions)
+        return jax.vmap(functools.partial(dense_attention, window=window, cap=cap))(q, k, v, visible, positions)
 
     return Comparison(
         with_gradients(kernel, "q", "k", "v"),
