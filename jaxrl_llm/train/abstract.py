@@ -17,15 +17,15 @@ from jaxrl_llm.train.state import Frozen, HostState, State
 OF_STEPS = {"step_rewards", "step_ends"}
 
 
-def scored_arrays(method: Method, shape: tuple[int, int, int], rewards: int) -> dict[str, Any]:
-    """Return what the loop has once a batch of [P, G, T] is scored by so many `rewards`."""
+def scored_arrays(method: Method, shape: tuple[int, int, int], rewards: int, *added: str) -> dict[str, Any]:
+    """Return what the loop has once a batch of [P, G, T] is scored by so many `rewards`, with the `added` arrays."""
 
     def score(arrays: dict[str, Any]) -> dict[str, Any]:
         arrays = arrays | {"state": method.init()}
         arrays |= scoring.judge(method, arrays)
         return arrays | scoring.shape(method, arrays)
 
-    more = set(demands.declared(method).gives) - {"routes"}
+    more = {*demands.declared(method).gives, *added} - {"routes"}
     more |= demands.named(method.kernels) & {"mismatched", *OF_STEPS}
     return jax.eval_shape(score, abstract_arrays(shape, *more, rewards=rewards))
 
@@ -38,14 +38,12 @@ def model_outputs(method: Method, shape: tuple[int, int, int]) -> dict[str, Any]
 
 
 def update_programs(
-    learner: Learner, reference: Model | None, shape: tuple[int, int, int], rewards: int
+    learner: Learner, reference: Model | None, shape: tuple[int, int, int], rewards: int, *added: str
 ) -> list[Program]:
     """Return the learner's programs for minibatches of [P, G, T]. The reference's weights are abstract."""
     method = learner.method
     outputs = model_outputs(method, shape)
-    arrays = scored_arrays(method, shape, rewards)
-    if not demands.declared(method).samples:
-        arrays["margins"] = jax.ShapeDtypeStruct(shape[:1], "float32")
+    arrays = scored_arrays(method, shape, rewards, *added)
     if learner.ahead or not demands.advantage_reads(method):
         arrays |= jax.eval_shape(functools.partial(credit, method), arrays | outputs)
     fixed = ["ref_logp"] * ("ref_logp" in outputs) + [f"old_{name}" for name in learner.ahead & {"logp", "values"}]

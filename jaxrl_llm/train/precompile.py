@@ -37,7 +37,7 @@ class Precompilation:
             self.sampling += self._start_sampler(self._acting(policy))
         if reference and demands.samples_reference(job.method):
             self.sampling += self._start_sampler(reference)
-        programs = update_programs(learner, reference, job.view, job.components)
+        programs = update_programs(learner, reference, job.view, job.components, *_added_arrays(job))
         self.updating = compiler.start(programs)
         self.reading = [each for each, p in zip(self.updating, programs, strict=True) if p.name == "reference"]
         learner.before_first_update = self._wait_for_update
@@ -81,6 +81,19 @@ class Precompilation:
         apart = self.job.rollouts.apart
         with jax.default_device(apart.devices.flat[0]) if apart else contextlib.nullcontext():
             return self.compiler.start(training_sampler(self.job, model, routes=False).programs(compiled_results))
+
+
+def _added_arrays(job: Job) -> list[str]:
+    """Return the names of the arrays that the run's data and rewards add to those of its rollout."""
+    declared = demands.declared(job.method)
+    rewards = job.task.training.rewards if declared.scores else []
+    present = {
+        "margins": not declared.samples,
+        "token_rewards": not declared.samples and job.examples[0].given[0].labels is not None,
+        "step_rewards": any(reward.stepwise and reward.weight for reward in rewards),
+        "win_rate": bool(rewards) and all(reward.pairwise for reward in rewards),
+    }
+    return [name for name in present if present[name]]
 
 
 def _results(futures: list[Future[Any]]) -> list[Any]:
