@@ -5,13 +5,15 @@ import sys
 from typing import Any
 
 import jax
-from gpu import checksum, random_model
+import workload
 
 import jaxrl_llm as jr
+from jaxrl_llm.doctor.random_model import random_model
+from jaxrl_llm.models.mesh import MeshShape
 
 SIZES = {"vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536, "tie_word_embeddings": True}
 SIZES |= {"model_type": "llama", "num_attention_heads": 9, "num_key_value_heads": 3}
-PROGRAMS = {"prefill": "prefill", "decode": "decode", "backward": "gradient"}
+PROGRAMS = {"feed": "feed", "decode": "decode", "gradient": "gradient"}
 
 
 def main(depths: list[int]) -> None:
@@ -27,13 +29,13 @@ def main(depths: list[int]) -> None:
     names = [*PROGRAMS.values(), "the rest"]
     print(f"| Layers | {' | '.join(names)} |\n{'|---' * (1 + len(names))}|")
     for layers in depths:
-        model = random_model(SIZES | {"num_hidden_layers": layers})
+        model = random_model(SIZES | {"num_hidden_layers": layers}, MeshShape().build())
         jax.clear_caches()
         seconds.clear()
         jr.train(
             model=model,
             data=[{"prompt": "1 2 3"}, {"prompt": "4 5"}],
-            reward=checksum,
+            reward=workload.checksum_reward,
             method={"name": "grpo", "beta": 0.0},
             rollout={"group_size": 8, "max_new_tokens": 8},
             steps=1,

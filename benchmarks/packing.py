@@ -13,11 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import offline_workload
-from jax.sharding import AbstractMesh
 from transformers import AutoTokenizer
 
+from jaxrl_llm.data.examples import Example, Response
 from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.packing import lay_out
+from jaxrl_llm.models.row_shapes import RowShapes
+from jaxrl_llm.plan.hardware import Hardware
+from jaxrl_llm.train.lengths import Responses, expected_lengths
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_LIMIT, ACCELERATOR_LIMIT = 1400, 16_384  # about the default microbatch_tokens for that model
@@ -32,6 +35,7 @@ class Case(NamedTuple):
     steps: int = 100
     shards: int = 0  # of accelerators, or none for one CPU
     together: bool = False
+    sampled: bool = True
 
 
 class Data:
@@ -80,20 +84,33 @@ def distinct_tokens(prompts: list[list[int]], tokens: np.ndarray, wanted: np.nda
     return total
 
 
+def settled(case: Case, batches: list[Batch], mesh: Any) -> RowShapes:
+    """Return the shapes that a run on these rows would take. It does not know the lengths of what it will sample."""
+    examples = []
+    for prompts, _, wanted in batches:
+        for prompt, group in zip(prompts, wanted, strict=True):
+            given = () if case.sampled else tuple(Response(own[own], own[own], 1.0, "", None) for own in group)
+            examples.append(Example(len(examples), "", np.array(prompt), {}, "", given=given))
+    size, group, limit = batches[0][2].shape
+    lengths = expected_lengths(examples, Responses(group * case.sampled, limit, 0), size, 1)
+    return RowShapes.settled(lengths, ACCELERATOR_LIMIT if case.shards else CPU_LIMIT, mesh, case.together)
+
+
 def measure(case: Case) -> str:
     mesh: Any = MeshShape(fsdp=1).build()
     if case.shards:
-        mesh = AbstractMesh(tuple(case.shards if axis == "fsdp" else 1 for axis in mesh.shape), tuple(mesh.shape))
-    limit, shapes, seconds, distinct, sums = ACCELERATOR_LIMIT if case.shards else CPU_LIMIT, set(), 0.0, 0, []
-    for batch in itertools.islice(case.batches, case.steps):
+        mesh = Hardware.named(f"h100-{case.shards}").abstract_mesh(MeshShape())
+    batches = list(itertools.islice(case.batches, case.steps))
+    shapes = settled(case, batches, mesh)
+    seconds, distinct, sums = 0.0, 0, []
+    for batch in batches:
         start = time.perf_counter()
-        microbatches = lay_out(*batch, mesh, limit, together=case.together)
+        microbatches = lay_out(*batch, mesh, shapes, together=case.together)
         seconds += time.perf_counter() - start
         distinct += distinct_tokens(*batch)
         for rows, *_ in microbatches:
             used = (rows.places.max(1) + 1) * (rows.counts > 0)
             pairs = rows.positions.sum(1, dtype=np.int64) + used
-            shapes.add((rows.tokens.shape, rows.labels.shape))
             most = len(used) * used.max(), len(used) * pairs.max()
             sums.append((rows.tokens.size, used.sum(), pairs.sum(), *most, rows.labels.size, rows.counts.sum()))
     room, used, pairs, most_used, most_pairs, target_room, targets = np.sum(sums, 0)
@@ -106,7 +123,7 @@ def measure(case: Case) -> str:
         f"{(used - distinct) / room:.1%}",
         "" if case.shards else f"{1 - targets / target_room:.0%}",
         f"{most_used / used:.2f}, {most_pairs / pairs:.2f}" if case.shards else "",
-        len(shapes),
+        ", ".join(map(str, shapes.lengths)),
         f"{1000 * seconds / case.steps:,.1f} ms",
     )
     return "| " + " | ".join(map(str, cells)) + " |"
@@ -118,21 +135,17 @@ def main() -> None:
     data = Data(parser.parse_args().data)
     print(
         "| Batch | Devices | Steps | Microbatches | Padding | Repeated prefix | Spare logits "
-        "| Busiest / mean: tokens, attention | Shapes | Host time |\n" + "|---" * 10 + "|"
+        "| Busiest / mean: tokens, attention | Row lengths | Host time |\n" + "|---" * 10 + "|"
     )
     for case in (
         Case("2 x 8, up to 64", data.sampled(2, 64)),
         Case("4 x 8, up to 256", data.sampled(4, 256)),
-        Case("SFT, GSM8K", data.given("sft")),
-        Case("SFT, short instructions", data.given("sft_short")),
-        Case("DPO, PandaLM", data.given("dpo"), together=True),
-        Case("64 x 8, up to 256", data.sampled(64, 256), 20, shards=8),
-        Case("256 x 8, up to 256", data.sampled(256, 256), 5, shards=64),
+        Case("SFT, GSM8K", data.given("sft"), sampled=False),
+        Case("SFT, short instructions", data.given("sft_short"), sampled=False),
+        Case("DPO, PandaLM", data.given("dpo"), together=True, sampled=False),
         Case("8 x 8, tenfold", data.sampled(8, 4096, 10), shards=8),
-        Case("32 x 8, tenfold", data.sampled(32, 4096, 10), 20, shards=8),
         Case("64 x 8, tenfold", data.sampled(64, 4096, 10), 20, shards=64),
         Case("256 x 8, tenfold", data.sampled(256, 4096, 10), 5, shards=256),
-        Case("1,024 x 8, fortyfold", data.sampled(1024, 16_000, 40), 1, shards=256),
     ):
         print(measure(case), flush=True)
 

@@ -15,7 +15,6 @@ from unittest import mock
 import jax
 import numpy as np
 import workload
-from jaxrl_llm.sampler.slots import Slots
 
 import jaxrl_llm as jr
 from jaxrl_llm.data.chat import Chat, Renderer
@@ -25,8 +24,10 @@ from jaxrl_llm.rewards.entries import Reward
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.sampler.engine import Engine
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
 from jaxrl_llm.sampler.sampling import Sampling
+from jaxrl_llm.sampler.sizes import Demand
 
 PROMPTS, LIMIT, REPEATS = 2, 84, 2
 CASES = {  # the rollout and the group size
@@ -40,24 +41,25 @@ CASES = {  # the rollout and the group size
 class Metered(Sampler):
     """It counts the tokens that go through the model: those that are needed, and with the padding and idle slots."""
 
-    def decode(self, *given: Any) -> Any:
-        slots, samples = super().decode(*given)
+    def extend(self, *given: Any) -> Any:
+        samples = super().extend(*given)
         self.calls.append(samples.lengths)
-        return slots, samples
+        return samples
 
     def measure(self, action: Callable[[], Any]) -> tuple[Any, np.ndarray]:
-        counts, admit, advance = np.zeros(2), Slots.admit, Slots.advance
+        counts, feed, decode = np.zeros(2), Engine.feed, Engine.decode
 
-        def admitting(slots: Slots, homes: np.ndarray, prefill: Any) -> None:
-            counts[0] += slots.cached[homes != slots.homes].sum()
-            admit(slots, homes, lambda *rows: (np.add.at(counts, 1, rows[0].size), prefill(*rows))[1])
+        def feeding(engine: Engine, tokens: np.ndarray, batch: Any) -> Any:
+            counts[:] += batch.starts[:, -1].sum(), tokens.size
+            return feed(engine, tokens, batch)
 
-        def advancing(slots: Slots, seated: np.ndarray, fresh: Any, tokens: Any, added: np.ndarray, *rest: Any) -> None:
-            counts[:] += added.sum(), seated.size * added.max()
-            advance(slots, seated, fresh, tokens, added, *rest)
+        def decoding(engine: Engine, slots: Any, **settings: Any) -> Any:
+            samples, states = decode(engine, slots, **settings)
+            counts[:] += samples.lengths.sum(), samples.lengths.size * samples.lengths.max()
+            return samples, states
 
         self.calls, start = [], time.perf_counter()
-        with mock.patch.multiple(Slots, admit=admitting, advance=advancing):
+        with mock.patch.multiple(Engine, feed=feeding, decode=decoding):
             return action(), np.append(counts, time.perf_counter() - start)
 
 
@@ -80,8 +82,10 @@ def apart(name: str, batch: Batch, calls: list[np.ndarray]) -> list[tuple[list[l
 
 def compare(name: str, model: jr.Model, examples: list[Example]) -> str:
     (rollout, size), scorer = CASES[name], Scorer([Reward("checksum", workload.checksum_reward)], [], "prompt", True)
-    sampler, endless = Metered(model, Sampling(LIMIT)), Metered(model, Sampling(LIMIT))
-    endless.stored, endless.weights, endless.stops = sampler.stored, sampler.weights, np.zeros_like(sampler.stops)
+    demand = Demand(PROMPTS, size, max(len(example.ids) for example in examples), LIMIT)
+    sampler, endless = Metered(model, Sampling(LIMIT), demand), Metered(model, Sampling(LIMIT))
+    endless.weights, endless.stops = sampler.weights, np.zeros_like(sampler.stops)
+    endless.calls = []
 
     def tree() -> Batch:
         return rollout(Actor(sampler, scorer, size, jax.random.key(0), TrainerState(0, 1, 0.0)), examples)

@@ -101,7 +101,7 @@ def _longest_within(limit: int, mesh: Mesh) -> int:
 
 
 def _expected_cost(short: int, long: int, lengths: Lengths, units: np.ndarray, mesh: Mesh) -> float:
-    """Return the mean cost of the typical minibatches in tokens a row, as `arrange` would roughly lay them out."""
+    """Return the typical minibatches' mean cost over that without padding, as `arrange` would roughly lay them out."""
     shards = row_shards(mesh)
     overhead = tuning(mesh).microbatch_overhead * mesh.shape["sequence"]
     totals = np.array(lengths.totals) / shards
@@ -112,4 +112,5 @@ def _expected_cost(short: int, long: int, lengths: Lengths, units: np.ndarray, m
     shortened = np.clip(spare // max(long - short, 1), 0, count - (units > short))
     mixed = count * (long + overhead) - shortened * (long - short)
     only_short = np.ceil(totals / max(short - lengths.trunk - lengths.split, 1)) * (short + overhead)
-    return float(np.where(units > short, mixed, np.minimum(mixed, only_short)).mean())
+    costs = np.where(units > short, mixed, np.minimum(mixed, only_short))
+    return float((costs / (totals + lengths.trunk + overhead)).mean())

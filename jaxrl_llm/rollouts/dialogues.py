@@ -39,11 +39,12 @@ class Dialogues:
         group_size: int | None = None,
         stop: Sequence[Stop] = (),
         keys: Array | None = None,
+        sampler: Sampler | None = None,
     ) -> None:
         self.actor, self.examples, self.stop = actor, examples, stop
         self.keys = actor.keys(len(examples), group_size) if keys is None else keys
         strings = [each if isinstance(each, str) else each[1] for each in stop]
-        self.sampler = sampler = functools.reduce(Sampler.pausing, strings, actor.sampler)
+        self.sampler = sampler = functools.reduce(Sampler.pausing, strings, sampler or actor.sampler)
         self.render = Renderer(sampler.model.tokenizer, actor.chat, sampler.model.files.stop_ids)
         self.cache = sampler.cache([example.ids for example in examples])
         shape = (*self.keys.shape, sampler.sampling.max_new_tokens)

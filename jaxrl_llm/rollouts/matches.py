@@ -68,7 +68,7 @@ def play(actor: Actor, examples: list[Example], make: Callable[[], Any], offers:
             now = [game for game in turn if turn[game] == player]
             if player == len(sides):
                 prompts = _prompts(actor, examples, {game: seen[game] for game in now}, tables.failures)
-                sides.append(Dialogues(actor, prompts, group_size=1, stop=stop))
+                sides.append(Dialogues(actor, prompts, group_size=1, stop=stop, sampler=actor.sampler.dividing(2)))
                 now = [game for game in now if game not in tables.failures]
             else:
                 sides[player].tell({(game, 0): seen[game] for game in now})

@@ -100,7 +100,7 @@ def with_prefix_values(
     They are drawn `width` at a time for each prompt, by default a group's worth, and are not trained on. Equal
     prefixes share an estimate, and one with no scored completion takes the value that follows it.
     """
-    paths = _sampled(actor, examples, actor.group_size)
+    paths = _sampled(actor, examples, actor.group_size, widest=width or 1)
     batch, tokenizer = actor.score(batch_of(actor, examples, paths)), actor.sampler.model.tokenizer
     ends, starts = np.zeros(batch.tokens.shape, bool), {}
     prefixes: list[dict[bytes, tuple[int, int]]] = [{} for _ in examples]
@@ -183,9 +183,10 @@ def _before(tokenizer: Any, ids: list[int], closing: str) -> int:
     return int(np.searchsorted(characters_written(tokenizer, ids, skip_special=False), len(text), "right"))
 
 
-def _sampled(actor: Actor, examples: list[Example], width: int, room: int | None = None) -> Paths:
-    """Independent responses, with their cache."""
-    paths = actor.sampler.paths([e.ids for e in examples], room).fork(np.zeros((len(examples), width), np.int32))
+def _sampled(actor: Actor, examples: list[Example], width: int, room: int | None = None, widest: int = 1) -> Paths:
+    """Independent responses, with their cache, which may later serve the `widest` forks for each prompt."""
+    roots = actor.sampler.paths([example.ids for example in examples], room, widest)
+    paths = roots.fork(np.zeros((len(examples), width), np.int32))
     paths.grow(actor.keys(len(examples), width))
     return paths
 

@@ -59,6 +59,7 @@ class KVCache:
 
     prompts: list[list[int]]
     room: int  # The most tokens that a response may have.
+    width: int  # The most responses to a prompt in one call, if the first call has fewer.
     scheduler: Scheduler | None = None  # The first call makes it, with the pool.
 
 
@@ -119,9 +120,9 @@ class Sampler:
         nothing = np.zeros((*keys.shape, 0), np.int32)
         return self.extend(self.cache(prompts), nothing, np.zeros(keys.shape, np.int32), keys, budgets, hook)
 
-    def cache(self, prompts: Sequence[Sequence[int]], room: int | None = None) -> KVCache:
+    def cache(self, prompts: Sequence[Sequence[int]], room: int | None = None, width: int = 1) -> KVCache:
         """Return an empty cache for responses to these prompts, each of up to `room` tokens."""
-        return KVCache([np.asarray(prompt).tolist() for prompt in prompts], room or self.sampling.max_new_tokens)
+        return KVCache([np.asarray(prompt).tolist() for prompt in prompts], room or self.sampling.max_new_tokens, width)
 
     def extend(
         self,
@@ -147,9 +148,9 @@ class Sampler:
         decode = functools.partial(engine.decode, settings=settings, hook=self._hooked(hook))
         return cache.scheduler.sample(tokens, lengths, np.asarray(jax.random.key_data(keys)), budgets, limit, decode)
 
-    def paths(self, prompts: Sequence[Sequence[int]], room: int | None = None) -> Paths:
-        """The root of a tree for each prompt: one empty path, to be forked."""
-        return Paths.start(self, self.cache(prompts, room))
+    def paths(self, prompts: Sequence[Sequence[int]], room: int | None = None, width: int = 1) -> Paths:
+        """The root of a tree for each prompt: one empty path, to be forked into up to `width`."""
+        return Paths.start(self, self.cache(prompts, room, width))
 
     def sizes(self, demand: Demand | None = None, *more: Demand) -> Sizes:
         """Return the shapes for `demand`, by default its own, with a pool that has room for `more` too."""
@@ -183,13 +184,18 @@ class Sampler:
         vars(twin).pop("stops", None)
         return twin
 
+    def dividing(self, caches: int) -> "Sampler":
+        """The same weights, for one of so many caches that are held at once within the limit on memory."""
+        twin = self._with(self.sampling)
+        twin.cache_tokens = self.cache_tokens // caches
+        return twin
+
     def blended(self, other: "Sampler", mix: float) -> "Sampler":
         """Draws each token from (1 - mix) times these logits plus `mix` times those of a model of the same shape."""
-        both = copy.copy(self)
+        both = self.dividing(2)
         both.weights = (self.weights, other.weights)
         both.decoder = Blend(self.network, other.network, mix)
         both.layout = dataclasses.replace(self.layout, layers=self.layout.layers + other.layout.layers)
-        both.cache_tokens = self.cache_tokens // 2
         both.routes = False
         return both
 
@@ -217,6 +223,7 @@ class Sampler:
     def _scheduler(self, cache: KVCache, budgets: np.ndarray) -> Scheduler:
         longest = max(map(len, cache.prompts))
         demand = self.demand or Demand(*budgets.shape, longest, cache.room)
+        demand = demand._replace(group_size=max(demand.group_size, budgets.shape[1], cache.width))
         sizes = self.sizes(demand)
         if longest + cache.room > sizes.sequence_pages * sizes.page_size:  # A rollout has made its prompts longer.
             sizes = self.sizes(demand, demand._replace(prompt_tokens=longest, new_tokens=cache.room))

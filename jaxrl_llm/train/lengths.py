@@ -13,8 +13,8 @@ from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.row_shapes import Lengths, row_for
 
 _TYPICAL = 64  # Minibatches by which the lengths of rows are chosen.
-# The shares of their limit that sampled responses may come to, all taken as equally likely. A short limit cuts most.
-_FILLS = (1.0, 1.0, 1.0, 1.0, 0.85, 0.7, 0.55, 0.4, 0.25, 0.1)
+_FILLS = 8  # Guesses, for each of those, at the share of their limit that sampled responses come to.
+_USUAL_RESPONSE = 160  # Tokens. A limit well under this often cuts every response.
 
 
 class Responses(NamedTuple):
@@ -38,7 +38,7 @@ def expected_lengths(examples: Sequence[Example], responses: Responses, batch_si
 
 def uniform_lengths(prompt_tokens: int, responses: Responses, batch_size: int, minibatches: int) -> Lengths:
     """Return the same for a run whose data is not at hand, as if every prompt had `prompt_tokens`."""
-    drawn = np.zeros((1, batch_size // minibatches), int)
+    drawn = np.zeros((_TYPICAL, batch_size // minibatches), int)
     return _lengths(np.array([prompt_tokens]), np.zeros((1, 2), int), drawn, 0, responses, batch_size)
 
 
@@ -49,7 +49,8 @@ def _lengths(
     sampled = responses.count * responses.tokens
     sequences = prompts + np.maximum(given[:, 1], responses.tokens * (responses.count > 0))
     groups = prompts + given[:, 0] + sampled
-    fills = np.array(_FILLS if sampled else [1.0])[:, None, None]
+    most = max(responses.tokens, _USUAL_RESPONSE) / responses.tokens
+    fills = np.random.default_rng(0).uniform(0.1, most, (_FILLS, len(drawn), 1)).clip(max=1)
     typical = (groups[drawn] - (1 - fills) * sampled).astype(int)
     repeats = (prompts.mean() - trunk) / 2 * (responses.count > 1)
     return Lengths(
