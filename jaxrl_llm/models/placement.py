@@ -49,7 +49,7 @@ class DevicePlacement(NamedTuple):
         for placement in placements:
             lists[:, stop : stop + len(placement.entries)] = placement
             stop += len(placement.entries)
-        return cls(*lists, np.int32(0), np.int32(stop))
+        return cls(lists[0], lists[1], np.int32(0), np.int32(stop))
 
     def write(self, view: Array, outputs: Array) -> Array:
         """Return `view` with the microbatch's outputs [R, M] in their places."""
