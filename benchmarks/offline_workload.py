@@ -1,5 +1,6 @@
 """The fixed rows that every side of the SFT and DPO benchmark trains on."""
 
+import itertools
 import json
 import random
 from collections.abc import Callable
@@ -50,8 +51,5 @@ TASKS: dict[str, Callable[[Path], list[Row]]] = {"sft": gsm8k, "sft_short": inst
 
 
 def rows(task: str, data_folder: str | Path, count: int) -> list[Row]:
-    """The task's first `count` rows, in TRL's conversational form."""
-    available = TASKS[task](Path(data_folder))
-    if count > len(available):
-        raise ValueError(f"{task} has {len(available)} rows, and {count} were asked for. Take fewer steps.")
-    return available[:count]
+    """The task's first `count` rows, in TRL's conversational form. If it has fewer, they come again as new rows."""
+    return list(itertools.islice(itertools.cycle(TASKS[task](Path(data_folder))), count))

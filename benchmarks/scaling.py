@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--factor", type=int, default=10)
     parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS, help="of the smallest size")
     options = parser.parse_args()
-    base, runs, sizes = Workload(options.data, 1, new_tokens=options.new_tokens), {}, {}
+    base, runs, sizes = Workload(options.data, 2, new_tokens=options.new_tokens), {}, {}
     works = [
         dataclasses.replace(base, **{key: getattr(base, key) * options.factor}) for key in ("prompts", "new_tokens")
     ]

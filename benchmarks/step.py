@@ -21,7 +21,7 @@ from workload import GROUP, Workload, model_folder
 Result = dict[str, Any]
 Steps = list[dict[str, Any]]
 
-WORKLOADS = {"fixed": {"steps": 4}, "uneven": {"steps": 3, "prompts": 4, "new_tokens": 256}}
+WORKLOADS = {"fixed": {"steps": 8}, "uneven": {"steps": 3, "prompts": 4, "new_tokens": 256}}
 # TRL at its best as installed, and at its best with patches.
 BEST_TRL = {
     "fixed": ["micro4", "micro4+mkl+onednn+response_logits"],
@@ -41,14 +41,13 @@ def measure(script: str, *arguments: Any, environment: dict[str, str], python: s
     return result
 
 
-def time_ours(work: Workload, cache: str, *overrides: str, steady: bool = True) -> Result:
-    """With `steady`, its `timed` holds each timed batch's first step that compiled nothing."""
+def time_ours(work: Workload, cache: str, *overrides: str) -> Result:
+    """Its `timed` holds the steps that are compared."""
     environment = {"XDG_CACHE_HOME": cache, "HF_HOME": HF_HOME}  # our own compilation cache moves, and the model stays
-    result = measure("step_ours.py", work, "steady" if steady else "once", *overrides, environment=environment)
-    quiet = {step["batch"]: step for step in reversed(result["steps"]) if not step["compilations"]}
-    if steady and not quiet.keys() >= set(work.timed):
-        sys.exit("A batch compiled on each of its turns, so there is no steady step to time.")
-    return result | {"timed": [quiet[batch] for batch in work.timed]} if steady else result
+    result = measure("step_ours.py", work, *overrides, environment=environment)
+    if result["steps"][-1]["compilations"] != result["steps"][0]["compilations"]:
+        sys.exit("A step after the first compiled a program, so the timing is void.")
+    return result | {"timed": result["steps"][work.timed.start :]}
 
 
 @contextlib.contextmanager
@@ -66,10 +65,10 @@ def time_floor(data: str, steps: Steps) -> Result:
         return measure("floor.py", data, counts, environment=TUNED_JAX | preload)
 
 
-def time_trl(work: Workload, variant: str) -> Result:
+def time_trl(work: Workload, variant: str, python: str = sys.executable) -> Result:
     settings = variant.split("+")
     with unlocked_mkl() if "mkl" in settings else contextlib.nullcontext({}) as preload:
-        return measure("step_trl.py", work, *settings, environment=TUNED_ALLOCATOR | preload)
+        return measure("step_trl.py", work, *settings, environment=TUNED_ALLOCATOR | preload, python=python)
 
 
 def time_tunix(work: Workload, steps: int, variant: str, cache: str, python: str) -> Result:
@@ -108,12 +107,11 @@ def print_launches(runs: dict[str, Result], work: Workload) -> None:
     def row(name: str, run: Result) -> list[str]:
         steps = run["steps"][: work.steps]
         first, last = (f"{step['end'] - run['launched']:.1f} s" for step in (steps[0], steps[-1]))
-        each = ", ".join(f"{step['step']:.1f}" + "*" * bool(step.get("compilations")) for step in steps)
+        each = ", ".join(f"{step['step']:.1f}" for step in steps)
         return [name, first, last if len(steps) == work.steps else "", each, f"{run['peak_gib']:.2f} GiB"]
 
     header = ["", "Launch to end of step 1", f"To end of step {work.steps}", "Each step, s", "Peak RSS"]
     table(header, (row(*run) for run in runs.items()))
-    print("A star marks a step of ours that compiled, or loaded a program from the cache.")
 
 
 def variant_of(*names: str) -> Callable[[str], str]:
@@ -133,6 +131,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, help="in place of the workload's")
     parser.add_argument("--ours", nargs="+", action="append", default=[], metavar="KEY=VALUE", help="adds a row")
     parser.add_argument("--trl", nargs="*", type=trl, help="a row each, such as micro2+mkl; default: its best")
+    parser.add_argument("--trl-python", default=sys.executable, help="of another environment that has TRL")
     parser.add_argument("--tunix", nargs="+", type=variant_of(*step_tunix.OPTIONS), default=["micro8"])
     parser.add_argument("--tunix-python", help="of an environment that has Tunix, which is otherwise left out")
     options = parser.parse_args()
@@ -143,12 +142,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as caches:
         ours = time_ours(work, f"{caches}/ours")
         floor, sides = time_floor(work.data, ours["timed"]), {"jaxrl-llm": ours["timed"]}
-        runs = {"jaxrl-llm, cold cache": ours, "jaxrl-llm, warm cache": time_ours(work, f"{caches}/ours", steady=False)}
+        warm = time_ours(work, f"{caches}/ours", "steps=1")
+        runs = {"jaxrl-llm, cold cache": ours, "jaxrl-llm, warm cache": warm}
         for number, overrides in enumerate(options.ours):
             name, run = f"jaxrl-llm, `{' '.join(overrides)}`", time_ours(work, f"{caches}/{number}", *overrides)
             runs[f"{name}, cold cache"], sides[name] = run, run["timed"]
         for variant in BEST_TRL[options.workload] if options.trl is None else options.trl:
-            name, run = f"TRL, `{variant}`", time_trl(work, variant)
+            name, run = f"TRL, `{variant}`", time_trl(work, variant, options.trl_python)
             runs[name], sides[name] = run, [run["steps"][step] for step in work.timed]
         for variant in options.tunix if options.tunix_python else ():
             name, where = f"Tunix, `{variant}`", (variant, f"{caches}/{variant}", options.tunix_python)
@@ -159,7 +159,7 @@ def main() -> None:
     for name, key in (("Floor", "floor"), ("XLA's matrix products alone", "products")):
         sides[name] = [step[key] for step in floor["steps"]]
     print(f"{work.prompts} prompts x {GROUP} samples x up to {work.new_tokens} tokens.")
-    print(f"The batches of steps {[step + 1 for step in work.timed]}, ours on a turn that compiled nothing:\n")
+    print(f"The batches of steps {[step + 1 for step in work.timed]}:\n")
     print_steps(sides, per_token=options.workload == "uneven")
     parts = {
         name: statistics.mean(step["parts"][name] for step in floor["steps"]) for name in floor["steps"][0]["parts"]

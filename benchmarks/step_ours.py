@@ -1,7 +1,6 @@
-"""Our side of the step benchmarks: step_ours.py WORKLOAD once|steady [key=value ...]. Started by step.py.
+"""Our side of the step benchmarks: step_ours.py WORKLOAD [key=value ...]. Started by step.py.
 
-It calls `jr.train` with the workload's settings and nothing else. With `steady`, it then takes the timed batches
-again until each has had a step that compiled nothing.
+It calls `jr.train` with the workload's settings and nothing else.
 """
 
 import json
@@ -12,10 +11,8 @@ from typing import Any
 
 import workload
 
-TURNS = 4
 
-
-def config(work: workload.Workload, steps: int, overrides: list[str]) -> dict[str, Any]:
+def config(work: workload.Workload, overrides: list[str]) -> dict[str, Any]:
     from jaxrl_llm.config.text import read_config
 
     keys = {
@@ -24,54 +21,45 @@ def config(work: workload.Workload, steps: int, overrides: list[str]) -> dict[st
         "rollout": {"group_size": workload.GROUP, "max_new_tokens": work.new_tokens},
         "optimizer": {"name": "adamw", "learning_rate": workload.LEARNING_RATE},
         "batch_size": work.prompts,
-        "steps": steps,
+        "steps": work.steps,
     }
     with tempfile.NamedTemporaryFile("w", buffering=1, suffix=".yaml") as file:
         print(json.dumps(keys), file=file)
         return read_config(file.name, overrides)
 
 
-def main(work: workload.Workload, steady: bool, overrides: list[str]) -> None:
-    import jax
-
+def main(work: workload.Workload, overrides: list[str]) -> None:
     import jaxrl_llm as jr
 
-    order, batches = [*range(work.steps), *[*work.timed] * (TURNS - 1 if steady else 0)], work.batches()
     records: list[dict[str, Any]] = []
     lengths: list[int] = []
-    compilations: list[str] = []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, _, **__: compilations.append(event) if event.endswith("backend_compile_duration") else None
-    )
 
     def reward(completion_ids: list[list[int]]) -> list[float]:
         lengths.extend(map(len, completion_ids))
         return workload.checksum_reward(completion_ids)
 
-    def stopwatch(metrics: dict[str, Any]) -> bool:
+    def stopwatch(metrics: dict[str, Any]) -> None:
         now, samples = time.time(), work.prompts * workload.GROUP
         own = lengths[len(records) * samples :][:samples]
         if metrics["zero_spread"] or abs(sum(own) / samples - metrics["completion_length"]) > 0.01:
             raise RuntimeError("The step did not train on every response that was scored, so the timing is void.")
         records.append(
             {
-                "batch": order[len(records)],
+                "batch": len(records),
                 "step": now - records[-1]["end"] if records else metrics["time/step"],  # logging included
                 "generate": metrics["time/generate"] + metrics["time/score"],
                 "update": metrics["time/update"],
                 "lengths": own,
-                "compilations": len(compilations),
+                "compilations": metrics["compilations"],
                 "end": now,
             }
         )
-        compilations.clear()
-        return {record["batch"] for record in records if not record["compilations"]} >= set(work.timed)
 
-    data = {"train": [row for batch in order for row in batches[batch]], "shuffle": False}
-    jr.train(**config(work, len(order), overrides), data=data, reward=reward, callbacks=stopwatch)
+    data = {"train": [row for batch in work.batches() for row in batch], "shuffle": False}
+    jr.train(**config(work, overrides), data=data, reward=reward, callbacks=stopwatch)
     workload.report(records)
 
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # it is installed for TRL only, and transformers would load it
-    main(workload.Workload.parse(sys.argv[1]), sys.argv[2] == "steady", sys.argv[3:])
+    main(workload.Workload.parse(sys.argv[1]), sys.argv[2:])
