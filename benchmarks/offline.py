@@ -19,9 +19,8 @@ def main() -> None:
     parser.add_argument("--trl-python", default=sys.executable, help="of another environment that has TRL")
     options = parser.parse_args()
 
-    print(
-        "| Task | TRL's settings | Our step | TRL's | Ratio | Ours from launch | TRL's | Ratio | Peak RSS of each | Loss gap |"
-    )
+    times = "Our step | TRL's | Ratio | Ours from launch | TRL's | Ratio"
+    print(f"| Task | TRL's settings | {times} | Peak RSS of each | Loss gap |")
     print("|---" * 10 + "|")
     for task in options.tasks:
         ours = measure("offline_ours.py", options.data, task, options.steps, environment=COLD)
