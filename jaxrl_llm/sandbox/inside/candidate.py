@@ -1,6 +1,8 @@
 """The generated code's side. Nothing here is trusted once that code has run."""
 
 import builtins
+import functools
+import importlib
 import itertools
 import operator
 import sys
@@ -54,6 +56,20 @@ def serve(link: int, readings: list[str], preamble: str) -> None:
             replies.write(reply)
             replies.flush()
     end(Ending.ok)
+
+
+def allow_deep_memoisation() -> None:
+    """Use the standard library's Python version of `functools.lru_cache`, in place of its C version.
+
+    Since Python 3.12, recursion through C stops after a few hundred calls, whatever `sys.setrecursionlimit` says.
+    A right solution that recurses through `functools.cache` would fail.
+    """
+    accelerator = functools.reduce.__module__
+    loaded = {name: sys.modules.pop(name) for name in ("functools", accelerator)}
+    sys.modules[accelerator] = None  # type: ignore[assignment]  # which makes its import fail
+    plain = importlib.import_module("functools")
+    sys.modules.update(loaded)
+    vars(functools).update(lru_cache=plain.lru_cache, cache=plain.cache)
 
 
 def _load(name: str, readings: list[str], preamble: str) -> dict[str, Any]:

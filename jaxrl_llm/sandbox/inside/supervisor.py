@@ -145,6 +145,7 @@ def main() -> None:
     site.setquit()
     for name in _PRELOADED:
         importlib.import_module(name)
+    candidate.allow_deep_memoisation()
     supervisor = Supervisor(settings)
     gc.freeze()  # or each child would copy every page to collect it
     job_file, *link = supervisor.serve()
