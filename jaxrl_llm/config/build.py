@@ -77,7 +77,6 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
         task.training.check_rivals([examples])
     critic, corpus = open_critic(config, method, task.model), read_corpus(config, method, task.model)
     crowded = beside_trained(decoder, critic.decoder if critic else None, extra_gradients(method), updates.reserved)
-    check_longest_fits(crowded, lengths, declared.samples)
     wanted = demand(config, method, group_size, longest)
     decoding = task.decoding or decoding_mesh(crowded, wanted)
     acting = dataclasses.replace(decoder.on(apart or mesh), dtype=config.rollout.dtype or decoder.dtype)
@@ -85,6 +84,8 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
     optimizers, optimizer_description = build_optimizers(
         config, outset, method, decoder, critic.decoder if critic else None
     )
+    state = None if method.step else optimizers.policy.abstract_state(decoder.abstract_params(), decoder.mesh)
+    check_longest_fits(crowded, device_bytes(state), lengths, declared.samples)
     names = metric_names(method, updates, of_loss, task)
     if (best := config.checkpoint.best) and best.removeprefix("-") not in names:
         raise ConfigError(f"checkpoint.best is {best!r}, which this run does not log. {suggest(best, names)}")

@@ -90,11 +90,11 @@ def microbatch_tokens(network: Network) -> int:
     return max(1, min(full, 4 * _SHORT_ROW))
 
 
-def most_tokens(network: Network) -> int | None:
+def most_tokens(network: Network, optimizer_bytes: int) -> int | None:
     """Return the tokens per device that no update could exceed: it leaves no margin, and recomputes all that it may."""
     if not network.capacity:
         return None
-    held = (COPIES - 1) * device_bytes(network.abstract_params())
+    held = 2 * device_bytes(network.abstract_params()) + optimizer_bytes  # The weights and their gradient.
     held += device_bytes(network.abstract_base()) if network.lora else 0
     return max(network.capacity - held, 0) // token_bytes(network, network.remat or "full")
 

@@ -20,6 +20,7 @@ class Lengths(NamedTuple):
 
     Attributes:
         sequence: The longest prompt with its response.
+        known: The longest sequence in nine minibatches of ten, without what is yet to be sampled.
         group: The largest prompt with all of its responses.
         minibatch: The most that a minibatch can hold.
         targets: The most response tokens in a batch.
@@ -31,6 +32,7 @@ class Lengths(NamedTuple):
     """
 
     sequence: int
+    known: int
     group: int
     minibatch: int
     targets: int
@@ -47,6 +49,7 @@ class RowShapes:
 
     lengths: tuple[int, ...]
     targets: int | None = None  # None leaves that to each batch.
+    exceeds_limit: bool = False  # Whether the longest is only for a batch with a sequence that needs it.
 
     @classmethod
     def up_to(cls, limit: int, mesh: Mesh) -> "RowShapes":
@@ -63,7 +66,10 @@ class RowShapes:
         The longer holds the longest sequence, whatever `limit` says. With `together` it also holds the largest group,
         if `limit` allows.
         """
-        most = max(_longest_within(limit, mesh), row_for(lengths.sequence, mesh))
+        most = _longest_within(limit, mesh)
+        if lengths.sequence > most:
+            both = {max(most, row_for(lengths.known, mesh)), row_for(lengths.sequence, mesh)}
+            return cls(tuple(sorted(both)), lengths.targets, exceeds_limit=True)
         least = row_for(lengths.group if together and lengths.group <= most else lengths.sequence, mesh)
         most = min(most, max(row_for(lengths.minibatch, mesh), least))
         spread = np.linspace(1, most, _CANDIDATES).astype(int).tolist()
@@ -78,8 +84,15 @@ class RowShapes:
         double = min(pairs, key=cost, default=single)
         return cls(double if cost(double) < _WORTH_A_PROGRAM * cost(single) else single[:1], lengths.targets)
 
+    @property
+    def assured(self) -> int:
+        """The length that any batch may use."""
+        return self.lengths[0 if self.exceeds_limit else -1]
+
     def holding(self, tokens: int, mesh: Mesh) -> "RowShapes":
-        """Return these shapes, with one more length if a sequence of so many tokens needs it."""
+        """Return the shapes for a batch whose longest sequence has so many tokens, with one more length if need be."""
+        if tokens <= self.assured < self.lengths[-1]:
+            return dataclasses.replace(self, lengths=self.lengths[:1])
         if tokens <= self.lengths[-1]:
             return self
         return dataclasses.replace(self, lengths=(*self.lengths, row_for(bucket(tokens, 1, per_doubling=4), mesh)))

@@ -137,7 +137,6 @@ def _completed(
         scored = actor.score(batch_of(actor, batch.examples, wave, (groups[:, None], places[:, None])), rivals)
         for p, place, reward in zip(groups, places, scored.rewards[:, 0].tolist(), strict=True):
             rewards[p, wanted[p][at + place]] += [] if math.isnan(reward) else [reward]
-        del wave  # its cache is freed before the next is made
     return rewards, spent
 
 

@@ -15,7 +15,7 @@ Both = tuple[Params, Params]
 
 @dataclasses.dataclass(frozen=True)
 class Blend:
-    """To the slots it is one network: the first's layers and then the second's, their hidden states side by side."""
+    """One network with the first's layers and then the second's, and their hidden states side by side."""
 
     first: Network
     second: Network

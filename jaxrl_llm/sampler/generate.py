@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,7 +54,7 @@ def _one_response(sampling: Sampling) -> Demand:
     return Demand(1, 1, 1, sampling.max_new_tokens)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class KVCache:
     """What the model has computed of some prompts and of responses to them. Dropping it frees its pool."""
 
@@ -92,6 +93,7 @@ class Sampler:
         self.routes = routes
         self.shared = shared
         self.usage = Usage()
+        self._caches: weakref.WeakSet[KVCache] = weakref.WeakSet()
         mesh = mesh or decoding_mesh(model.decoder, demand or _one_response(sampling))
         self.network = sampling.steered(model.decoder.on(mesh))
         self.decoder: Any = self.network  # Or a blend of it with another.
@@ -143,6 +145,7 @@ class Sampler:
         budgets = most if budgets is None else np.clip(budgets, 0, most)
         if cache.scheduler is None:
             cache.scheduler = self._scheduler(cache, budgets)
+            self._caches.add(cache)
         engine: Any = cache.scheduler.loader
         settings = hosts.place(self._settings(self.stops), sharding(self.network.mesh))
         decode = functools.partial(engine.decode, settings=settings, hook=self._hooked(hook))
@@ -171,8 +174,10 @@ class Sampler:
         return np.full((a.layers, a.active_experts), UNROUTED, route_dtype(a)) if self.routes else None
 
     def release(self) -> None:
-        """Free the decoding layout, which is made again if it is used."""
+        """Free the decoding layout and every cache's pool. They are made again if they are used."""
         vars(self).pop("weights", None)
+        for cache in self._caches:
+            cache.scheduler = None
 
     def greedy(self) -> "Sampler":
         """The same weights, decoded at temperature 0."""

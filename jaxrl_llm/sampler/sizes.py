@@ -82,7 +82,7 @@ def sampler_sizes(network: Network, demands: Sequence[Demand], own: Demand, slot
     """Return the shapes for decoding `own`, with at most `slots` slots and a cache of at most `tokens` tokens.
 
     A run's `demands` are training's and then evaluation's. They share every shape but the number of slots, so
-    evaluation adds one program at most.
+    evaluation with the same network adds one program at most.
     """
     tuned = tuning(network.mesh)
     replicas = row_shards(network.mesh)

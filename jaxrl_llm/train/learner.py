@@ -148,7 +148,7 @@ class Learner:
     def _may_be_coupled(self, nets: list[Net], arrays: Arrays) -> bool:
         """Return whether any update may need two passes, by the bounds on what a minibatch holds."""
         lengths = self.updates.lengths
-        row = self.networks.pack.shapes.lengths[-1]
+        row = self.networks.pack.shapes.assured
         if lengths and lengths.minibatch <= row and len(nets) == 1:
             return False
         return self._is_coupled(arrays, whole_groups=lengths is not None and lengths.group <= row)

@@ -55,6 +55,7 @@ def _lengths(
     repeats = (prompts.mean() - trunk) / 2 * (responses.count > 1)
     return Lengths(
         sequence=int(sequences.max()),
+        known=int(np.quantile((prompts + given[:, 1])[drawn].max(-1), 0.9)),
         group=int(groups.max()),
         minibatch=int(groups.max()) * drawn.shape[1],
         targets=int(given[:, 0].max() + sampled) * batch_size,
@@ -66,10 +67,10 @@ def _lengths(
     )
 
 
-def check_longest_fits(network: Network, lengths: Lengths, samples: bool) -> None:
+def check_longest_fits(network: Network, optimizer_bytes: int, lengths: Lengths, samples: bool) -> None:
     """Refuse a run whose longest sequence cannot fit a device, however little the backward pass keeps."""
     parts = network.mesh.shape["sequence"]
-    most = memory.most_tokens(network)
+    most = memory.most_tokens(network, optimizer_bytes)
     if most is None or row_for(lengths.sequence, network.mesh) <= most * parts:
         return
     shorter = "rollout.max_new_tokens or data.max_prompt_tokens" if samples else "data.max_tokens"

@@ -18,7 +18,7 @@ from jaxrl_llm.train.abstract import update_programs
 from jaxrl_llm.train.acting import training_sampler
 from jaxrl_llm.train.evaluation.answering import evaluation_sampler
 from jaxrl_llm.train.job import Job
-from jaxrl_llm.train.learner import Learner
+from jaxrl_llm.train.learner import Learner, extra_gradients
 
 
 class Precompilation:
@@ -60,7 +60,12 @@ class Precompilation:
     def _check_memory(self, compiled: list[Any], capacity: int) -> None:
         decoder = self.learner.decoder
         working = max(program.memory_analysis().temp_size_in_bytes for program in compiled)
-        needed = bytes_in_use(decoder.mesh) + device_bytes(decoder.abstract_params()) + working
+        critic = self.learner.critic
+        rollouts = self.job.rollouts
+        needed = bytes_in_use(decoder.mesh) + working
+        needed += (1 + extra_gradients(self.job.method)) * device_bytes(decoder.abstract_params())
+        needed += device_bytes(critic.abstract()["params"]) if critic else 0
+        needed += device_bytes(resets.abstract_snapshot(decoder)) if rollouts.lag and not rollouts.apart else 0
         if needed > capacity:
             raise ConfigError(
                 f"As compiled, an update on rows of {self.learner.networks.pack.shapes.lengths[-1]} tokens needs "

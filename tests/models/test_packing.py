@@ -166,6 +166,13 @@ def test_a_row_is_no_longer_than_the_longest_sequence_needs():
     assert settled(512, 8, 16_384, 64, devices(8), 8192).lengths[-1] == 512 + 16_384
 
 
+def test_only_a_batch_that_needs_a_row_beyond_the_limit_gets_one():
+    shapes = settled(100, 8, 8192, 8, devices(0), 1024)
+    short, long = (packing.lay_out(*unlike([[200] * 7 + [n]] * 8, 100), devices(0), shapes) for n in (200, 2000))
+    assert {m.rows.tokens.shape[1] for m in short} == {1024}
+    assert max(m.rows.tokens.shape[1] for m in long) == 8320
+
+
 def test_a_sequence_longer_than_was_foreseen_gets_a_row_of_its_own_length():
     packed = packing.lay_out(*unlike([[600], [50]], 10), devices(0), RowShapes((128, 256)))
     assert sorted(m.rows.tokens.shape[1] for m in packed)[-1] == 640

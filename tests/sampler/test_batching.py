@@ -1,6 +1,7 @@
 """Continuous batching, with pages and chunks of a few tokens so that a tiny model meets many of each."""
 
 import dataclasses
+import weakref
 
 import jax
 import numpy as np
@@ -144,6 +145,17 @@ def test_a_tree_keeps_to_the_caches_limit(model, folder, chunks):
     paths.grow(KEYS, BUDGETS // 2)
     paths.grow(KEYS, BUDGETS - BUDGETS // 2)
     assert {pages for *_, pages, _ in chunks} == {96 // 8 + 1}
+    assert_the_models_own(paths.trail, folder, paths.lengths)
+
+
+def test_releasing_the_sampler_frees_a_trees_pool_and_its_paths_can_still_grow(model, folder):
+    sampler = endless(model)
+    paths = sampler.paths(PROMPTS).fork(np.zeros((6, 3), int))
+    paths.grow(KEYS, BUDGETS // 2)
+    engine = weakref.ref(paths.cache.scheduler.loader)
+    sampler.release()
+    assert engine() is None
+    paths.grow(KEYS, BUDGETS - BUDGETS // 2)
     assert_the_models_own(paths.trail, folder, paths.lengths)
 
 

@@ -11,9 +11,11 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.compilation import Program
+from jaxrl_llm.config.build import build_job
+from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.environments import Step
-from jaxrl_llm.models import compute, tuning
+from jaxrl_llm.models import compute, memory, tuning
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.sampler import pool
@@ -126,6 +128,15 @@ def test_a_sequence_that_cannot_fit_stops_the_run_before_weights_load(job, tmp_p
     with pytest.raises(jr.ConfigError, match=r"longest sequence of this run has 9\d\d tokens.*Raise mesh.sequence"):
         jr.train(**job | {"rollout": {"group_size": 4, "max_new_tokens": 900}, "output": tmp_path / "run"})
     assert not (tmp_path / "run/config.yaml").exists()
+
+
+def test_the_room_for_a_sequence_counts_the_optimizer_that_the_run_has(offline, model, monkeypatch):
+    weights = 4 * tiny.flat(model.params).size
+    monkeypatch.setattr(compute, "capacity", lambda mesh: 3 * weights + 128 * memory.token_bytes(model.decoder, "full"))
+    adamw, sgd = (parse(offline | {"method": "cpo", "optimizer": name}) for name in ("adamw", "sgd"))
+    with pytest.raises(jr.ConfigError, match="longest sequence"):
+        build_job(adamw, Outset.of(adamw))
+    assert build_job(sgd, Outset.of(sgd))[0].updates.lengths.sequence < 128
 
 
 def test_an_update_that_is_too_large_as_compiled_stops_the_run_before_it_samples(job, monkeypatch):
