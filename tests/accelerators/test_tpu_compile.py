@@ -60,7 +60,7 @@ def test_both_programs_compile_and_decoding_moves_no_weights_or_cache(
     assert (
         largest_exchange(programs.compiled["decode"]) <= 4 * 4 * 1024 < largest_exchange(programs.compiled["gradient"])
     )
-    slices = np.vectorize(lambda device: getattr(device, "slice_index", 0))(programs.work.sampler.mesh.devices)
+    slices = np.vectorize(lambda device: getattr(device, "slice_index", 0))(programs.work.sampler.network.mesh.devices)
     assert (np.arange(len(slices)) == slices.T).all()
 
 
@@ -68,7 +68,7 @@ def test_a_critic_and_a_trust_regions_curvature_compile(tmp_path):
     method = {"name": "trpo", "critic": {"reads": "mean", "layers": 2}}
     programs = Programs(workload(tiny.write_family(tmp_path, "llama", **SIZES), "v5e-4", method=method))
     assert 0 < programs.update()["update"] < programs.work.decoder.capacity
-    assert "attention_dkv" in programs.compiled["critic"].as_text()
+    assert "attention_dkv" in programs.compiled["gradient"].as_text()
     assert "attention_dkv" not in programs.compiled["curvature"].as_text()
 
 
@@ -102,4 +102,4 @@ def test_a_cache_that_outgrows_the_chip_is_reported_with_what_to_change(tmp_path
     assert main(["plan", str(tmp_path / "job.yaml"), "--hardware", "v5e-1", "--prompt-tokens", "8"]) == 1
     text = capsys.readouterr().out
     assert re.search(r"by the TPU compiler.*peak in decode +[\d.]+ GiB or more.*peak in update", text, re.DOTALL)
-    assert "whose cache takes up to 38.00 GiB, lower" in text  # 4096 * (256 + 8 * (512 + 64)) tokens of 2 KiB
+    assert "whose cache takes 36.50 GiB, lower" in text  # 4096 * (1 + 8 * 9) + 2 pages of 64 tokens of 2 KiB

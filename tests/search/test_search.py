@@ -92,7 +92,7 @@ def test_root_visits_equal_descents_and_steps_come_from_their_own_prefix(
     model, folder, monkeypatch, every_token_is_a_step, valued
 ):
     sampling, weights, step = {"max_new_tokens": 8, "stop": SHORT["stop"]}, tiny.read(folder), Searcher.step
-    searcher = Searcher(model, ROWS, watched([]) if valued else None, watched([]), "e", 2, 0, sampling)
+    searcher = Searcher(model, ROWS, watched([]) if valued else None, watched([]), "e", 2, 4, 0, sampling)
 
     def checked(self, examples, paths, used, *rest):
         found = step(self, examples, paths, used, *rest)
