@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -41,6 +42,11 @@ from jaxrl_llm.train import gradient  # noqa: E402
 
 collect_ignore = ["without_torch"]  # which the search for doctests would import
 
+_COMPILED = []  # since the mappings were last counted
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: _COMPILED.extend([event] * event.endswith("backend_compile_duration"))
+)
+
 # The tiny vocabulary would never need the chunked head. With this, rows of over 128 tokens take it.
 tuning._CPU = dataclasses.replace(tuning._CPU, kept_logits=128 * len(tiny.VOCAB))
 
@@ -51,6 +57,17 @@ def _path_of_subprocesses():
     here = Path(__file__).parent
     paths = [here / "without_torch", here, *filter(None, [os.getenv("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+
+
+@pytest.fixture(autouse=True)
+def _room_for_programs():
+    """Each kernel of a compiled program takes memory mappings, and Linux gives a process 65,530 of them."""
+    maps = Path("/proc/self/maps")
+    if len(_COMPILED) >= 20 and maps.exists():
+        _COMPILED.clear()
+        if maps.read_bytes().count(b"\n") > 35_000:
+            jax.clear_caches()
+            gc.collect()
 
 
 @pytest.fixture(scope="session")

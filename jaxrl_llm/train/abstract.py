@@ -46,7 +46,9 @@ def update_programs(
     arrays = scored_arrays(method, shape, rewards, *added)
     if learner.ahead or not demands.advantage_reads(method):
         arrays |= jax.eval_shape(functools.partial(credit, method), arrays | outputs)
-    fixed = ["ref_logp"] * ("ref_logp" in outputs) + [f"old_{name}" for name in learner.ahead & {"logp", "values"}]
+    readers = [learner.networks.reader, learner.critic and learner.critic.reader]
+    ahead = {name for reader in readers if reader and learner.ahead & set(reader.names) for name in reader.names}
+    fixed = ["ref_logp"] * ("ref_logp" in outputs) + [f"old_{name}" for name in ahead & {"logp", "values"}]
     arrays |= dict.fromkeys(fixed, outputs["logp"])
     state = State(*learner.policy.abstract, HostState())
     frozen = Frozen(learner.decoder.abstract_base() if learner.decoder.lora else None, reference=reference)
