@@ -264,7 +264,7 @@ def test_the_full_config_passes_the_checks_with_stand_ins_for_the_hub(name, tmp_
         pytest.skip("bubblewrap is not installed")
     model = tiny.write_model(tmp_path / "model", max_position_embeddings=2**16)
     rater = tiny.write_reward_model(tmp_path / "rater")
-    monkeypatch.setattr("jaxrl_llm.models.hub.small_files", lambda name, _: rater if "-RM-" in name else model)
+    monkeypatch.setattr("jaxrl_llm.models.hub.small_files", lambda name, _: Path(rater if "-RM-" in name else model))
     monkeypatch.setattr("jaxrl_llm.data.sources._load_dataset", lambda name, *_: [hub_row(name)] * 2)
     monkeypatch.setattr("jaxrl_llm.recipes.running.folder.claim", claim)
     with pytest.raises(Checked):
