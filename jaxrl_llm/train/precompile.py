@@ -22,7 +22,7 @@ from jaxrl_llm.train.learner import Learner, extra_gradients
 
 
 class Precompilation:
-    """It starts the work when it is made. The loop waits for each program before the phase that needs it."""
+    """It starts the work when it is made. The loop waits for all of it before step 1."""
 
     def __init__(self, job: Job, learner: Learner, compiler: Compiler) -> None:
         self.job = job
@@ -37,24 +37,23 @@ class Precompilation:
             self.sampling += self._start_sampler(self._acting(policy))
         if reference and demands.samples_reference(job.method):
             self.sampling += self._start_sampler(reference)
-        programs = update_programs(learner, reference, job.view, job.components, *_added_arrays(job))
-        self.updating = compiler.start(programs)
-        self.reading = [each for each, p in zip(self.updating, programs, strict=True) if p.name == "reference"]
+        self.updating = compiler.start(
+            update_programs(learner, reference, job.view, job.components, *_added_arrays(job))
+        )
         learner.before_first_update = self._wait_for_update
 
     def wait_for_start(self) -> None:
-        """Wait for what runs before the first update. On an accelerator, also see that every update will fit."""
+        """Wait for every program. On an accelerator, also see that every update will fit."""
         with exhaustion.generation(self.job.task.sampling, self.job.task.settings.batch_size):
             _results(self.sampling)
         capacity = self.learner.decoder.capacity
         with exhaustion.update(self.learner.limit):
-            compiled = _results(self.updating if capacity else self.reading)
+            compiled = _results(self.updating)
         if capacity:
             hosts.agreed(lambda: self._check_memory(compiled, capacity))
 
     def _wait_for_update(self, programs: list[Program]) -> None:
         """Compile the real `programs`. They differ from those foreseen if a batch has undeclared arrays."""
-        _results(self.updating)
         _results(self.compiler.start(programs))
 
     def _check_memory(self, compiled: list[Any], capacity: int) -> None:

@@ -117,7 +117,6 @@ def test_every_large_program_is_compiled_before_the_first_step_asks_for_it(job, 
         at_first_reward.append(None if at_first_reward else sorted(early))
         return tiny.vowels(responses)
 
-    monkeypatch.setattr(compute, "capacity", lambda mesh: 2**34)  # An accelerator waits for them all.
     jr.train(**job | {"method": "grpo", "reward": reward})
     assert {"feed", "decode", "reference", "gradient", "optimizer"} <= set(at_first_reward[0])
     assert sorted(early) == at_first_reward[0]
