@@ -18,6 +18,7 @@ from jaxrl_llm.doctor.sizes import Sizes
 from jaxrl_llm.models import memory
 from jaxrl_llm.models.attention import attention_choice
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.sharding import device_bytes
 from jaxrl_llm.train import exhaustion
 
 _REPEATED_STEPS = 2  # Adam's first update is only the gradient's sign, which would hide a difference in rounding.
@@ -44,7 +45,7 @@ def time_update(sizes: Sizes, mesh: Mesh, found: dict[str, Any]) -> bool:
     model = random_model(sizes.timed_model, mesh)
     kernel, reason = attention_choice(model.decoder)
     found |= {"model": sizes.timed_name, "kernel": kernel, "slow_because": reason, "too_long": []}
-    most = memory.most_tokens(model.decoder)
+    most = memory.most_tokens(model.decoder, 2 * device_bytes(model.decoder.abstract_params()))
     for length in sizes.update_lengths:
         found["length"] = length
         last = length == sizes.update_lengths[-1]

@@ -84,7 +84,7 @@ class Workload:
                 given = given[0], new_tokens
         else:
             source = open_policy(config, method, mesh, training=True, with_tokenizer=False)
-            lengths = uniform_lengths(prompt_tokens, responses._replace(count=responses.count or given[0]), *sizes)
+            lengths = uniform_lengths(prompt_tokens, responses._replace(sampled=responses.sampled or given[0]), *sizes)
         if not 0 < prompt_tokens <= (room := source.decoder.architecture.context - new_tokens):
             raise ConfigError(
                 f"The prompt has {prompt_tokens} tokens, but beside rollout.max_new_tokens the model's context leaves "
@@ -117,7 +117,7 @@ class Workload:
             learner,
             sampler(config.rollout.dtype or decoder.dtype, wanted),
             held_out and sampler(decoder.dtype, held_out),
-            reference and reference.abstract().frozen(),
+            reference.abstract().frozen() if reference else None,
             reference is not None and not (reference is source and decoder.lora),
             group_size,
             prompt_tokens,

@@ -227,7 +227,7 @@ class Sampler:
 
     def _scheduler(self, cache: KVCache, budgets: np.ndarray) -> Scheduler:
         longest = max(map(len, cache.prompts))
-        demand = self.demand or Demand(*budgets.shape, longest, cache.room)
+        demand = self.demand or Demand(len(budgets), budgets.shape[1], longest, cache.room)
         demand = demand._replace(group_size=max(demand.group_size, budgets.shape[1], cache.width))
         sizes = self.sizes(demand)
         if longest + cache.room > sizes.sequence_pages * sizes.page_size:  # A rollout has made its prompts longer.

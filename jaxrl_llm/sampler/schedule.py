@@ -143,7 +143,9 @@ class Scheduler:
                 lengths[d, s] = stop
         table = self._table([[span.sequence for span in own] for own in spans], sizes.feed_sequences)
         routes = self.loader.feed(tokens, PagedBatch(table, lengths, starts))
-        for d, own in enumerate(spans if routes is not None else ()):
+        if routes is None:
+            return
+        for d, own in enumerate(spans):
             for s, span in enumerate(own):
                 self.replicas[d].record_routes(span.sequence, span.start, routes[d, starts[d, s] : starts[d, s + 1]])
 
@@ -196,7 +198,7 @@ class Scheduler:
 
     def _keep_prompt_routes(self, sequence: Sequence) -> None:
         count = sequence.prompt_length - 1
-        if count:
+        if count and self.prompt_routes is not None:
             routes = itertools.chain.from_iterable(page.routes for page in sequence.pages)
             self.prompt_routes[sequence.place[0], :count] = list(itertools.islice(routes, count))
 

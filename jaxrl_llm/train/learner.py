@@ -141,8 +141,8 @@ class Learner:
                 found.append(Program("curvature", curvature_program(nets[0].reader), arguments))
         else:
             scalar = abstract(np.float32(0), self.gradient.whole)
-            arguments = (state.params, state.optimizer, state.params, scalar, scalar)
-            found.append(Program("optimizer", self.policy.apply, arguments))
+            applied = (state.params, state.optimizer, state.params, scalar, scalar)
+            found.append(Program("optimizer", self.policy.apply, applied))
         return [*found, Program("norm", _global_norm, (state.params,))]
 
     def _may_be_coupled(self, nets: list[Net], arrays: Arrays) -> bool:

@@ -20,7 +20,7 @@ _USUAL_RESPONSE = 160  # Tokens. A limit well under this often cuts every respon
 class Responses(NamedTuple):
     """What a rollout adds to each example."""
 
-    count: int  # The sampled responses that are trained on. It is 0 if they all come from the data.
+    sampled: int  # The sampled responses that are trained on. It is 0 if they all come from the data.
     tokens: int  # The most in each.
     prompt_tokens: int  # The most that it adds to the prompt.
 
@@ -31,7 +31,7 @@ def expected_lengths(examples: Sequence[Example], responses: Responses, batch_si
     prompts = np.array([len(example.ids) for example in examples]) + responses.prompt_tokens
     given = np.array([[sum(own), max(own, default=0)] for e in examples for own in [[len(r.ids) for r in e.given]]])
     drawn = np.random.default_rng(0).integers(len(examples), size=(_TYPICAL, size))
-    columns = zip(*(examples[number].ids for number in np.unique(drawn)), strict=False)
+    columns = zip(*(examples[number].ids for number in np.unique(drawn).tolist()), strict=False)
     trunk = sum(1 for _ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, columns))
     return _lengths(prompts, given, drawn, trunk, responses, batch_size)
 
@@ -46,13 +46,13 @@ def _lengths(
     prompts: np.ndarray, given: np.ndarray, drawn: np.ndarray, trunk: int, responses: Responses, batch_size: int
 ) -> Lengths:
     """`given` [examples, 2] has the sum and the largest of the data's responses, and `drawn` numbers some examples."""
-    sampled = responses.count * responses.tokens
-    sequences = prompts + np.maximum(given[:, 1], responses.tokens * (responses.count > 0))
+    sampled = responses.sampled * responses.tokens
+    sequences = prompts + np.maximum(given[:, 1], responses.tokens * (responses.sampled > 0))
     groups = prompts + given[:, 0] + sampled
     most = max(responses.tokens, _USUAL_RESPONSE) / responses.tokens
     fills = np.random.default_rng(0).uniform(0.1, most, (_FILLS, len(drawn), 1)).clip(max=1)
     typical = (groups[drawn] - (1 - fills) * sampled).astype(int)
-    repeats = (prompts.mean() - trunk) / 2 * (responses.count > 1)
+    repeats = (prompts.mean() - trunk) / 2 * (responses.sampled > 1)
     return Lengths(
         sequence=int(sequences.max()),
         known=int(np.quantile((prompts + given[:, 1])[drawn].max(-1), 0.9)),

@@ -29,7 +29,7 @@ class Precompilation:
         self.learner = learner
         self.compiler = compiler
         policy = job.task.model.abstract().model()
-        reference = job.reference and job.reference.abstract().frozen()
+        reference = job.reference.abstract().frozen() if job.reference else None
         self.sampling: list[Future[Any]] = []
         if job.task.eval_sets and job.task.scorer.rewards:
             self.sampling += compiler.start(evaluation_sampler(job.task, policy).programs(compiled_results))
