@@ -148,7 +148,7 @@ def test_the_update_is_timed_at_the_longest_length_that_fits(doctor, monkeypatch
 
     right, tried = api.train, []
     monkeypatch.setattr(api, "train", train)
-    monkeypatch.setattr(memory, "most_tokens", lambda network: 200)
+    monkeypatch.setattr(memory, "most_tokens", lambda network, reserved: 200)
     monkeypatch.setattr(sizes, "CPU", dataclasses.replace(TINY, update_lengths=(256, 128, 64, 32)))
     status, report = doctor("update speed")
     assert (status, tried) == (0, [128, 64])
