@@ -37,6 +37,7 @@ class Outset(NamedTuple):
 
     horizon: int  # the updates that a schedule spans
     started: datetime.datetime  # what a chat template takes for the present
+    format: int = FORMAT  # of the version that started the run, which tells what its defaults were
 
     @classmethod
     def of(cls, settings: Settings, saved: dict[str, Any] | None = None) -> "Outset":
@@ -49,7 +50,7 @@ class Outset(NamedTuple):
                     f"The config.yaml in {settings.output} is damaged: it lacks record.{min(missing)}. "
                     "Choose another output folder."
                 )
-            return cls(saved["record"]["horizon"], saved["record"]["started"])
+            return cls(saved["record"]["horizon"], saved["record"]["started"], saved["record"]["format"])
         now = datetime.datetime.fromisoformat(reports[0][0])
         return cls(settings.steps * settings.passes * settings.minibatches, now)
 
@@ -60,7 +61,7 @@ def record(outset: Outset, job: Job) -> dict[str, Any]:
     source = job.task.model
     base = {"base": source.address and source.address._asdict()} if source.decoder.lora else {}
     data = digest(job.examples) + ("" if job.corpus is None else f"+{zlib.crc32(job.corpus.tobytes()):08x}")
-    return {"format": FORMAT, **outset._asdict(), "data": data, **base, "versions": versions}
+    return {**outset._asdict(), "data": data, **base, "versions": versions}
 
 
 def check_resume(run: Location, saved: dict[str, Any], config: dict[str, Any]) -> None:

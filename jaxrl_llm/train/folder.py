@@ -20,7 +20,7 @@ from jaxrl_llm.errors import ConfigError, TrainingError, summary
 from jaxrl_llm.storage import Location, bucket, disk, is_published, lease
 from jaxrl_llm.train.cutting import size_until
 
-FORMAT = 1  # of the folder and its checkpoints; docs/runs.md describes it
+FORMAT = 2  # of the folder and its checkpoints; docs/runs.md describes it
 CONFIG = "config.yaml"
 LOGS = ("metrics.jsonl", "samples.jsonl")
 EVALUATIONS = "evaluations.jsonl"  # a third, which only some runs have
@@ -33,8 +33,11 @@ _RECORD = {"format": int, "horizon": int, "started": datetime.datetime, "data": 
 
 
 def check_format(version: Any, run: Location) -> None:
-    if version != FORMAT:
-        raise ConfigError(f"{run} has format {version}, and this version reads format {FORMAT}. Upgrade jaxrl-llm.")
+    """Refuse a folder or checkpoint that a later version wrote. Every earlier format is read."""
+    if version not in range(1, FORMAT + 1):
+        raise ConfigError(
+            f"{run} has format {version}, and this version reads formats 1 to {FORMAT}. Upgrade jaxrl-llm."
+        )
 
 
 def saved_config(run: Location) -> dict[str, Any] | None:

@@ -97,9 +97,9 @@ def test_a_line_being_written_is_no_damage_but_a_broken_one_is_counted():
 
 def test_a_run_that_cannot_be_read_is_left_out_of_a_folders_report(capsys):
     write_run(Path("runs/good"))
-    write_run(Path("runs/newer"), record=RECORD | {"format": 2})
+    write_run(Path("runs/newer"), record=RECORD | {"format": 99})
     assert [run["name"] for run in reported("runs")] == ["good"]
-    assert "has format 2" in capsys.readouterr().err
+    assert "has format 99" in capsys.readouterr().err
 
 
 def test_runs_are_named_by_what_tells_them_apart_and_stages_keep_their_order():
@@ -119,7 +119,7 @@ def test_runs_are_named_by_what_tells_them_apart_and_stages_keep_their_order():
         (["notes.html"], "is not a run folder"),
         (["run/metrics.jsonl"], "is a part of a run. Name the run's folder"),
         (["bare"], "its config.yaml is missing or cannot be read"),
-        (["newer"], "has format 2"),
+        (["newer"], "has format 99"),
         (["s3://bucket/run"], "which is not supported"),
         (["run", "--into", "notes.html"], "exists and is not a report"),
         (["run", "--into", "run/samples.jsonl"], "exists and is not a report"),
@@ -130,7 +130,7 @@ def test_runs_are_named_by_what_tells_them_apart_and_stages_keep_their_order():
 )
 def test_bad_input_is_explained_and_nothing_is_written(arguments, message, capsys):
     write_run(Path("run"))
-    write_run(Path("newer"), record=RECORD | {"format": 2})
+    write_run(Path("newer"), record=RECORD | {"format": 99})
     (write_run(Path("bare")) / "config.yaml").unlink()
     Path("empty").mkdir()
     Path("notes.html").write_text("mine")

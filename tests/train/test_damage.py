@@ -175,7 +175,7 @@ def test_no_other_failure_costs_a_checkpoint(job, run, monkeypatch, where, error
     assert contents(run) == before
 
 
-@pytest.mark.parametrize("change", [{"format": 2}, {"from_the_future": 1}])
+@pytest.mark.parametrize("change", [{"format": 99}, {"from_the_future": 1}])
 def test_a_newer_versions_checkpoint_is_refused_and_left(job, run, change):
     host = run / "checkpoints/3/host.json"
     host.write_text(json.dumps(json.loads(host.read_text()) | change))

@@ -10,6 +10,7 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
+from jaxrl_llm.train.folder import saved_config
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
 ABOUT = json.loads((FIXTURE / "about.json").read_text())
@@ -36,3 +37,4 @@ def test_a_folder_of_format_1_loads_exports_and_resumes(name, tmp_path, caplog):
     if name == "lora":  # which takes the saved batch, moments, critic and reference
         np.testing.assert_allclose(logp(run / "model"), about["next_logp"], atol=1e-3)
     assert "damaged" not in caplog.text
+    assert saved_config(run)["record"]["format"] == 1  # so that a second resume also knows its age

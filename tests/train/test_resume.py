@@ -126,8 +126,8 @@ def test_a_run_opens_without_the_model_that_it_started_from(job, used):
 
 def test_a_newer_format_is_refused(job, used):
     config = used / "config.yaml"
-    config.write_text(config.read_text().replace("format: 1", "format: 2"))
-    with pytest.raises(jr.ConfigError, match="has format 2"):
+    config.write_text(config.read_text().replace("format: 2", "format: 99"))
+    with pytest.raises(jr.ConfigError, match="has format 99"):
         jr.train(**job)
 
 
