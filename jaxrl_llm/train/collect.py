@@ -21,12 +21,14 @@ from jaxrl_llm.rollouts.replay import without_replayed
 from jaxrl_llm.train.metrics import spread
 from jaxrl_llm.train.state import HostState
 from jaxrl_llm.train.surplus import restored, stored
+from jaxrl_llm.train.unscored import UnscoredBatches
 
 
 class Collector:
     def __init__(self, method: Method, order: Order, size: int) -> None:
         self.method, self.order, self.size = method, order, size
         self._judge, self._warned = jax.jit(functools.partial(judge, method)), False
+        self._unscored = UnscoredBatches(method)
 
     def collect(
         self, host: HostState, kernels: dict[str, Any], actor: Actor, reference: Actor | None, key: Array
@@ -35,6 +37,7 @@ class Collector:
         batch, sampled = self._refilled(
             host, actor, functools.partial(self._round, host, kernels, actor, reference), key
         )
+        self._unscored.observe(sampled, actor.trainer_state)
         return batch.best_and_worst() if self.method.paired else batch, without_replayed(sampled)
 
     def _refilled(
