@@ -11,6 +11,7 @@ from jaxrl_llm import environments, kernels, methods, prompts, rewards, rollouts
 from jaxrl_llm.config import entries, judge
 from jaxrl_llm.config.method import PARTS
 from jaxrl_llm.config.names import describe
+from jaxrl_llm.config.optimizer import OptimizerConfig
 from jaxrl_llm.config.schema import Config, ModelConfig
 from jaxrl_llm.judges import Endpoint
 from jaxrl_llm.methods.method import Method
@@ -20,6 +21,7 @@ from jaxrl_llm.parts import parameters
 from jaxrl_llm.rewards.entries import Gate
 
 _BY_KEY = {"model": ModelConfig, "reference": ModelConfig, "lora": Lora, "gate": Gate} | RECORDS
+_BY_KEY |= {"optimizer": OptimizerConfig}
 _PACKAGES = (environments, kernels, methods, prompts, rewards, rollouts, tools)
 
 

@@ -22,11 +22,12 @@ _NAMED: dict[str, dict[str, Any]] = {
     "language": {"PythonTasks": rollouts.PythonTasks},
 }
 _NEEDED = ("surrogate", "weights")
-_PLAIN = {"group_size": int, "form": str, "reads": str, "paired": bool, "sparsity": float}
+_PLAIN = {"form": str, "reads": str, "paired": bool, "sparsity": float}
+_PLAIN |= dict.fromkeys(("group_size", "passes", "minibatches"), int)
 
 
-def build_method(value: Any) -> tuple[Method, dict[str, Any]]:
-    """The method, and its description with every default filled in."""
+def build_method(value: Any, warn: bool = True) -> tuple[Method, dict[str, Any]]:
+    """The method, and its description with every default filled in. `warn` is for parts that the config drops."""
     name, settings = named(value, "method", default="grpo")
     if isinstance(name, str) and ":" not in name and name not in methods.PRESETS and set(_NEEDED) <= set(settings):
         name = Method(name=name, **{key: _part(key, settings.pop(key)) for key in _NEEDED})
@@ -47,6 +48,8 @@ def build_method(value: Any) -> tuple[Method, dict[str, Any]]:
     method = _replaced(whole, parts)
     if parts:
         _check_replacements(preset, settings, whole, method)
+    if parts and warn:
+        _warn_of_lost_parts(whole, method)
     description = describe({"name": name} | {key: p.default for key, p in own.items()} | settings)
     return _resolved(method), description | {key: part for key, part in describe_method(method).items() if key in parts}
 
@@ -80,6 +83,9 @@ def _check_replacements(preset: Part, settings: dict[str, Any], whole: Method, m
             field = made[0][0]
             fix = f"Write {field}: [{KEEP}, ...] to add to it" if field in CHAINS else "Set it on the new part"
             raise ConfigError(f"method.{key} would do nothing, since method.{field} replaces what it sets. {fix}.")
+
+
+def _warn_of_lost_parts(whole: Method, method: Method) -> None:
     for field in (field for field in _ADDITIVE if getattr(method, field)):
         if lost := set(map(name_of, getattr(whole, field))) - set(map(name_of, getattr(method, field))):
             message = "method.%s replaces %s's own %s. To keep that too, write [%s, ...]."

@@ -14,7 +14,7 @@ from jaxrl_llm.config.names import describe, resolve
 from jaxrl_llm.config.values import Name, checked, convert, named
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.models.network import Params
-from jaxrl_llm.parts import parameters
+from jaxrl_llm.parts import parameters, unbind
 from jaxrl_llm.train.optimizer import Optimizer
 
 _HORIZONS = ("decay_steps", "transition_steps")
@@ -27,17 +27,33 @@ class OptimizerConfig:
     Attributes:
         name: Any optimizer of `optax` or `optax.contrib`. From Python also a ready `GradientTransformation`.
         learning_rate: A number, or any schedule of Optax's with its arguments.
+        weight_decay: For an optimizer that has one.
         max_grad_norm: The gradient is clipped to this norm. `null`, the default for a ready transformation, turns
             that off.
     """
 
     name: Name = "adamw"
     learning_rate: Annotated[Any, "number or name"] = 1e-6
+    weight_decay: float = 0.0
     max_grad_norm: float | None = 1.0
 
 
 def _functions(*modules: Any) -> dict[str, Any]:
     return {name: f for module in modules for name, f in vars(module).items() if inspect.isfunction(f)}
+
+
+def optax_weight_decay(value: Any) -> float | None:
+    """Return the weight decay that Optax would give the optimizer unasked, or None if it is not one of Optax's."""
+    factory = _factory(named(value, "optimizer", default=OptimizerConfig.name)[0])
+    if unbind(factory)[0] not in _functions(optax.contrib, optax).values():
+        return None
+    decay = parameters(factory).get("weight_decay")
+    return decay.default if decay and isinstance(decay.default, float) else None
+
+
+def _factory(name: Any) -> Any:
+    known = {n: f for n, f in _functions(optax.contrib, optax).items() if "learning_rate" in parameters(f)}
+    return resolve(name, "optimizer", known)
 
 
 def build_optimizer(value: Any, horizon: int, params: Params) -> tuple[Optimizer, dict[str, Any]]:
@@ -47,8 +63,7 @@ def build_optimizer(value: Any, horizon: int, params: Params) -> tuple[Optimizer
     clipping unless that is asked for.
     """
     name, settings = named(value, "optimizer", default=OptimizerConfig.name)
-    known = {n: f for n, f in _functions(optax.contrib, optax).items() if "learning_rate" in parameters(f)}
-    factory = resolve(name, "optimizer", known)
+    factory = _factory(name)
     ready = isinstance(factory, optax.GradientTransformation)
     clip = settings.pop("max_grad_norm", None if ready else OptimizerConfig.max_grad_norm)
     clip = convert(clip, float | None, "optimizer.max_grad_norm")

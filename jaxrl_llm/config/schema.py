@@ -134,6 +134,11 @@ class Config(Settings):
 
 def parse(keys: Mapping[str, Any]) -> Config:
     """Check names and types. Nothing is opened yet."""
+    return build(Config, normalised(keys), "")
+
+
+def normalised(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys with the short forms of `data` and `distributed` written out."""
     keys = {key: value for key, value in keys.items() if key != "record"}  # so that a run's config.yaml is a config
     if isinstance(keys.get("distributed"), bool):
         keys["distributed"] = {} if keys["distributed"] else None
@@ -143,7 +148,7 @@ def parse(keys: Mapping[str, Any]) -> Config:
         keys["data"] = {"train": data, "eval": held_out}
     elif data is not None and (type(data) is not dict or "name" in data):
         keys["data"] = expand_data(data)
-    return build(Config, keys | {"model": keys.get("model")}, "")
+    return keys | {"model": keys.get("model")}
 
 
 def expand_data(data: Any) -> dict[str, Any]:

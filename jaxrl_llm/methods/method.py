@@ -59,6 +59,8 @@ class Method:
         terms: Kernels that bring their own weights: their per-token results are summed into the loss.
         pretraining: Mixes plain text into each update.
         sparsity: The weight of an L1 penalty on what the adapter adds to the weights. The loop adds it to `loss`.
+        passes: The default of the run's `passes` over each batch.
+        minibatches: The default of the run's `minibatches`. A run takes the most, up to this, that divide its batch.
         step: `(problem) -> (params, metrics)`: moves the policy, in place of the optimizer.
         resets: Of the optimizer and the reference.
         rater: Trains the reward model too.
@@ -91,12 +93,17 @@ class Method:
     terms: tuple[Part, ...] = ()
     pretraining: Pretraining | None = None
     sparsity: float = 0.0
+    passes: int = 1
+    minibatches: int = 1
     step: Part | None = None
     resets: Resets | None = None
     rater: Rater | None = None
 
     def __post_init__(self) -> None:
         check_settings(self.name, {"sparsity": self.sparsity}, ConfigError)
+        for field in ("passes", "minibatches"):
+            if not isinstance(count := getattr(self, field), int) or count < 1:
+                raise ConfigError(f"{self.name}'s {field} is {count!r}. It must be a whole number, 1 or more.")
         if self.form not in FORMS:
             raise ConfigError(f"{self.name}'s form is {self.form!r}. {suggest(self.form, FORMS)}")
         if self.reads not in READS:
