@@ -138,6 +138,17 @@ def distributions(weights, prompt, response, temperature=1.0):
     return z - np.log(np.exp(z).sum(-1, keepdims=True))
 
 
+def truncated(log_probs, top_k=None, top_p=1.0):
+    """[N, vocab] log-probs after top-k and top-p, found by sorting."""
+    mass = np.zeros(log_probs.shape)
+    for row, own in zip(mass, np.exp(log_probs), strict=True):
+        likeliest = np.argsort(-own)[:top_k]
+        before = np.cumsum(own[likeliest]) - own[likeliest]
+        nucleus = likeliest[before < top_p * own[likeliest].sum()]
+        row[nucleus] = own[nucleus] / own[nucleus].sum()
+    return np.log(mass, out=np.full(mass.shape, -np.inf), where=mass > 0)
+
+
 def logp(weights, prompt, response, temperature=1.0):
     return distributions(weights, prompt, response, temperature)[np.arange(len(response)), response]
 

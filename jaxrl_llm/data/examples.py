@@ -21,6 +21,12 @@ class Response(NamedTuple):
     reward: float
     text: str
     labels: np.ndarray | None = None  # of the trained tokens, where each ends a step
+    positions: np.ndarray | None = None  # of the tokens, if it has branches (see `Batch`)
+
+    @property
+    def length(self) -> int:
+        """The tokens of its longest branch."""
+        return len(self.ids) if self.positions is None else int(self.positions.max()) + 1
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -36,7 +42,7 @@ class Example:
     @property
     def length(self) -> int:
         """Of the prompt with its longest response."""
-        return len(self.ids) + max((len(response.ids) for response in self.given), default=0)
+        return len(self.ids) + max((response.length for response in self.given), default=0)
 
 
 class Share(NamedTuple):

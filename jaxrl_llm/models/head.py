@@ -17,6 +17,7 @@ from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.packing import Microbatch, Rows
 from jaxrl_llm.models.scatter import take_rows
 from jaxrl_llm.models.sharding import constrain
+from jaxrl_llm.models.truncation import EXCLUDED, Truncation, kept_tokens
 from jaxrl_llm.models.tuning import tuning
 
 Outputs = dict[str, Array]
@@ -43,12 +44,12 @@ def token_outputs(
     temperature: float,
     probe: Callable[[Array, Rows], Array] | None = None,
     other: Other | None = None,
-    tokens: int | None = None,
+    truncation: Truncation | None = None,
 ) -> Outputs:
     """The named outputs at each of the rows' targets, [R, M]. Those past a row's count mean nothing.
 
     "values" are the `probe`'s, or else a classifier's. "divergence" and "exact_kl" are both from the `other` model.
-    "mean_logit" is over the first `tokens` of the vocabulary.
+    With a `truncation`, "logp" is under the distribution that it leaves, to which the target itself always belongs.
     """
     rows, load = microbatch.rows, microbatch.load if "balance" in names else None
     at = jax.vmap(take_rows)
@@ -72,7 +73,8 @@ def token_outputs(
         theirs = other.decoder.hidden(frozen, rows.tokens, rows.positions, rows.end, routes).hidden.astype(jnp.float32)
         heads["other"], hidden = other.decoder.head(frozen), jnp.concatenate([hidden, at(theirs, rows.sources)], -1)
         networks["other"] = other.decoder
-    chunk = functools.partial(_from_logits, decoder, other and other._replace(weights=None), names, temperature, tokens)
+    compared = other and other._replace(weights=None)
+    chunk = functools.partial(_from_logits, decoder, compared, names, temperature, truncation)
     return outputs | _over_vocabulary(HeadLoop(chunk, networks), heads, hidden, rows)
 
 
@@ -81,7 +83,7 @@ def _from_logits(
     other: Other | None,
     names: tuple[str, ...],
     temperature: float,
-    tokens: int | None,
+    truncation: Truncation | None,
     heads: dict[str, Params],
     hidden: Array,
     labels: Array,
@@ -91,17 +93,21 @@ def _from_logits(
     hidden, theirs = (hidden[..., :width], hidden[..., width:]) if other else (hidden, None)
 
     def spread(logits: Array) -> Array:
-        return constrain(logits, mesh, "_ _ vocab")
+        return decoder.known(constrain(logits, mesh, "_ _ vocab"))
+
+    def drawn_from(logits: Array) -> Array:
+        if truncation is None:
+            return logits
+        return jnp.where(kept_tokens(logits, *truncation) | (labels[..., None] == ids), logits, EXCLUDED)
 
     raw = spread(decoder.logits(heads["own"], hidden))
     logits = raw / temperature
+    ids = jnp.arange(logits.shape[-1])
     normaliser = jax.nn.logsumexp(logits, -1)
     outputs = {
-        "logp": lambda: _log_prob(mesh, logits, labels),
+        "logp": lambda: _log_prob(mesh, drawn_from(logits), labels),
         "entropy": lambda: entropy(logits - normaliser[..., None]),
-        "mean_logit": lambda: (
-            logits.mean(-1, where=jnp.arange(logits.shape[-1]) < tokens if tokens else None) - normaliser
-        ),
+        "mean_logit": lambda: logits.mean(-1, where=ids < decoder.tokens if decoder.tokens else None) - normaliser,
         "collision": lambda: jnp.exp(2 * (logits - normaliser[..., None])).sum(-1),
     }
     if other and theirs is not None:

@@ -18,6 +18,7 @@ from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.products import Tokens
 from jaxrl_llm.models.sharding import GATHERED, STORED, Rules, constrain, sharding, shardings_of
 from jaxrl_llm.models.tables import Table, Weight
+from jaxrl_llm.models.truncation import EXCLUDED
 
 Params = dict[str, Any]  # a plain pytree of arrays, laid out as the network's table says
 Attend = Callable[[Array, Array, Array], tuple[Array, Any]]  # (q, k, v), `grouped` -> (attended, whatever it caches)
@@ -50,6 +51,7 @@ class Network(abc.ABC):
     lora: Lora | None = None
     heads: Heads | None = None
     exact_in: str = "float32"  # the narrowest dtype that is known to hold the model's own weights without rounding
+    tokens: int | None = None  # The tokenizer's ids, if the model's vocabulary is padded beyond them.
 
     @abc.abstractmethod
     def table(self) -> Table:
@@ -86,7 +88,20 @@ class Network(abc.ABC):
     def decoding_logits(self, weights: Params, hidden: Array) -> Array:
         """What a token is drawn from. With Q heads that is ILQL's rule, from which the state's value cancels."""
         logits = self.logits(self.head(weights), hidden)
-        return logits + self.heads.steer * self.target_q(weights, hidden) if self.heads and self.heads.steer else logits
+        if self.heads and self.heads.steer:
+            logits += self.heads.steer * self.target_q(weights, hidden)
+        return self.known(logits)
+
+    def known(self, logits: Array) -> Array:
+        """Return logits [..., V] that exclude the ids which the tokenizer lacks."""
+        if self.tokens is None:
+            return logits
+        return jnp.where(jnp.arange(logits.shape[-1]) < self.tokens, logits, EXCLUDED)
+
+    def for_tokenizer(self, tokenizer: Any) -> Self:
+        """Return the network that gives no probability to ids beyond the tokenizer's last."""
+        tokens = max(len(tokenizer), 1 + max(tokenizer.added_tokens_decoder, default=0))
+        return dataclasses.replace(self, tokens=tokens if tokens < self.architecture.vocab else None)
 
     def over_vocabulary(self, weight: Array, hidden: Array) -> Array:
         """The product with a matrix [vocab, width], in float32."""

@@ -87,12 +87,13 @@ class Routes(NamedTuple):
 
 
 class _Path(NamedTuple):
-    """A prompt and one response."""
+    """A prompt and one response, or one branch of it."""
 
     ids: np.ndarray
     response: tuple[int, ...]  # its place in [P, G]
     wanted: np.ndarray  # true at the response's tokens whose outputs are needed, as its last is
-    start: int  # the prompt's length
+    start: int  # the tokens before those: the prompt, and what the branch shares with the one before
+    first: int  # the place in T of the first of those
 
 
 def pack(prompts: Sequence[Sequence[int]], tokens: np.ndarray, wanted: np.ndarray, mesh: Mesh, limit: int) -> Packed:
@@ -108,6 +109,7 @@ def lay_out(
     shapes: RowShapes,
     routes: Routes | None = None,
     together: bool = False,
+    positions: np.ndarray | None = None,
 ) -> Packed:
     """Responses in microbatches, on the host.
 
@@ -119,13 +121,12 @@ def lay_out(
         shapes: Those that rows may have. They give way to a sequence that is longer.
         routes: What the rows are to replay.
         together: Whether to keep each group in one row, where it fits.
+        positions: [P, G, T] each token's position in its response, if any response has branches (see `Batch`).
     """
-    paths = []
+    paths: list[_Path] = []
     for response in map(tuple, np.argwhere(wanted.any(-1)).tolist()):
-        mask, prompt = np.asarray(wanted[response], bool), prompts[response[0]]
-        length = mask.tobytes().rindex(1) + 1
-        ids = np.concatenate([prompt, tokens[response][:length]], dtype=">u4", casting="unsafe")  # bytes sort as ids do
-        paths.append(_Path(ids, response, mask[:length], len(prompt)))
+        placed = None if positions is None else positions[response]
+        paths += _paths(prompts[response[0]], tokens[response], np.asarray(wanted[response], bool), response, placed)
     if not paths:
         return Packed([], [], wanted.shape)
     paths.sort(key=lambda path: path.ids.tobytes())
@@ -150,9 +151,23 @@ def lay_out(
     return Packed(microbatches, placements, wanted.shape, *tallies)
 
 
+def _paths(
+    prompt: Sequence[int], tokens: np.ndarray, wanted: np.ndarray, response: tuple[int, ...], positions: Any
+) -> Iterator[_Path]:
+    """Yield the branches of one response [T] that have a wanted token, each up to its last."""
+    length = wanted.tobytes().rindex(1) + 1
+    forks = [] if positions is None else (np.flatnonzero(np.diff(positions[:length]) != 1) + 1).tolist()
+    ids: Any = prompt
+    for first, stop in itertools.pairwise([0, *forks, length]):
+        start = len(prompt) + (int(positions[first]) if first else 0)
+        ids = np.concatenate([ids[:start], tokens[first:stop]], dtype=">u4", casting="unsafe")  # bytes sort as ids do
+        if own := wanted[first:stop].tobytes().rfind(1) + 1:
+            yield _Path(ids[: start + own], response, wanted[first : first + own], start, first)
+
+
 def _entries(path: _Path, shape: tuple[int, ...]) -> np.ndarray:
     """Return where a response's wanted tokens stand in the flattened view."""
-    return np.ravel_multi_index((*path.response, 0), shape) + np.flatnonzero(path.wanted)
+    return np.ravel_multi_index((*path.response, path.first), shape) + np.flatnonzero(path.wanted)
 
 
 def _tally(rows: Rows) -> tuple[int, int, int, int]:

@@ -20,6 +20,7 @@ from jaxrl_llm.models.network import Network, Params, joined
 from jaxrl_llm.models.packing import Microbatch, Packed, pack
 from jaxrl_llm.models.probe import Probe
 from jaxrl_llm.models.sharding import sharding, shardings_of
+from jaxrl_llm.models.truncation import Truncation
 from jaxrl_llm.models.tuning import platform
 
 View = dict[str, Any]  # outputs as the loss sees them, each [P, G, T]
@@ -42,7 +43,7 @@ class Reader:
     temperature: float = 1.0
     probe: Probe | None = None
     other: Other | None = None  # without its weights
-    tokens: int | None = None  # of the tokenizer, where the model pads its vocabulary beyond them
+    truncation: Truncation | None = None  # of the distribution under which "logp" is taken
 
     @property
     def own_head(self) -> bool:
@@ -65,7 +66,7 @@ class Reader:
         outputs = functools.partial(token_outputs, self.decoder, weights, microbatch, temperature=self.temperature)
         if self.own_head:
             return {"values": outputs(("logp",))["logp"]}
-        return outputs(self.names, probe=probe, other=compared, tokens=self.tokens)
+        return outputs(self.names, probe=probe, other=compared, truncation=self.truncation)
 
     def backward(self, slopes_at: Callable[..., tuple[Outputs, Any]]) -> Callable[..., tuple[Trained, Any]]:
         """Return a program that takes the arguments of `outputs` and more, and adds a gradient to `onto`.

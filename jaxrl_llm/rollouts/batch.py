@@ -20,6 +20,9 @@ class Batch:
     """P groups of G responses of up to T tokens, on the host. Masks come from `origin`, never from ids.
 
     Checkpoints hold batches by their fields' names, so none may be renamed, and a new one needs a default.
+
+    A response from the data has branches where the chat template rewrites its earlier turns. They lie one after another
+    along T. A token at position n follows the first n tokens of the branch before it, and is then the start of its own.
     """
 
     examples: list[Example]  # [P]; the learner reads each one's `ids`, which need not be what was sampled from
@@ -50,8 +53,10 @@ class Batch:
     episodes: list[list[Episode]] | None = None  # [P][G] in a run with an environment
     margins: np.ndarray | None = None  # [P] the data's, for pairs
     ref_logp: np.ndarray | None = None  # [P, G, T] where it is known already
+    positions: np.ndarray | None = None  # [P, G, T] of the tokens in their responses, if any has branches
     correct: Any = None  # [P, G] the method's verdict, which the loop adds after the rollout
     progress: float = 0.0  # the share of the run that is done, which the loop adds too
+    logged: np.ndarray | None = None  # [P, G] JSON text: what the rewards reported beside their scores
 
     @classmethod
     def sampled(cls, examples: list[Example], tokens: np.ndarray, version: int, **fields: Any) -> "Batch":
@@ -73,8 +78,12 @@ class Batch:
         shape = (len(examples), *room)
         tokens, origin, labels = np.zeros(shape, np.int32), np.zeros(shape, np.int8), np.zeros(shape, np.float32)
         rewards, zeros = np.full(shape[:2], np.nan, np.float32), np.zeros(shape, np.float32)
+        branched = any(response.positions is not None for example in examples for response in example.given)
+        positions = _in_order(shape) if branched else None
         for p, example in enumerate(examples):
-            for g, (ids, trained, rewards[p, g], _, marks) in enumerate(example.given):
+            for g, (ids, trained, rewards[p, g], _, marks, own_positions) in enumerate(example.given):
+                if positions is not None and own_positions is not None:
+                    positions[p, g, : len(ids)] = own_positions
                 tokens[p, g, : len(ids)] = ids
                 origin[p, g, : len(ids)] = np.where(trained, Origin.DEMONSTRATION, Origin.INSERTED)
                 labels[p, g, np.flatnonzero(trained)] = 0.0 if marks is None else marks
@@ -92,6 +101,7 @@ class Batch:
             rewards=rewards,
             token_rewards=None if examples[0].given[0].labels is None else labels,
             margins=np.array([example.margin for example in examples], np.float32),
+            positions=positions,
         )
 
     @property
@@ -154,7 +164,17 @@ class Batch:
         names = [name for name in ("tokens", "sampler_entropy", *KERNEL_ARRAYS) if name != "mask"]
         arrays = {n: np.concatenate([widened(getattr(batch, n)) for batch in (self, other)], 1) for n in names}
         responses = [ours + theirs for ours, theirs in zip(self.responses, other.responses, strict=True)]
+        if self.positions is not None or other.positions is not None:
+            arrays["positions"] = np.concatenate([widened(batch._positions()) for batch in (self, other)], 1)
         return self.replace(**arrays, responses=responses, routes=None)
+
+    def _positions(self) -> np.ndarray:
+        return _in_order(self.tokens.shape) if self.positions is None else self.positions
+
+
+def _in_order(shape: tuple[int, ...]) -> np.ndarray:
+    """Return the positions [P, G, T] of responses that have no branches."""
+    return np.zeros(shape, np.int32) + np.arange(shape[-1], dtype=np.int32)
 
 
 def turn_ends(origin: np.ndarray, turns: np.ndarray) -> np.ndarray:
@@ -165,7 +185,7 @@ def turn_ends(origin: np.ndarray, turns: np.ndarray) -> np.ndarray:
 
 def room_for(examples: list[Example]) -> tuple[int, int]:
     """[G, T] that holds any of their own responses. It is one for a whole dataset, so that one program serves it."""
-    longest = max(example.length - len(example.ids) for example in examples)
+    longest = max((len(response.ids) for example in examples for response in example.given), default=0)
     return max(len(example.given) for example in examples), bucket(longest, 16)
 
 
@@ -175,6 +195,8 @@ def join(batches: list[Batch]) -> Batch:
     def joined(*parts: Any) -> Any:
         return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else [item for part in parts for item in part]
 
+    if any(batch.positions is not None for batch in batches):
+        batches = [batch.replace(positions=batch._positions()) for batch in batches]
     starts = np.cumsum([0] + [batch.group_ids.max() + 1 for batch in batches], dtype=np.int32)
     return _by_group(joined, *(b.replace(group_ids=b.group_ids + n) for b, n in zip(batches, starts, strict=False)))
 

@@ -21,7 +21,7 @@ from jaxrl_llm.models.head import entropy
 from jaxrl_llm.models.network import Network, Params, Pass
 from jaxrl_llm.models.routing import route_dtype
 from jaxrl_llm.models.sharding import constrain, per_device, row_shards, sharding
-from jaxrl_llm.sampler.draw import draw
+from jaxrl_llm.sampler.draw import draw, truncated
 from jaxrl_llm.sampler.paged.batch import PagedBatch
 from jaxrl_llm.sampler.pool import Pool, PoolLayout, paged_attention
 from jaxrl_llm.sampler.stops import STOPPED
@@ -61,8 +61,8 @@ class Samples(struct.PyTreeNode):
     """What was drawn for P groups of G. Past a response's length everything is 0, and routes are UNROUTED."""
 
     tokens: Any  # [P, G, T], the end token included
-    logp: Any  # [P, G, T] at the sampling temperature, before top-k and top-p, as the learner computes it
-    entropy: Any  # [P, G, T] of the same distribution
+    logp: Any  # [P, G, T] under the distribution that was drawn from: after the temperature, top-k and top-p
+    entropy: Any  # [P, G, T] after the temperature, and before top-k and top-p
     lengths: Any  # [P, G]
     stopped: Any  # [P, G] false if the budget ran out first
     routes: Any = None  # [P, G, T, layers, active experts] at the place that predicted each token, if asked for
@@ -169,12 +169,13 @@ def _draw_all(mesh: Mesh, logits: Array, keys: Array, numbers: Array, settings: 
         greedy = settings.temperature == 0
         log_probs = jax.nn.log_softmax(logits[0] / jnp.where(greedy, 1.0, settings.temperature))
 
-        def sampled() -> Array:
+        def sampled() -> tuple[Array, Array]:
             own = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(keys[0]), numbers[0])
-            return jax.vmap(draw, (0, 0, None, None))(own, log_probs, settings.top_k, settings.top_p)
+            drawn_from = truncated(log_probs, settings.top_k, settings.top_p)
+            tokens = jax.vmap(draw)(own, drawn_from)
+            return tokens, jnp.take_along_axis(drawn_from, tokens[:, None], -1)[:, 0]
 
-        tokens = jax.lax.cond(greedy, lambda: log_probs.argmax(-1), sampled)
-        logp = jnp.take_along_axis(log_probs, tokens[:, None], -1)[:, 0]
+        tokens, logp = jax.lax.cond(greedy, lambda: (log_probs.argmax(-1), log_probs.max(-1)), sampled)
         return tokens[None], logp[None], entropy(log_probs)[None]
 
     split = sharding(mesh, "rows samples", numbers.shape).spec

@@ -5,6 +5,7 @@ import numbers
 
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.network import Network
+from jaxrl_llm.models.truncation import Truncation
 from jaxrl_llm.sampler.pool import CACHE_DTYPES
 
 
@@ -17,6 +18,7 @@ class Sampling:
         temperature: Applies to the sampler, the policy and the reference alike. 0 is greedy.
         top_k: Draw from only so many of the likeliest tokens. By default from all.
         top_p: Draw from the likeliest tokens that have this much probability. It judges what `top_k` left.
+            A policy gradient is that of the [truncated distribution](rollouts.md#top-k-and-top-p).
         stop: Strings and token ids, added to the model's end tokens. A stop string stays in the response.
         steer: The weight of [Q heads](preferences.md#q-learning) in decoding. By default the model's own.
         sharpen: Gradient steps that [lower each token's entropy](rewards.md#a-methods-own-reward) as it is drawn.
@@ -60,6 +62,13 @@ class Sampling:
         ):
             if not valid:
                 raise ConfigError(f"{name} is {getattr(self, name)!r}. It must be {rule}.")
+
+    @property
+    def truncation(self) -> Truncation | None:
+        """What top-k and top-p do to each draw, or None if they do nothing."""
+        if self.temperature == 0 or (not self.top_k and self.top_p == 1):
+            return None
+        return Truncation(self.top_k or 0, self.top_p)
 
     def steered(self, decoder: Network) -> Network:
         if self.steer is None or decoder.heads is None:

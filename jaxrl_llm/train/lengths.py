@@ -29,7 +29,7 @@ def expected_lengths(examples: Sequence[Example], responses: Responses, batch_si
     """Return the lengths of a run's minibatches. They depend on no seed and no step, so a resumed run packs alike."""
     size = batch_size // minibatches
     prompts = np.array([len(example.ids) for example in examples]) + responses.prompt_tokens
-    given = np.array([[sum(own), max(own, default=0)] for e in examples for own in [[len(r.ids) for r in e.given]]])
+    given = np.array([[sum(len(r.ids) for r in e.given), e.length - len(e.ids)] for e in examples])
     drawn = np.random.default_rng(0).integers(len(examples), size=(_TYPICAL, size))
     columns = zip(*(examples[number].ids for number in np.unique(drawn).tolist()), strict=False)
     trunk = sum(1 for _ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, columns))

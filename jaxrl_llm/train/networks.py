@@ -34,8 +34,7 @@ class Networks:
         self.named = demands.named(method.kernels)
         names = ["logp"] * (not decoder.classifies) + [name for name in POLICY_OUTPUTS[1:] if name in self.named]
         names += ["balance"] * bool(updates.balance) + ["values"] * bool(probe or (decoder.classifies and not own))
-        tokens = updates.tokens if "mean_logit" in names else None
-        self.reader = Reader(decoder, tuple(names), updates.temperature, probe, tokens=tokens)
+        self.reader = Reader(decoder, tuple(names), updates.temperature, probe)
         self.outputs = list(dict.fromkeys(["logp", *names, *["values"] * own]))
         self.by_group = demands.separable(method, "per_group") and not demands.separable(method)
         self.pack, self.flops = Packer(decoder, updates, self.limit, self.by_group), 0.0
@@ -65,9 +64,10 @@ class Networks:
         prompts = [example.ids for example in batch.examples[span]]
         tokens, wanted = (np.roll(x[span], 1, 0) for x in (batch.tokens, batch.mask & batch.keep[..., None]))
         room = self.reader.decoder.architecture.context - np.array(list(map(len, prompts)))
-        wanted &= np.arange(tokens.shape[-1]) < room[:, None, None]
+        positions = None if batch.positions is None else np.roll(batch.positions[span], 1, 0)
+        wanted &= (np.arange(tokens.shape[-1]) if positions is None else positions) < room[:, None, None]
         mesh = self.reader.decoder.mesh
-        rows = lay_out(prompts, tokens, wanted, mesh, self.pack.shapes).placed(mesh)
+        rows = lay_out(prompts, tokens, wanted, mesh, self.pack.shapes, positions=positions).placed(mesh)
         self.flops += model_flops(self.reader.decoder, rows) + model_flops(reference.decoder, rows)
         ours = self._logp(self.reader.decoder, state.params, frozen.base, rows)
         theirs = self._logp(reference.decoder, reference.params, reference.base, rows)

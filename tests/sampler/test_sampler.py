@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_llm as jr
 from jaxrl_llm.models.files import ModelFiles
-from jaxrl_llm.sampler.draw import draw
+from jaxrl_llm.sampler.draw import draw, truncated
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.sampler.stops import STOPPED, stop_table
@@ -37,9 +37,9 @@ def spoken(samples, p, g):
 def test_draws_follow_the_truncated_distribution(settings, expected):
     ids = np.array([699, 0, 256])  # in three blocks, the last of them short
     log_probs = jnp.full(700, -jnp.inf).at[ids].set(np.log([0.5, 0.3, 0.2]))
-    tokens = jax.jit(jax.vmap(lambda key: draw(key, log_probs, **settings)))(
-        jax.random.split(jax.random.key(0), 20_000)
-    )
+    cut = truncated(log_probs, settings.get("top_k", 0), settings.get("top_p", 1.0))
+    assert_allclose(np.exp(cut[ids]), expected, atol=1e-6)
+    tokens = jax.jit(jax.vmap(lambda key: draw(key, cut)))(jax.random.split(jax.random.key(0), 20_000))
     shares = (np.asarray(tokens)[:, None] == ids).mean(0)
     assert_allclose(shares, expected, atol=0.015)
     assert np.isin(tokens, ids[np.nonzero(expected)]).all()
@@ -53,7 +53,8 @@ def test_log_probs_are_the_models_own_at_the_temperature(model, folder, settings
         tokens = spoken(samples, p, g)
         full = tiny.distributions(tiny.read(folder), PROMPTS[p], tokens, settings.get("temperature") or 1)
         chosen = full[np.arange(len(tokens)), tokens]
-        assert_allclose(samples.logp[p, g, : len(tokens)], chosen, atol=2e-5)
+        drawn_from = tiny.truncated(full, settings.get("top_k"), settings.get("top_p", 1.0))
+        assert_allclose(samples.logp[p, g, : len(tokens)], drawn_from[np.arange(len(tokens)), tokens], atol=2e-5)
         assert_allclose(samples.entropy[p, g, : len(tokens)], -(np.exp(full) * full).sum(-1), atol=2e-5)
         rank = (full > chosen[:, None]).sum(-1).max()
         assert rank < (1 if settings.get("temperature") == 0 else settings.get("top_k", 48))
@@ -137,9 +138,9 @@ def test_top_k_keeps_exactly_the_likeliest_and_their_ties(seed):
     order = np.argsort(-logits)
     logits[order[7]] = logits[order[6]]
     keys, log_probs = jax.random.split(jax.random.key(0), 2000), jax.nn.log_softmax(logits)
-    sample = jax.jit(jax.vmap(draw, (0, None, None)))
+    sample = jax.jit(jax.vmap(draw, (0, None)))
     for top_k, kept in ((1, 1), (6, 6), (7, 8), (40, 40)):
-        assert set(sample(keys, log_probs, top_k).tolist()) == set(order[:kept].tolist())
+        assert set(sample(keys, truncated(log_probs, top_k, 1.0)).tolist()) == set(order[:kept].tolist())
 
 
 def test_a_samples_key_is_folded_from_its_prompts_number_and_its_place():
