@@ -12,6 +12,7 @@ from jaxrl_llm.kernels.checks import check_settings
 from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS, Q_OUTPUTS
 from jaxrl_llm.kernels.statistics import check_group
 from jaxrl_llm.methods import Method, demands
+from jaxrl_llm.methods.loss import loss_of, next_state
 from jaxrl_llm.parts import call, name_of, parameters, required, unbind
 from jaxrl_llm.prompts import Failing, Levels, Uncertain
 from jaxrl_llm.rewards.entries import Reward
@@ -43,7 +44,9 @@ def check_method(method: Method, shape: tuple[int, int, int], rewards: int) -> l
             scored_arrays(method, shape, rewards)
             shape = (prompts, 2, shape[2])
         arrays = scored_arrays(method, shape, rewards) | model_outputs(method, shape)
-        (_, metrics), _ = jax.eval_shape(lambda a: (method.loss(**a), method.init() and method.update(**a)), arrays)
+        (_, metrics), _ = jax.eval_shape(
+            lambda a: (loss_of(method, a), method.init() and next_state(method, a)), arrays
+        )
     except Exception as error:  # a user's kernel may raise anything
         reason = str(error).partition(": pass ")[0] if isinstance(error, ValueError) else summary(error)
         advice = next((fix for name, fix in _ADVICE.items() if name in reason), "Change that part.")

@@ -4,18 +4,16 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_llm.data.forms import FORMS
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.kernels import VOCABULARY, above, k3, token_mean, token_ratio
+from jaxrl_llm.kernels import VOCABULARY, above, token_ratio
 from jaxrl_llm.kernels.checks import check_settings
-from jaxrl_llm.methods.accuracy import preference_metrics
-from jaxrl_llm.methods.arrays import apply, is_stateful, only_scored, per_token
+from jaxrl_llm.methods.arrays import is_stateful
 from jaxrl_llm.methods.derived import derive
+from jaxrl_llm.methods.loss import loss_of, next_state
 from jaxrl_llm.methods.records import RECORDS, Critic, Divergence, Pretraining, Rater, Refill, Resets
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.parts import Part, check_names, name_of, required
@@ -151,28 +149,7 @@ class Method:
                 components. `advantage`, `token_rewards`, `targets` and `correct`, if given, are used in place of the
                 method's own. On-policy, `old_logp`, `sampler_logp` and `old_values` may be left out.
         """
-        known = derive(self, arrays | {"logp": logp, "mask": mask})
-        mask, scored = known["mask"], only_scored(known)
-        weights = per_token("weights", apply(self.weights, known), mask)
-
-        def total(part: Part, seen: dict[str, Any], weights: Any) -> Array:
-            return jnp.where(seen["mask"], weights * per_token(name_of(part), apply(part, seen), mask), 0.0).sum()
-
-        corrected = weights
-        for part in self.corrections:
-            corrected *= jax.lax.stop_gradient(per_token(name_of(part), apply(part, scored), mask))
-        metrics = {"loss/surrogate": total(self.surrogate, scored, corrected)}
-        if self.penalties:
-            metrics["loss/penalties"] = jnp.stack([total(part, known, weights) for part in self.penalties]).sum()
-        if self.terms:
-            metrics["loss/terms"] = jnp.stack([total(part, known, 1.0) for part in self.terms]).sum()
-        if self.critic and self.critic.loss and "values" in known:
-            own_weights = per_token("the critic's weights", apply(self.critic.weights, scored), mask)
-            metrics["loss/critic"] = self.critic.weight * total(self.critic.loss, scored, own_weights)
-        loss = jnp.stack(list(metrics.values())).sum()
-        if "ref_logp" in known and self.form == "prompts":  # it is a KL only on the policy's own samples
-            metrics["kl"] = (token_mean(mask) * k3(known["logp"], known["ref_logp"])).sum()
-        return loss, jax.lax.stop_gradient(metrics | preference_metrics(known, self.heads))
+        return loss_of(self, arrays | {"logp": logp, "mask": mask})
 
     def advantages(self, *, mask: ArrayLike, **arrays: Any) -> Array:
         """The advantages that `loss` would use: [P, G, 1] or [P, G, T]."""
@@ -186,9 +163,7 @@ class Method:
 
     def update(self, *, mask: ArrayLike, **arrays: Any) -> dict[str, Any]:
         """The next `state`, given a whole batch's arrays as they were before its updates. Scoring renews its own."""
-        known = derive(self, arrays | {"mask": mask})
-        learning = (part for part in self.kernels if is_stateful(part) and part not in (*self.select, *self.shaping))
-        return known["state"] | {name_of(part): apply(part, known, renew=True) for part in learning}
+        return next_state(self, arrays | {"mask": mask})
 
     @property
     def kernels(self) -> tuple[Part, ...]:

@@ -17,6 +17,7 @@ from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.methods import demands, scoring
 from jaxrl_llm.methods.derived import credit
+from jaxrl_llm.methods.loss import next_state
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.head import Outputs
 from jaxrl_llm.models.lora import change_size
@@ -65,7 +66,7 @@ class Learner:
         self._sparsity = jax.jit(jax.value_and_grad(lambda p: method.sparsity * change_size(p, decoder.lora)))
         self._shape = jax.jit(functools.partial(scoring.shape, method))
         self._credit = jax.jit(functools.partial(credit, method))
-        self._renew = jax.jit(method.update)
+        self._renew = jax.jit(functools.partial(next_state, method))
 
     @property
     def flops(self) -> float:
@@ -108,7 +109,7 @@ class Learner:
             used = arrays if "advantage" in arrays else self._credit(share | kernel_outputs(first))
             self.advantages = _by_response(used["advantage"], arrays)
         if host.kernels:
-            host.keep(self._renew(**arrays, **kernel_outputs(view if self.updates.count > 1 else first)))
+            host.keep(self._renew(arrays | kernel_outputs(view if self.updates.count > 1 else first)))
         _stop_if_stuck(host, [record["grad_norm"] + record.get("critic/grad_norm", 0) for record in records])
         names = dict.fromkeys(name for record in records for name in record)
         means = {name: float(np.mean([record[name] for record in records if name in record])) for name in names}
