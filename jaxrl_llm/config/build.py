@@ -68,7 +68,7 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
     lengths = expected_lengths(
         examples, sampled_responses(config, method, group_size), config.batch_size, config.minibatches
     )
-    updates = build_updates(config, decoder, method, reference, lengths, len(task.model.files.tokenizer))
+    updates = build_updates(config, decoder, method, reference, lengths)
     longest = max(len(example.ids) for example in examples)
     check_host_parts(method, examples, bool(shares), config.rollout.max_new_tokens)
     check_steps(method, task.training.rewards)
@@ -209,7 +209,7 @@ def build_updates(
         replay,
         moe.balance,
         reserved,
-        tokens,
+        config.rollout.truncation if demands.declared(method).samples and method.advantage else None,
         lengths,
     )
 

@@ -18,6 +18,7 @@ from jaxrl_llm.models.reader import Net
 from jaxrl_llm.models.routing import expert_load, route_dtype
 from jaxrl_llm.models.row_shapes import Lengths, RowShapes
 from jaxrl_llm.models.sharding import sharding
+from jaxrl_llm.models.truncation import Truncation
 from jaxrl_llm.rollouts.batch import Batch
 
 Arrays = dict[str, Any]
@@ -34,7 +35,7 @@ class Updates:
     replay: bool = False  # the sampler's choices of experts
     balance: float = 0.0  # the weight of the experts' balance loss
     reserved: int = 0  # bytes of a device that other frozen models take, less those that offloading frees
-    tokens: int | None = None  # of the tokenizer
+    truncation: Truncation | None = None  # under which a policy gradient's log-probs are taken
     lengths: Lengths | None = None  # by which the rows' lengths are settled; None leaves them to each batch
 
     @property
@@ -76,7 +77,9 @@ class Packer:
             logging.getLogger(__name__).warning("The rollout returned no routes, so moe.replay does nothing.")
             self._warned = True
         replayed, mesh = routes if self.updates.replay else None, self.decoder.mesh
-        packed = lay_out(prompts, batch.tokens[span], wanted, mesh, self.shapes, replayed, self.together).placed(mesh)
+        positions = None if batch.positions is None else batch.positions[span]
+        laid = lay_out(prompts, batch.tokens[span], wanted, mesh, self.shapes, replayed, self.together, positions)
+        packed = laid.placed(mesh)
         if not self.updates.balance:
             return Minibatch(span, packed)
         if not routes:

@@ -8,6 +8,8 @@ from jaxrl_llm.errors import ConfigError, at_least, suggest
 from jaxrl_llm.train.evaluation.settings import Evaluating
 from jaxrl_llm.train.offload import PARTS
 
+MOST_PROMPTS = 1_000_000  # in one step
+
 
 @dataclasses.dataclass(frozen=True)
 class Checkpointing:
@@ -121,6 +123,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         at_least(self, batch_size=1, passes=1, minibatches=1, microbatch_tokens=1, steps=1, seed=0)
+        if self.batch_size > MOST_PROMPTS:
+            raise ConfigError(
+                f"batch_size is {self.batch_size:,}, but it counts the prompts of one step, and can be at most "
+                f"{MOST_PROMPTS:,}. Lower it, and raise steps."
+            )
         for part in self.offload:
             if part not in PARTS:
                 raise ConfigError(f"offload has {part!r}, which cannot be held in host memory. {suggest(part, PARTS)}")

@@ -29,6 +29,7 @@ OUTSET = Outset(1, datetime.datetime(2001, 2, 3))
         ({"steps": "ten"}, "steps is 'ten'. It must be a whole number"),
         ({"steps": True}, "steps is True"),
         ({"batch_size": 0}, "batch_size is 0. It must be 1 or more"),
+        ({"batch_size": 10**9}, "batch_size is 1,000,000,000, but .* at most 1,000,000"),
         ({"minibatches": 3}, "must divide batch_size"),
         ({"method": "gpro"}, "Did you mean 'grpo'"),
         ({"method": {"name": "grpo", "bta": 1}}, "method.bta is not a setting. Did you mean 'beta'"),
