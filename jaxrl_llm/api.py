@@ -22,7 +22,7 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.heap import reused_heap
 from jaxrl_llm.models.compute import Compute
 from jaxrl_llm.models.families import USERS_OWN
-from jaxrl_llm.models.files import ModelFiles, load_tokenizer, small_files
+from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, load_tokenizer, small_files
 from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.learned import RewardModel
@@ -65,7 +65,8 @@ def _train(config: Config) -> Run:
             check_resume(output, saved, description)
         folder.write_config(output, description)
         if not folder.saved_steps(output):
-            publish(output / "tokenizer", [job.task.model.files.save])
+            files = job.task.model.files.with_stops(stop for stop in job.task.inference.stop if isinstance(stop, str))
+            publish(output / "tokenizer", [files.save], MODEL_FILES)
 
     with contextlib.ExitStack() as held:
         hosts.lead(prepare)
@@ -169,8 +170,9 @@ def generate(
 
     It also takes `max_new_tokens`, `top_k`, `top_p`, `stop`, `sharpen`, `entropy_floor` and, for a model with Q heads,
     `steer`. `tools`, `environment` and `episode` are the config's keys; `columns` and `episodes` are as for a run.
+    By default `stop` is that of the run that trained the model.
     """
-    settings = build(Sampling, {"temperature": 0.0} | sampling, "")
+    settings = build(Sampling, {"temperature": 0.0, "stop": _model(model).files.stops} | sampling, "")
     played = open_episodes(convert(tools, tuple[Any, ...], "tools"), environment, build(Limits, episode, "episode"))
     loaded, rendering = _model(model), offering(Chat(chat, system, template_args or {}), played)
     if played:

@@ -109,7 +109,9 @@ def generate(
         print("This run had tools or an environment, which are not loaded. Name tools with --tool.", file=sys.stderr)
     chat = data.get("chat", True) and not no_chat
     rendering = {"system": system or (data.get("system") if chat else None), "template_args": data.get("template_args")}
-    print(printable(jr.generate(jr.load(model), prompt, chat=chat, seed=seed, tools=tools, **rendering, **sampling)))
+    loaded = jr.load(model)
+    sampling["stop"] = list(dict.fromkeys([*loaded.files.stops, *sampling["stop"]]))
+    print(printable(jr.generate(loaded, prompt, chat=chat, seed=seed, tools=tools, **rendering, **sampling)))
 
 
 def export(run: str, folder: str, checkpoint: str | None, overwrite: bool, adapter: bool) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,18 @@ from jaxrl_llm.models import hub
 from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.families import read_architecture, text_config
 from jaxrl_llm.models.heads import Heads, read_heads, with_heads
+from jaxrl_llm.models.portable import portable_config, save_tokenizer
 from jaxrl_llm.storage import local_copy, locate
 
-_SMALL = ["*.json", "*.jinja", "*.model", "merges.txt"]
+_SMALL = ["*.json", "*.jinja", "*.model", "merges.txt", "additional_chat_templates/*.jinja"]
+# All that transformers or PEFT would take for a part of the model in a folder. An export replaces every one.
+MODEL_FILES = (
+    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_config.json", "adapter_model.*"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
+    "additional_chat_templates",
+)
 _NOT_SAVED = ("torch_dtype", "auto_map")  # the latter names code, which was not what ran and is not copied
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -43,6 +53,7 @@ class ModelFiles:
     tokenizer: Any = dataclasses.field(repr=False)
     architecture: Dimensions
     has_vision: bool = False  # whether the files also hold a vision tower, which is left out
+    stops: tuple[str | int, ...] = ()  # the strings and further ids at which the run that trained the model stopped
 
     @classmethod
     def open(
@@ -52,16 +63,28 @@ class ModelFiles:
         folder = folder or small_files(name, revision)
         if not (folder / "config.json").is_file():
             raise ConfigError(f"model {name!r} has no config.json. Name a Hugging Face model or a run folder.")
-        config, generation = read_json(folder / "config.json"), folder / "generation_config.json"
+        config = read_json(folder / "config.json")
         text = text_config(config)
         if vision := text["model_type"] != config["model_type"]:
             if read_heads(config):
                 raise ConfigError(f"model {name!r} is a classifier with a vision tower. Use one for text alone.")
             outer = {key: config[key] for key in ("eos_token_id", "dtype", "torch_dtype") if key in config}
             config = text | outer | {"architectures": ["Gemma3ForCausalLM"]}
-        generation_config = read_json(generation) if generation.exists() else {}
-        files = cls(name, config, generation_config, None, read_architecture(text), vision)
+        files = cls(name, config, {}, None, read_architecture(text), vision).with_generation_config_in(folder)
         return files.with_tokenizer(load_tokenizer(name, folder)) if with_tokenizer else files
+
+    def with_generation_config_in(self, folder: Path) -> "ModelFiles":
+        """Return a copy with the folder's generation_config.json, if it has one."""
+        if not (path := folder / "generation_config.json").exists():
+            return self
+        generation_config = read_json(path)
+        strings = generation_config.pop("stop_strings", None) or ()
+        stops = (strings,) if isinstance(strings, str) else tuple(strings)
+        return dataclasses.replace(self, generation_config=generation_config, stops=stops)
+
+    def with_stops(self, stops: Iterable[str | int]) -> "ModelFiles":
+        """Return a copy whose exports stop at these strings and ids, as well as at `stop_ids`."""
+        return dataclasses.replace(self, stops=tuple(dict.fromkeys(stops)))
 
     def with_tokenizer(self, tokenizer: Any) -> "ModelFiles":
         # Gemma 3's smallest models have no embedding for the image token at the end of their tokenizer.
@@ -89,10 +112,21 @@ class ModelFiles:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         config = {key: value for key, value in self.config.items() if key not in _NOT_SAVED} | {"dtype": "float32"}
-        (folder / "config.json").write_text(json.dumps(config, indent=2))
-        if self.generation_config:
-            (folder / "generation_config.json").write_text(json.dumps(self.generation_config, indent=2))
-        self.tokenizer.save_pretrained(folder)
+        (folder / "config.json").write_text(json.dumps(portable_config(config), indent=2))
+        self.save_text_settings(folder)
+
+    def save_text_settings(self, folder: Path) -> None:
+        """Write the tokenizer with its templates, and a generation_config.json that names every stop."""
+        # Without a generation_config.json, transformers would have taken these two from config.json.
+        settings = {key: self.config[key] for key in ("bos_token_id", "pad_token_id") if key in self.config}
+        settings |= self.generation_config
+        settings.pop("_from_model_config", None)  # With it, transformers may go back to config.json's stop ids.
+        if ids := list(dict.fromkeys([*self.stop_ids, *(stop for stop in self.stops if isinstance(stop, int))])):
+            settings["eos_token_id"] = ids
+        if strings := [stop for stop in self.stops if isinstance(stop, str)]:
+            settings["stop_strings"] = strings
+        (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
+        save_tokenizer(self.tokenizer, folder)
 
 
 def small_files(name: str, revision: str | None) -> Path:
@@ -112,6 +146,12 @@ def weight_files(name: str, small: Path, file: str = "model.safetensors") -> Pat
     if found.name == index:
         hub.require_files(name, small.name, shard_names(found))
     return found.parent
+
+
+def holds_weights(name: str) -> bool:
+    """Return whether a name is that of a folder, on a disk or in a bucket, with a whole model's weights in it."""
+    folder = locate(name)
+    return any((folder / file).exists() for file in ("model.safetensors", "model.safetensors.index.json"))
 
 
 def shard_names(index: Path) -> list[str]:

@@ -16,7 +16,7 @@ _ANCHORS = ("config.json", "adapter_config.json", "tokenizer_config.json", "toke
 _SMALL = (
     *_ANCHORS,
     *("generation_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "additional_chat_templates/tool_use.jinja"),
 )
 _THREADS = 8
 

@@ -11,10 +11,10 @@ from jax import Array
 
 from jaxrl_llm import hosts
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.models.files import ModelFiles
+from jaxrl_llm.models.files import MODEL_FILES, ModelFiles
 from jaxrl_llm.models.network import Network, Params, joined
 from jaxrl_llm.models.peft import Address, adapter_writers
-from jaxrl_llm.models.weights import host_tensors, weight_writers
+from jaxrl_llm.models.weights import fingerprint, host_tensors, weight_writers
 from jaxrl_llm.storage import Location, locate, publish
 from jaxrl_llm.storage.programs import kept_programs
 
@@ -51,7 +51,8 @@ class Model(struct.PyTreeNode):
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, adapter: bool = False) -> None:
         """Export in Hugging Face format, with any LoRA adapter merged; or with `adapter`, that alone, for PEFT.
 
-        The folder is not a model until every file is written. With several hosts, all call it and the first writes.
+        A model that the folder holds is replaced whole, once every new file is written. With several hosts, all call
+        it and the first writes.
         """
         if adapter and not self.decoder.lora:
             raise ConfigError("The model has no adapter to export. Train with model.lora, or export the whole model.")
@@ -59,11 +60,12 @@ class Model(struct.PyTreeNode):
         decoder, table = self.decoder, self.decoder.table()
         if adapter and decoder.lora:
             tensors = host_tensors(decoder.trained_table(), functools.partial(_layer, self.params))
-            writers = adapter_writers(decoder.lora, decoder.heads, table, self.files, self.base_address, tensors)
+            address, mark = self.base_address, int(fingerprint(self.base, "bfloat16"))
+            writers = adapter_writers(decoder.lora, decoder.heads, table, self.files, address, mark, tensors)
         else:
             tensors = host_tensors(table, self.merged)
             writers = itertools.chain(weight_writers(table, tensors), [self.files.save])
-        hosts.lead(lambda: publish(target, writers, replaces="model*.safetensors*"), meanwhile=tensors)
+        hosts.lead(lambda: publish(target, writers, MODEL_FILES), meanwhile=tensors)
 
     def merged(self, path: tuple[str, ...], layer: int | Array | None = None) -> Array:
         """The weight at a path of the table, or some layers of it, with its adapter added."""

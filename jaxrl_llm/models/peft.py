@@ -1,5 +1,6 @@
 """Adapters in the format of Hugging Face's PEFT."""
 
+import contextlib
 import dataclasses
 import json
 import logging
@@ -13,17 +14,19 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxrl_llm.errors import ConfigError, summary
+from jaxrl_llm.models.architecture import Architecture
+from jaxrl_llm.models.families import read_architecture, text_config
 from jaxrl_llm.models.files import ModelFiles, read_json
 from jaxrl_llm.models.heads import KEY, Heads, read_heads
 from jaxrl_llm.models.lora import Lora
-from jaxrl_llm.models.tables import Table
-from jaxrl_llm.models.weights import write_tensors
+from jaxrl_llm.models.tables import Table, weight_table
+from jaxrl_llm.models.weights import HEAD, Overlay, stored_names, write_tensors
 from jaxrl_llm.storage import Writer
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 STEM = "base_model.model."  # before the name of every tensor
 _TASKS = {"response": "SEQ_CLS", "step": "TOKEN_CLS"}
-_HEADS = ("score", "classifier", "pre_classifier")  # PEFT lists them all, whichever the model has
+_BASE = "jaxrl_llm_base"  # in the metadata of the weights' file: the base's name and fingerprint
 _MUST_BE_OFF = (
     *("use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "lora_bias"),
     *("layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens"),
@@ -38,22 +41,23 @@ class Address(NamedTuple):
     revision: str | None = None
 
 
-def read_config(folder: Path) -> tuple[Address, dict[str, Any], Heads | None]:
-    """The base model, the adapter's rank and alpha, and the heads that were trained beside it."""
+def read_config(folder: Path, own_base: Address | None = None) -> tuple[Address, dict[str, Any], Heads | None]:
+    """The base model, the adapter's rank and alpha, and the heads that were trained beside it.
+
+    `own_base` stands in for the base that the config names.
+    """
     config, where = read_json(folder / CONFIG), folder / CONFIG
     wrong = [key for key in _MUST_BE_OFF if config.get(key)]
     wrong += [key for key, only in (("peft_type", "LORA"), ("bias", "none")) if config.get(key, only) != only]
     rates = next((rates for rates, task in _TASKS.items() if task == config.get("task_type")), None)
     heads = read_heads(config) or (Heads(rates=rates) if rates else None)
-    whole = config.get("modules_to_save")
-    wrong += ["modules_to_save"] * bool(whole and not (rates and all(m in _HEADS for m in whole)))
     wrong += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _KEEPS_THE_BASE)
     if wrong:
         raise ConfigError(
             f"In {where}, {wrong[0]} is {config[wrong[0]]!r}, but only plain LoRA is supported. Merge it with PEFT."
         )
     base, rank, alpha = (config.get(key, "") for key in ("base_model_name_or_path", "r", "lora_alpha"))
-    revision = config.get("revision")
+    base, revision = own_base or (base, config.get("revision"))
     sizes = type(rank) is int and isinstance(alpha, int | float) and rank > 0 and 0 < alpha < math.inf
     if not (base and isinstance(base, str) and isinstance(revision, str | None) and sizes):
         raise ConfigError(f"{where} needs base_model_name_or_path, and r and lora_alpha above 0. Set them there.")
@@ -61,13 +65,60 @@ def read_config(folder: Path) -> tuple[Address, dict[str, Any], Heads | None]:
     return Address(base, revision), {"rank": rank, "alpha": alpha}, heads
 
 
-def read_targets(folder: Path, base: Table) -> tuple[str, ...]:
+class Header(NamedTuple):
+    """What an adapter's file of weights says of itself."""
+
+    file: Path
+    shapes: dict[str, list[int]]  # by stored name
+    metadata: dict[str, str]
+
+    @classmethod
+    def read(cls, file: Path) -> "Header":
+        try:
+            with safe_open(file, "numpy") as opened:
+                shapes = {name: opened.get_slice(name).get_shape() for name in opened.offset_keys()}
+                return cls(file, shapes, opened.metadata() or {})
+        except (OSError, SafetensorError) as error:
+            raise ConfigError(f"{file} cannot be read ({summary(error)}). Save it again with PEFT.") from None
+
+    def base_fingerprint(self, base: Address) -> int | None:
+        """Return the fingerprint of the base at the export, unless the config has since been pointed at another."""
+        with contextlib.suppress(KeyError, ValueError, TypeError):
+            name, mark = json.loads(self.metadata[_BASE])
+            return int(mark) if name == base.name else None
+        return None
+
+
+def read_whole_modules(folder: Path, header: Header, files: ModelFiles) -> tuple[Overlay | None, ModelFiles]:
+    """Return the base's tensors that the adapter replaces (`modules_to_save`), and the base's files to match.
+
+    New embeddings may have another vocabulary size. PEFT trains a copy of each listed module, so listing the
+    embeddings or the head unties them, unless `ensure_weight_tying` is set.
+    """
+    architecture = files.architecture
+    assert isinstance(architecture, Architecture)
+    table = weight_table(dataclasses.replace(architecture, tied=False))
+    replaceable, embed = stored_names(table), table["embed"].stored_as
+    stored = {canonical(name): name for name in header.shapes if canonical(name) in replaceable}
+    if not stored:
+        return None, files
+
+    config = read_json(folder / CONFIG)
+    copies_embed = any(embed.endswith(f"{module}.weight") for module in config.get("modules_to_save") or ())
+    unties = architecture.tied and not config.get("ensure_weight_tying") and (HEAD in stored or copies_embed)
+    if architecture.tied and not unties and HEAD in stored:
+        stored.setdefault(embed, stored.pop(HEAD))
+    changes: dict[str, Any] = {"tie_word_embeddings": architecture.tied and not unties}
+    if embed in stored:
+        changes["vocab_size"] = header.shapes[stored[embed]][0]
+    changed = files.config | changes
+    files = dataclasses.replace(files, config=changed, architecture=read_architecture(text_config(changed)))
+    return Overlay(header.file, {name: ours for ours, name in stored.items()}, unties), files
+
+
+def read_targets(header: Header, base: Table) -> tuple[str, ...]:
     """From the tensors' names, since target_modules may be a pattern."""
-    try:
-        with safe_open(folder / WEIGHTS, "numpy") as file:
-            found = {re.sub(r"\.\d+\.", ".{}.", canonical(name)) for name in file.offset_keys()}
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{folder / WEIGHTS} cannot be read ({summary(error)}). Save it again with PEFT.") from None
+    found = {re.sub(r"\.\d+\.", ".{}.", canonical(name)) for name in header.shapes}
     every = Lora().resolved(base).table(base)["layers"]
     return tuple(name.removesuffix("_a") for name, w in every.items() if name.endswith("_a") and w.stored_as in found)
 
@@ -83,17 +134,22 @@ def adapter_writers(
     base: Table,
     files: ModelFiles,
     address: Address | None,
+    base_fingerprint: int,
     tensors: Iterator[tuple[str, np.ndarray]],
 ) -> Iterator[Writer]:
     if address is None:
-        message = "The adapter's base was in memory. To load the adapter, set base_model_name_or_path in its %s."
+        message = (
+            "No folder holds the weights that this adapter was trained on, so it cannot be loaded until "
+            "base_model_name_or_path in its %s names exactly those. The merged export needs no base."
+        )
         logging.getLogger(__name__).warning(message, CONFIG)
     inner = "model.language_model." if files.has_vision and address else "model."
     named = {
         STEM + name.replace(".model.layers.", f".{inner}layers.").removeprefix(STEM): tensor for name, tensor in tensors
     }
-    yield lambda folder: write_tensors(named, WEIGHTS, folder)
-    yield files.tokenizer.save_pretrained
+    metadata = {_BASE: json.dumps([address.name, base_fingerprint])} if address else {}
+    yield lambda folder: write_tensors(named, WEIGHTS, folder, **metadata)
+    yield files.save_text_settings
     modules = sorted(".".join(base["layers"][name].stored_as.split(".")[-3:-1]) for name in lora.targets)
     config = {
         "peft_type": "LORA",

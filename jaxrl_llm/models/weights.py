@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,17 +27,42 @@ from jaxrl_llm.storage import Writer
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
 _FLOATS = ("F64", "F32", "F16", "BF16")
+HEAD = "lm_head.weight"
+
+
+class Overlay(NamedTuple):
+    """Tensors in another file that take the place of some of a model's own."""
+
+    file: Path
+    names: dict[str, str]  # from each one's name in that file to its name in the model
+    unties: bool  # whether a head that was tied to the embeddings becomes a weight of its own
 
 
 def read_weights(
-    folder: Path, table: Table, abstract: Params, rename: Callable[[str], str | None], file: str = "model.safetensors"
+    folder: Path,
+    table: Table,
+    abstract: Params,
+    rename: Callable[[str], str | None],
+    file: str = "model.safetensors",
+    overlay: Overlay | None = None,
 ) -> Params:
     """Fill `abstract`, which may lack some of the table's keys. A host reads only its own devices' share.
 
     `rename` gives the table's spelling of a stored name, or None to pass over it.
     """
+
+    def listed() -> dict[str, Any]:
+        tensors = _list_tensors(folder, file, rename, stack)
+        if overlay:
+            if overlay.unties and table["embed"].stored_as in tensors:
+                tensors[HEAD] = tensors[table["embed"].stored_as]
+            elif "head" not in table:
+                tensors.pop(HEAD, None)  # a repeat of the embeddings that may now be replaced
+            tensors |= _list_tensors(overlay.file.parent, overlay.file.name, overlay.names.get, stack)
+        return _checked(folder, table, tensors)
+
     with contextlib.ExitStack() as stack:
-        tensors = hosts.agreed(lambda: _checked(folder, table, _list_tensors(folder, file, rename, stack)))
+        tensors = hosts.agreed(listed)
 
         def read(weight: Weight, leaf: jax.ShapeDtypeStruct) -> Array:
             def share(index: Any) -> np.ndarray:
@@ -64,6 +89,11 @@ def _by_rows(weight: Weight, placed: Any) -> NamedSharding:
     spec[rows], spec[columns] = spec[rows] + spec[columns], ()
     parts = math.prod(placed.mesh.shape[axis] for axis in spec[rows])
     return placed if weight.shape[rows] % parts else NamedSharding(placed.mesh, PartitionSpec(*spec))
+
+
+def stored_names(table: Table) -> set[str]:
+    """Return the name of every tensor that the table's weights are stored as."""
+    return {name for weight in jax.tree.leaves(table) for name, _ in _stored(weight)}
 
 
 def _stored(weight: Weight) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -123,6 +153,11 @@ def host_tensors(table: Table, layer: Callable[[tuple, int | None], Array]) -> I
         names = _stored(weight)
         for number in range(weight.shape[0]) if weight.stacked else [None]:
             array = hosts.fetch(layer(tuple(key.key for key in path), number)).astype(np.float32, copy=False)
+            if not np.isfinite(array).all():
+                raise ConfigError(
+                    f"The model's {next(names)[0]} has values that are not finite, so nothing was exported. Its "
+                    "training has diverged: export an earlier checkpoint, or train with a lower learning rate."
+                )
             for tensor in array if weight.stacked > 1 else [array]:
                 yield next(names)[0], np.asarray(tensor.T if weight.transposed else tensor, order="C")
 
@@ -150,8 +185,8 @@ def weight_writers(table: Table, tensors: Iterator[tuple[str, np.ndarray]]) -> I
         yield lambda folder: (folder / INDEX).write_text(index)
 
 
-def write_tensors(tensors: dict[str, np.ndarray], file: str, folder: Path) -> None:
-    save_file(tensors, folder / file, metadata={"format": "pt"})
+def write_tensors(tensors: dict[str, np.ndarray], file: str, folder: Path, **metadata: str) -> None:
+    save_file(tensors, folder / file, metadata={"format": "pt"} | metadata)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -1,11 +1,15 @@
-"""The few requests that we make of Google Cloud Storage. Nothing of Google's is imported until one is made."""
+"""The few requests that we make of Google Cloud Storage. Its clients are not imported until one is made."""
 
+import base64
 import contextlib
 import functools
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import google_crc32c
 
 from jaxrl_llm.errors import ConfigError, Error, summary
 
@@ -14,6 +18,9 @@ if TYPE_CHECKING:
 
 type Remote = "epath.Path"
 _PATIENCE = 15  # seconds for a bucket's first answer; gcsfs alone would retry for much longer
+_ATTEMPTS = 3  # at a transfer whose checksum does not match
+_BLOCK = 2**22  # bytes
+_DAMAGED = "what arrived does not match its checksum"
 _ACCESS = "Check the connection, and that your credentials (`gcloud auth application-default login`) have"
 READ_ACCESS = f"{_ACCESS} the role Storage Object Viewer on the bucket"
 WRITE_ACCESS = f"{_ACCESS} the role Storage Object User on the bucket"
@@ -72,14 +79,53 @@ def explaining(kind: type[Error], problem: str, fix: str) -> Iterator[None]:
 
 
 def read(path: Remote) -> bytes | None:
-    """An object's content, or None if there is no such object."""
+    """Return an object's content, checked against its checksum, or None if there is no such object."""
     with reading(path), contextlib.suppress(FileNotFoundError):
-        return client().cat_file(str(path))
+        for _ in range(_ATTEMPTS):
+            content: bytes = client().cat_file(str(path))
+            if recorded_crc(client().info(str(path))) in (None, google_crc32c.value(content)):
+                return content
+        raise OSError(_DAMAGED)
     return None
 
 
 def write(path: Remote, content: bytes) -> None:
-    client().pipe_file(str(path), content)
+    """Write an object, and send it again if it arrives damaged."""
+    _send(path, lambda: client().pipe_file(str(path), content), google_crc32c.value(content))
+
+
+def upload(file: Path, path: Remote) -> None:
+    """Copy a local file to an object, and send it again if it arrives damaged."""
+    _send(path, lambda: client().put_file(str(file), str(path)), _crc_of(file))
+
+
+def download(path: Remote, file: Path) -> None:
+    """Copy an object to a local file, and raise if it arrives damaged."""
+    file.parent.mkdir(exist_ok=True)
+    client().get_file(str(path), str(file))
+    if recorded_crc(client().info(str(path))) not in (None, _crc_of(file)):
+        raise OSError(f"{path.name}: {_DAMAGED}")
+
+
+def recorded_crc(entry: dict[str, Any]) -> int | None:
+    """Return the CRC-32C in the store's description of an object. Some kinds of encryption hide it."""
+    return int.from_bytes(base64.b64decode(entry["crc32c"])) if entry.get("crc32c") else None
+
+
+def _send(path: Remote, send: Callable[[], object], crc: int) -> None:
+    for _ in range(_ATTEMPTS):
+        send()
+        if recorded_crc(client().info(str(path))) in (None, crc):
+            return
+    raise OSError(f"{path.name}: {_DAMAGED}")
+
+
+def _crc_of(file: Path) -> int:
+    crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(_BLOCK):
+            crc = google_crc32c.extend(crc, block)
+    return crc
 
 
 def remove(path: Remote) -> None:

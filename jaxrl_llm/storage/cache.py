@@ -24,8 +24,8 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().resolve() / "jaxrl-llm"
 
 
-def download(folder: Remote, patterns: Sequence[str], listing: dict[str, str | None]) -> Path:
-    files, root = _matching(listing, patterns), cache_root()
+def download(folder: Remote, patterns: Sequence[str]) -> Path:
+    files, root = _matching(folder, patterns), cache_root()
     home = root / _digest(str(folder), sorted(patterns))
     copy = home / _digest(files)
     fix = f"Check that there is room, or set XDG_CACHE_HOME to another folder. {bucket.READ_ACCESS}"
@@ -38,8 +38,8 @@ def download(folder: Remote, patterns: Sequence[str], listing: dict[str, str | N
                 (draft := home / "draft").mkdir()
                 try:
                     for name in files:
-                        bucket.client().get_file(str(folder / name), str(draft / name))
-                    if _matching(bucket.listing(folder), patterns) != files:
+                        bucket.download(folder / name, draft / name)
+                    if _matching(folder, patterns) != files:
                         raise ConfigError(f"{folder} changed while it was read. Try again once it has been written.")
                     draft.rename(copy)
                 finally:
@@ -64,7 +64,13 @@ def _lock(folder: Path, how: int) -> IO[str]:
     return file
 
 
-def _matching(listing: dict[str, str | None], patterns: Sequence[str]) -> dict[str, str | None]:
+def _matching(folder: Remote, patterns: Sequence[str]) -> dict[str, str | None]:
+    """Return the generation of each file that matches a pattern. A pattern may start with the name of a subfolder."""
+    listing = bucket.listing(folder)
+    for subfolder in {pattern.rpartition("/")[0] for pattern in patterns} & {name.rstrip("/") for name in listing} - {
+        ""
+    }:
+        listing |= {f"{subfolder}/{name}": each for name, each in bucket.listing(folder / subfolder).items()}
     names = {name for pattern in patterns for name in fnmatch.filter(listing, pattern) if listing[name]}
     return {name: listing[name] for name in sorted(names)}
 

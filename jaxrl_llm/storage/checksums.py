@@ -1,6 +1,5 @@
 """Files' sizes and CRC-32Cs. A bucket has both on record, so nothing need be downloaded."""
 
-import base64
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -38,7 +37,4 @@ def _computed(path: Path) -> Checksum | None:
 
 
 def _on_record(folder: bucket.Remote) -> dict[str, Checksum]:
-    return {
-        name: (int(entry["size"]), int.from_bytes(base64.b64decode(entry["crc32c"])) if entry.get("crc32c") else None)
-        for name, entry in bucket.files(folder).items()
-    }
+    return {name: (int(entry["size"]), bucket.recorded_crc(entry)) for name, entry in bucket.files(folder).items()}

@@ -72,6 +72,7 @@ def run_job(job: Job, output: Location | None) -> Run:
                     loop.rater.model.save(output / "rater", overwrite=True)
                 display.say(f"The model is in {output / 'model'}.")
         display.finished(loop.run.metrics)
+    loop.run.model = loop.run.model.replace(files=loop.run.model.files.with_stops(job.task.inference.stop))
     return loop.run
 
 

@@ -59,4 +59,5 @@ class Run:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, adapter: bool = False) -> None:
         """Export the policy in Hugging Face format, with any LoRA adapter merged; or with `adapter`, that alone."""
-        self.model.save(folder, overwrite=overwrite, adapter=adapter)
+        model = self.model.replace(files=self.model.files.with_stops(self._sampling.stop))
+        model.save(folder, overwrite=overwrite, adapter=adapter)

@@ -15,14 +15,14 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models import peft
 from jaxrl_llm.models.compute import Compute
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.models.files import ModelFiles, has_tokenizer, load_tokenizer, small_files, weight_files
+from jaxrl_llm.models.files import ModelFiles, has_tokenizer, holds_weights, load_tokenizer, small_files, weight_files
 from jaxrl_llm.models.heads import TARGET, Heads, initial_heads, read_heads
 from jaxrl_llm.models.lora import Lora, initial_adapter
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.peft import Address
 from jaxrl_llm.models.tables import canonical
-from jaxrl_llm.models.weights import fingerprint, read_weights
+from jaxrl_llm.models.weights import HEAD, Overlay, fingerprint, read_weights
 from jaxrl_llm.storage import Location, locate
 from jaxrl_llm.train import exhaustion
 from jaxrl_llm.train.folder import saved_config
@@ -141,7 +141,7 @@ def open_model(
     if config is not None:
         return _from_run(locate(model), config, checkpoint, compute, mesh, like)
     small = small_files(model, revision)
-    if like is None and (small / peft.CONFIG).exists() and not (small / "config.json").exists():
+    if like is None and (small / peft.CONFIG).exists():
         return _from_adapter(Address(model, revision), small, compute, mesh, with_tokenizer)
     return _from_files(Address(model, revision), compute, mesh, like, with_tokenizer, small)
 
@@ -173,36 +173,71 @@ def _from_files(
 
     fill = _reader(address.name, small, decoder, str if like else rename)
     local = Path(address.name).expanduser()
-    return ModelSource(files, decoder, fill, address=Address(str(local.resolve())) if local.is_dir() else address)
+    if local.is_dir():
+        address = Address(str(local.resolve()))
+    elif "://" not in address.name:
+        address = Address(address.name, small.name)  # the hub's commit, since a branch moves
+    return ModelSource(files, decoder, fill, address=address)
 
 
-def _reader(name: str, small: Path | None, decoder: Network, rename: Callable[[str], str | None]) -> Fill:
+def _reader(
+    name: str,
+    small: Path | None,
+    decoder: Network,
+    rename: Callable[[str], str | None],
+    overlay: Overlay | None = None,
+) -> Fill:
     def fill(abstract: Params) -> Params:
         folder = hosts.agreed(lambda: weight_files(name, small or small_files(name, None)))
-        return read_weights(folder, decoder.table(), abstract, rename)
+        return read_weights(folder, decoder.table(), abstract, rename, overlay=overlay)
 
     return fill
 
 
 def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, with_tokenizer: bool) -> ModelSource:
-    base_address, settings, heads = peft.read_config(small)
-    base = _from_files(base_address, compute, mesh, with_tokenizer=with_tokenizer and not has_tokenizer(small))
-    files, folder = base.files, weight_files(address.name, small, peft.WEIGHTS)
-    if with_tokenizer and has_tokenizer(small):
-        files = files.with_tokenizer(load_tokenizer(address.name, small))
-    lora = Lora(**settings, targets=peft.read_targets(folder, base.decoder.table())).resolved(base.decoder.table())
-    decoder, files = dataclasses.replace(base.decoder, lora=lora, heads=heads), files.with_heads(heads)
+    """As in transformers, a whole model in the adapter's own folder is its base."""
+    beside = (small / "config.json").exists() and holds_weights(address.name)
+    base_address, settings, heads = peft.read_config(small, address if beside else None)
+    base_small = small if beside else small_files(*base_address)
+    base = _from_files(base_address, compute, mesh, with_tokenizer=False, small=base_small)
+    folder = weight_files(address.name, small, peft.WEIGHTS)
+    header = peft.Header.read(folder / peft.WEIGHTS)
+    overlay, files = peft.read_whole_modules(small, header, base.files)
+    if overlay:
+        network = _network(files, compute, mesh, None)
+        rename = functools.partial(canonical, family=files.config["model_type"])
+        exact = dataclasses.replace(network, exact_in="float32")
+        base = ModelSource(files, exact, _reader(base_address.name, base_small, exact, rename, overlay))
+    if with_tokenizer:
+        name, holder = (address.name, small) if has_tokenizer(small) else (base_address.name, base_small)
+        files = files.with_tokenizer(load_tokenizer(name, holder))
+    table = base.decoder.table()
+    lora = Lora(**settings, targets=peft.read_targets(header, table)).resolved(table)
+    decoder = dataclasses.replace(base.decoder, lora=lora, heads=heads)
+
+    def rename_own(name: str) -> str | None:
+        ours = peft.canonical(name)
+        return None if overlay and (ours == HEAD or name in overlay.names) else ours
 
     def fill(abstract: Params) -> Params:
-        return read_weights(folder, decoder.trained_table(), abstract, peft.canonical, peft.WEIGHTS)
+        return read_weights(folder, decoder.trained_table(), abstract, rename_own, peft.WEIGHTS)
 
-    return ModelSource(files, decoder, fill, base.fill, base.address)
+    def fill_base(abstract: Params) -> Params:
+        if (expected := header.base_fingerprint(base_address)) is None:
+            return base.fill(abstract)
+        weights = base.fill(decoder.abstract_base() | abstract)  # all that the fingerprint covers
+        check_base({name: weights[name] for name in decoder.abstract_base()}, expected, base_address.name)
+        return {name: weights[name] for name in abstract}
+
+    return ModelSource(files.with_generation_config_in(small).with_heads(heads), decoder, fill, fill_base, base.address)
 
 
 def _from_run(
     run: Location, config: dict[str, Any], wanted: int | str | None, compute: Compute, mesh: Mesh, like: Model | None
 ) -> ModelSource:
     chosen, files = named_step(run, wanted), like.files if like else ModelFiles.open(str(run / "tokenizer"))
+    if not like:
+        files = files.with_stops([*files.stops, *(config.get("rollout") or {}).get("stop", ())])
     decoder, step = _network(files, compute, mesh, like), functools.cache(lambda: step_to_load(run, chosen))
 
     def fill(abstract: Params) -> Params:
@@ -247,6 +282,6 @@ def check_base(base: Params, expected: int | None, name: str) -> int:
     if expected not in (None, found):
         raise ConfigError(
             f"The weights of {name} have changed since the adapter was trained on them. Put the old ones back, or use "
-            "the merged model that the run wrote when it ended."
+            "the merged model that its run wrote when it ended."
         )
     return found

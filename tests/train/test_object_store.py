@@ -231,7 +231,7 @@ def test_each_log_line_is_uploaded_once_and_a_name_is_not_written_too_often(stor
     assert min(np.diff([write.time for write in store.writes if write.name == "run/metrics.jsonl"])) >= 0.2
 
 
-def test_an_upload_holds_one_shard_at_a_time_and_cannot_pass_for_finished(store):
+def test_an_upload_holds_one_shard_at_a_time_and_leaves_the_old_model_until_it_is_whole(store):
     def shards():
         yield writer(config__json="new")
         for number in (1, 2):
@@ -247,14 +247,16 @@ def test_an_upload_holds_one_shard_at_a_time_and_cannot_pass_for_finished(store)
     assert run_folder.is_used(run)
     store.before_write = refuse("model-2.safetensors")
     with pytest.raises(jr.ConfigError, match="cannot be written"):
-        publish(run / "model", shards(), "model*.safetensors*")
-    assert not run_folder.is_used(run)
+        publish(run / "model", shards(), ["model*.safetensors*"])
+    assert store.files("run/model") == {"config.json": b"old", "model.safetensors": b"old", "notes": b"mine"}
+    with pytest.raises(jr.ConfigError, match="cannot be written"):
+        publish(run / "first", shards(), ["model*.safetensors*"])
     with pytest.raises(jr.ConfigError, match="upload is unfinished"):
-        jr.load(f"{RUN}/model")
+        jr.load(f"{RUN}/first")
 
     store.before_write = lambda name: None
-    publish(run / "model", shards(), "model*.safetensors*")
-    assert store.writes[-1].name == "run/model/config.json"
+    publish(run / "model", shards(), ["model*.safetensors*"])
+    assert [write.name for write in store.writes if write.uploaded is not None][-1] == "run/model/config.json"
     assert list(store.files("run/model")) == ["config.json", "model-1.safetensors", "model-2.safetensors", "notes"]
     assert (local_copy(run / "model", ["model-2*"]) / "model-2.safetensors").read_bytes() == b"\2" * 6 * 2**20
     assert store.files("run/model")["config.json"] == b"new"
