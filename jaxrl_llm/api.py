@@ -12,6 +12,7 @@ from jaxrl_llm import hosts, runtime
 from jaxrl_llm.config.assessment import assess
 from jaxrl_llm.config.build import build_job, describe_models
 from jaxrl_llm.config.merging import merge_models
+from jaxrl_llm.config.recorded import as_recorded
 from jaxrl_llm.config.resume import Outset, check_hosts, check_resume, check_shared, record
 from jaxrl_llm.config.schema import Config, ModelConfig, parse
 from jaxrl_llm.config.turns import check_template, offering, open_episodes
@@ -41,13 +42,14 @@ def train(**keys: Any) -> Run:
     With `output`, the run is logged, checkpointed and exported there, and the same call resumes it. Without, it
     starts fresh and writes nothing.
     """
-    return _train(joined_config(keys))
+    return _train(joined_config(keys), keys)
 
 
 @kept_programs()
-def _train(config: Config) -> Run:
-    output = locate(config.output) if config.output else None
-    saved = hosts.agreed(lambda: folder.saved_config(output) if output and folder.is_used(output) else None)
+def _train(stated: Config, keys: Mapping[str, Any]) -> Run:
+    output = locate(stated.output) if stated.output else None
+    stored = hosts.agreed(lambda: folder.saved_config(output) if output and folder.is_used(output) else None)
+    config, saved = hosts.agreed(lambda: as_recorded(stated, keys, stored))
     outset = Outset.of(config, saved)
     job, description = hosts.agreed(lambda: build_job(config, outset))
     from jaxrl_llm.train.loop import run_job  # Orbax takes seconds to import, which an error should not wait for

@@ -13,20 +13,21 @@ import jax
 
 from jaxrl_llm import hosts
 from jaxrl_llm.config.defaults import defaults_of
+from jaxrl_llm.config.schema import Config
+from jaxrl_llm.config.updates import updates_per_step
 from jaxrl_llm.data.examples import digest
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.storage import Location
 from jaxrl_llm.train.folder import FORMAT, is_exported, saved_config, saved_steps
 from jaxrl_llm.train.job import Job
 from jaxrl_llm.train.recovery import reaches_beyond
-from jaxrl_llm.train.settings import Settings
 
 MAY_CHANGE = (
     *("steps", "checkpoint", "eval", "log", "profile", "callbacks", "output"),
     *("mesh", "rollout.mesh", "rollout.devices", "rollout.slots", "rollout.cache_tokens"),
     *("microbatch_tokens", "offload", "model.attention", "model.remat", "reference.attention"),
     *("judge.concurrency", "judge.retries", "judge.timeout", "judge.api_key_env"),
-    *("episode.threads", "episode.timeout"),
+    *("episode.threads", "episode.timeout", "data.encoding"),
 )
 _SHARE = "Set output to gs://, or to a file system that every host mounts."
 _PACKAGES = ("jaxrl-llm", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "datasets", "grain", "numpy")
@@ -40,7 +41,7 @@ class Outset(NamedTuple):
     format: int = FORMAT  # of the version that started the run, which tells what its defaults were
 
     @classmethod
-    def of(cls, settings: Settings, saved: dict[str, Any] | None = None) -> "Outset":
+    def of(cls, settings: Config, saved: dict[str, Any] | None = None) -> "Outset":
         reports = hosts.gather([datetime.datetime.now().isoformat(), bool(saved)])
         if len({found for _, found in reports}) > 1:
             raise ConfigError(f"Only some processes see a run in {settings.output}. {_SHARE}")
@@ -52,7 +53,7 @@ class Outset(NamedTuple):
                 )
             return cls(saved["record"]["horizon"], saved["record"]["started"], saved["record"]["format"])
         now = datetime.datetime.fromisoformat(reports[0][0])
-        return cls(settings.steps * settings.passes * settings.minibatches, now)
+        return cls(settings.steps * hosts.agreed(lambda: updates_per_step(settings)), now)
 
 
 def record(outset: Outset, job: Job) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.families import read_architecture, text_config
 from jaxrl_llm.models.heads import Heads, read_heads, with_heads
 from jaxrl_llm.models.portable import portable_config, save_tokenizer
+from jaxrl_llm.models.turn_end import with_turn_end
 from jaxrl_llm.storage import local_copy, locate
 
 _SMALL = ["*.json", "*.jinja", "*.model", "merges.txt", "additional_chat_templates/*.jinja"]
@@ -104,10 +105,10 @@ class ModelFiles:
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """Every id that any of the files calls an end. Their sampling defaults, such as top_k, are never used."""
+        """Every id that any of the files calls an end, and the one with which the chat template closes a turn."""
         named = self.tokenizer.eos_token_id, self.config.get("eos_token_id"), self.generation_config.get("eos_token_id")
         ids = [i for value in named for i in (value if isinstance(value, list) else [value]) if i is not None]
-        return tuple(dict.fromkeys(ids))
+        return with_turn_end(tuple(dict.fromkeys(ids)), self.tokenizer)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -125,6 +126,9 @@ class ModelFiles:
             settings["eos_token_id"] = ids
         if strings := [stop for stop in self.stops if isinstance(stop, str)]:
             settings["stop_strings"] = strings
+        tokens = max(len(self.tokenizer), 1 + max(self.tokenizer.added_tokens_decoder, default=0))
+        if unnamed := range(tokens, self.architecture.vocab):  # We never sample ids that the tokenizer lacks.
+            settings["suppress_tokens"] = sorted({*(settings.get("suppress_tokens") or ()), *unnamed})
         (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
         save_tokenizer(self.tokenizer, folder)
 

@@ -66,7 +66,8 @@ class Display:
         )
         self.bar.update(self.task, completed=step, description=status)
         if not self.on_terminal:
-            self.say(f"step {step}/{self.steps}  loss {metrics['loss']:z.4f}  {status}")
+            loss = f"loss {metrics['loss']:z.4f}" if "loss" in metrics else "no update"
+            self.say(f"step {step}/{self.steps}  {loss}  {status}")
         if "reward" in metrics and self.settings.show_every and (step == 1 or step % self.settings.show_every == 0):
             prompt, ranked = batch.examples[0].prompt, np.argsort(-batch.rewards[0], kind="stable")
             self.say(f"  prompt: {_excerpt(prompt if isinstance(prompt, str) else prompt[-1].get('content'))}")

@@ -1,6 +1,7 @@
 """The one loop: draw prompts, generate, score, update."""
 
 import copy
+import dataclasses
 import functools
 import logging
 import math
@@ -24,6 +25,7 @@ from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.storage import Location
 from jaxrl_llm.train import exhaustion, folder, resets
 from jaxrl_llm.train.acting import Acting, Collected, step_key, trainer_state
+from jaxrl_llm.train.averaging import averaged
 from jaxrl_llm.train.checkpoint import Checkpoints
 from jaxrl_llm.train.display import Display
 from jaxrl_llm.train.evaluation.losses import HeldOutLoss
@@ -43,6 +45,7 @@ from jaxrl_llm.train.reference import Remembered
 from jaxrl_llm.train.run import Run
 from jaxrl_llm.train.signals import StopSignals
 from jaxrl_llm.train.state import Frozen
+from jaxrl_llm.train.unscored import has_no_score
 
 
 @exhaustion.naming_memory_errors()
@@ -110,7 +113,7 @@ class Loop:
         self.needed = math.inf if output else self.settings.steps  # batches: a run that is kept may be extended
         history = hosts.lead(lambda: folder.rewind(output, step or -1)) if output else []
         episodes = self.task.rollout if isinstance(self.task.rollout, Episodes) else None
-        self.run = Run(self._policy(), hosts.broadcast(history), step, self.task.chat, self.task.inference, episodes)
+        self.run = Run(self._result(), hosts.broadcast(history), step, self.task.chat, self.task.inference, episodes)
 
     def train(self, signals: StopSignals, logs: Logs, checkpoints: Checkpoints | None) -> None:
         settings, host = self.settings, self.state.host
@@ -154,7 +157,7 @@ class Loop:
     def _step(self) -> tuple[dict[str, Any], Batch]:
         """Step n trains on a batch from the weights of step n - 1 - lag, while that of step n + lag is collected."""
         state, lag, start = self.state, self.job.rollouts.lag, time.perf_counter()
-        step, policy = state.host.step + 1, self.run.model
+        step, policy = state.host.step + 1, self._policy()
         if lag and step + len(self.queue) <= self.needed:
             policy = self.acting.copied(policy)
         while len(self.queue) < max(lag, 1) and step + len(self.queue) <= self.needed:
@@ -168,7 +171,7 @@ class Loop:
         else:
             learned = self._update(batch)
         state.host.step = step
-        self.run.model, self.run.step = self._policy(), step
+        self.run.model, self.run.step = self._result(), step
         seconds = time.perf_counter() - start
         apart = self.job.rollouts.apart
         devices = self.source.decoder.mesh.size + (apart.size if apart else 0)
@@ -190,6 +193,9 @@ class Loop:
             logging.getLogger(__name__).warning(message, error)
 
     def _update(self, batch: Batch) -> dict[str, float]:
+        if has_no_score(self.job.method, batch):
+            self.learner.advantages = None
+            return {"skipped_updates": self.state.host.skipped}
         learner, start, self.learner.flops = self.learner, time.perf_counter(), 0.0
         with TraceAnnotation("update"), exhaustion.update(learner.limit):
             key = jax.random.split(step_key(self.job, self.state.host.step + 1))[1]
@@ -199,6 +205,10 @@ class Loop:
 
     def _policy(self) -> Model:
         return self.source.model(self.state.params, self.frozen.base)
+
+    def _result(self) -> Model:
+        """Return the model to evaluate and export. With a schedule-free optimizer it is not the one that samples."""
+        return self.source.model(averaged(self.state.params, self.state.optimizer), self.frozen.base)
 
     def _reset(self, metrics: dict[str, Any]) -> dict[str, int]:
         """Only the evaluations that `eval.every` asks for count, since where a run was stopped must not."""
@@ -233,7 +243,8 @@ class Loop:
         progress = trainer_state(self.job, self.state.host, step)
         with TraceAnnotation("evaluate"), exhaustion.evaluation(settings.batch_size, self.task.sampling):
             if isinstance(self.held_out, HeldOutLoss):
-                evaluation = self.held_out(self.run.model, self.state, self.frozen, progress)
+                state = dataclasses.replace(self.state, params=self.run.model.params)
+                evaluation = self.held_out(self.run.model, state, self.frozen, progress)
             else:
                 evaluation = self.held_out(self.run.model, progress)
         self.display.evaluated(step, evaluation)

@@ -25,6 +25,7 @@ from jaxrl_llm.models.tables import canonical
 from jaxrl_llm.models.weights import HEAD, Overlay, fingerprint, read_weights
 from jaxrl_llm.storage import Location, locate
 from jaxrl_llm.train import exhaustion
+from jaxrl_llm.train.averaging import read_averaged
 from jaxrl_llm.train.folder import saved_config
 from jaxrl_llm.train.recovery import named_step, read_host, step_to_load
 
@@ -41,6 +42,10 @@ class ModelSource:
     fill_base: Fill | None = None  # what LoRA freezes
     address: Address | None = None  # of the weights that are no adapter, if they will last there
     untrained: bool = False  # whether the adapter is new, so that the model is its base
+
+    def __post_init__(self) -> None:
+        if self.files.tokenizer is not None:  # Ids that the tokenizer lacks are never sampled or counted.
+            object.__setattr__(self, "decoder", self.decoder.for_tokenizer(self.files.tokenizer))
 
     def read(self) -> Params:
         return _loaded(self.fill, self.decoder.abstract_params())
@@ -241,9 +246,7 @@ def _from_run(
     decoder, step = _network(files, compute, mesh, like), functools.cache(lambda: step_to_load(run, chosen))
 
     def fill(abstract: Params) -> Params:
-        from jaxrl_llm.train.checkpoint import read_params  # Orbax takes seconds to import
-
-        params = read_params(run, step(), decoder.abstract_params() | abstract)
+        params = read_averaged(run, step(), decoder.abstract_params() | abstract)
         return {name: params[name] for name in abstract}
 
     if not config["model"].get("lora"):

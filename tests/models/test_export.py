@@ -178,3 +178,8 @@ def test_an_exported_adapter_refuses_a_base_that_has_changed(folder, tmp_path):
     tiny.write_model(base, seed=1)
     with pytest.raises(jr.ConfigError, match="have changed since the adapter"):
         jr.load(tmp_path / "adapter", **ONE)
+
+
+def test_an_export_forbids_the_ids_that_its_tokenizer_lacks(tmp_path):
+    jr.load(tiny.write_family(tmp_path / "padded", "llama", vocab_size=51), **ONE).save(tmp_path / "out")
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["suppress_tokens"] == [48, 49, 50]
