@@ -62,7 +62,7 @@ def _by_loss(config: Config, outset: Outset, method: Method, progress: TrainerSt
     group_size = checked_group_size(config, method)[0]
     task = hosts.agreed(lambda: build_task(config, outset, training=False, method=method)).task
     reference, decoder = open_reference(config, method, task.model), task.model.decoder
-    updates = build_updates(config, decoder, method, reference, None, len(task.model.files.tokenizer))
+    updates = build_updates(config, decoder, method, reference, None)
     learner = Learner(decoder, method, Optimizers(Optimizer(optax.identity())), updates)
     model, host = task.model.model(), HostState()
     host.keep(method.init())

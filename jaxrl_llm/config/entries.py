@@ -21,14 +21,15 @@ class Use:
     """The keys of an entry that are the run's. The rest are the function's or the model's.
 
     Attributes:
-        weight: The total is the weighted sum of the scores. With 0, a reward is logged and can be read by others, and
-            its failures still count.
+        weight: The total is the weighted sum of the scores. With 0, a reward is only logged, and can be read by
+            other rewards.
         label: It is logged as `reward/LABEL`. By default its name.
         gate: Calls it only where an earlier reward did well enough.
         reads: The part of the text that it is given: `response`, `answer` or `thinking`. By default `method.reads`,
             or for a built-in reward the response.
         threads: Calls at once, each with some whole groups.
-        step_separator: What ends a step, for a reward of steps. By default `data.step_separator`.
+        step_separator: What ends a step, for a reward of steps. By default `data.step_separator`, or what a process
+            model was trained with.
         judge: One of its own, in place of the run's.
     """
 
@@ -50,8 +51,9 @@ class ModelReward(ModelConfig):
     """A [reward model](rewards.md#reward-models). It also takes the keys of `model`.
 
     Attributes:
-        chat: Set it as the reward model was trained. By default `data.chat`.
-        system: Likewise. By default `data.system`.
+        chat: Whether to apply its chat template. By default as it was trained, or true if that is not recorded.
+        system: Its system turn, or `""` for none. By default as it was trained, or none.
+        template_args: Variables for its template. By default as it was trained, or none.
         steps: A process model gives the `min`, `product` or `last` of its steps' chances of being right, or scores
             `each`.
         gold: A column to show it, as a last paragraph of the prompt: `Reference answer: ...`.
@@ -59,6 +61,7 @@ class ModelReward(ModelConfig):
 
     chat: bool | None = None
     system: str | None = None
+    template_args: dict[str, Any] | None = None
     steps: str = "min"
     gold: str | None = None
 

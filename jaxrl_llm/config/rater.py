@@ -34,6 +34,7 @@ def build_rater(config: Config, method: methods.Method, task: Task, steps: int, 
         )
     rules.waves = waves(rules.rewards)
     (source,) = model_sources(config, task.model.decoder.mesh, with_tokenizer=True)
+    source = dataclasses.replace(source, files=models[0].model.files)  # They record how it is prompted.
     optimizer = build_optimizer(config.optimizer, steps, source.decoder.abstract_params())[0]
     optimizer = dataclasses.replace(optimizer, scale=method.rater.learning_rate_scale)
     policy, itself = (COPIES * device_bytes(each.decoder.abstract_params()) for each in (task.model, source))

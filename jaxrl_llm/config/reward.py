@@ -15,6 +15,7 @@ from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.values import build
 from jaxrl_llm.data.chat import Chat
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.kernels import Lagrangian
 from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.memory import COPIES
@@ -22,6 +23,8 @@ from jaxrl_llm.models.sharding import device_bytes
 from jaxrl_llm.parts import Part, bind, name_of, parameters, unbind
 from jaxrl_llm.rewards.entries import Reward
 from jaxrl_llm.rewards.learned import RewardModel
+from jaxrl_llm.rewards.prompting import trained_prompting
+from jaxrl_llm.rewards.verl import adapted
 from jaxrl_llm.train.source import ModelSource
 
 
@@ -84,10 +87,12 @@ def _built(
     for name, use, settings in map(split_entry, entries):
         separator, model = config.data.step_separator if use.step_separator is None else use.step_separator, None
         if is_model(name):
-            model = _open(build(ModelReward, {"name": name} | settings, "reward"), method, chat, mesh, separator)
+            own = build(ModelReward, {"name": name} | settings, "reward")
+            model = _open(own, method, chat, mesh, use.step_separator, separator)
+            separator = model.encoder.separator
             function: Any = model.function
         else:
-            function = reward_function(name, settings, "reward", USE)
+            function = adapted(reward_function(name, settings, "reward", USE))
         labels.append(label := use.label or ("reward_model" if model else name_of(function).strip("<>")))
         label = f"{label}_{labels.count(label)}" if labels.count(label) > 1 and not use.label else label
         if any(reward.name == label for reward in built):
@@ -96,7 +101,7 @@ def _built(
         asks = "judge" in wanted and (wanted["judge"].default is wanted["judge"].empty or use.judge or config.judge)
         if use.judge is not None and not asks:
             raise ConfigError(f"Reward {label} has a judge, but asks none. Leave it out.")
-        if "response_steps" not in wanted and use.step_separator is not None and not (model and model.stepwise):
+        if "response_steps" not in wanted and use.step_separator is not None and not model:
             raise ConfigError(f"Reward {label} has a step_separator, but reads no steps. Leave it out.")
         if "response_steps" in wanted and not separator:
             raise ConfigError(f"Reward {label} scores steps, but step_separator is empty. Set it to what ends a step.")
@@ -107,17 +112,27 @@ def _built(
         built.append(Reward(label, function, use.weight, use.gate, reads, use.threads, separator, judge, model))
     if built and not any(reward.weight for reward in built):
         raise ConfigError("Every reward has weight 0, so their total would always be 0. Give one a weight.")
-    return built
+    costs = [part.index for part in method.shaping if isinstance(part, Lagrangian)]
+    is_cost = [place in costs or place - len(built) in costs for place in range(len(built))]
+    return [dataclasses.replace(reward, cost=cost) for reward, cost in zip(built, is_cost, strict=True)]
 
 
-def _open(settings: ModelReward, method: Method, chat: Chat, mesh: Mesh, separator: str) -> RewardModel:
+def _open(
+    settings: ModelReward, method: Method, chat: Chat, mesh: Mesh, own_separator: str | None, runs_separator: str
+) -> RewardModel:
+    """Open a reward model, to be prompted as it was trained. The policy's system turn and variables are not its."""
     if settings.lora and not method.rater:
         raise ConfigError(f"A reward model has lora, but {method.name} does not train it. Leave it out.")
-    source, wraps = settings.open(mesh), chat.chat if settings.chat is None else settings.chat
-    own = dataclasses.replace(chat, chat=wraps, system=settings.system or (chat.system if wraps else None))
+    source = settings.open(mesh)
+    prompting = trained_prompting(source.files)
+    prompting = prompting.overridden(settings.chat, settings.system, settings.template_args, own_separator)
+    own = dataclasses.replace(prompting.as_chat(), now=chat.now)
+    separator = runs_separator if prompting.step_separator is None else prompting.step_separator
     if settings.steps != "min" and source.decoder.heads and source.decoder.heads.rates == "response":
         raise ConfigError(f"reward.steps is set, but {source.files.name} rates whole responses. Leave it out.")
-    return RewardModel(source.files, source.frozen, own, separator, settings.steps, settings.gold)
+    return RewardModel(
+        prompting.recorded_in(source.files), source.frozen, own, separator, settings.steps, settings.gold
+    )
 
 
 def describe_reward(entry: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+import re
 import urllib.parse
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +16,17 @@ from typing import Any, NamedTuple
 
 from jaxrl_llm.errors import ConfigError, RewardError, printable, summary
 from jaxrl_llm.judges import keys
-from jaxrl_llm.judges.judge import UNREADABLE, Conversation, Judge, Reply, readable
+from jaxrl_llm.judges.judge import THINKING_TOKENS, UNREADABLE, Conversation, Judge, Reply, readable
 from jaxrl_llm.judges.reading import Token, token_chances, written_chances
+from jaxrl_llm.waiting import waiting_for
 
 _CONNECT = 10.0  # seconds
 _LONGEST_WAIT = 120.0  # seconds before a retry: the most that the client grants a server
 _REFUSED = (400, 422)
+_BAD_REQUEST = (*_REFUSED, 413)  # Once the trial has passed, these mean that the question's own text was refused.
+_SHUT_OUT = (401, 402, 403, 404, 410)  # The key, the account or the model is gone, and no retry can help.
+_NO_QUOTA = re.compile(r"""["'](?:insufficient_quota|billing_hard_limit_reached|billing_not_active)["']""")
+_NO_THINKING = {"enable_thinking": False}  # the template variable that vLLM, SGLang and llama.cpp pass on
 _TRIAL = [{"role": "user", "content": "Reply with yes alone."}]
 
 
@@ -32,6 +38,13 @@ class _Outcome(NamedTuple):
     note: str = ""
     status: int | None = None
     problem: str = ""
+    thought: bool = False  # whether the model thought before it replied
+    out_of_quota: bool = False
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether every later request would fail too."""
+        return self.out_of_quota or self.status in _SHUT_OUT
 
 
 class _Dialect(NamedTuple):
@@ -39,13 +52,16 @@ class _Dialect(NamedTuple):
 
     reasons: bool  # as OpenAI's reasoning models: another name for the limit, and no temperature
     logprobs: int  # how many it gives for each token
+    thinks: bool  # whether a reply needs room for thinking
+    skips_thinking: bool  # whether thinking is switched off for a label
 
 
 @dataclasses.dataclass(frozen=True)
 class Endpoint(Judge):
     """An OpenAI-compatible server.
 
-    A request that fails for good gives None, noted "timeout", "rate_limited", "failed" or "unreadable".
+    A request that fails for good gives None, noted "timeout", "refused", "rate_limited" or "failed". A server that
+    rejects the key, has lost the model or has no quota left raises `RewardError`.
 
     Attributes:
         url: What precedes `/chat/completions`. It is required. Redirects are not followed.
@@ -55,7 +71,8 @@ class Endpoint(Judge):
         retries: After a time-out, a lost connection, a rate limit or a server's error. `Retry-After` is obeyed.
         timeout: Seconds that a try waits for the server. One that drips bytes is cut off after
             `timeout + retries * (timeout + 120)`.
-        label_tokens: The limit of a reply that is to be a label. Raise it for a model that thinks first.
+        label_tokens: The limit of a reply that is to be a label.
+        thinking_tokens: Added to each reply's limit, if the model turns out to think first.
         body: More fields for each request, such as `{chat_template_kwargs: {enable_thinking: false}}`.
     """
 
@@ -67,6 +84,7 @@ class Endpoint(Judge):
     retries: int = 4
     timeout: float = 120.0
     label_tokens: int = 16
+    thinking_tokens: int = THINKING_TOKENS
     body: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -81,6 +99,7 @@ class Endpoint(Judge):
             ("retries", self.retries >= 0, "0 or more"),
             ("timeout", 0 < self.timeout < math.inf, "a positive number of seconds"),
             ("label_tokens", self.label_tokens >= 1, "1 or more"),
+            ("thinking_tokens", self.thinking_tokens >= 0, "0 or more"),
         ):
             if not valid:
                 raise ConfigError(f"{name} is {getattr(self, name)!r}. It must be {rule}.")
@@ -98,29 +117,35 @@ class Endpoint(Judge):
         top_p: float = 1.0,
         draw: int = 0,
     ) -> list[Reply]:
-        fields = _fields(self._dialect.reasons, max_new_tokens, temperature, top_p)
+        limit = max_new_tokens + self.thinking_tokens * self._dialect.thinks
+        fields = _fields(self._dialect.reasons, limit, temperature, top_p)
         return [Reply(outcome.text, outcome.note) for outcome in self._ask(conversations, fields)]
 
     def chances(self, conversations: Sequence[Conversation], labels: Sequence[str]) -> list[Reply]:
         """A reply that is no label is unreadable, whatever small chances the labels had beside it."""
+        dialect = self._dialect
+        thinks = dialect.thinks and not dialect.skips_thinking
 
         def read(outcome: _Outcome) -> Reply:
             if outcome.text is None:
                 return Reply(None, outcome.note)
+            if thinks and outcome.note == "cut" and "</think>" not in outcome.text:  # It may begin with "Yes, ...".
+                return UNREADABLE
             if (written := written_chances(outcome.text, labels)) is None:
                 return UNREADABLE
             soft = token_chances(outcome.tokens, labels)
             return readable(soft if soft and soft[written.index(1.0)] > 0 else written)
 
-        fields = _fields(self._dialect.reasons, self.label_tokens, logprobs=self._dialect.logprobs)
-        return list(map(read, self._ask(conversations, fields)))
+        limit = self.label_tokens + self.thinking_tokens * thinks
+        fields = _fields(dialect.reasons, limit, logprobs=dialect.logprobs)
+        return list(map(read, self._ask(conversations, fields | self._body(dialect.skips_thinking))))
 
     @functools.cached_property
     def _dialect(self) -> _Dialect:
-        def trial(reasons: bool, logprobs: int = 0) -> _Outcome:
-            fields = _fields(reasons, max(self.label_tokens, 16), logprobs=logprobs)
+        def trial(reasons: bool, logprobs: int = 0, room: int = 0, skip_thinking: bool = False) -> _Outcome:
+            fields = _fields(reasons, max(self.label_tokens, 16) + room, logprobs=logprobs) | self._body(skip_thinking)
             (outcome,) = self._send([_TRIAL], fields, retries=0)
-            busy = outcome.status == 429 or (outcome.status or 0) >= 500
+            busy = (outcome.status == 429 and not outcome.is_fatal) or (outcome.status or 0) >= 500
             return self._send([_TRIAL], fields, self.retries)[0] if busy and self.retries else outcome
 
         outcome, reasons = trial(False), False
@@ -128,12 +153,35 @@ class Endpoint(Judge):
             outcome, reasons = other, True
         if outcome.problem:
             raise ConfigError(f"The judge at {self.url} {outcome.problem}. {self._advice(outcome)}")
-        return _Dialect(reasons, next((count for count in (20, 5) if trial(reasons, count).tokens), 0))
+
+        thinks, skips = outcome.thought, False
+        if outcome.note == "cut":  # It either thinks, with or without tags, or only says more than it was asked to.
+            if "enable_thinking" not in str(self.body):
+                plain = trial(reasons, skip_thinking=True)
+                skips = plain.text is not None and not plain.thought and plain.note != "cut"
+            if (roomy := trial(reasons, room=self.thinking_tokens)).problem:
+                raise ConfigError(
+                    f"The judge at {self.url} needs room to think, but with that it {roomy.problem}. "
+                    f"Lower thinking_tokens (now {self.thinking_tokens}), or raise timeout."
+                )
+            thinks = thinks or skips or roomy.thought
+        room = self.thinking_tokens * (thinks and not skips)
+        logprobs = next((count for count in (20, 5) if trial(reasons, count, room, skips).tokens), 0)
+        return _Dialect(reasons, logprobs, thinks, skips)
+
+    def _body(self, skip_thinking: bool) -> dict[str, Any]:
+        """Return the request's field that replaces `body`, if thinking is to be switched off."""
+        if not skip_thinking:
+            return {}
+        variables = dict(self.body.get("chat_template_kwargs") or {}) | _NO_THINKING
+        return {"extra_body": dict(self.body) | {"chat_template_kwargs": variables}}
 
     def _advice(self, outcome: _Outcome) -> str:
+        if outcome.out_of_quota or outcome.status == 402:
+            return "The account has run out of credit or quota. Add some."
         if outcome.status in (401, 403):
             return "Check the key in api_key_env." if self.api_key_env else "Name the key's variable in api_key_env."
-        if outcome.status in (*_REFUSED, 404):
+        if outcome.status in (*_REFUSED, 404, 410):
             return f"Check that it serves the model {self.model!r}, and the url, which usually ends in /v1."
         if outcome.status == 429 or (outcome.status or 0) >= 500:
             return "Try again later, or raise retries."
@@ -141,8 +189,9 @@ class Endpoint(Judge):
         return f"Check the url, which usually ends in /v1{more}."
 
     def _ask(self, conversations: Sequence[Conversation], fields: dict[str, Any]) -> list[_Outcome]:
-        outcomes = self._send(conversations, fields, self.retries) if conversations else []
-        if refusal := next((outcome for outcome in outcomes if outcome.status == 401), None):
+        with waiting_for(f"the judge at {self.url}"):
+            outcomes = self._send(conversations, fields, self.retries) if conversations else []
+        if refusal := next((outcome for outcome in outcomes if outcome.is_fatal), None):
             raise RewardError(f"The judge at {self.url} {refusal.problem}. {self._advice(refusal)}")
         if problems := collections.Counter(outcome.problem for outcome in outcomes if outcome.problem):
             lost = f"{problems.total()} of {len(outcomes)} requests to the judge failed"
@@ -152,10 +201,14 @@ class Endpoint(Judge):
     def _send(self, conversations: Sequence[Conversation], fields: dict[str, Any], retries: int) -> list[_Outcome]:
         async def everything() -> list[_Outcome]:
             room = asyncio.Semaphore(self.concurrency)
+            fatal: list[_Outcome] = []
 
             async def one(conversation: Conversation) -> _Outcome:
                 async with room:
-                    return await self._request(client, conversation, fields)
+                    outcome = fatal[0] if fatal else await self._request(client, conversation, fields)
+                    if outcome.is_fatal:
+                        fatal.append(outcome)
+                    return outcome
 
             async with self._client(retries) as client:
                 return await asyncio.gather(*map(one, conversations))
@@ -201,9 +254,8 @@ class Endpoint(Judge):
                 response = await client.chat.completions.with_raw_response.create(
                     model=self.model,
                     messages=conversation,
-                    extra_body=self.body,
                     extra_headers={} if self.api_key_env else {"Authorization": openai.Omit()},
-                    **fields,
+                    **{"extra_body": self.body} | fields,
                 )
         except (TimeoutError, openai.APITimeoutError):
             return _Outcome(note="timeout", problem=f"did not answer within {self.timeout:g} s")
@@ -211,7 +263,9 @@ class Endpoint(Judge):
             status = error.status_code  # a refusal often quotes the key's ends, so it is not repeated
             words = "" if status in (401, 403) else self._shown(error.response.text)
             problem = f"answered with status {status}{f' ({words})' if words else ''}"
-            return _Outcome(note="rate_limited" if status == 429 else "failed", status=status, problem=problem)
+            note = "rate_limited" if status == 429 else "refused" if status in _BAD_REQUEST else "failed"
+            out_of_quota = bool(_NO_QUOTA.search(error.response.text[:2000])) and status in (400, 429)
+            return _Outcome(note=note, status=status, problem=problem, out_of_quota=out_of_quota)
         except (openai.OpenAIError, UnicodeError) as error:
             cause = self._shown(summary(error.__cause__ or error))
             return _Outcome(note="failed", problem=f"could not be reached ({cause})")
@@ -219,13 +273,15 @@ class Endpoint(Judge):
 
     def _read(self, body: bytes) -> _Outcome:
         try:
-            choice = json.loads(body)["choices"][0]
+            reply = json.loads(body)
+            choice = reply["choices"][0]
             text, cut = choice["message"].get("content") or "", choice.get("finish_reason") == "length"
             if isinstance(text, str):
-                return _Outcome(keys.redacted(text, self.api_key_env), _tokens(choice), "cut" if cut else "")
+                shown = keys.redacted(text, self.api_key_env)
+                return _Outcome(shown, _tokens(choice), "cut" if cut else "", thought=_shows_thinking(reply, text, cut))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             pass
-        return _Outcome(note="unreadable", problem="answered with something other than a chat completion")
+        return _Outcome(note="failed", problem="answered with something other than a chat completion")
 
     def _shown(self, text: str) -> str:
         return printable(" ".join(keys.redacted(text[:2000], self.api_key_env).split())[:200])
@@ -235,6 +291,14 @@ def _fields(reasons: bool, limit: int, temperature: float = 0, top_p: float = 1,
     sampled = {"max_tokens": limit, "temperature": temperature} | ({"top_p": top_p} if top_p < 1 else {})
     asked = {"logprobs": True, "top_logprobs": logprobs} if logprobs else {}
     return {**({"max_completion_tokens": limit} if reasons else sampled), **asked}
+
+
+def _shows_thinking(reply: dict[str, Any], text: str, cut: bool) -> bool:
+    """Servers give the thinking in the text, in a field of its own, or only as tokens spent on no text."""
+    message = reply["choices"][0]["message"]
+    details = (reply.get("usage") or {}).get("completion_tokens_details") or {}
+    apart = message.get("reasoning_content") or message.get("reasoning") or details.get("reasoning_tokens")
+    return bool(apart) or "<think>" in text or "</think>" in text or (cut and not text.strip())
 
 
 def _tokens(choice: dict[str, Any]) -> list[Token]:

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from jaxrl_llm.errors import RewardError
-from jaxrl_llm.judges.reading import written_chances
+from jaxrl_llm.judges.reading import is_still_thinking, written_chances
 from jaxrl_llm.parts import name_of
+from jaxrl_llm.waiting import waiting_for
 
 Conversation = list[dict[str, str]]
 
@@ -21,6 +22,7 @@ class Reply(NamedTuple):
     note: str = ""
 
 
+THINKING_TOKENS = 4096  # that a judge which thinks first may use, beyond the limit of its reply
 UNREADABLE = Reply(None, "unreadable")
 
 
@@ -43,7 +45,11 @@ class Judge(abc.ABC):
 
     def chances(self, conversations: Sequence[Conversation], labels: Sequence[str]) -> list[Reply]:
         """For each of `labels`, the chance that it is the reply, given that one of them is. Case is ignored."""
-        replies = self.write(conversations, max_new_tokens=16)
+        replies = list(self.write(conversations, max_new_tokens=16))
+        if thinking := [n for n, (text, note) in enumerate(replies) if note == "cut" and is_still_thinking(text or "")]:
+            longer = self.write([conversations[n] for n in thinking], max_new_tokens=16 + THINKING_TOKENS)
+            for n, reply in zip(thinking, longer, strict=True):
+                replies[n] = reply
         return [reply if reply.value is None else readable(written_chances(reply.value, labels)) for reply in replies]
 
     def length(self, text: str) -> int:
@@ -67,7 +73,8 @@ class Function(Judge):
 
     def write(self, conversations: Sequence[Conversation], **_: Any) -> list[Reply]:  # type: ignore[override]
         count = len(conversations)
-        texts = self.function([list(map(dict, each)) for each in conversations]) if count else []
+        with waiting_for(f"the judge {name_of(self.function)}"):
+            texts = self.function([list(map(dict, each)) for each in conversations]) if count else []
         if not (isinstance(texts, list | tuple) and len(texts) == count) or not all(
             isinstance(text, str | None) for text in texts
         ):

@@ -12,8 +12,9 @@ import numpy as np
 
 from jaxrl_llm.data.chat import Chat, Renderer
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.judges.judge import Conversation, Judge, Reply, readable
+from jaxrl_llm.judges.judge import THINKING_TOKENS, Conversation, Judge, Reply, readable
 from jaxrl_llm.judges.questions import escaping
+from jaxrl_llm.judges.reading import is_still_thinking
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.reader import logp
 from jaxrl_llm.models.sharding import row_shards
@@ -63,12 +64,33 @@ class Local(Judge):
         top_p: float = 1.0,
         draw: int = 0,
     ) -> list[Reply]:
-        prompts = [ids for _, ids in self._rendered(conversations, self.template_args)]
-        size, replies = min(bucket(len(prompts), _FEWEST_AT_ONCE), self._at_once), [_TOO_LONG] * len(prompts)
+        """A reply that reaches the limit while it is still thinking is written again, with room for the thinking."""
+        rendered = self._rendered(conversations, self.template_args)
+        opened = ["<think>" if text.rstrip().endswith("<think>") else "" for text, _ in rendered]
+        prompts = [ids for _, ids in rendered]
+        replies = self._written(prompts, Sampling(max_new_tokens, temperature, top_p=top_p), draw)
+        cut = (place for place, reply in enumerate(replies) if reply.note == "cut")
+        if thinking := [place for place in cut if is_still_thinking(opened[place] + replies[place].value)]:
+            room = min(max_new_tokens + THINKING_TOKENS, self._context - min(len(prompts[n]) for n in thinking))
+            longer = self._written(prompts, Sampling(room, temperature, top_p=top_p), draw, only=thinking)
+            for place in thinking:
+                replies[place] = longer[place]
+        for place, (text, note) in enumerate(replies):
+            if text is not None and is_still_thinking(opened[place] + text):  # Show readers that it has no verdict.
+                replies[place] = Reply(opened[place] + text, note)
+        return replies
+
+    def _written(
+        self, prompts: list[list[int]], sampling: Sampling, draw: int, only: list[int] | None = None
+    ) -> list[Reply]:
+        """Return a reply to each prompt, or to `only` those places. A sample depends on its place and on `draw`."""
+        max_new_tokens = sampling.max_new_tokens
+        replies = [_TOO_LONG] * len(prompts)
+        size = min(bucket(len(only or prompts), _FEWEST_AT_ONCE), self._at_once)
         demand = Demand(size, 1, max(map(len, prompts), default=1), max_new_tokens)
-        sampler = Sampler(self.model, Sampling(max_new_tokens, temperature, top_p=top_p), demand)
+        sampler = Sampler(self.model, sampling, demand)
         key = jax.random.fold_in(jax.random.key(self.seed), draw)
-        for places in self._batches(prompts, 1, max(len(prompts), 1)):
+        for places in [only] if only else self._batches(prompts, 1, max(len(prompts), 1)):
             rooms = [min(max_new_tokens, self._context - len(prompts[place])) for place in places]
             samples = sampler.generate(
                 [prompts[place] for place in places], sample_keys(key, np.array(places), 1), np.array(rooms)[:, None]

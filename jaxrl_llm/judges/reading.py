@@ -22,6 +22,11 @@ def said(reply: str) -> str:
     return "" if "<think>" in text else text.strip()
 
 
+def is_still_thinking(reply: str) -> bool:
+    """Return whether the reply ends inside a think block."""
+    return "<think>" in reply.rpartition("</think>")[2]
+
+
 def written_chances(reply: str, labels: Sequence[str]) -> list[float] | None:
     """1 for the label that is the reply's first line. A word may also be followed by a comma or a stop, and more.
 

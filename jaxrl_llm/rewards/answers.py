@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.rewards.matching import normalise
 from jaxrl_llm.rewards.math_pool import boxed, check_all
 from jaxrl_llm.rewards.notes import Noted
 from jaxrl_llm.rewards.pool import check_timeout
-from jaxrl_llm.rewards.text import composed, conclusion, last_box, marked_line, stated_answer
+from jaxrl_llm.rewards.quantities import Quantity, quantities, spelled_out, units_conflict
+from jaxrl_llm.rewards.text import conclusion, last_box, marked_line, stated_answer
 
 _LETTERS = "ABCDEFGHIJ"
 
@@ -16,7 +18,7 @@ def exact_match(responses: list[str], answer: list[Any]) -> list[float | None]:
     """1 if the last `<answer>` block, or else the whole response, is the answer or one of a list of them.
 
     Case, articles, punctuation and spacing are ignored, as in Search-R1 (Jin et al. 2025, arXiv:2503.09516),
-    except that a number keeps its sign, point and slash. A row without an answer gives None.
+    except where a sign has meaning, as in `-5`, `C++` or `x > 3`. A row without an answer gives None.
 
     >>> exact_match(["The Nile.", "-5", "<answer>b</answer>"], ["nile", 5, ["a", "b"]])
     [1.0, 0.0, 1.0]
@@ -33,24 +35,36 @@ def math_answer(responses: list[str], answer: list[Any], *, timeout: float = 5.0
 
     The final answer is the last `\boxed{}`, else what follows `####` or `Answer:`, else what math-verify finds. The
     gold may be a number, LaTeX, or a worked solution that ends in such a form, as GSM8K's and MATH's do. A row whose
-    gold is missing or unreadable gives None. So does a comparison that takes over `timeout` seconds, noted "timeout".
+    gold is missing or unreadable gives None. An answer that takes over `timeout` seconds gets 0, noted "timeout".
+    `3 million` is 3000000, and an answer in another unit than the gold's is wrong.
 
     >>> math_answer([r"\boxed{1,000}", "Answer: 7"], ["#### 1000", 8])
     [1.0, 0.0]
     """
     check_timeout(timeout)
-    jobs = [
-        (tuple(_to_parse(text, gold=True) for text in gold_texts(gold)), _to_parse(conclusion(response), gold=False))
-        for response, gold in zip(responses, answer, strict=True)
-    ]
-    return Noted(check_all(jobs, timeout))
+    jobs, has_gold = [], []
+    for response, cell in zip(responses, answer, strict=True):
+        guess = spelled_out(conclusion(response))
+        golds = [spelled_out(text) for text in gold_texts(cell)]
+        comparable = [gold for gold in golds if not _in_other_units(gold, guess)]
+        jobs.append((tuple(_to_parse(gold, gold=True) for gold in comparable), _to_parse(guess, gold=False)))
+        has_gold.append(bool(golds))
+    found = zip(jobs, has_gold, check_all(jobs, timeout), strict=True)
+    return Noted((0.0, "wrong_unit") if had and not left else verdict for (left, _), had, verdict in found)
 
 
-def multiple_choice(responses: list[str], answer: list[Any], *, letters: str = _LETTERS) -> Noted:
+def multiple_choice(
+    responses: list[str], answer: list[Any], *, letters: str = _LETTERS, numbered_from: int | None = None
+) -> Noted:
     """1 if the response chooses exactly one of `letters`, and that is the answer or one of a list of them.
 
     The choice is the last box, `<answer>` block or `Answer:` line, else what follows the last "answer is", else the
-    whole response. A gold that is a number, and not among `letters`, is a place in them counted from 0, as in MMLU.
+    whole response.
+
+    Args:
+        letters: The options' labels, a character each.
+        numbered_from: 0 or 1: the first option's number, where a gold is a number. By default a number that is not
+            among `letters` is counted from 0, as in MMLU, and a run refuses a column of numbers that has no 0.
 
     >>> multiple_choice(["Answer: (B)", "Answer: A or B", "The answer is C."], ["B", "B", 2])
     [1.0, 0.0, 1.0]
@@ -60,23 +74,33 @@ def multiple_choice(responses: list[str], answer: list[Any], *, letters: str = _
         if not golds:
             return None, ""
         choice = _choice(response, letters.upper())
+        if choice is None and numbered_from == 1:  # The prompt may number its options too, as some of ARC's do.
+            number = _choice(response, "123456789"[: len(letters)])
+            choice = number and letters.upper()[int(number) - 1]
         return float(choice in golds), "" if choice else "no_answer"
 
-    return Noted(map(score, responses, _gold_letters(answer, letters)))
-
-
-def normalise(text: str) -> str:
-    text = composed(text).casefold().strip()
-    bare = re.sub(r"(?!(?<![^\W\d])[-.](?=\d)|(?<=\d)/(?=\d))[^\w\s]", "", text)
-    words = bare.split()
-    # The fall-backs keep the option "A" apart from an empty reply, and "+" from "-".
-    return " ".join([word for word in words if word not in ("a", "an", "the")] or words) or text
+    return Noted(map(score, responses, _gold_letters(answer, letters, numbered_from)))
 
 
 def gold_texts(answer: Any) -> list[str]:
     golds = answer if isinstance(answer, list | tuple) else [answer]
     texts = [str(int(g) if isinstance(g, float) and g.is_integer() else g) for g in golds if g is not None and g == g]
     return [text for text in texts if text.strip()]
+
+
+def _in_other_units(gold: str, guess: str) -> bool:
+    gold_quantities = final_quantities(gold)
+    if stated_answer(gold) is None and len(gold_quantities) > 1 and not re.search(r"^\W*\d", gold):
+        gold_quantities = gold_quantities[-1:]  # A worked solution ends with its result.
+    return bool(gold_quantities) and units_conflict(gold_quantities, final_quantities(guess))
+
+
+def final_quantities(text: str) -> list[Quantity]:
+    """Return the quantities of the last box or marked line, or else of the whole text. A unit may follow the box."""
+    if (box := last_box(text)) is None:
+        return quantities(marked_line(text) or text)
+    after = text.rpartition(box + "}")[2][:40].partition("\n")[0] if box else ""
+    return quantities(box) or quantities(box + " " + re.split(r"(?<![\^{])\d", after)[0])
 
 
 def _to_parse(text: str, *, gold: bool) -> str:
@@ -95,20 +119,39 @@ def _to_parse(text: str, *, gold: bool) -> str:
     return re.sub(r"(?i)\banswer(?:s|ed|ing)\b(?! are|:)", "said", text)  # "she answered 5" announces no result
 
 
-def _gold_letters(answer: list[Any], letters: str) -> list[list[str]]:
+def _gold_letters(answer: list[Any], letters: str, numbered_from: int | None) -> list[list[str]]:
     if not (isinstance(letters, str) and letters.isalnum() and len(set(letters.upper())) == len(letters) > 1):
         raise ConfigError(f"multiple_choice's letters is {letters!r}. Give each option one character, as in ABCD.")
-    known = {str(place): letter for place, letter in enumerate(letters.upper())} | {x: x for x in letters.upper()}
+    if numbered_from not in (None, 0, 1):
+        raise ConfigError(f"multiple_choice's numbered_from is {numbered_from!r}. Set it to 0 or 1.")
+    labels = {label: label for label in letters.upper()}
+    places = {str(place): label for place, label in enumerate(labels, numbered_from or 0)}
+    if numbered_from is not None:
+        known = labels | places
+    else:  # Labels that are digits leave no room for places.
+        known = labels if any(map(str.isdigit, labels)) else places | labels
 
     def letter(gold: str) -> str:
         if (found := known.get(gold.strip(" ().").upper())) is None:
             raise ConfigError(
                 f"multiple_choice cannot read the answer {gold!r}. It must be one of {letters}, or its place counted "
-                "from 0. Set letters, or convert the column with data.map."
+                f"from {numbered_from or 0}. Set letters or numbered_from, or convert the column with data.map."
             )
         return found
 
     return [list(map(letter, gold_texts(gold))) for gold in answer]
+
+
+def _check_choices(answer: list[Any], letters: str, numbered_from: int | None = None) -> None:
+    """Refuse a whole column of numbers that could be counted from either 0 or 1."""
+    golds = {gold.strip(" ().") for cell in answer for gold in gold_texts(cell)}
+    numbers = {gold for gold in golds if gold.isdecimal()}
+    if numbered_from is None and numbers and "0" not in numbers and not any(map(str.isdigit, str(letters))):
+        raise ConfigError(
+            f"multiple_choice's answers include the number {min(numbers)} but never 0, so they may be counted from 1. "
+            "Set its numbered_from to 1 if the first option is 1, or to 0 if it is 0."
+        )
+    _gold_letters(answer, letters, numbered_from)
 
 
 def _choice(response: str, letters: str) -> str | None:
@@ -125,5 +168,5 @@ def _choice(response: str, letters: str) -> str | None:
 
 
 vars(math_answer).update(parallel=True, check=check_timeout)
-vars(multiple_choice).update(parallel=True, check=_gold_letters)
+vars(multiple_choice).update(parallel=True, check=_check_choices)
 vars(exact_match).update(parallel=True)

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_llm.errors import RewardError, summary
-from jaxrl_llm.rewards.entries import Reward
+from jaxrl_llm.rewards.entries import LOGGERS, Reward
+from jaxrl_llm.rewards.logbook import Logbook
+from jaxrl_llm.waiting import Abandoned
 
 
 class Verdict(NamedTuple):
@@ -21,11 +23,19 @@ class Verdict(NamedTuple):
     score: float  # NaN for none
     note: str = ""
     steps: list[float] | None = None  # whose sum the score is
+    logged: dict[str, Any] | None = None  # what else the reward reported of it
 
 
 def verdicts(reward: Reward, arguments: Mapping[str, Any], count: int) -> list[Verdict]:
-    result = _run(reward, arguments)
+    logbook = Logbook(reward.name, count)
+    loggers = {name: getattr(logbook, name) for name in reward.receives(LOGGERS)}
+    result = _run(reward, {**arguments, **loggers})
     notes = getattr(result, "notes", None) or [""] * count
+    found = _read(reward, logbook.scores_of(result), notes, arguments, count)
+    return [verdict._replace(logged=row or None) for verdict, row in zip(found, logbook.by_completion(), strict=True)]
+
+
+def _read(reward: Reward, result: Any, notes: list[str], arguments: Mapping[str, Any], count: int) -> list[Verdict]:
     if not reward.stepwise:
         return list(map(Verdict, _numbers(reward, result, count, "completions"), notes))
     steps = arguments["response_steps"]
@@ -45,13 +55,13 @@ def _run(reward: Reward, arguments: Mapping[str, Any]) -> Any:
         if inspect.iscoroutine(result):
             result = asyncio.run_coroutine_threadsafe(result, event_loop()).result()
         return list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
-    except RewardError:
+    except (RewardError, Abandoned):
         raise
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         raise RewardError(
             f"Reward {reward.name} raised {summary(error)} ({frame.filename}, line {frame.lineno}). "
-            "Fix it, or have it return None for a completion that it cannot score."
+            "Fix it, or have it return its lowest score for a completion that it cannot read."
         ) from error
 
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.rewards.answers import normalise
+from jaxrl_llm.rewards.answers import final_quantities
+from jaxrl_llm.rewards.matching import normalise
 from jaxrl_llm.rewards.math_pool import boxed, check_all
 from jaxrl_llm.rewards.notes import Noted
 from jaxrl_llm.rewards.pool import check_timeout
+from jaxrl_llm.rewards.quantities import Quantity, spelled_out, units_conflict
 from jaxrl_llm.rewards.text import conclusion, stated_answer
 
 Same = Callable[[str, str], bool]
@@ -23,6 +25,7 @@ _NUMBER = re.compile(
 class _Answer(NamedTuple):
     text: str
     formula: bool = False
+    quantities: tuple[Quantity, ...] = ()
 
 
 def cluster(responses: list[str], same: Same | None = None, *, timeout: float = 5.0) -> list[int]:
@@ -82,7 +85,7 @@ def _by_group(
     groups: dict[int, dict[int, str]] = collections.defaultdict(dict)
     for place, (response, group, cut) in enumerate(zip(responses, group_ids, truncated, strict=True)):
         groups[group][place] = "" if cut else response
-    outside, results = {_NO_ANSWER: (0.0, "no_answer"), _TIMED_OUT: (None, "timeout")}, {}
+    outside, results = {_NO_ANSWER: (0.0, "no_answer"), _TIMED_OUT: (0.0, "timeout")}, {}
     for members in groups.values():
         ids = _cluster(list(members.values()), same, timeout)
         for place, number, score in zip(members, ids, scores(ids), strict=True):
@@ -105,6 +108,7 @@ def _cluster(responses: list[str], same: Same | None, timeout: float) -> list[in
             alike = [answer for answer in rest if same(first.text, answer.text)]
         else:
             rest = [answer for answer in rest if answer.formula and first.formula]
+            rest = [answer for answer in rest if not units_conflict(list(first.quantities), list(answer.quantities))]
             verdicts = check_all([((first.text,), answer.text) for answer in rest], timeout)
             alike = [answer for answer, (score, _) in zip(rest, verdicts, strict=True) if score]
         ids |= dict.fromkeys([first, *alike], count)
@@ -117,14 +121,17 @@ def _final(response: str, as_written: bool) -> _Answer:
     text = conclusion(response) if stated is None else stated
     if as_written:
         return _Answer(text)
-    if stated is not None:
+    text = spelled_out(text)
+    units = final_quantities(text)
+    if stated is not None and not re.fullmatch(r"\w+[+#]+", text):  # C++ is a name
         text = re.sub(r"^\\(?:text|math)[a-z]*\{([^{}]*)\}$", r"\1", text.removesuffix("."))
         # math-verify reads a word as a product of letters, so that "dog" would equal "god".
         if re.search(r"[\d\\+*/^=<>-]", text) and not re.search(r"(?<![\\{a-zA-Z])[^\W\d_]{3}", _outside_text(text)):
-            return _Answer(boxed(re.sub(r"\\?\$|\\[()]", "", text)), formula=True)
+            return _Answer(boxed(re.sub(r"\\?\$|\\[()]", "", text)), True, tuple(units))
     numbers = _NUMBER.findall(text)
     if numbers and (stated is None or len(numbers) == 1):  # "18 eggs" is 18
-        return _Answer(boxed(numbers[-1]), formula=True)
+        last = tuple(each for each in units[-1:] if str(each[0]) == numbers[-1].replace(",", "").lstrip("-"))
+        return _Answer(boxed(numbers[-1]), True, last)
     return _Answer(normalise(text))
 
 

@@ -9,7 +9,8 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.parts import Part, parameters, takes_anything, unbind
 from jaxrl_llm.rewards.text import answer_part, thinking_part
 
-SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "responses", "truncated", "rivals")
+LOGGERS = ("log_metric", "log_extra")
+SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "responses", "truncated", "rivals", *LOGGERS)
 IF_NAMED = ("group_ids", "other_scores", "judge", "response_steps", "episodes", "_records")  # not for `**kwargs`
 READS: dict[str, Callable[[str], str]] = {"response": str, "answer": answer_part, "thinking": thinking_part}
 
@@ -44,6 +45,7 @@ class Reward:
     separator: str = "\n"  # between a response's steps
     judge: Any = None  # its `at(policy, seed)` gives the judge
     model: Any = None  # the `RewardModel` whose method the function is
+    cost: bool = False  # whether the method holds its score down, whatever its weight
 
     def __post_init__(self) -> None:
         wanted = parameters(self.function)
@@ -60,6 +62,15 @@ class Reward:
         }
         for problem in filter(problems.get, problems):
             raise ConfigError(f"Reward {self.name} {problem}.")
+
+    @property
+    def counts(self) -> bool:
+        """Whether it bears on a response's reward. One that does not is only logged, or read by other rewards."""
+        return self.weight != 0 or self.cost
+
+    @property
+    def lower_is_better(self) -> bool:
+        return self.weight < 0 or self.cost
 
     @property
     def pairwise(self) -> bool:
@@ -82,14 +93,19 @@ class Reward:
         marked = inspect.isfunction(function) and getattr(function, "parallel", False)
         return not self.on_mesh and bool(waits or self.threads or self.judge or marked)
 
+    @property
+    def settings(self) -> set[str]:
+        """The parameters that no column fills: those that the user set, and the keyword-only ones with a default."""
+        optional = (p for p in parameters(self.function).values() if p.default is not p.empty)
+        keyword_only = {p.name for p in optional if p.kind is p.KEYWORD_ONLY} - {*SUPPLIED, *IF_NAMED}
+        return keyword_only | unbind(self.function)[1].keys()
+
     def receives(self, names: Sequence[str], supplied: Sequence[str] = ()) -> list[str]:
-        """Those of `names` that it takes, and those of `supplied` that it names."""
-        (function, bound), wanted = unbind(self.function), parameters(self.function)
-        ours = str(getattr(function, "__module__", "")).startswith("jaxrl_llm.")
-        if ours:  # a column must not become a setting
-            wanted = {name: p for name, p in wanted.items() if p.kind is not p.KEYWORD_ONLY}
-        taken = [name for name in names if name in wanted or (takes_anything(self.function) and name not in bound)]
-        return taken + [name for name in supplied if name in wanted]
+        """Return those of `names` that it takes as inputs, and those of `supplied` that it names."""
+        wanted = parameters(self.function)
+        taken = names if takes_anything(self.function) else [name for name in names if name in wanted]
+        settings = self.settings
+        return [name for name in taken if name not in settings] + [name for name in supplied if name in wanted]
 
 
 _OF_SAMPLES = {"completion_ids", "truncated", "other_scores", "episodes"}

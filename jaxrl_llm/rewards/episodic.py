@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.rewards.answers import gold_texts, normalise
+from jaxrl_llm.rewards.answers import gold_texts
+from jaxrl_llm.rewards.matching import words
 from jaxrl_llm.rewards.notes import Noted
 
 if TYPE_CHECKING:
@@ -51,8 +52,8 @@ def cited_sources(responses: list[str], episodes: "list[Episode]", answer: list[
         cited = {number.strip() for found in _CITATION.findall(response) for number in found.split(",")}
         if not cited:
             return 0.0, "no_citation"
-        golds, shown = [f" {normalise(text)} " for text in gold_texts(gold)], _shown(episode)
-        holding = {number for number, text in shown if not golds or any(g in f" {normalise(text)} " for g in golds)}
+        golds, shown = [f" {words(text)} " for text in gold_texts(gold)], _shown(episode)
+        holding = {number for number, text in shown if not golds or any(g in f" {words(text)} " for g in golds)}
         return len(cited & holding) / len(cited), "not_retrieved" if cited - {number for number, _ in shown} else ""
 
     return Noted(map(score, responses, episodes, answer or [None] * len(responses)))

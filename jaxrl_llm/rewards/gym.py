@@ -20,7 +20,7 @@ def gym_answer(responses: list[str], gym_task: list[Any], *, partial: bool = Tru
     """The score, from 0 to 1, that a task's checker gives the last `<answer>` block, or else the answer part.
 
     The rows come from `jaxrl_llm.data.tasks.gym_tasks`; any other gives None. An empty answer gives 0, and so does one
-    that makes the checker raise.
+    that makes the checker raise, crash or run out of time.
 
     Args:
         partial: Whether to keep the part marks that many checkers give.
@@ -38,7 +38,7 @@ def gym_answer(responses: list[str], gym_task: list[Any], *, partial: bool = Tru
             return 0.0, "no_answer"
         reply, note = replies[task, answer]
         if note:
-            return None, note
+            return 0.0, note
         result, complaint = reply
         if complaint:
             raise RuntimeError(f"reasoning-gym cannot score {reprlib.repr(task)} ({complaint})")

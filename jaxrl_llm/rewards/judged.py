@@ -190,5 +190,5 @@ def _check_rubric(rubric: list[Any], template: str, reasoning: bool, verdict: st
 
 vars(verifier).update(check=_verifying)
 vars(rubric).update(check=_check_rubric)
-vars(rating).update(check=_rating)
+vars(rating).update(check=_rating, lowest_score=-1.0)
 vars(self_score).update(check=_adding)

@@ -55,6 +55,7 @@ class RewardModel:
             raise ConfigError(f"A process reward needs a step_separator, and steps as one of: {', '.join(_STEPS)}.")
         if steps == "each" and heads.rates != "step":
             raise ConfigError(f"steps is each, but {files.name} rates whole responses. Name a process reward model.")
+        self.files = files
         self.model: Callable[[], Model] = functools.cache(load)
         self.combine, self.stepwise, self.gold = _STEPS[steps], heads.rates == "step", gold
         self.function = self._of_steps if steps == "each" else self._of_responses

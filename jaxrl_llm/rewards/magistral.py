@@ -56,10 +56,10 @@ def magistral_reward(
         if not formed[place]:
             return 0.0, "malformed"
         if (correct := maths[place] if golds[place] else float(tests[place] == 1)) is None:
-            return None, maths.notes[place]
+            return None, ""
         parts = question(prompts[place]), thinking_part(responses[place]), answer_part(responses[place])
         languages = {language_of(part, detect) for part in parts}
-        return 0.1 + 0.9 * correct + 0.1 * (len(languages) == 1 and None not in languages), ""
+        return 0.1 + 0.9 * correct + 0.1 * (len(languages) == 1 and None not in languages), maths.notes[place]
 
     return Noted(map(score, range(len(responses))))
 

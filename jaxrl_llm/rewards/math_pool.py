@@ -19,9 +19,11 @@ def boxed(formula: str) -> str:
 
 
 def check_all(jobs: Sequence[Job], timeout: float) -> list[Score]:
+    """Return each job's verdict. An answer that hangs or crashes the checker is wrong, and has a note."""
     known = [_at_sight(*job) for job in jobs]
     rest = iter(_pool.map("score", [job for job, verdict in zip(jobs, known, strict=True) if not verdict], timeout))
-    return [verdict or next(rest) for verdict in known]
+    verdicts = [verdict or next(rest) for verdict in known]
+    return [(0.0, note) if note else (score, "") for score, note in verdicts]
 
 
 def _at_sight(golds: tuple[str, ...], answer: str) -> Score | None:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxrl_llm.data.records import Record
 from jaxrl_llm.errors import RewardError
 from jaxrl_llm.rewards.calling import Verdict
+from jaxrl_llm.rewards.logbook import numeric_means
 
 Duel = Callable[[list[int], list[str], list[str]], list[Verdict]]  # (groups, responses, rivals) -> chances
 
@@ -16,7 +17,7 @@ def win_rates(name: str, duel: Duel, groups: Sequence[Sequence[str]], rivals: Se
     """Each response's mean chance against its group's rivals. An equal text counts a half, unasked.
 
     Each two texts are judged in both orders, once, so that a judge's taste for the first cancels. A response has the
-    first note of its duels, and a score if any of them had one.
+    first note of its duels, and a score if any of them had one. Numbers that were logged are averaged over its duels.
     """
     asked = [(p, a, b) for p, group in enumerate(groups) for a in group for b in rivals[p] if a != b]
     asked = list(dict.fromkeys([*asked, *((p, b, a) for p, a, b in asked)]))
@@ -30,7 +31,9 @@ def win_rates(name: str, duel: Duel, groups: Sequence[Sequence[str]], rivals: Se
         each = each[~np.isnan(each).all(-1)]
         ties, note = rivals[p].count(a), next((v.note for both in duels for v in both if v.note), "")
         judged = len(each) > 0 or ties == len(rivals[p]) > 0
-        return Verdict(float(np.nanmean(each, -1).sum() + ties / 2) / (len(each) + ties) if judged else np.nan, note)
+        score = float(np.nanmean(each, -1).sum() + ties / 2) / (len(each) + ties) if judged else np.nan
+        logged = [first.logged for first, _ in duels if first.logged]
+        return Verdict(score, note, logged=logged[0] | numeric_means(logged) if logged else None)
 
     return [rate(p, response) for p, group in enumerate(groups) for response in group]
 

@@ -5,8 +5,8 @@ import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxrl_llm import hosts
@@ -15,9 +15,12 @@ from jaxrl_llm.data.records import Record, read_record
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards.calling import Verdict, verdicts
 from jaxrl_llm.rewards.entries import IF_NAMED, READS, SUPPLIED, Reward, waves
+from jaxrl_llm.rewards.failures import with_worst_scores
 from jaxrl_llm.rewards.needs import check_columns, check_set
 from jaxrl_llm.rewards.pairwise import own_answer, win_rates
 from jaxrl_llm.rewards.steps import split_steps
+from jaxrl_llm.rewards.text import THINK
+from jaxrl_llm.waiting import in_daemon_thread, waiting_for
 
 if TYPE_CHECKING:
     from jaxrl_llm.environments import Episode
@@ -43,6 +46,13 @@ class Sample(NamedTuple):
     rivals: list[str]
     earlier: dict[str, float | None]  # the scores so far
     episode: "Episode | None" = None
+    reopened: bool = False  # whether `response` was given the `<think>` that its prompt opened and it never closed
+    failures: Mapping[str, str] = types.MappingProxyType({})  # the notes of the earlier rewards that could not score it
+
+    @property
+    def written(self) -> str:
+        """The response as it was sampled."""
+        return self.response.removeprefix(THINK) if self.reopened else self.response
 
 
 class Occasion(NamedTuple):
@@ -60,7 +70,7 @@ class Scorer:
         self.rewards, self.waves, self.prompt_column, self.chat = rewards, waves(rewards), prompt_column, chat
         columns = list(dict.fromkeys(name for examples in datasets for example in examples for name in example.row))
         self.columns = [name for name in columns if name not in SUPPLIED]
-        self._warned: set[tuple[str, str]] = set()
+        self._warned: set[str] = set()
         check_columns(rewards, columns, prompt_column)
         for examples in filter(None, datasets):
             check_set(rewards, examples, self.columns)
@@ -74,10 +84,11 @@ class Scorer:
 
     def check_rivals(self, datasets: Iterable[list[Example]]) -> None:
         """For sets of which each prompt gets one response, and so needs an answer of its own to set that against."""
-        for examples in datasets if self.rewards and all(reward.pairwise for reward in self.rewards) else ():
+        counting = [reward for reward in self.rewards if reward.counts]
+        for examples in datasets if counting and all(reward.pairwise for reward in counting) else ():
             if not any(map(self.own_answer, examples)):
                 raise ConfigError(
-                    f"Reward {self.rewards[0].name} compares two responses, but {examples[0].where} and the rows after "
+                    f"Reward {counting[0].name} compares two responses, but {examples[0].where} and the rows after "
                     "it get one, and have no 'completion' or 'chosen' to compare it with. Add that, or another reward."
                 )
 
@@ -89,10 +100,12 @@ class Scorer:
             found |= self._wave(wave, samples, occasion, meanwhile if overlap else None)
             meanwhile = None if overlap else meanwhile
             for reward in wave:
-                for sample, (score, note, _) in zip(samples, found[reward.name], strict=True):
-                    sample.earlier[reward.name] = None if math.isnan(score) else score
-                    if note and math.isnan(score):
-                        self._warn(reward.name, note)
+                given = found[reward.name]
+                asked = [_unasked(reward, sample) is None for sample in samples]
+                found[reward.name] = with_worst_scores(reward, given, asked)
+                self._warn_of_failures(reward, given, found[reward.name])
+                self._warn_of_gaps(reward, samples, given)
+                samples = [_after(reward.name, *each) for each in zip(samples, given, found[reward.name], strict=True)]
         return found
 
     def _wave(
@@ -102,39 +115,33 @@ class Scorer:
         groups = _groups(samples)
         own, score = [groups[p] for p in hosts.share(len(groups))], functools.partial(self._gated, occasion)
         pieces = [(r, piece) for r in wave if r.in_background for piece in _cut(own, r.threads or 1)]
-        pool = ThreadPoolExecutor(len(pieces) + 1, "reward")
-        try:
-            pending = [(reward.name, pool.submit(score, reward, piece)) for reward, piece in pieces]
-            found = {r.name: hosts.agreed(functools.partial(score, r, samples)) for r in wave if r.on_mesh}
-            if meanwhile:
-                meanwhile()
+        pending = [(r.name, in_daemon_thread(functools.partial(score, r, piece), "reward")) for r, piece in pieces]
+        found: Verdicts = {}
+        for reward in wave:
+            if reward.on_mesh:
+                with waiting_for(f"reward {reward.name}", may_abandon=False):
+                    found[reward.name] = hosts.agreed(functools.partial(score, reward, samples))
+        if meanwhile:
+            meanwhile()
 
-            def finish() -> Verdicts:
-                plain = (reward for reward in wave if not reward.on_mesh and not reward.in_background)
-                mine = {reward.name: score(reward, list(itertools.chain(*own))) for reward in plain}
-                for name, future in pending:
+        def finish() -> Verdicts:
+            mine: Verdicts = {}
+            for reward in wave:
+                if not reward.on_mesh and not reward.in_background:
+                    with waiting_for(f"reward {reward.name}"):
+                        mine[reward.name] = score(reward, list(itertools.chain(*own)))
+            for name, future in pending:
+                with waiting_for(f"reward {name}"):
                     mine.setdefault(name, []).extend(future.result())
-                return mine
+            return mine
 
-            shares = hosts.gather(hosts.agreed(finish))
-        finally:
-            pool.shutdown(wait=False)
+        shares = hosts.gather(hosts.agreed(finish))
         apart = (reward.name for reward in wave if not reward.on_mesh)
         return found | {name: [Verdict(*each) for share in shares for each in share.get(name, ())] for name in apart}
 
     def _gated(self, occasion: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
-        """A response that the gate's reward did not score gets none from this one."""
-        gate = reward.gate
-
-        def barred(sample: Sample) -> Verdict | None:
-            if sample.episode and sample.episode.failure:
-                return Verdict(math.nan)
-            if gate is None or ((seen := sample.earlier[gate.name]) is not None and seen > gate.above):
-                return None
-            floor = sample.earlier[gate.otherwise] if isinstance(gate.otherwise, str) else gate.otherwise
-            return Verdict(math.nan if seen is None or floor is None else floor)
-
-        fixed = list(map(barred, samples))
+        """Call the reward for the responses that pass its gate."""
+        fixed = [_unasked(reward, sample) for sample in samples]
         passed = [sample for sample, verdict in zip(samples, fixed, strict=True) if verdict is None]
         asked = iter((self._duels if reward.pairwise else self._ask)(occasion, reward, passed) if passed else ())
         return [verdict or next(asked) for verdict in fixed]
@@ -144,9 +151,8 @@ class Scorer:
 
         def duel(places: list[int], responses: list[str], rivals: list[str]) -> list[Verdict]:
             asked = zip(places, responses, rivals, strict=True)
-            return self._ask(
-                occasion, reward, [groups[p][0]._replace(response=a, rivals=[b], episode=None) for p, a, b in asked]
-            )
+            alone = [group[0]._replace(episode=None, reopened=False) for group in groups]
+            return self._ask(occasion, reward, [alone[p]._replace(response=a, rivals=[b]) for p, a, b in asked])
 
         texts = [[sample.response for sample in group] for group in groups]
         return win_rates(reward.name, duel, texts, [group[0].rivals for group in groups])
@@ -156,7 +162,7 @@ class Scorer:
         before = [r.name for r in itertools.takewhile(lambda r: r is not reward, self.rewards)]
 
         def completion(sample: Sample) -> Any:
-            text = read(sample.response)
+            text = sample.written if reward.reads == "response" else read(sample.response)
             if sample.episode and not isinstance(sample.example.prompt, str) and reward.reads == "response":
                 return list(sample.episode.messages)
             return text if isinstance(sample.example.prompt, str) else [{"role": "assistant", "content": text}]
@@ -164,12 +170,12 @@ class Scorer:
         def steps(sample: Sample) -> list[str]:
             if sample.episode:
                 return [turn.text for turn in sample.episode.turns]
-            return split_steps(sample.response, reward.separator)
+            return split_steps(sample.written, reward.separator)
 
         each: dict[str, Callable[[Sample], Any]] = {
             "prompts": lambda sample: sample.example.prompt,
             "completions": completion,
-            "responses": lambda sample: read(sample.response),
+            "responses": lambda sample: sample.written if reward.stepwise else read(sample.response),
         }
         if reward.pairwise:
             each["rivals"] = lambda sample: read(sample.rivals[0])
@@ -193,11 +199,58 @@ class Scorer:
                 arguments[name] = occasion.trainer_state if whole else list(map((each | named)[name], samples))
         return verdicts(reward, arguments, len(samples))
 
-    def _warn(self, name: str, note: str) -> None:
-        if (name, note) not in self._warned:
-            message = "Reward %s could not score a response (%s), which is left out. reward/%s/%s counts these."
-            logging.getLogger(__name__).warning(message, name, note, name, note)
-            self._warned.add((name, note))
+    def _warn_of_failures(self, reward: Reward, given: list[Verdict], final: list[Verdict]) -> None:
+        for before, after in zip(given, final, strict=True):
+            if not (before.note and math.isnan(before.score)):
+                continue
+            if not math.isnan(after.score):
+                outcome = "which gets its worst score"
+            else:
+                outcome = "which is left out" if reward.counts else "which keeps its other scores"
+            counter = f"reward/{reward.name}/{before.note}"
+            self._warn_once(
+                f"Reward {reward.name} could not score a response ({before.note}), {outcome}. {counter} counts these."
+            )
+
+    def _warn_of_gaps(self, reward: Reward, samples: list[Sample], given: list[Verdict]) -> None:
+        """Whether a reward applies depends on the row, so a bare None beside a score is probably a failure."""
+        asked = [(s.group, v) for s, v in zip(samples, given, strict=True) if _unasked(reward, s) is None]
+        scored = {group for group, verdict in asked if not math.isnan(verdict.score)}
+        if reward.counts and any(math.isnan(v.score) and not v.note and group in scored for group, v in asked):
+            self._warn_once(
+                f"Reward {reward.name} returned None for only some responses to a prompt. None means that the reward "
+                "does not apply, which can be better than a low score. If it failed, return its lowest score instead."
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            logging.getLogger(__name__).warning("%s", message)
+            self._warned.add(message)
+
+
+def _unasked(reward: Reward, sample: Sample) -> Verdict | None:
+    """Return the verdict on a response for which the reward is not to be called, or None if it is to be called."""
+    if sample.episode and sample.episode.failure:  # Before its first turn, the policy cannot have been the cause.
+        return Verdict(math.nan, "broke_environment" if sample.episode.turns else "")
+    if (gate := reward.gate) is None:
+        return None
+    if gate.name in sample.failures:
+        return Verdict(math.nan, sample.failures[gate.name])
+    if (seen := sample.earlier[gate.name]) is None:
+        return Verdict(math.nan)
+    if seen > gate.above:
+        return None
+    if not isinstance(gate.otherwise, str):
+        return Verdict(math.nan if gate.otherwise is None else gate.otherwise)
+    other = sample.earlier[gate.otherwise]
+    return Verdict(math.nan, sample.failures.get(gate.otherwise, "")) if other is None else Verdict(other)
+
+
+def _after(name: str, sample: Sample, given: Verdict, final: Verdict) -> Sample:
+    """Return the sample with what later rewards may know of the reward `name`."""
+    failure = {name: given.note} if given.note and math.isnan(given.score) else {}
+    score = None if math.isnan(final.score) else final.score
+    return sample._replace(earlier=sample.earlier | {name: score}, failures={**sample.failures, **failure})
 
 
 def _groups(samples: list[Sample]) -> list[list[Sample]]:

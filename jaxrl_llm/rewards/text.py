@@ -6,6 +6,7 @@ These run with no time limit, so each takes time linear in the text.
 import re
 import unicodedata
 
+THINK = "<think>"
 AFTERWORD = "<post-completion>"
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han, of which a character counts as a word
 # Of any other script. The ranges are of combining accents and the Indic scripts, whose vowels are not \w.

@@ -22,6 +22,7 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.reader import logp
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
+from jaxrl_llm.rewards.thinking import opens_thinking, reopened
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.verdicts import with_verdicts
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
@@ -150,6 +151,17 @@ class Actor:
         seed = (int(np.asarray(jax.random.key_data(self.key))[-1]) + self.groups_drawn) % 2**31
         return Occasion(self.trainer_state, self.model, seed)
 
+    def texts(self, batch: Batch) -> list[list[str]]:
+        """Return the responses as rewards read them: one that never closes the prompt's `<think>` starts with that."""
+        tokenizer = self.sampler.model.tokenizer
+        opened = [opens_thinking(tokenizer, example) for example in batch.examples]
+        texts = [list(group) for group in batch.responses]
+        lengths = batch.lengths
+        for p, g in np.argwhere((batch.origin == Origin.SAMPLED).any(-1)):  # The data's own responses are whole.
+            ids = batch.tokens[p, g, : lengths[p, g]].tolist()
+            texts[p][g] = reopened(tokenizer, texts[p][g], ids, opened[p])
+        return texts
+
     def score(self, batch: Batch, rivals: list[list[str]] | None = None) -> Batch:
         """Each host scores its share of the groups, and all get every score.
 
@@ -158,14 +170,15 @@ class Actor:
         """
         start, scorer, early = self._clock(), self.scorer, dict[str, Any]()
         self._hand_over()
+        texts = self.texts(batch)
         if rivals is None:
             alone = batch.keep.shape[1] == 1 and any(reward.pairwise for reward in scorer.rewards)
-            rivals = list(map(scorer.own_answer, batch.examples)) if alone else batch.responses
-        samples = [
-            Sample(batch.examples[p], p, batch.responses[p][g], ids, bool(batch.truncated[p, g]), rivals[p], {})
-            for (p, g), length in np.ndenumerate(batch.lengths)
-            for ids in [batch.tokens[p, g, :length].tolist()]
-        ]
+            rivals = list(map(scorer.own_answer, batch.examples)) if alone else texts
+        samples = []
+        for (p, g), length in np.ndenumerate(batch.lengths):
+            ids = batch.tokens[p, g, :length].tolist()
+            sample = Sample(batch.examples[p], p, texts[p][g], ids, bool(batch.truncated[p, g]), rivals[p], {})
+            samples.append(sample._replace(reopened=texts[p][g] != batch.responses[p][g]))
         if batch.episodes:
             played = itertools.chain(*batch.episodes)
             samples = [sample._replace(episode=episode) for sample, episode in zip(samples, played, strict=True)]

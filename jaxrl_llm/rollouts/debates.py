@@ -15,7 +15,8 @@ from jaxrl_llm.environments.stepping import Limits
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.judges.judge import Reply
 from jaxrl_llm.judges.questions import ONE_OR_TWO, WARNING, Question, as_text, escaping
-from jaxrl_llm.rewards.text import answer_part
+from jaxrl_llm.rewards.text import THINK, answer_part
+from jaxrl_llm.rewards.thinking import opens_thinking
 from jaxrl_llm.rollouts.declarations import declare
 from jaxrl_llm.rollouts.matches import play
 
@@ -41,8 +42,9 @@ _quoted = escaping(r"<\s*+/?\s*+opponent\b", re.IGNORECASE)
 class _Debate:
     """Each hears what the other said aloud, and never its thinking."""
 
-    def __init__(self, brief: str) -> None:
+    def __init__(self, brief: str, opened: bool) -> None:
         self.brief, self.player = brief, 0
+        self.opened = opened
 
     def reset(self, prompt: str, sides: list[str]) -> str:
         def briefed(mine: str, theirs: str) -> str:
@@ -53,7 +55,12 @@ class _Debate:
 
     def step(self, action: str) -> Step:
         self.player, opening, self.unread = 1 - self.player, self.unread, ""
-        return Step(f"{opening}<opponent>\n{_quoted(answer_part(action))}\n</opponent>")
+        return Step(f"{opening}<opponent>\n{_quoted(_aloud(action, self.opened))}\n</opponent>")
+
+
+def _aloud(speech: str, opened: bool) -> str:
+    """Return what follows the thinking. `opened` says whether the chat template starts each turn inside it."""
+    return answer_part(THINK * opened + speech)
 
 
 def _question(template: str, speeches: int, reasoning: bool, opener: int) -> Question:
@@ -126,15 +133,14 @@ def debating(
         for example, opener in zip(examples, openers, strict=True)
     ]
     limits = Limits(2 * speeches, speech_tokens or actor.sampler.sampling.max_new_tokens // (2 * speeches))
-    played = play(actor, examples, functools.partial(_Debate, brief), offers, limits)
+    opened = opens_thinking(actor.sampler.model.tokenizer, actor.with_prompt(examples[0], brief))
+    played = play(actor, examples, functools.partial(_Debate, brief, opened), offers, limits)
+    spoken = [[_aloud(speech, opened) for speech in moves] for moves in played.moves]
     whole = [number for number, note in enumerate(played.notes) if not note]
     judge = actor.judge.at(actor.model, actor.occasion().seed)
 
     def ask(opener: int, numbers: list[int]) -> list[Reply]:
-        rows = [
-            (offers[n]["prompt"], *offers[n]["sides"][:: 1 if opener == 1 else -1], *map(answer_part, played.moves[n]))
-            for n in numbers
-        ]
+        rows = [(offers[n]["prompt"], *offers[n]["sides"][:: 1 if opener == 1 else -1], *spoken[n]) for n in numbers]
         return _question(template, speeches, reasoning, opener).ask(judge, rows)
 
     def verdicts(opener: int) -> list[Reply]:

@@ -24,7 +24,7 @@ def independent(actor: Actor, examples: list[Example]) -> Batch:
 def against_greedy(actor: Actor, examples: list[Example]) -> Batch:
     """With the reward of each prompt's greedy decode as its `baseline`. That decode is not trained on."""
     batch = independent(actor, examples)
-    greedy = actor.score(actor.generate(examples, group_size=1, greedy=True), _rivals(batch))
+    greedy = actor.score(actor.generate(examples, group_size=1, greedy=True), _rivals(actor, batch))
     return batch.replace(baseline=np.broadcast_to(greedy.rewards, batch.rewards.shape))
 
 
@@ -32,12 +32,12 @@ def against_greedy(actor: Actor, examples: list[Example]) -> Batch:
 def against_reference(actor: Actor, examples: list[Example], reference: Actor) -> Batch:
     """With the reward of one of the reference's own responses as each response's `baseline`."""
     batch = independent(actor, examples)
-    return batch.replace(baseline=reference.score(reference.generate(examples), _rivals(batch)).rewards)
+    return batch.replace(baseline=reference.score(reference.generate(examples), _rivals(actor, batch)).rewards)
 
 
-def _rivals(batch: Batch) -> list[list[str]] | None:
+def _rivals(actor: Actor, batch: Batch) -> list[list[str]] | None:
     """Those that a pairwise reward set the batch against, so that a baseline is on the same scale."""
-    return batch.responses if batch.keep.shape[1] > 1 else None
+    return actor.texts(batch) if batch.keep.shape[1] > 1 else None
 
 
 @declare(on_policy=False)
@@ -65,9 +65,9 @@ def against_blend(actor: Actor, examples: list[Example], reference: Actor, *, mi
         actor.generate(examples),
         actor.generate(examples, sampler=actor.sampler.blended(reference.sampler, mix)),
     )
-    batch = actor.score(own, rivals.responses)
+    batch = actor.score(own, actor.texts(rivals))
     if batch.win_rate is not None:
         return batch
-    gaps = batch.rewards[..., None] - actor.score(rivals, own.responses).rewards[:, None]
+    gaps = batch.rewards[..., None] - actor.score(rivals, actor.texts(own)).rewards[:, None]
     chances = np.ma.masked_invalid((1 + np.tanh(gaps / 2)) / 2)
     return batch.replace(win_rate=chances.mean(-1).filled(np.nan).astype(np.float32))

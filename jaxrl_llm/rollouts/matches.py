@@ -16,6 +16,7 @@ from jaxrl_llm.environments.stepping import Crowd, Limits
 from jaxrl_llm.errors import ConfigError, Error, TrainingError, printable, suggest, summary
 from jaxrl_llm.judges.questions import escaping
 from jaxrl_llm.parts import name_of, required
+from jaxrl_llm.rewards.failures import is_responses_fault
 from jaxrl_llm.rollouts.batch import Batch, join
 from jaxrl_llm.rollouts.declarations import declare
 from jaxrl_llm.rollouts.dialogues import Dialogues
@@ -32,16 +33,24 @@ class Matches(NamedTuple):
 
     batch: Batch  # not yet scored
     moves: list[list[str]]  # of both players, in order
-    returns: np.ndarray  # [N] player 0's; NaN if the game failed
+    returns: np.ndarray  # [N] player 0's; NaN if the game failed through no player's move
     notes: list[str]  # why
 
     def scored(self, name: str, returns: np.ndarray, notes: list[str], **metrics: np.ndarray) -> Batch:
-        """Player 1 gets minus player 0's `returns`."""
+        """Player 1 gets minus player 0's `returns`. If the players kept a judge from deciding, both lose."""
         metrics |= {"first_player": returns, "moves": np.array(list(map(len, self.moves)))}
-        batch = self.batch.with_scores(**{name: np.stack([returns, 0.0 - returns], 1).reshape(-1, 1)})
+        both = np.stack([returns, 0.0 - returns], 1)
+        if not np.isnan(returns).all():
+            both[list(map(is_responses_fault, returns, notes))] = -_stake(returns)
+        batch = self.batch.with_scores(**{name: both.reshape(-1, 1)})
         return batch.replace(
             notes={name: np.repeat(notes, 2)[:, None]}, metrics={key: np.repeat(x, 2) for key, x in metrics.items()}
         )
+
+
+def _stake(returns: np.ndarray) -> float:
+    """Return the most that any player lost, or 1 if that is more."""
+    return float(np.nanmax(np.abs(returns), initial=1.0))
 
 
 class _Tables(Crowd):
@@ -59,6 +68,7 @@ def play(actor: Actor, examples: list[Example], make: Callable[[], Any], offers:
     games, tables = range(len(examples)), _Tables(make, range(len(examples)), limits)
     moves, returns, stop = [list[str]() for _ in games], np.zeros(len(games), np.float32), stops_of(_specimen(make))
     sides: list[Dialogues] = []
+    forfeited: dict[int, int] = {}  # by game, the player whose move broke it
     try:
         seen = tables.reset(dict(enumerate(offers)))
         if any((turn := tables.players(list(seen))).values()):
@@ -76,6 +86,7 @@ def play(actor: Actor, examples: list[Example], make: Callable[[], Any], offers:
             for game in now:
                 moves[game].append(texts.get((game, 0), ""))
             steps = tables.step({game: moves[game][-1] for game in now})
+            forfeited |= {game: player for game in now if game not in steps}
             for game, step in steps.items():
                 seen[game] = step.observation
                 returns[game] += (step.reward or 0.0) * (-1 if player else 1)
@@ -85,10 +96,14 @@ def play(actor: Actor, examples: list[Example], make: Callable[[], Any], offers:
         tables.close()
     _report(list(tables.failures.values()), len(games))
     returns[list(tables.failures)] = np.nan
+    stake = _stake(returns)
+    for game, player in forfeited.items():
+        returns[game] = stake if player else -stake
+    notes = ["forfeit" if game in forfeited else "failed" * (game in tables.failures) for game in games]
     batch = join([_whole(side) for side in sides]).take(np.arange(2 * len(games)).reshape(2, -1).T.ravel())
     roles = np.indices(batch.keep.shape, np.int32)[0] % 2
     batch = batch.replace(group_ids=roles, extras=batch.extras | {"roles": roles})
-    return Matches(batch, moves, returns, ["failed" * (game in tables.failures) for game in games])
+    return Matches(batch, moves, returns, notes)
 
 
 def _specimen(make: Callable[[], Any]) -> Any:
@@ -130,7 +145,7 @@ def _report(causes: list[str], games: int) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _warn(cause: str) -> None:
-    logging.getLogger(__name__).warning("A game failed with %s, and is left out.", cause)
+    logging.getLogger(__name__).warning("A game failed with %s. If a move caused that, its player loses.", cause)
 
 
 def _check(examples: list[Example], game: Any, max_turns: int, max_turn_tokens: int | None, timeout: float) -> None:
@@ -168,7 +183,7 @@ def both_sides(
         game: Makes a `Game`. By default `KuhnPoker`.
         max_turns: Moves of both players, after which a game ends with the rewards so far.
         max_turn_tokens: Of one move. `rollout.max_new_tokens` bounds all that a player writes and is told.
-        timeout: Seconds for one `reset` or `step`. A game that raises or runs over is left out.
+        timeout: Seconds for one `reset` or `step`. A move on which the game raises or runs over loses.
     """
     examples = [example for example in examples for _ in range(actor.group_size)]
     offers = list(map(offer, examples, actor.seeds(actor.keys(len(examples), 1))))

@@ -128,12 +128,13 @@ def _completed(
     """The rewards of a completion of each group's (response, length), by group and start; and the tokens drawn, [P]."""
     rewards: dict[Any, list[float]] = collections.defaultdict(list)
     spent = np.zeros(len(wanted))
+    texts = actor.texts(batch)
     for at in range(0, max(map(len, wanted)), width):
         wave, used = paths.branch([own[at : at + width] for own in wanted], width)
         before, (groups, places) = wave.lengths, np.nonzero(used)
         wave.grow(actor.keys(len(wanted), width), used * wave.room)
         spent += (wave.lengths - before).sum(-1)
-        rivals = [batch.responses[p] for p in groups] if actor.group_size > 1 else None
+        rivals = [texts[p] for p in groups] if actor.group_size > 1 else None
         scored = actor.score(batch_of(actor, batch.examples, wave, (groups[:, None], places[:, None])), rivals)
         for p, place, reward in zip(groups, places, scored.rewards[:, 0].tolist(), strict=True):
             rewards[p, wanted[p][at + place]] += [] if math.isnan(reward) else [reward]

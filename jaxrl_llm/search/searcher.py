@@ -1,6 +1,5 @@
 """What every search needs: its prompts, a sampler, and judges of whole and partial responses."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,10 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.parts import check_names, name_of, parameters
 from jaxrl_llm.rewards.entries import Reward
 from jaxrl_llm.rewards.learned import RewardModel
+from jaxrl_llm.rewards.prompting import trained_prompting
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
+from jaxrl_llm.rewards.thinking import opens_thinking, reopened
+from jaxrl_llm.rewards.verl import adapted
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
 from jaxrl_llm.sampler.paths import Paths
 from jaxrl_llm.sampler.sampling import Sampling
@@ -73,7 +75,7 @@ class Searcher:
         self.occasion = Occasion(TrainerState(0, 0, 0.0), model, seed)
 
         def scorer(name: str, judge: Any) -> Scorer:
-            return Scorer([_reward(name, judge, chat, separator)], [self.examples], "prompt", render.wraps)
+            return Scorer([_reward(name, judge, separator)], [self.examples], "prompt", render.wraps)
 
         self.value = None if value is None else scorer("value", value)
         self.reward = self.value if reward is None else scorer("reward", reward)
@@ -104,9 +106,16 @@ class Searcher:
             samples = [
                 Sample(examples[p], p, texts[p][w], own, False, [], {}) for (p, w), own in zip(places, ids, strict=True)
             ]
+            samples = [self._as_read(sample) for sample in samples]
             for (p, w), own, score in zip(places, ids, self._scores(scorer, samples), strict=True):
                 found[p][w] = Prefix(own, texts[p][w], bool(stopped[p, w]), bool(ended[p, w]), score)
         return found
+
+    def _as_read(self, sample: Sample) -> Sample:
+        """Return the sample with the `<think>` that its prompt opened, if it has not closed that."""
+        tokenizer = self.sampler.model.tokenizer
+        text = reopened(tokenizer, sample.response, sample.ids, opens_thinking(tokenizer, sample.example))
+        return sample._replace(response=text, reopened=text != sample.response)
 
     def _scores(self, scorer: Scorer | None, samples: list[Sample]) -> list[float]:
         """A reward that scores each step gives its last."""
@@ -146,14 +155,13 @@ def _examples(prompts: Sequence[Any], render: Renderer, room: int) -> list[Examp
     return examples
 
 
-def _reward(name: str, judge: Any, chat: Chat, separator: str) -> Reward:
+def _reward(name: str, judge: Any, separator: str) -> Reward:
     if isinstance(judge, Model | Run):
         loaded = judge.model if isinstance(judge, Run) else judge
-        chat = chat if loaded.tokenizer.chat_template else dataclasses.replace(chat, system=None)
-        model = RewardModel(loaded.files, lambda: loaded, chat, separator, "last")
+        model = RewardModel(loaded.files, lambda: loaded, trained_prompting(loaded.files).as_chat(), separator, "last")
         return Reward(name, model.function, separator=separator, model=model)
     if not callable(judge):
         raise ConfigError(f"{name} is {judge!r}. Pass a reward function, or a reward model from jr.load.")
     if wanted := [each for each in _OF_A_RUN if each in parameters(judge)]:
         raise ConfigError(f"{name} is {name_of(judge)}, which takes {wanted[0]}. A search has none: pass another.")
-    return Reward(name, judge, separator=separator)
+    return Reward(name, adapted(judge), separator=separator)

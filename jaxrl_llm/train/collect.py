@@ -48,6 +48,10 @@ class Collector:
             return sampled, sampled
         size = len(sampled.examples)
         waiting = [restored(host.surplus, self.order.examples).replace(progress=actor.progress)] if host.surplus else []
+        if (
+            waiting and waiting[0].logged is None and sampled.logged is not None
+        ):  # A checkpoint need not hold the field.
+            waiting = [waiting[0].replace(logged=np.full(waiting[0].keep.shape, ""))]
         carried = sum(len(batch.examples) for batch in waiting)
         for number in range(1, refill.rounds):
             if carried + self._useful(sampled).sum() >= refill.share * size:

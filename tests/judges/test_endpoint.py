@@ -47,6 +47,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(401, {"error": {"message": f"Incorrect key {key}"}})
         if request["model"] != "m":
             return self.answer(404, {"error": {"message": f"No such model for {key}"}})
+        if server.death:
+            return self.answer(*server.death, **{"Retry-After-Ms": "5"})
+        if server.thinker:
+            return self.answer(200, server.thinker(request))
+        if asked == "too long":
+            return self.answer(400, {"error": {"code": "context_length_exceeded"}})
         if server.refuses & request.keys() or request.get("top_logprobs", 0) > server.most_logprobs:
             return self.answer(400, {"error": {"message": "Unsupported parameter"}})
         if server.busy or "limited" in asked or (asked == "busy" and server.tries[asked] <= 2):
@@ -94,6 +100,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 class Server(http.server.ThreadingHTTPServer):
     request_queue_size = 64
+    death = thinker = None
     key, busy, most_logprobs, refuses, inside, most_inside = f"Bearer {KEY}", 0, 20, frozenset(), 0, 0
 
     def __init__(self):
@@ -185,7 +192,7 @@ def test_nonsense_is_unreadable_and_never_a_score(server):
     server.replies = {f"case {n}.": reply for n, reply in enumerate([*nonsense, broken])}
     scores = jr.rewards.rating(["so?"] * len(server.replies), list(server.replies), server.judge())
     assert scores == [None] * len(nonsense) + [1.0]
-    assert scores.notes == ["unreadable"] * len(nonsense) + [""]
+    assert scores.notes == ["failed"] * 8 + ["unreadable", "failed", *["unreadable"] * 4, ""]
 
 
 @pytest.mark.parametrize(
@@ -224,6 +231,46 @@ def test_a_reply_that_hit_the_limit_has_no_verdict(server):
     server.replies = {"one": completion("I must write [[yes]]", finish="length"), "two": completion("So [[yes]]")}
     scores = jr.rewards.verifier(["one", "two"], ["Answer: 4"] * 2, [4, 4], server.judge())
     assert (scores, scores.notes) == ([None, 1.0], ["unreadable", ""])
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "advice"),
+    [(429, "insufficient_quota", "run out of credit"), (403, "", "Check the key"), (404, "", "serves the model")],
+)
+def test_a_judge_that_has_died_raises_and_is_not_asked_the_rest(server, status, code, advice):
+    judge = server.judge(concurrency=1, retries=0)
+    server.death, server.requests = (status, {"error": {"code": code}}), []
+    with pytest.raises(jr.RewardError, match=f"status {status}.*{advice}"):
+        jr.rewards.rating(["so?"] * 3, ["a", "b", "c"], judge)
+    assert len(server.requests) == 1
+
+
+def test_a_question_that_the_server_refuses_is_the_responses_fault(server):
+    assert server.judge().write(user("too long")) == [(None, "refused")]
+
+
+@pytest.mark.parametrize("style", ["tags", "opened by the template", "field", "switchable"])
+def test_a_model_that_thinks_first_gives_verdicts_at_the_defaults(server, style):
+    def thinker(request):
+        """It thinks for 900 tokens, or for ever about the response "endless"."""
+        asked = request["messages"][-1]["content"]
+        verdict = "[[no]]" if "[[" in asked else "no"
+        if style == "switchable" and request.get("chat_template_kwargs") == {"enable_thinking": False}:
+            return completion(verdict if "endless" not in asked else "hm")
+        done = request["max_tokens"] > 900 and "endless" not in asked
+        thinking = "<think>" * (style != "opened by the template") + "Yes, let me see."
+        if style != "field":
+            return completion(f"{thinking}</think>{verdict}") if done else completion(thinking, finish="length")
+        reply = completion(verdict) if done else completion(None, finish="length")
+        reply["choices"][0]["message"]["reasoning_content"] = thinking
+        return reply
+
+    server.thinker = thinker
+    judge = server.judge()
+    scores = jr.rewards.rubric(["so?"] * 2, ["so", "endless"], [["kind"]] * 2, judge)
+    assert (scores, scores.notes) == ([0.0, None], ["", "unreadable"])
+    assert (server.requests[-1][1]["max_tokens"] == 16) == (style == "switchable")
+    assert jr.rewards.verifier(["so?"], ["Answer: 4"], [5], judge) == [0.0]
 
 
 def test_it_works_inside_a_running_event_loop(server):
@@ -311,7 +358,7 @@ def test_a_run_scores_by_the_endpoint_and_its_folder_holds_no_key(server, job, t
     keys = {"data": rows, "judge": server.settings(), "reward": "rating", "steps": 1, "output": tmp_path}
     jr.train(**job | keys)
     metrics = {name: value for line in tiny.lines(tmp_path / "metrics.jsonl") for name, value in line.items()}
-    assert (metrics["reward/rating"], metrics["reward/rating/unreadable"]) == (1.0, 4)  # one group of each
+    assert (metrics["reward/rating"], metrics["reward/rating/unreadable"]) == (0.0, 4)  # one group 1, one -1
     assert "api_key_env: JUDGE_KEY" in (tmp_path / "config.yaml").read_text()
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and leaks(path.read_text("latin-1"))]
     assert not leaks(repr([caplog.text, *capsys.readouterr()]))

@@ -59,6 +59,15 @@ def test_thinking_that_the_template_opens_is_closed_before_a_label(model, folder
     np.testing.assert_allclose(reply.value, expected(folder, prompt, [[ids("1")], [ids("2")]]), rtol=1e-4)
 
 
+def test_thinking_does_not_use_up_a_replys_limit_and_unfinished_thinking_shows_its_tag(model, monkeypatch):
+    monkeypatch.setattr("jaxrl_llm.judges.local.THINKING_TOKENS", 2)
+    monkeypatch.setattr(Local, "_rendered", lambda _, asked, __: [("<think>", prompt_ids("so?"))] * len(asked))
+    (thinking,) = Local(model).write(user("so?"), max_new_tokens=2)
+    monkeypatch.undo()
+    (plain,) = Local(model).write(user("so?"), max_new_tokens=4)
+    assert thinking == ("<think>" + plain.value, "cut")
+
+
 def test_it_writes_the_likeliest_text_and_a_long_conversation_costs_only_itself(model, folder):
     judge, texts = Local(model), ["is it so? " * 3, "x" * 1100, "so?"]
     replies, weights = judge.write(user(*texts), max_new_tokens=4), tiny.read(folder)

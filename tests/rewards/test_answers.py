@@ -38,6 +38,30 @@ from jaxrl_llm.rewards.text import last_box
         (5, r"\boxed{6}<post-completion>\boxed{5}", 0),
         (r"x \in [-2,7]", r"\boxed{x \in [-2,7]}", 1),
         ([4, 5], "5", 1),
+        (3, "It is 3 million.", 0),
+        (3, r"\boxed{3\text{ million}}", 0),
+        (3, r"\boxed{3} billion", 0),
+        (3, "It costs $3M", 0),
+        ("3 million", r"\boxed{3}", 0),
+        ("3 million", r"\boxed{3 thousand}", 0),
+        ("2.5 million", r"\boxed{2,500,000}", 1),
+        (3000000, r"\boxed{3\text{ million}}", 1),
+        (300000, "Answer: 3 hundred thousand dollars", 1),
+        ("3k+1", r"\boxed{1+3k}", 1),
+        ("5 m", r"\boxed{5 cm}", 0),
+        ("5 m", r"$\boxed{5}$ cm", 0),
+        ("5 m", "After 2 m more it is 5 centimetres.", 0),
+        ("5 m", r"\boxed{5.0\,\mathrm{km}}", 0),
+        (r"5\text{ cm}", r"\boxed{5 \text{ cm}^2}", 0),
+        ("60 mph", "Answer: 60 km/h", 0),
+        ("5 pm", "5 am", 0),
+        (r"20^\circ C", "It is 20 degrees Fahrenheit", 0),
+        ("5 m", "After 2 cm more it is 5 metres.", 1),
+        (r"5\text{ cm}^2", "Answer: 5 square centimeters", 1),
+        ("5 m", r"\boxed{5}", 1),
+        (5, "It is 5 cm", 1),
+        (["5 m", "500 cm"], r"\boxed{500 cm}", 1),
+        ("x > 3", r"\boxed{x < 3}", 0),
         (None, "5", None),
     ],
 )
@@ -45,9 +69,9 @@ def test_math_verdicts(gold, response, expected):
     assert math_answer([response], [gold]) == [expected]
 
 
-def test_an_answer_that_hangs_is_unscored_and_costs_no_other_its_verdict():
+def test_an_answer_that_hangs_is_wrong_and_costs_no_other_its_verdict():
     scores = math_answer([r"\boxed{9^{9^{9^9}}}"] * 2 + ["So 7", r"\boxed{14/2}", "So 8"], [7] * 5, timeout=1)
-    assert scores == [None, None, 1, 1, 0]
+    assert scores == [0, 0, 1, 1, 0]
     assert scores.notes == ["timeout", "timeout", "", "", ""]
 
 
@@ -109,6 +133,26 @@ def test_published_gsm8k_solutions_match_their_own_answer_and_not_the_next_numbe
         ("A", "", 0),
         ("A", "a.", 1),
         ("+", "-", 0),
+        ("C++", "C", 0),
+        ("C#", "C++", 0),
+        ("C++", "**c++**.", 1),
+        ("A*", "A", 0),
+        ("O-", "O", 0),
+        ("x > 3", "x < 3", 0),
+        ("x > 3", "x >= 3", 0),
+        ("x > 3", "$x>3$", 1),
+        ("x-y", "xy", 0),
+        ("-x", "x", 0),
+        ("x^2", "x2", 0),
+        ("(a+b)*c", "a+b*c", 0),
+        ("[0, 1)", "(0, 1)", 0),
+        ("3:4", "34", 0),
+        ("1,2", "12", 0),
+        ("vitamin A", "vitamin", 0),
+        ("3 million", "3", 0),
+        ("Jean-Paul Sartre", '"JeanPaul Sartre!"', 1),
+        ("U.S.A.", "USA", 1),
+        ("18", "$18", 1),
         (None, "None", None),
     ],
 )
@@ -146,6 +190,17 @@ def test_multiple_choice_verdicts(gold, response, expected):
 def test_multiple_choice_counts_missing_answers_and_takes_other_labels():
     scores = multiple_choice(["2", "5", "1"], [2, 2, 2], letters="1234")
     assert (scores, scores.notes) == ([1, 0, 0], ["", "no_answer", ""])
+
+
+def test_choices_numbered_from_one_are_not_read_from_zero():
+    with pytest.raises(ConfigError, match="may be counted from 1"):
+        multiple_choice.check(answer=[1, 2, "3", "B"], letters="ABCD")
+    multiple_choice.check(answer=[1, 2, 0], letters="ABCD")
+    multiple_choice.check(answer=[1, 4], letters="ABCD", numbered_from=1)
+    assert multiple_choice(["A", "B", "D", "2", "B"], [1, 1, 4, "2", "B"], numbered_from=1) == [1, 0, 1, 1, 1]
+    with pytest.raises(ConfigError, match="cannot read the answer '0'"):
+        multiple_choice.check(answer=[0, 1], letters="1234")
+    assert multiple_choice(["1", "2"], [0, 1], letters="1234", numbered_from=0) == [1, 1]
 
 
 @pytest.mark.parametrize(

@@ -121,15 +121,15 @@ def test_the_reference_is_computed_while_a_reward_waits_and_training_is_the_same
     np.testing.assert_array_equal(tiny.flat(jr.train(**job | {"reward": slow}).params), tiny.flat(plain.params))
 
 
-def test_a_failure_leaves_the_response_out_and_is_counted_by_its_note(job, tmp_path, caplog):
+def test_a_services_failure_leaves_the_response_out_and_is_counted_by_its_note(job, tmp_path, caplog):
     def flaky(responses):
-        return Noted([(1.0, ""), (None, "timeout"), (None, ""), (0.0, "no_answer")] * 2)
+        return Noted([(1.0, ""), (None, "failed"), (None, ""), (0.0, "no_answer")] * 2)
 
     rewards = [{"name": flaky, "label": "maths"}, lambda responses: [10] * 8]
     (metrics,) = jr.train(**job | {"reward": rewards, "steps": 1, "output": tmp_path}).metrics
     assert metrics["reward"] == pytest.approx((11 + 10 + 10) / 3)
-    assert [metrics[key] for key in ("reward/maths/timeout", "reward/maths/no_answer", "unscored")] == [2, 2, 2]
-    assert tiny.lines(tmp_path / "samples.jsonl")[0]["notes"] == {"maths": ["", "timeout", "", "no_answer"]}
+    assert [metrics[key] for key in ("reward/maths/failed", "reward/maths/no_answer", "unscored")] == [2, 2, 2]
+    assert tiny.lines(tmp_path / "samples.jsonl")[0]["notes"] == {"maths": ["", "failed", "", "no_answer"]}
     assert caplog.text.count("could not score") == 1
 
 

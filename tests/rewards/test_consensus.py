@@ -11,6 +11,9 @@ from jaxrl_llm.rewards import cluster, cluster_share, majority_vote
         ([r"\boxed{x+1}", r"\boxed{1+x}", r"\boxed{x-1}"], [0, 0, 1]),
         ([r"\boxed{dog}", r"\boxed{god}", r"\boxed{\text{Dog}}"], [0, 1, 0]),
         (["Answer: 18 eggs", "#### 18", "3 - 18", "So -18"], [0, 0, 0, 1]),
+        (["So 3 million", "So 3", r"\boxed{3,000,000}"], [0, 1, 0]),
+        (["Answer: 5 cm", "Answer: 5 m", "It is 5 metres"], [0, 1, 1]),
+        (["Answer: C", "Answer: C++", "Answer: C#", "Answer: c++"], [0, 1, 2, 1]),
         (["<think>4", "", r"\boxed{4", "4"], [-1, -1, -1, 0]),
     ],
 )
@@ -32,9 +35,9 @@ def test_silence_and_truncation_never_win():
     assert majority_vote(["", ""], [0, 0], [False] * 2) == [0, 0]
 
 
-def test_a_share_is_of_the_whole_group_and_a_hang_is_unscored():
+def test_a_share_is_of_the_whole_group_and_a_hang_gets_nothing():
     scores = cluster_share(["3", r"\boxed{9^{9^{9^9}}}", "", r"\boxed{6/2}"], [0] * 4, [False] * 4, timeout=1)
-    assert (scores, scores.notes) == ([0.5, None, 0, 0.5], ["", "timeout", "no_answer", ""])
+    assert (scores, scores.notes) == ([0.5, 0, 0, 0.5], ["", "timeout", "no_answer", ""])
 
 
 def test_a_comparison_that_is_no_function_is_refused():

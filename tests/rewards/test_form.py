@@ -112,9 +112,9 @@ def test_magistral_on_maths(response, expected):
     assert magistral_reward([ENGLISH], [response], [4]) == [pytest.approx(expected)]
 
 
-def test_magistral_leaves_a_time_out_unscored():
+def test_magistral_takes_a_time_out_for_a_wrong_answer():
     scores = magistral_reward([ENGLISH], [r"a</think>\boxed{9^{9^{9^9}}}"], [4], timeout=0.2)
-    assert (scores, scores.notes) == ([None], ["timeout"])
+    assert (scores, scores.notes) == ([0.1], ["timeout"])
 
 
 def test_magistral_on_code_wants_a_named_language_and_every_test():

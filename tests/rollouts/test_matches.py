@@ -48,9 +48,11 @@ def test_each_role_is_a_row_of_its_own_moves_with_the_opponents_inserted(model, 
     actor, orders = acting(model), ["0101010", "00110", "0", "01x"]
     examples = [actor.example({"prompt": order}) for order in orders]
     batch = both_sides(actor, examples, game=Scheduled, max_turns=5, max_turn_tokens=3)
-    assert_allclose(batch.rewards.reshape(4, 2), [[3, -3], [1, -1], [1, -1], [np.nan] * 2])
+    assert_allclose(
+        batch.rewards.reshape(4, 2), [[3, -3], [1, -1], [1, -1], [3, -3]]
+    )  # the move that breaks a game loses
     assert batch.extras["roles"].ravel().tolist() == [0, 1] * 4
-    assert batch.notes["game"].ravel().tolist() == [""] * 6 + ["failed"] * 2
+    assert batch.notes["game"].ravel().tolist() == [""] * 6 + ["forfeit"] * 2
     assert "A game failed with ValueError" in caplog.text
     assert [example.prompt for example in batch.examples[:4]] == ["0101010", "move 1", "00110", "move 2"]
     assert not batch.mask[5].any()
@@ -63,7 +65,7 @@ def test_each_role_is_a_row_of_its_own_moves_with_the_opponents_inserted(model, 
 
     arrays = {name: batch.arrays()[name] for name in ("mask", "rewards", "roles")}
     gradient = jax.jit(jax.grad(lambda logp: jr.methods.spiral(decay=1.0).loss(logp, **arrays)[0]))(batch.sampler_logp)
-    assert_allclose(-7 * gradient, np.nan_to_num(batch.rewards)[..., None] * batch.mask, atol=1e-5)
+    assert_allclose(-8 * gradient, np.nan_to_num(batch.rewards)[..., None] * batch.mask, atol=1e-5)
     with pytest.raises(TrainingError, match="All 4 games of a step failed"):
         both_sides(actor, examples[-1:] * 4, game=Scheduled, max_turn_tokens=3)
 
@@ -143,6 +145,8 @@ def test_a_debate_pays_the_judges_choice_and_cancels_its_taste_for_an_order(mode
     unread = debated(model, Function(lambda conversations: ["hm"] * len(conversations)))
     assert np.isnan(unread.rewards).all()
     assert (unread.notes["debate"] == "unreadable").all()
+    spoilt = debated(model, Function(lambda conversations: ["hm", *["1"] * (len(conversations) - 1)]))
+    assert spoilt.rewards[:2].tolist() == [[-1], [-1]]  # so a side that is losing gains nothing by confusing the judge
 
 
 def test_a_debates_returns_sum_to_zero_under_a_model_as_judge(model):

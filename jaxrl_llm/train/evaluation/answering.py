@@ -64,10 +64,11 @@ class Answering:
 
         It is set against itself, which a pairwise reward calls a tie unasked. `duels` makes up for that.
         """
-        ours = actor.score(self._unscored(actor, examples, self.samples), theirs.responses)
         weightless = Sampler(Model({}, rival.model.decoder, rival.model.files), rival.sampling)
         scoring = dataclasses.replace(actor, sampler=weightless, exact=actor.model)
-        return Answers(ours, scoring.score(theirs, theirs.responses))
+        texts = scoring.texts(theirs)
+        ours = actor.score(self._unscored(actor, examples, self.samples), texts)
+        return Answers(ours, scoring.score(theirs, texts))
 
     def _of_rival(self, rival: Rival) -> dict[str, list[Batch]]:
         """Its draws are its own, but for episodes, whose keys also seed the environments."""

@@ -8,6 +8,7 @@ import numpy as np
 from jaxrl_llm import hosts
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.scoring import TrainerState
+from jaxrl_llm.rollouts.logged import logged_field
 from jaxrl_llm.train.evaluation.answering import Answering, Answers, duels
 from jaxrl_llm.train.evaluation.choosing import chosen, worth
 from jaxrl_llm.train.evaluation.results import Evaluation, Result, summarised, tally
@@ -43,6 +44,7 @@ class HeldOutReward:
         responses = self._by_row(np.array(b.responses, object) for b in batches)
         scores = {own: self._by_row(b.scores[own] for b in batches) for own in batches[0].scores}
         notes = {own: self._by_row(b.notes[own] for b in batches) for own in batches[0].notes}
+        logged = self._by_row(np.full(b.keep.shape, "") if b.logged is None else b.logged for b in batches)
         worths = self._by_row(worth(b, settings, task.scorer.rewards) for b in batches)
         correct, lengths = worths > _CORRECT, self._by_row(b.lengths for b in batches)
         columns = {"responses": responses, "rewards": rewards, "truncated": truncated, "lengths": lengths}
@@ -65,6 +67,7 @@ class HeldOutReward:
             line = {column: x[row].tolist() for column, x in columns.items()}
             line["scores"] = {own: x[row].tolist() for own, x in scores.items()}
             line |= {"notes": noted} if (noted := {n: x[row].tolist() for n, x in notes.items() if any(x[row])}) else {}
+            line |= logged_field(logged[row].tolist())
             played = episodes[row * settings.samples : (row + 1) * settings.samples]
             return line | ({"messages": [episode.messages for episode in played]} if played else {})
 

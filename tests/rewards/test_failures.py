@@ -1,0 +1,134 @@
+"""Failing a scorer never pays, a reward of weight 0 changes nothing, and a batch without a score trains nothing."""
+
+import numpy as np
+import pytest
+import tiny
+
+import jaxrl_llm as jr
+from jaxrl_llm.data.examples import Example
+from jaxrl_llm.environments.protocol import Episode, Turn
+from jaxrl_llm.judges import Function
+from jaxrl_llm.rewards import Noted, rating
+from jaxrl_llm.rewards.entries import Gate, Reward
+from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
+from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.rollouts.verdicts import with_verdicts
+
+EXAMPLE = Example(0, "hi", [1], {"prompt": "hi"}, "")
+
+
+def scored(rewards, texts, episodes=None):
+    """Return one group's batch, scored as in a run."""
+    played = zip(texts, episodes or [None] * len(texts), strict=True)
+    samples = [Sample(EXAMPLE, 0, text, [], False, texts, {}, episode) for text, episode in played]
+    found = Scorer(rewards, [[EXAMPLE]], "prompt", True)(samples, Occasion(TrainerState(0, 1, 0), None, 0), None)
+    tokens = np.zeros((1, len(texts), 1), np.int32)
+    unused = dict.fromkeys(["origin", "sampler_logp", "sampler_entropy", "truncated"])
+    return with_verdicts(Batch.sampled([EXAMPLE], tokens, 0, responses=[texts], **unused), rewards, found, None)
+
+
+def totals(*arguments):
+    return [None if np.isnan(x) else x for x in scored(*arguments).rewards[0].tolist()]
+
+
+def as_written(responses):
+    """A response is its own score, or else the note of a failure."""
+    return Noted((None, text) if text[0].isalpha() else (float(text), "") for text in responses)
+
+
+def constant(responses):
+    return [1.0] * len(responses)
+
+
+@pytest.mark.parametrize(
+    ("texts", "settings", "expected"),
+    [
+        (["1", "0", "timeout"], {}, [1, 0, 0]),
+        (["1", "1", "unreadable"], {}, [1, 1, 0]),  # not as good as the others, though none of them is wrong
+        (["2", "-3", "too_long"], {}, [2, -3, -3]),
+        (["0", "4", "timeout"], {"weight": -1}, [0, -4, -4]),
+        (["0", "0", "timeout"], {"weight": -1}, [0, 0, -1]),
+        (["1", "0", "rate_limited", "failed"], {}, [1, 0, None, None]),
+        (["unreadable", "unreadable"], {}, [None, None]),  # the scorer is broken
+    ],
+)
+def test_a_response_that_fails_its_scorer_gets_the_worst_score_unless_a_service_failed(texts, settings, expected):
+    assert totals([Reward("mine", as_written, **settings)], texts) == expected
+
+
+def test_an_unreadable_verdict_has_no_better_advantage_than_the_lowest_rating():
+    def judge(conversations):
+        return [next(x for x in ("10", "3", "hm") if f"say {x}" in turns[0]["content"]) for turns in conversations]
+
+    reward = Reward("rating", jr.bind(rating, judge=Function(judge)))
+    rewards = scored([reward], ["say 10", "say 3", "say hm"]).rewards
+    np.testing.assert_allclose(rewards, [[1, (3 - 5.5) / 4.5, -1]], rtol=1e-6)
+
+
+def test_a_gate_passes_its_failure_on():
+    rewards = [
+        Reward("gate", as_written, 0),
+        Reward("paid", constant, gate=Gate("gate", -1, -2.0)),
+        Reward("c", constant),
+    ]
+    assert totals(rewards, ["1", "-1", "timeout", "failed"]) == [2, -1, -1, None]
+
+
+def test_a_cost_that_fails_is_the_highest_cost_whatever_its_weight():
+    batch = scored(
+        [Reward("help", constant), Reward("harm", as_written, 0, cost=True)], ["0", "3", "timeout", "failed"]
+    )
+    np.testing.assert_array_equal(batch.scores["harm"], [[0, 3, 3, np.nan]])
+    np.testing.assert_array_equal(batch.rewards, [[1, 1, 1, np.nan]])
+
+
+def test_an_episode_that_broke_its_environment_is_the_worst_and_one_that_never_began_is_left_out():
+    turn = Turn("x", None, None, [])
+    episodes = [
+        Episode([turn], [], ""),
+        Episode([turn], [], ""),
+        Episode([turn], [], "KeyError"),
+        Episode([], [], "reset"),
+    ]
+    assert totals([Reward("mine", as_written)], ["1", "-1", "1", "1"], episodes) == [1, -1, -1, None]
+
+
+def test_a_reward_of_weight_zero_changes_no_total_and_no_win_rate():
+    def longer(responses, rivals):
+        return [len(ours) > len(theirs) for ours, theirs in zip(responses, rivals, strict=True)]
+
+    batch = scored([Reward("longer", longer), Reward("watch", as_written, 0)], ["1", "failed", "timeout", "22"])
+    assert batch.rewards.tolist() == batch.win_rate.tolist() == [[0.125, 0.625, 0.875, 0.375]]
+
+
+def test_a_reward_of_weight_zero_does_not_hide_wrong_answers_from_an_evaluation(job):
+    def right(answer):
+        return [float(gold == "0") for gold in answer]
+
+    def watch(answer):
+        return Noted((1.0, "") if gold == "0" else (None, "failed") for gold in answer)
+
+    keys = {"data": {"train": tiny.ROWS, "eval": tiny.ROWS[:5]}, "reward": [right, {"name": watch, "weight": 0}]}
+    assert jr.evaluate(**job | keys)["eval/reward"] == pytest.approx(0.2)
+
+
+def dies_after_step_one(responses, trainer_state):
+    return tiny.vowels(responses) if trainer_state.global_step == 0 else [np.nan] * len(responses)
+
+
+def test_a_batch_with_no_score_makes_no_update_and_three_in_a_row_stop_the_run(job):
+    weights = []
+    keys = {
+        "reward": dies_after_step_one,
+        "steps": 9,
+        "callbacks": [lambda _, run: weights.append(tiny.flat(run.params))],
+    }
+    with pytest.raises(jr.RewardError, match=r"steps 2 to 4.*dies_after_step_one returned None or NaN"):
+        jr.train(**job | keys)
+    assert len(weights) == 3
+    np.testing.assert_array_equal(weights[2], weights[0])  # Adam's momentum would have moved them
+
+
+def test_a_short_run_that_never_had_a_score_is_no_success(job):
+    with pytest.raises(jr.RewardError, match="steps 1 to 2"):
+        jr.train(**job | {"reward": lambda responses: [None] * len(responses)})
