@@ -23,6 +23,7 @@ _SCALE_WORD = r"(?ai:hundred|thousand|lakh|million|crore|billion|trillion)s?\b|[
 _SCALED = re.compile(
     rf"(?P<number>{_NUMBER})(?P<closed>\}}?\$?){_GAP}(?P<text>{_TEXT})?(?P<words>(?:{_GAP}(?:{_SCALE_WORD})){{1,3}})"
 )
+_AND_A_HALF = re.compile(rf"(?<![\w.])(\d{{1,30}}){_GAP}({_TEXT})?{_GAP}and a half\b")
 _ABBREVIATED = re.compile(rf"(?<=[$\u20ac\u00a3])({_NUMBER})(bn|[kKMB])\b(?!\$|\s?[-+=*/^])")
 
 # Each unit's spellings. The first is its name, a plural "s" may follow a longer one, and only symbols have a case.
@@ -67,9 +68,9 @@ def spelled_out(text: str) -> str:
         power = sum(_POWERS_OF_TEN[word.lower().removesuffix("s")] for word in words)
         return _digits(match["number"], power) + match["closed"] + (match["text"] or "")
 
+    text = _AND_A_HALF.sub(r"\1.5\2", text)
     text = _ABBREVIATED.sub(lambda match: _digits(match[1], _SUFFIXES[match[2]]), text)
-    written, count = _SCALED.subn(scaled, text)
-    return re.sub(rf"{_TEXT}\s?\}}", "", written) if count else text
+    return re.sub(rf"(?<=\d){_TEXT}\s?\}}", "", _SCALED.sub(scaled, text))
 
 
 def quantities(text: str) -> list[Quantity]:

@@ -15,7 +15,7 @@ from jaxrl_llm.data.records import Record, read_record
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards.calling import Verdict, verdicts
 from jaxrl_llm.rewards.entries import IF_NAMED, READS, SUPPLIED, Reward, waves
-from jaxrl_llm.rewards.failures import with_worst_scores
+from jaxrl_llm.rewards.failures import Outages, with_worst_scores
 from jaxrl_llm.rewards.needs import check_columns, check_set
 from jaxrl_llm.rewards.pairwise import own_answer, win_rates
 from jaxrl_llm.rewards.steps import split_steps
@@ -71,6 +71,7 @@ class Scorer:
         columns = list(dict.fromkeys(name for examples in datasets for example in examples for name in example.row))
         self.columns = [name for name in columns if name not in SUPPLIED]
         self._warned: set[str] = set()
+        self._outages = Outages()
         check_columns(rewards, columns, prompt_column)
         for examples in filter(None, datasets):
             check_set(rewards, examples, self.columns)
@@ -102,6 +103,7 @@ class Scorer:
             for reward in wave:
                 given = found[reward.name]
                 asked = [_unasked(reward, sample) is None for sample in samples]
+                self._outages.observe(reward, given, asked, occasion.trainer_state.global_step)
                 found[reward.name] = with_worst_scores(reward, given, asked)
                 self._warn_of_failures(reward, given, found[reward.name])
                 self._warn_of_gaps(reward, samples, given)

@@ -245,6 +245,17 @@ def test_a_judge_that_has_died_raises_and_is_not_asked_the_rest(server, status, 
     assert len(server.requests) == 1
 
 
+def test_a_run_whose_judge_dies_stops_with_its_last_good_step_saved(server, job, tmp_path):
+    def run_out_of_quota(metrics):
+        server.death = 429, {"error": {"code": "insufficient_quota"}}
+
+    server.replies = {"Rate a response": completion("7")}
+    keys = {"judge": server.settings(retries=0), "reward": ["rating", tiny.vowels], "callbacks": [run_out_of_quota]}
+    with pytest.raises(jr.RewardError, match="run out of credit"):
+        jr.train(**job | keys | {"steps": 5, "output": tmp_path, "checkpoint": {"every": 1, "keep": 1}})
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["1"]
+
+
 def test_a_question_that_the_server_refuses_is_the_responses_fault(server):
     assert server.judge().write(user("too long")) == [(None, "refused")]
 

@@ -47,6 +47,8 @@ from jaxrl_llm.rewards.text import last_box
         ("2.5 million", r"\boxed{2,500,000}", 1),
         (3000000, r"\boxed{3\text{ million}}", 1),
         (300000, "Answer: 3 hundred thousand dollars", 1),
+        (3, r"\boxed{3\text{ and a half}}", 0),
+        (3500000, "It is 3 and a half million.", 1),
         ("3k+1", r"\boxed{1+3k}", 1),
         ("5 m", r"\boxed{5 cm}", 0),
         ("5 m", r"$\boxed{5}$ cm", 0),

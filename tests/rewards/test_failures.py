@@ -74,6 +74,18 @@ def test_a_gate_passes_its_failure_on():
     assert totals(rewards, ["1", "-1", "timeout", "failed"]) == [2, -1, -1, None]
 
 
+def test_a_judge_that_is_down_stops_the_run_though_a_gate_still_scores_some_responses():
+    def down(responses):
+        return Noted([(None, "failed")] * len(responses))
+
+    scorer = Scorer([Reward("form", as_written), Reward("down", down, gate=Gate("form"))], [[EXAMPLE]], "prompt", True)
+    samples = [Sample(EXAMPLE, 0, text, [], False, [], {}) for text in "01" * 8]
+    for step in (0, 0, 1):
+        scorer(samples, Occasion(TrainerState(step, 9, 0), None, 0), None)
+    with pytest.raises(jr.RewardError, match="down has failed on all of the last 32 responses, over 3 steps"):
+        scorer(samples, Occasion(TrainerState(2, 9, 0), None, 0), None)
+
+
 def test_a_cost_that_fails_is_the_highest_cost_whatever_its_weight():
     batch = scored(
         [Reward("help", constant), Reward("harm", as_written, 0, cost=True)], ["0", "3", "timeout", "failed"]

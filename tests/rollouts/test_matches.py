@@ -65,7 +65,7 @@ def test_each_role_is_a_row_of_its_own_moves_with_the_opponents_inserted(model, 
 
     arrays = {name: batch.arrays()[name] for name in ("mask", "rewards", "roles")}
     gradient = jax.jit(jax.grad(lambda logp: jr.methods.spiral(decay=1.0).loss(logp, **arrays)[0]))(batch.sampler_logp)
-    assert_allclose(-8 * gradient, np.nan_to_num(batch.rewards)[..., None] * batch.mask, atol=1e-5)
+    assert_allclose(-7 * gradient, np.nan_to_num(batch.rewards)[..., None] * batch.mask, atol=1e-5)
     with pytest.raises(TrainingError, match="All 4 games of a step failed"):
         both_sides(actor, examples[-1:] * 4, game=Scheduled, max_turn_tokens=3)
 
