@@ -57,7 +57,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-parity: $(VENV)/.has-parity $(VENV)/verl
+parity: $(VENV)/.has-parity $(VENV)/verl $(VENV)/axolotl
 
 # These three take GSM8K=path/to/train.jsonl, and need a C compiler.
 benchmark: $(VENV)/.has-parity $(TUNIX)/.installed
@@ -90,6 +90,11 @@ $(VENV)/verl: $(CONSTRAINTS) | $(BIN)/python
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ verl omegaconf tensordict pyvers
 	rm -rf $@/tests $@/scripts
+
+# Only for the chat templates that it carries.
+$(VENV)/axolotl: $(CONSTRAINTS) | $(BIN)/python
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ axolotl
 
 # An environment of its own, since it needs an older safetensors than ours.
 $(TUNIX)/.installed: benchmarks/step_tunix.txt

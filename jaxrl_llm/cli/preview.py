@@ -34,10 +34,10 @@ def preview(config: Config, show: int) -> str:
     for example in (example for _, members in sets for example in itertools.islice(members, max(show, 0))):
         lines += ["", f"── {example.where}", tokenizer.decode(example.ids)]
         if len(example.given) == 1 and method.form in ("text", "demonstrations", "answers", "steps"):
-            lines[-1] += _marked(tokenizer, example.given[0])
+            lines[-1] += _marked(tokenizer, example, example.given[0])
             continue
         for number, response in enumerate(example.given, 1):
-            lines += [f"─ response {number}, reward {response.reward:g}", _marked(tokenizer, response)]
+            lines += [f"─ response {number}, reward {response.reward:g}", _marked(tokenizer, example, response)]
     lines += ["", *_lengths("data.train", examples)]
     for number, share in enumerate(shares):
         part = share.weight / sum(share.weight for share in shares)
@@ -47,14 +47,20 @@ def preview(config: Config, show: int) -> str:
     return "\n".join(lines)
 
 
-def _marked(tokenizer: Any, response: Response) -> str:
-    pieces, start, labels = [], 0, iter(() if response.labels is None else response.labels.tolist())
-    for trained, run in itertools.groupby(response.trained.tolist()):
-        count = len(list(run))
-        text = tokenizer.decode(response.ids[start : start + count])
-        marks = "".join(f" label {label:g}" for label in itertools.islice(labels, count if trained else 0))
-        pieces.append(f"⟦{text}{marks}⟧" if trained else text)
-        start += count
+def _marked(tokenizer: Any, example: Example, response: Response) -> str:
+    """Return a response with its trained tokens in brackets, and a line before each further branch of it."""
+    forks = [] if response.positions is None else (np.flatnonzero(np.diff(response.positions) != 1) + 1).tolist()
+    labels = iter(() if response.labels is None else response.labels.tolist())
+    pieces = []
+    for start, stop in itertools.pairwise([0, *forks, len(response.ids)]):
+        if start and response.positions is not None:
+            shared = len(example.ids) + response.positions[start]
+            pieces.append(f"\n─ the template rewrites that, so a branch follows its first {shared} tokens\n")
+        for trained, run in itertools.groupby(range(start, stop), response.trained.__getitem__):
+            ids = response.ids[list(run)]
+            text = tokenizer.decode(ids)
+            marks = "".join(f" label {label:g}" for label in itertools.islice(labels, len(ids) if trained else 0))
+            pieces.append(f"⟦{text}{marks}⟧" if trained else text)
     return "".join(pieces)
 
 

@@ -26,8 +26,10 @@ class DataConfig:
 
     Attributes:
         train: One source, or a list of them to mix.
-        eval: One source, a list of files, or a mapping from each set's name to its source.
+        eval: One source, a list of files, or a mapping from each set's name to its source. A number between 0 and 1
+            [holds out that share](data.md#held-out-rows) of `train`.
         pretraining: Plain text in a column `text`, for a method that [mixes it in](kernels.md#text-steps-and-resets).
+        encoding: Of the text files, such as `cp1252` or `utf-16`. By default UTF-8.
         prompt: The column of prompts.
         rename: `{old: new}` column names, applied first.
         map: A function that gets a row. It returns columns to add, a list of such for several rows, or `None` to drop
@@ -58,9 +60,21 @@ class DataConfig:
     system: str | None = None
     template: str | None = None
     template_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         at_least(self, max_prompt_tokens=1, max_tokens=2)
+        if isinstance(self.eval, int | float) and not 0 < self.eval < 1:
+            raise ConfigError(f"eval is {self.eval}. A share of the rows must be between 0 and 1, such as 0.1.")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ConfigError(f"encoding is {self.encoding!r}. Name one that Python knows, such as cp1252.") from None
+
+    @property
+    def eval_share(self) -> float | None:
+        """The share of `train` that is held out, if `eval` is one."""
+        return self.eval if isinstance(self.eval, float) else None
 
     def template_text(self) -> str | None:
         if self.template is None or "{" in self.template:
@@ -71,7 +85,7 @@ class DataConfig:
 
     def eval_sources(self) -> dict[str, Any]:
         sets = self.eval
-        if sets is None:
+        if sets is None or self.eval_share:
             return {}
         if type(sets) is dict and "name" not in sets:
             return sets
@@ -119,7 +133,8 @@ class DataConfig:
         rename = {str(old): str(new) for old, new in rename.items()}  # YAML reads a column 1 as a number
         known = (self.prompt, *wanted, *COLUMNS)
         columns = Columns(known, rename, None if function is None else resolve_part(function, "data.map", {}))
-        rows = read_rows(where.name, key, (*rename, *known), where.split or split, where.subset, where.columns)
+        header = (*rename, *known)
+        rows = read_rows(where.name, key, header, where.split, where.subset, where.columns, split, self.encoding)
         return Set(key, itertools.tee(columns(rows), 1)[0], where.weight, rows)
 
     def examples(self, sets: list["Set"], encoder: Encoder, room: int) -> tuple[list[Example], tuple[Share, ...]]:
@@ -141,7 +156,7 @@ class DataConfig:
                 }
             if is_mix(value):
                 return list(map(source, value))
-            if value is None or callable(value) or isinstance(value, str | os.PathLike):
+            if value is None or callable(value) or isinstance(value, str | os.PathLike | float):
                 return describe(value)
             return "<rows in memory>"
 

@@ -19,7 +19,8 @@ class SourceConfig:
         name: A file, a hub dataset, a dataset folder or a function. From Python also a `Dataset`, a `DatasetDict`
             or a list of dicts.
         subset: A hub dataset's configuration.
-        split: By default `train`, or `test` for `data.eval`.
+        split: A split or a slice of one, such as `train[90%:]`. By default `train`, or `test` for `data.eval`. All the
+            rows of a file are its split `train`.
         columns: The names of the columns of a table that has no header.
         weight: Its share of a mix. Give every set one, or none to pool their rows.
         rename: Stands in for `data.rename`.

@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.config.glance import glance
 from jaxrl_llm.config.held_out import check_samples, read_held_out
+from jaxrl_llm.config.holding_out import open_sets, warn_of_overlap
 from jaxrl_llm.config.method import build_method
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.reward import BUILT_IN, build_rewards
@@ -23,6 +24,7 @@ from jaxrl_llm.models.compute import check_mesh
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.parts import parameters, unbind
 from jaxrl_llm.rewards.entries import IF_NAMED
+from jaxrl_llm.rewards.prompting import Prompting
 from jaxrl_llm.rewards.scoring import Scorer
 from jaxrl_llm.rollouts import independent
 from jaxrl_llm.rollouts.episodes import Episodes
@@ -56,8 +58,7 @@ def build_task(
     golds = [reward.model.gold for reward in every if reward.model and reward.model.gold]
     columns = unbind(method.rollout)[1].get("column"), getattr(method.prompts, "column", None)
     wanted = (*read, *golds, *filter(None, columns), *(episodes.takes if episodes else ()))
-    train_sets = data.sets(data.train, "data.train", "train", wanted) if training else []
-    held_out = {name: data.sets(source, "data.eval", "test", wanted) for name, source in data.eval_sources().items()}
+    train_sets, held_out = open_sets(data, wanted, training)
     check_samples(config, scoring)
     glance(config, method.form, every, train_sets, held_out.values())
     model = open_policy(config, method, mesh, training or not scoring)
@@ -65,6 +66,9 @@ def build_task(
     replaced = model.files.tokenizer.chat_template
     if template := data.template_text():
         model = model.with_template(template)
+    if training and model.decoder.classifies:
+        prompting = Prompting(data.chat, data.system, data.template_args, data.step_separator)
+        model = dataclasses.replace(model, files=prompting.recorded_in(model.files))
 
     context, render = model.decoder.architecture.context, Renderer(model.files.tokenizer, chat, model.files.stop_ids)
     check_template(episodes, render)
@@ -77,6 +81,7 @@ def build_task(
     judged = Encoder(render, "prompts", data.prompt) if scoring else own
     counted = {name: read_held_out(config, sets, judged, room) for name, sets in held_out.items()}
     eval_sets = {name: each for name, (each, _) in counted.items()}
+    warn_of_overlap(examples, eval_sets)
     both = bool(listed and its_own)
     scored = [examples if declared.scores and not both else [], *eval_sets.values()]
     check_rows(episodes, every, [examples if declared.scores else [], *(eval_sets.values() if scoring else ())])

@@ -124,10 +124,13 @@ def check_template(episodes: Episodes | None, render: Renderer) -> None:
             "or an environment that needs none, such as Tagged."
         )
     reply_ids(render, [{"role": "tool", "name": "probe", "content": "1"}], True)
-    asked = {"type": "function", "id": "call00000", "function": {"name": "probe", "arguments": {"x": 1}}}
+    asked = {"type": "function", "id": "call00000", "function": {"name": "probe", "arguments": {"x": "a"}}}
     text = render.apply([{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [asked]}])
-    if unbind(episodes.make)[0] is ToolCalls and ("probe", {"x": 1}) not in read_calls(text, ["probe"]):
-        raise ConfigError("The chat template does not write calls as JSON, so they cannot be read. Set data.template.")
+    if unbind(episodes.make)[0] is ToolCalls and ("probe", {"x": "a"}) not in read_calls(text, ["probe"]):
+        raise ConfigError(
+            "The chat template writes calls neither as JSON nor as <function=...>, so they cannot be read. "
+            "Set data.template."
+        )
 
 
 def check_rows(episodes: Episodes | None, every: Sequence[Reward], sets: Sequence[list[Example]]) -> None:

@@ -22,6 +22,8 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}((\.\d{3})+,\d+|(\s\d{3})+(,\d+)?)")  #
 
 
 def wrong(value: Any, column: str, advice: str) -> ConfigError:
+    if is_blank(value):
+        return ConfigError(f"has an empty cell in column {column!r}. {advice}")
     return ConfigError(f"has {reprlib.repr(value)} in column {column!r}. {advice}")
 
 

@@ -1,17 +1,20 @@
 """From a prompt to the text that the model sees."""
 
+import contextlib
 import dataclasses
 import datetime
-import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxrl_llm.data.conversations import Message, described, results_as_user, spelled_out, wrapped
-from jaxrl_llm.data.templates import direct, is_simple
+from jaxrl_llm.data.conversations import Message, described
+from jaxrl_llm.data.markers import escaped
+from jaxrl_llm.data.templates import Lost, Template, template_of
 from jaxrl_llm.errors import ConfigError, summary
 
 Prompt = str | list[dict[str, Any]]
+_TRUSTED = ("system", "developer", "assistant")  # Their turns may spell special tokens on purpose.
+_REASONING = re.compile("reasoning|thinking")
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 _CLOCK = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")  # it would change the prompts of a run resumed tomorrow
 
@@ -28,10 +31,8 @@ class Renderer:
     def __init__(self, tokenizer: Any, settings: Chat, stop_ids: tuple[int, ...] = ()) -> None:
         self.tokenizer, self.settings, self.stop_ids = tokenizer, settings, stop_ids
         self.ends = [end for token in stop_ids if (end := tokenizer.decode([token]))]
-        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
-        self.template = _CLOCK.sub(lambda call: repr(settings.now.strftime(call[2])), template)
-        self._direct = direct(tokenizer, self.template) if self.template else None
-        self.wraps = settings.chat and bool(self.template)
+        self._templates = [self._open_template(tools) for tools in (None, [])] if tokenizer.chat_template else []
+        self.wraps = settings.chat and bool(self._templates)
         if not self.wraps and settings.system:
             raise ConfigError("system is set, but it needs a chat template and chat: true. Put it in the prompts.")
         self.bos = [i for i in tokenizer.encode("a")[:1] if i == tokenizer.bos_token_id]
@@ -59,7 +60,7 @@ class Renderer:
     def messages(self, prompt: Prompt, system: str | None = None) -> list[Message]:
         """With a system turn, if it has none: the row's own `system`, or else the run's."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if (system := system or self.settings.system) and messages[0]["role"] != "system":
+        if (system := system or self.settings.system) and messages[0]["role"] not in ("system", "developer"):
             return [{"role": "system", "content": system}, *messages]
         return messages
 
@@ -78,45 +79,53 @@ class Renderer:
         unfinished: bool = False,
     ) -> str:
         """The template, with the `opening` of an assistant's turn after the messages, or the last left `unfinished`."""
-        if not self.template:
+        with self._reporting():
+            variables = self._variables(arguments)
+            return self.template(variables)(messages, variables, opening, unfinished)
+
+    def lost(self, messages: list[Message], arguments: Mapping[str, Any], opening: bool) -> tuple[Lost, ...]:
+        """Return the texts and calls that `apply` would leave out."""
+        with self._reporting():
+            variables = self._variables(arguments)
+            return self.template(variables).lost(messages, variables, opening)
+
+    def has_own_reasoning(self, arguments: Mapping[str, Any]) -> bool:
+        """Return whether the template marks reasoning in a way of its own, and not with `<think>`."""
+        text = self.template(self._variables(arguments)).text
+        return "</think>" not in text and _REASONING.search(text) is not None
+
+    def escaped(self, messages: list[Message]) -> list[Message]:
+        """Return the messages with any special token in a user's or a tool's turn marked as text."""
+
+        def as_text(message: Message) -> Message:
+            return message | {"content": escaped(self.tokenizer, message["content"], tags=message["role"] == "tool")}
+
+        return [message if message["role"] in _TRUSTED else as_text(message) for message in messages]
+
+    def template(self, arguments: Mapping[str, Any]) -> Template:
+        """Return the tokenizer's template or, as transformers does, its one named `tool_use` if there are tools."""
+        if not self._templates:
             raise ConfigError(
                 "The prompt is a list of messages, but the model has no chat template. Set data.template."
             )
-        arguments = {**self.settings.template_args, **(arguments or {})}
-        if arguments.get("tools"):
-            arguments["tools"] = described(arguments["tools"])
+        return self._templates[bool(arguments.get("tools"))]
+
+    def _open_template(self, tools: list[Any] | None) -> Template:
+        text = self.tokenizer.get_chat_template(tools=tools)
+        return template_of(self.tokenizer, _CLOCK.sub(lambda call: repr(self.settings.now.strftime(call[2])), text))
+
+    def _variables(self, arguments: Mapping[str, Any] | None) -> dict[str, Any]:
+        variables = {**self.settings.template_args, **(arguments or {})}
+        return variables | {"tools": described(variables["tools"])} if variables.get("tools") else variables
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
         try:
-            if self._direct and not unfinished and is_simple(messages, arguments):
-                return self._direct(messages=messages, add_generation_prompt=opening, **arguments)
-            if "tool_calls" not in self.template:
-                if any(message["role"] == "tool" for message in messages) and not self._shows_results:
-                    messages = results_as_user(messages)
-                messages = spelled_out(messages, None if "tools" in self.template else arguments.pop("tools", None))
-            if arguments.get("tools"):
-                arguments["tools"] = list(map(wrapped, arguments["tools"]))
-            return self.tokenizer.apply_chat_template(
-                messages,
-                chat_template=self.template,
-                tokenize=False,
-                add_generation_prompt=opening,
-                continue_final_message=unfinished,
-                **arguments,
-            )
+            yield
+        except ConfigError:
+            raise
         except Exception as error:  # a template is a program, and may raise anything
             raise ConfigError(f"The chat template refused the prompt ({summary(error)}). Change either.") from None
-
-    @functools.cached_property
-    def _shows_results(self) -> bool:
-        said = {"user": "?", "assistant": "!", "tool": "A result"}
-        probe = [{"role": role, "content": content} for role, content in said.items()] + [
-            {"role": "tool", "content": "1"}
-        ]
-        try:
-            return said["tool"] in self.tokenizer.apply_chat_template(
-                probe, chat_template=self.template, tokenize=False
-            )
-        except Exception:
-            return False
 
 
 def is_prompt(value: Any) -> bool:

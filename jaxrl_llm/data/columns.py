@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from jaxrl_llm.data.dialects import with_usual_columns
 from jaxrl_llm.data.files import Located, Row, folded
 from jaxrl_llm.data.limits import check_row
 from jaxrl_llm.errors import ConfigError, suggest, summary
@@ -25,7 +26,7 @@ class Columns:
                 )
             row = self._renamed(row, where, first=number == 0) if self.rename else row
             for each in self._mapped(self.function, row, where) if self.function else (row,):
-                yield where, _respelled(each, self.known, where)
+                yield where, _usual(_respelled(each, self.known, where), where)
 
     def _renamed(self, row: Mapping[str, Any], where: str, first: bool) -> Row:
         row = _respelled(row, tuple(self.rename), where)
@@ -54,6 +55,13 @@ class Columns:
                 )
             check_row(each, f"What data.map returned for {where}")
             yield {**row, **each}
+
+
+def _usual(row: Row, where: str) -> Row:
+    try:
+        return with_usual_columns(row)
+    except ConfigError as error:
+        raise ConfigError(f"{where} {error}") from None
 
 
 def _respelled(row: Mapping[str, Any], known: tuple[str, ...], where: str) -> Row:

@@ -1,6 +1,9 @@
-"""Messages with a role and content, from the other ways in which conversations are published."""
+"""Messages in one form, from the several in which conversations are published.
 
-import itertools
+A message has a `role` and text as its `content`. The assistant's may add `reasoning_content`, and `tool_calls` that
+each have a `function` with a `name` and a mapping of `arguments`.
+"""
+
 import json
 import re
 from collections.abc import Mapping
@@ -8,107 +11,154 @@ from typing import Any
 
 from jaxrl_llm.data.cells import as_text, parsed, wrong
 from jaxrl_llm.data.schemas import schema
+from jaxrl_llm.errors import ConfigError
 
 Message = dict[str, Any]
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-_ROLES |= {"observation": "tool", "function_response": "tool"}
+REASONING = "reasoning_content"
+_REASONING_KEYS = (REASONING, "thinking", "reasoning")
+
+_CALLING = "function_call"  # The role of a turn whose text is a call, in JSON.
+_ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
+_ROLES |= dict.fromkeys(("observation", "function_response", "function", "tool_response"), "tool")
+_ROLES |= {"human": "user", "tool_call": _CALLING}
+_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train")  # As OpenAI, ms-swift and Axolotl name it.
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
 _STORED = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")  # messages in a CSV's cell
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
 def as_content(value: Any, column: str) -> str | list[Message]:
-    """Text, or messages. One message alone is a list of one."""
+    """Return text, or messages. One message alone is a list of one."""
     if isinstance(value, str) and not _STORED.match(value):
         return value
     items = [found] if isinstance(found := parsed(value), Mapping) else found
     if isinstance(value, str):
         if isinstance(items, str) and value.strip()[0] + value.strip()[-2:] == "[}]":
             raise wrong(value, column, "It looks like a list of messages, but is not valid JSON.")
-        if not (isinstance(items, list) and all(map(_is_message, items))):  # such as an answer in JSON
+        if not (isinstance(items, list) and all(map(is_message, items))):  # such as an answer in JSON
             return value
     if not isinstance(items, list | tuple):
         return as_text(items, column)
     if not items:
         raise wrong(value, column, "It must hold a message.")
-    return [_message(item, column) for item in items]
+    messages: list[Message] = []
+    for item in items:
+        message = _message(item, column)
+        if message["role"] != _CALLING:
+            messages.append(message)
+        elif messages and messages[-1]["role"] == "assistant" and item.get("role") == "tool_call":
+            messages[-1] = _joined(messages[-1], _calling_turn(message, column))  # ms-swift has one for each call.
+        else:
+            messages.append(_calling_turn(message, column))
+    return messages
 
 
-def _is_message(item: Any) -> bool:
+def is_message(item: Any) -> bool:
     return isinstance(item, Mapping) and (
         ("from" in item and "value" in item)
-        or (isinstance(item.get("role"), str) and ("content" in item or "tool_calls" in item))
+        or (isinstance(item.get("role"), str) and bool(item.keys() & {"content", "tool_calls", "function_call"}))
     )
 
 
+def is_trained(message: Message) -> bool:
+    """Return whether a message is the assistant's, and is not marked as mere context."""
+    if message["role"] != "assistant":
+        return False
+    for key in _WEIGHT_KEYS:
+        if message.get(key, 1) not in (0, 1):
+            raise ConfigError(f"has a turn whose {key} is {message[key]!r}. Set it to 1 to train on the turn, or to 0.")
+    return all(message.get(key, 1) for key in _WEIGHT_KEYS)
+
+
 def _message(item: Any, column: str) -> Message:
-    if not _is_message(item):
+    if not is_message(item):
         raise wrong(item, column, "A message must have 'role' and 'content', or 'from' and 'value'.")
+    message = {key: value for key, value in item.items() if value is not None}
     if "from" in item and "value" in item:  # ShareGPT
-        role, content = str(item["from"]).strip().lower(), as_text(item["value"], column)
-        if role == "function_call" and (calls := _calls(content)):
-            return {"role": "assistant", "content": "", "tool_calls": calls}
-        return {"role": "assistant" if role == "function_call" else _ROLES.get(role, role), "content": content}
-    role, said = item["role"].strip().lower(), item.get("content")
-    if isinstance(said, list):  # most templates would print the list, or nothing
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in said):
-            raise wrong(said, column, "Every part of a message must have a 'text'.")
-        said = "".join(part["text"] for part in said)
-    said = "" if said is None and item.get("tool_calls") else as_text(said, column)
-    return {**item, "role": _ROLES.get(role, role), "content": said}
+        message |= {"role": str(message.pop("from", None)), "content": message.pop("value", None)}
+    role = message["role"].strip().lower()
+    message["role"] = _ROLES.get(role, role)
+
+    calls = parsed(message.pop("tool_calls", None) or message.pop("function_call", None) or [])
+    if calls:
+        message["tool_calls"] = [_call(call, column) for call in (calls if isinstance(calls, list) else [calls])]
+    for key in _REASONING_KEYS:
+        if key in message:
+            message[REASONING] = as_text(message.pop(key), column) or message.get(REASONING, "")
+    said = message.get("content", message.get("refusal"))
+    message["content"] = "" if said is None and (calls or message.get(REASONING)) else _text(said, message, column)
+    return message
+
+
+def _text(said: Any, message: Message, column: str) -> str:
+    """Return a message's content as text. Most templates would print a list or a mapping as Python does, or skip it."""
+    if isinstance(said, list) and said and all(_is_text_part(part) for part in said):
+        return "".join(part["text"] for part in said)
+    if isinstance(said, list | Mapping) and message["role"] in ("tool", _CALLING):
+        return json.dumps(said, ensure_ascii=False, default=str)
+    if isinstance(said, list):
+        raise wrong(said, column, "Every part of a message must have a 'text'.")
+    if said is None:
+        raise wrong(message, column, "A message must have some 'content', or 'tool_calls'.")
+    return as_text(said, column)
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str) and part.keys() <= {"type", "text"}
+
+
+def _call(call: Any, column: str) -> Message:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise wrong(call, column, "A tool call must have a 'name' and 'arguments'.")
+    arguments = parsed(function.get("arguments", function.get("parameters")) or {})
+    if not isinstance(arguments, Mapping):
+        raise wrong(arguments, column, "A tool call's arguments must be an object, or valid JSON text of one.")
+    identified = {"id": call["id"]} if call.get("id") else {}
+    return identified | {"type": "function", "function": {"name": function["name"], "arguments": dict(arguments)}}
+
+
+def _calling_turn(message: Message, column: str) -> Message:
+    """Return the assistant's turn for a message whose text is one or more calls, perhaps after some thinking."""
+    thinking, close, text = message["content"].rpartition("</think>")
+    found = [parsed(each) for each in _TAGGED_CALL.findall(text) or [text]]
+    calls = [call for each in found for call in (each if isinstance(each, list) else [each])]
+    if not calls or not all(isinstance(call, Mapping) and "name" in call for call in calls):
+        return message | {"role": "assistant"}
+    beside = _TAGGED_CALL.sub("", text).strip() if "<tool_call>" in text else ""
+    calls = [_call(call, column) for call in calls]
+    return message | {"role": "assistant", "content": thinking + close + beside, "tool_calls": calls}
+
+
+def _joined(first: Message, second: Message) -> Message:
+    calls = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
+    return second | first | {"content": first["content"] + second["content"]} | ({"tool_calls": calls} if calls else {})
 
 
 def as_tools(value: Any) -> list[Any]:
-    """The schemas in a column `tools`, or none if it holds something else."""
-    if isinstance(tools := parsed(value), str) and re.match(r"\s*\[\s*\{", tools):
+    """Return the schemas in a column `tools`, or none if it holds something else."""
+    tools = parsed(value)
+    if isinstance(tools, str) and re.match(r"\s*\[\s*\{", tools):
         raise wrong(value, "tools", "It looks like a list of tools, but is not valid JSON.")
-    return tools if isinstance(tools, list) and all(isinstance(t, Mapping) or callable(t) for t in tools) else []
-
-
-def wrapped(tool: Any) -> Any:
-    """As templates expect it. ShareGPT gives a function's schema bare."""
-    return {"type": "function", "function": tool} if isinstance(tool, dict) and "type" not in tool else tool
+    tools = [parsed(tool) for tool in tools] if isinstance(tools, list) else [tools]
+    return tools if all(isinstance(tool, Mapping) or callable(tool) for tool in tools) else []
 
 
 def described(tools: list[Any]) -> list[Any]:
-    """With each Python function's schema in its place."""
-    return [schema(tool) if callable(tool) else tool for tool in tools]
+    """Return tools as templates expect them, from Python functions and from the bare schemas that ShareGPT has."""
+    schemas = [schema(tool) if callable(tool) else tool for tool in tools]
+    return [{"type": "function", "function": each} if _is_bare(each) else each for each in schemas]
 
 
-def results_as_user(messages: list[Message]) -> list[Message]:
-    """For a template that drops or refuses a tool's turn. The results of one turn's calls share one of the user's."""
-    merged: list[Message] = []
-    for is_result, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        own = list(run)
-        merged += [{"role": "user", "content": "\n".join(m["content"] for m in own)}] if is_result else own
-    return merged
-
-
-def _calls(text: str) -> list[Message] | None:
-    calls = found if isinstance(found := parsed(text), list) else [found]
-    named = all(isinstance(call, Mapping) and "name" in call for call in calls)
-    return [{"type": "function", "function": call} for call in calls] if named else None
+def _is_bare(tool: Any) -> bool:
+    return isinstance(tool, dict) and "function" not in tool and tool.get("type", "function") == "function"
 
 
 def from_transcript(text: Any) -> list[Message] | None:
-    r"""The turns of HH-RLHF's "\n\nHuman: ...\n\nAssistant: ...", or None for any other text."""
+    r"""Return the turns of HH-RLHF's "\n\nHuman: ...\n\nAssistant: ...", or None for any other text."""
     if not isinstance(text, str) or not text.lstrip().startswith("Human:"):
         return None
     _, *pieces = _SPEAKER.split("\n\n" + text.lstrip())
     turns = zip(pieces[::2], pieces[1::2], strict=True)
     messages = [{"role": _ROLES.get(who.lower(), "assistant"), "content": said.strip()} for who, said in turns]
     return messages if len(messages) > 1 else None
-
-
-def spelled_out(messages: list[Message], tools: list[Any] | None) -> list[Message]:
-    """For a template that knows no tools: they join the system turn as JSON, and a call is its turn's text."""
-
-    def plain(message: Message) -> Message:
-        calls = (json.dumps(c.get("function", c), ensure_ascii=False) for c in message.get("tool_calls") or ())
-        return message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
-
-    messages = [plain(message) if message.get("tool_calls") else message for message in messages]
-    if not tools:
-        return messages
-    own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-    offer = f"Tools: {json.dumps(tools, ensure_ascii=False, default=str)}"
-    return [{"role": "system", "content": "\n\n".join([*own, offer])}, *messages]

@@ -1,8 +1,6 @@
 """From a file to its text."""
 
-import codecs
 import gzip
-import logging
 import zlib
 from pathlib import Path
 
@@ -10,27 +8,23 @@ from jaxrl_llm.data import limits
 from jaxrl_llm.errors import ConfigError, summary
 
 _BLOCK = 2**20
+_SAVE = "Save it as UTF-8"
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or what Windows programs write in its place."""
+def read_text(path: Path, encoding: str | None = None, setting: str | None = None) -> str:
+    """Return a file's text, which is UTF-8 unless `encoding` is given. `setting` is the key that would give it."""
     try:
         content = _read_bytes(path)
     except (OSError, EOFError, zlib.error) as error:
         raise ConfigError(f"{path} cannot be read ({summary(error)}).") from None
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    advice = f"{_SAVE}, or set {setting} to its encoding, such as cp1252 or utf-16." if setting else f"{_SAVE}."
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text = content.decode(encoding or "utf-8-sig")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        text = content.decode("cp1252", "replace")
-        if wide or "\ufffd" in text or not content.decode("utf-8", "ignore").isascii():  # damaged, or mixed
-            raise ConfigError(f"{path}, line {line} is not valid UTF-8. Save the file as UTF-8.") from None
-        logging.getLogger(__name__).warning(
-            "%s, line %d is not UTF-8, so the file is read as Windows-1252.", path, line
-        )
+        raise ConfigError(f"{path}, line {line} is not valid {encoding or 'UTF-8'}. {advice}") from None
     if "\0" in text:
-        raise ConfigError(f"{path} holds NUL bytes, so it is not text in a known encoding. Save it as UTF-8.")
+        raise ConfigError(f"{path} holds NUL bytes, so it is not text in {encoding or 'UTF-8'}. {advice}")
     return text
 
 

@@ -12,8 +12,9 @@ from jaxrl_llm.data.examples import Response
 from jaxrl_llm.data.files import Row
 from jaxrl_llm.data.forms import FORMS, Unusable, margin_of
 from jaxrl_llm.data.limits import check_text
-from jaxrl_llm.data.passages import Passage, Tokenised, prompt_passage, response_passage, step_passage
+from jaxrl_llm.data.passages import Passage, Tokenised, prompt_passage, step_passage
 from jaxrl_llm.data.records import COLUMNS, Answer, Record, read_record
+from jaxrl_llm.data.responses import response_passage, whole_passage
 from jaxrl_llm.errors import ConfigError, suggest
 
 
@@ -24,6 +25,30 @@ class Draft(NamedTuple):
     answers: list[Answer]
     passages: list[Passage]
     margin: float = 0.0
+
+
+class _Marked(NamedTuple):
+    """A prompt and one response. Its branches lie one after another, each from where it leaves the one before."""
+
+    ids: np.ndarray
+    trained: np.ndarray
+    positions: np.ndarray | None = None  # of the tokens, if there are branches
+    plain: bool = False
+
+    def shared(self) -> int:
+        """Return how many of the first tokens are in every branch, and are not trained on."""
+        first_trained = int(self.trained.argmax())
+        if self.positions is None:
+            return first_trained
+        return int(self.positions[first_trained:].min())
+
+    def response(self, start: int, answer: Answer) -> Response:
+        """Return all that follows the first `start` tokens."""
+        trained = self.trained.copy()
+        if self.plain:  # Another response may have taken in the prompt's last token.
+            trained[start : trained.argmax()] = True
+        positions = None if self.positions is None else self.positions[start:] - start
+        return Response(self.ids[start:], trained[start:], answer.reward or 0.0, _text(answer), positions=positions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +65,7 @@ class Encoder:
         record, answers = read(row, self.form, self.column, self.render.wraps)
         passages, characters = [], 0
         for passage in self._passages(record, answers):
-            check_text(characters := characters + len(passage.text))
+            check_text(characters := characters + sum(len(each.text) for each in (passage, *passage.branches)))
             passages.append(passage)
         return Draft(record, answers, passages, margin_of(record) if answers and self.form != "steps" else 0.0)
 
@@ -55,41 +80,66 @@ class Encoder:
     def passage(self, record: Record, content: Prompt) -> Passage:
         every_turn = self.form == "demonstrations" and content is record.reply
         content = content.strip() if record.transcribed and isinstance(content, str) else content
+        if self.form == "text":
+            passage = whole_passage(self.render, record, content, verbatim=True)
+            return passage._replace(spans=[(0, len(passage.text))])
+        if self.classifier:
+            return whole_passage(self.render, record, content, verbatim=False)
         passage = response_passage(self.render, record, content, every_turn)
-        return passage._replace(spans=[(0, len(passage.text))]) if self.form == "text" else passage
+        if passage.branches and self.form == "answers":
+            raise ConfigError(
+                "has a response of several turns, whose earlier ones the chat template rewrites, but the method needs "
+                "it as one sequence. Move all but its last turn into the prompt, or set data.template."
+            )
+        return passage
+
+    def splits(self, draft: Draft) -> bool:
+        """Return whether a row that is over the limit is split into pieces, and not dropped."""
+        return self.form == "text" or (self.form == "demonstrations" and draft.record.prompt is None)
 
     def encode(self, draft: Draft, sequences: list[Tokenised]) -> Iterator[tuple[np.ndarray, tuple[Response, ...]]]:
-        """The prompt's ids and the responses. A text that is over the limit gives several pieces."""
+        """Yield the prompt's ids and the responses. A text that is over the limit gives several pieces."""
         if not draft.answers:
             yield sequences[0].ids, ()
-        elif self.form == "steps":
+            return
+        if self.form == "steps":
             yield self._steps(draft, sequences[0])
+            return
+        marked = list(map(self._with_branches, draft.passages, sequences))
+        first = marked[0]
+        start = min(each.shared() for each in marked)
+        if self.classifier:
+            start = min(start, *(max(each.spans[0][0], 1) for each in sequences))
+        for other in marked[1:]:
+            start = _common(first.ids[:start], other.ids)
+        if start == 0:
+            raise ConfigError("has responses that share no first token. Give them a prompt.")
+        if len(first.ids) > self.limit and self.splits(draft):
+            for at in range(1, len(first.ids), self.limit - 1):  # each starts from the last token of the one before
+                piece = slice(at, at + self.limit - 1)
+                response = Response(first.ids[piece], first.trained[piece], 1.0, _text(draft.answers[0]))
+                yield first.ids[at - 1 : at], (response,)
         else:
-            marked = list(map(self._marked, draft.passages, sequences))
-            start = min(int(trained.argmax()) for _, trained in marked)
-            if self.classifier:
-                start = min(start, *(max(each.spans[0][0], 1) for each in sequences))
-            for ids, _ in marked[1:]:
-                start = int(np.append(ids[:start] != marked[0][0][:start], True).argmax())
-            if start == 0:
-                raise ConfigError("has responses that share no first token. Give them a prompt.")
-            for _, trained in () if self.classifier else marked:  # one may have taken in the prompt's last token
-                trained[start : trained.argmax()] = True
-            (ids, trained), (first, *_) = marked[0], draft.answers
-            if len(ids) > self.limit and (self.form == "text" or (self.form, draft.record.prompt) == _RAW):
-                for at in range(1, len(ids), self.limit - 1):  # each starts from the last token of the one before
-                    piece = slice(at, at + self.limit - 1)
-                    yield ids[at - 1 : at], (Response(ids[piece], trained[piece], 1.0, _text(first)),)
-            else:
-                pairs = zip(marked, draft.answers, strict=True)
-                yield (
-                    ids[:start],
-                    tuple(Response(i[start:], t[start:], a.reward or 0.0, _text(a)) for (i, t), a in pairs),
-                )
+            pairs = zip(marked, draft.answers, strict=True)
+            yield first.ids[:start], tuple(each.response(start, answer) for each, answer in pairs)
+
+    def _with_branches(self, passage: Passage, sequence: Tokenised) -> _Marked:
+        ids, trained = self._marked(passage, sequence)
+        if not passage.branches:
+            return _Marked(ids, trained, plain=passage.plain and not self.classifier)
+        parts = [(ids, trained, np.arange(len(ids)))]
+        for branch in zip(passage.branches, sequence.branches, strict=True):
+            before = ids
+            ids, trained = self._marked(*branch)
+            shared = _common(before, ids[: trained.argmax()])
+            parts.append((ids[shared:], trained[shared:], np.arange(shared, len(ids))))
+        ids, trained, positions = map(np.concatenate, zip(*parts, strict=True))
+        return _Marked(ids, trained, positions.astype(np.int32))
 
     def _marked(self, passage: Passage, sequence: Tokenised) -> tuple[np.ndarray, np.ndarray]:
-        """With an end token if the response has none, and which tokens are trained on."""
-        (ids, spans), stops = sequence, self.render.stop_ids
+        """Return the ids, with an end token if the response has none, and which of them are trained on."""
+        ids, spans, _ = sequence
+        stops = self.render.stop_ids
         last = ids[max(spans[-1][0], len(ids) - 1) :] if passage.plain else ids[spans[-1][0] :]
         if stops and (passage.plain or not self.classifier) and not set(last.tolist()) & set(stops):
             ids, spans = np.append(ids, np.int32(stops[0])), [*spans[:-1], (spans[-1][0], len(ids) + 1)]
@@ -115,7 +165,10 @@ class Encoder:
         return sequence.ids[:start], (Response(ids, trained, float(marks.min()), text, marks),)
 
 
-_RAW = ("demonstrations", None)  # a text with no prompt
+def _common(a: np.ndarray, b: np.ndarray) -> int:
+    """Return how many ids both start with."""
+    length = min(len(a), len(b))
+    return int(np.append(a[:length] != b[:length], True).argmax())
 
 
 def read(row: Row, form: str, column: str, chat: bool) -> tuple[Record, list[Answer]]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxrl_llm.data.cells import as_number, is_blank
+from jaxrl_llm.data.conversations import REASONING
 from jaxrl_llm.data.records import Answer, Record
 from jaxrl_llm.errors import ConfigError, suggest
 
@@ -19,6 +20,9 @@ class Form(NamedTuple):
 
 
 def _missing(record: Record, what: str, column: str) -> ConfigError:
+    for name in (column, *record.spellings(column)):
+        if name in record.row and is_blank(record.row[name]):
+            return ConfigError(f"has an empty cell in column {name!r}. Fill it in, or leave that row out.")
     near = suggest(column, record.row)
     return ConfigError(f"has no {what}. {near.replace('Choose from', 'Its columns are')} Set data.rename or data.map.")
 
@@ -60,7 +64,11 @@ def _best(record: Record) -> list[Answer]:
         content = ranked[0].content
     elif record.label() is False:
         raise Unusable("being labelled bad")
-    said = [content] if isinstance(content, str) else [m.get("tool_calls") or m["content"] for m in content]
+    said = (
+        [content]
+        if isinstance(content, str)
+        else [m.get("tool_calls") or m.get(REASONING) or m["content"] for m in content]
+    )
     if all(map(is_blank, said)):
         raise Unusable("having an empty response")
     return [Answer(content, 1.0)]

@@ -1,22 +1,20 @@
 """The ids to append to a response so that the policy sees something new, with all before them left as it is."""
 
-import functools
-import re
 from typing import Any
 
 from jaxrl_llm.data.chat import Renderer
 from jaxrl_llm.data.conversations import Message
+from jaxrl_llm.data.markers import BREAK, continuing_ids, escaped
 from jaxrl_llm.errors import ConfigError
 
-_SAID, _BREAK = "\ue000turn\ue000", "\ue000\ue001"  # for the policy's turn, and for where a token must end
-_TAG = re.compile(r"<.+>|\[.+\]")
+_SAID = "\ue000turn\ue000"  # for the policy's turn
 _GAP = " [...] "
 _ID = "call00000"  # some templates want nine letters and digits
 
 
 def inline_ids(tokenizer: Any, text: str) -> list[int]:
     """Of text that continues a message. Special tokens written in it stay text."""
-    return [token for piece in _broken(tokenizer, text).split(_BREAK) for token in _continuing(tokenizer, piece)]
+    return [token for piece in _broken(tokenizer, text).split(BREAK) for token in continuing_ids(tokenizer, piece)]
 
 
 def reply_ids(render: Renderer, messages: list[Message], ended: bool, arguments: Any = None) -> list[int]:
@@ -26,7 +24,8 @@ def reply_ids(render: Renderer, messages: list[Message], ended: bool, arguments:
         return inline_ids(tokenizer, "".join(f"\n{message['content']}" for message in messages) + "\n")
     said: Message = {"role": "assistant", "content": _SAID}
     replies = [message | {"content": _broken(tokenizer, message["content"])} for message in messages]
-    results = [reply for reply in replies if reply["role"] == "tool" and "tool_calls" in render.template]
+    writes_calls = render.template({**render.settings.template_args, **(arguments or {})}).call_style is not None
+    results = [reply for reply in replies if reply["role"] == "tool" and writes_calls]
     for result in results:  # such a template may refuse a result that follows no call
         function = {"name": _broken(tokenizer, result.get("name") or "tool"), "arguments": {_SAID: 0}}
         result |= {"name": function["name"], "tool_call_id": _ID}
@@ -36,9 +35,9 @@ def reply_ids(render: Renderer, messages: list[Message], ended: bool, arguments:
     place, end = min(((text.find(end), end) for end in render.ends if end in text), default=(0, ""))
     if results and not end:
         raise ConfigError("The chat template does not mark where a turn ends. Set data.template.")
-    first, *rest = text[place:].split(_BREAK)
-    ids = tokenizer.encode(first, add_special_tokens=False) if end else _continuing(tokenizer, first)
-    return ids[ended and bool(end) :] + [token for piece in rest for token in _continuing(tokenizer, piece)]
+    first, *rest = text[place:].split(BREAK)
+    ids = tokenizer.encode(first, add_special_tokens=False) if end else continuing_ids(tokenizer, first)
+    return ids[ended and bool(end) :] + [token for piece in rest for token in continuing_ids(tokenizer, piece)]
 
 
 def shortened(tokenizer: Any, text: str, tokens: int) -> str:
@@ -52,23 +51,5 @@ def shortened(tokenizer: Any, text: str, tokens: int) -> str:
 
 
 def _broken(tokenizer: Any, text: str) -> str:
-    """With a break inside each of the tokenizer's own markers."""
-    return _markers(tokenizer).sub(lambda start: start[0] + _BREAK, text)
-
-
-@functools.lru_cache(maxsize=8)
-def _markers(tokenizer: Any) -> re.Pattern[str]:
-    """Matches the first character of one. Some, such as Qwen's `<tool_call>`, are not flagged as special."""
-    added = tokenizer.added_tokens_decoder.values()
-    names = [re.escape(token.content) for token in added if token.special or _TAG.fullmatch(token.content)]
-    return re.compile(f"(?={'|'.join([*names, _SAID])}).", re.DOTALL)
-
-
-def _continuing(tokenizer: Any, text: str) -> list[int]:
-    """Without the space that SentencePiece puts before a text's first word."""
-
-    def encode(text: str) -> list[int]:
-        return tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-    anchor, whole = encode("\x01"), encode(f"\x01{text}")
-    return whole[len(anchor) :] if len(anchor) > 1 and whole[: len(anchor)] == anchor else encode(text)
+    """Return text that can pass neither for one of the tokenizer's markers nor for the policy's turn."""
+    return escaped(tokenizer, text).replace(_SAID, _SAID[0] + BREAK + _SAID[1:])

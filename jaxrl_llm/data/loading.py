@@ -13,6 +13,7 @@ from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.files import Located
 from jaxrl_llm.data.forms import Unusable
 from jaxrl_llm.data.passages import Tokenised, tokenise
+from jaxrl_llm.data.pieces import is_surely_over
 from jaxrl_llm.errors import ConfigError
 
 _Dropped = dict[tuple[str, str], list[str]]  # places, by reason and advice
@@ -56,7 +57,7 @@ def build_examples(rows: Located, key: str, encoder: Encoder, prompt_limit: int,
     examples: list[Example] = []
     dropped: _Dropped = collections.defaultdict(list)
     unit, total, split = "prompt" if encoder.form == "prompts" else "row", 0, 0
-    for size, chunk in _tokenised(rows, encoder, dropped):
+    for size, chunk in _tokenised(rows, encoder, prompt_limit, dropped):
         total += size
         gc.collect(0)  # the cycles that a template or data.map has left
         for where, draft, sequences in chunk:
@@ -73,10 +74,9 @@ def build_examples(rows: Located, key: str, encoder: Encoder, prompt_limit: int,
                     first + len(examples), record.prompt or "", ids, record.row, where, given, draft.margin
                 )
                 if len(ids) > prompt_limit:
-                    reason = f"{'being' if unit == 'prompt' else 'having a prompt'} over {prompt_limit} tokens"
-                    dropped[reason, _ADVICE["prompt"]].append(where)
+                    dropped[_long_prompt(encoder, prompt_limit)].append(where)
                 elif example.length > encoder.limit:
-                    dropped[f"being over {encoder.limit} tokens", _ADVICE["row"]].append(where)
+                    dropped[_long_row(encoder)].append(where)
                 else:
                     examples.append(example)
     if not examples:
@@ -93,7 +93,30 @@ def build_examples(rows: Located, key: str, encoder: Encoder, prompt_limit: int,
     return examples
 
 
-def _tokenised(rows: Located, encoder: Encoder, dropped: _Dropped) -> Iterator[tuple[int, list[_Ready]]]:
+def _long_prompt(encoder: Encoder, limit: int) -> tuple[str, str]:
+    return f"{'being' if encoder.form == 'prompts' else 'having a prompt'} over {limit} tokens", _ADVICE["prompt"]
+
+
+def _long_row(encoder: Encoder) -> tuple[str, str]:
+    return f"being over {encoder.limit} tokens", _ADVICE["row"]
+
+
+def _far_too_long(draft: Draft, encoder: Encoder, prompt_limit: int) -> tuple[str, str] | None:
+    """Return why a huge row is dropped. Tokenising all of it would take hundreds of bytes a character."""
+    if encoder.splits(draft):
+        return None
+    for passage in draft.passages:
+        prompt = passage.text[: passage.spans[0][0]] if passage.spans else passage.text
+        if is_surely_over(encoder.render.tokenizer, prompt, prompt_limit):
+            return _long_prompt(encoder, prompt_limit)
+        if encoder.form != "steps" and is_surely_over(encoder.render.tokenizer, passage.text, encoder.limit):
+            return _long_row(encoder)
+    return None
+
+
+def _tokenised(
+    rows: Located, encoder: Encoder, prompt_limit: int, dropped: _Dropped
+) -> Iterator[tuple[int, list[_Ready]]]:
     """Chunks, with how many rows each had. The tokenizer needs no GIL, so it does one while the next is rendered."""
 
     def finish(size: int, drafts: list[tuple[str, Draft]]) -> tuple[int, list[_Ready]]:
@@ -103,19 +126,22 @@ def _tokenised(rows: Located, encoder: Encoder, dropped: _Dropped) -> Iterator[t
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         waiting = []
         while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            waiting.append(thread.submit(finish, len(chunk), _drafts(chunk, encoder, dropped)))
+            waiting.append(thread.submit(finish, len(chunk), _drafts(chunk, encoder, prompt_limit, dropped)))
             if len(waiting) > 1:
                 yield waiting.pop(0).result()
         yield from (last.result() for last in waiting)
 
 
-def _drafts(chunk: list[tuple[str, dict]], encoder: Encoder, dropped: _Dropped) -> list[tuple[str, Draft]]:
+def _drafts(
+    chunk: list[tuple[str, dict]], encoder: Encoder, prompt_limit: int, dropped: _Dropped
+) -> list[tuple[str, Draft]]:
     drafts = []
     for where, row in chunk:
         try:
             draft = encoder.draft(row)
             for passage in draft.passages:
-                passage.text.encode()
+                for each in (passage, *passage.branches):
+                    each.text.encode()
         except Unusable as why:
             dropped[str(why), ""].append(where)
         except UnicodeEncodeError as error:  # half a surrogate pair
@@ -123,7 +149,10 @@ def _drafts(chunk: list[tuple[str, dict]], encoder: Encoder, dropped: _Dropped) 
         except ConfigError as error:
             raise _located(where, error) from None
         else:
-            drafts.append((where, draft))
+            if reason := _far_too_long(draft, encoder, prompt_limit):
+                dropped[reason].append(where)
+            else:
+                drafts.append((where, draft))
     return drafts
 
 

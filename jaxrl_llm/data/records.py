@@ -59,6 +59,12 @@ class Record:
     def column(self, thing: str) -> str | None:
         return next((name for name in _COLUMNS[thing] if self.row.get(name) is not None), None)
 
+    def spellings(self, column: str) -> tuple[str, ...]:
+        """Return the other columns that may stand in for `column`."""
+        scores = (*_COLUMNS["chosen_score"], *_COLUMNS["rejected_score"])
+        others = {"label": _COLUMNS["score"], "score_chosen": scores, "completion": ("text", *_COLUMNS["conversation"])}
+        return (*_COLUMNS.get(column, ()), *others.get(column, ()))
+
     def number(self, thing: str) -> float | None:
         name = self.column(thing)
         return None if name is None or is_blank(self.row[name]) else as_number(self.row[name], name)
@@ -102,6 +108,8 @@ def read_record(row: Row, column: str, chat: bool, only_prompt: bool = False) ->
     record = Record(row, system=None if is_blank(row.get("system")) else as_text(row["system"], "system"))
     if isinstance(arguments := parsed(row.get("chat_template_kwargs")), Mapping):
         record.template_args = dict(arguments)
+    if not is_blank(row.get("enable_thinking")):  # verl has it as a column.
+        record.template_args["enable_thinking"] = as_label(row["enable_thinking"], "enable_thinking")
     if tools := as_tools(row.get("tools")):
         record.template_args["tools"] = tools
     if column in row and (not is_blank(row[column]) or column != "prompt"):

@@ -19,10 +19,24 @@ from jaxrl_llm.rewards.calling import event_loop
 
 _MARKERS = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>")
 _NAMED = re.compile(r"""\{\s*["']?name["']?\s*:\s*["']?([\w.-]*)""")
+_FUNCTION = re.compile(r"<function=([\w.-]+)>(.*?)(</function>|(?=<function=)|\Z)", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([\w.-]+)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
 _TYPES: dict[str, Any] = {"string": str, "integer": int, "number": int | float, "boolean": bool}
 _TYPES |= {"array": list, "object": dict, "null": type(None)}
 deadline: contextvars.ContextVar[float | None] = contextvars.ContextVar("deadline", default=None)
 _warned: set[tuple[str, type]] = set()
+
+
+class TextArguments(dict[str, str]):
+    """Arguments from XML, in which only a tool's schema tells the number 1 from the text "1"."""
+
+    def typed(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        arguments: dict[str, Any] = dict(self)
+        for name, text in self.items():
+            if parameters["properties"].get(name, {}).get("type") != "string":
+                with contextlib.suppress(ValueError, RecursionError):
+                    arguments[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        return arguments
 
 
 class Toolbox:
@@ -38,7 +52,10 @@ class Toolbox:
     def __call__(self, name: str, arguments: Any) -> Call:
         if name not in self.functions:
             return refused(f"there is no tool {name}. The tools are: {', '.join(self.functions)}", name)
-        if problem := _misfit(self.schemas[name]["function"]["parameters"], arguments):
+        parameters = self.schemas[name]["function"]["parameters"]
+        if isinstance(arguments, TextArguments):
+            arguments = arguments.typed(parameters)
+        if problem := _misfit(parameters, arguments):
             return refused(f"{name} {problem}", name)
         return made(self.functions[name], arguments)
 
@@ -75,15 +92,20 @@ def read_calls(text: str, names: Collection[str]) -> list[tuple[str, Any] | None
     """Each call's name and arguments, or None for an attempt that cannot be read. Thinking holds no calls.
 
     A call is a JSON object, whatever surrounds it: the templates of Qwen, Llama and Mistral differ only in that.
+    Or it is a `<function=name>` with a `<parameter=name>` for each argument, as Qwen3-Coder writes it.
 
     >>> read_calls('So: {"name": "add", "arguments": {"a": 1}} {"name": "add", "argum', ["add"])
     [('add', {'a': 1}), None]
     """
     text = text.rpartition("</think>")[2].partition("<think>")[0]
     calls: list[tuple[str, Any] | None] = []
-    for start, found in _objects(text):
+    for name, body, closed in _FUNCTION.findall(text):
+        given = TextArguments((key, value) for key, value, _ in _PARAMETER.findall(body))
+        calls.append((name, given) if closed else None)
+    rest = _FUNCTION.sub("", text)
+    for start, found in _objects(rest):
         if found is None:
-            calls += [None] if (named := _NAMED.match(text, start)) and named[1] in names else []
+            calls += [None] if (named := _NAMED.match(rest, start)) and named[1] in names else []
             continue
         found = found["function"] if isinstance(found.get("function"), dict) else found
         name, arguments = found.get("name"), found.get("arguments", found.get("parameters"))

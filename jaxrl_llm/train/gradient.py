@@ -20,6 +20,7 @@ from jaxrl_llm.compilation import Program, abstract
 from jaxrl_llm.kernels import token_mean
 from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.coefficient import clip_fraction
+from jaxrl_llm.methods.loss import loss_of
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.head import Outputs
 from jaxrl_llm.models.placement import DevicePlacement
@@ -125,7 +126,7 @@ class Gradient:
         return jax.lax.with_sharding_constraint(collected, self.whole), view | own
 
     def _loss(self, view: Outputs, arrays: dict[str, Any]) -> tuple[Array, dict[str, Array]]:
-        loss, metrics = self.method.loss(**kernel_outputs(view), **arrays)
+        loss, metrics = loss_of(self.method, kernel_outputs(view) | arrays)
         if self.balance:
             metrics["balance"] = (token_mean(arrays["mask"] & arrays["keep"][..., None]) * view["balance"]).sum()
             loss += self.balance * metrics["balance"]

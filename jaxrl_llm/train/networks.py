@@ -34,7 +34,7 @@ class Networks:
         self.named = demands.named(method.kernels)
         names = ["logp"] * (not decoder.classifies) + [name for name in POLICY_OUTPUTS[1:] if name in self.named]
         names += ["balance"] * bool(updates.balance) + ["values"] * bool(probe or (decoder.classifies and not own))
-        self.reader = Reader(decoder, tuple(names), updates.temperature, probe)
+        self.reader = Reader(decoder, tuple(names), updates.temperature, probe, truncation=updates.truncation)
         self.outputs = list(dict.fromkeys(["logp", *names, *["values"] * own]))
         self.by_group = demands.separable(method, "per_group") and not demands.separable(method)
         self.pack, self.flops = Packer(decoder, updates, self.limit, self.by_group), 0.0
@@ -52,7 +52,8 @@ class Networks:
     def logp_net(self, decoder: Network, params: Params, base: Params | None, packed: Packed) -> Net:
         """Return a model at work on rows, for its log-probs alone and through experts of its own choice."""
         params, base = offload.to_device((params, base))
-        return Net(Reader(decoder, ("logp",), self.updates.temperature), Trained(params), base, packed.unrouted())
+        reader = Reader(decoder, ("logp",), self.updates.temperature, truncation=self.updates.truncation)
+        return Net(reader, Trained(params), base, packed.unrouted())
 
     def _logp(self, decoder: Network, params: Params, base: Params | None, packed: Packed) -> np.ndarray:
         return self.logp_net(decoder, params, base, packed).forward({"logp": np.zeros(packed.shape)})["logp"]

@@ -39,20 +39,35 @@ def spelled(example):
         ("a.jsonl", JSONL.encode()),
         ("a.jsonl", ("\n" + JSONL + "\n").replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.JSONL.gz", gzip.compress(JSONL.encode(), mtime=0)),
-        ("a.json", JSONL.encode("utf-16")),
+        ("a.json", JSONL.encode()),
         ("a.json", json.dumps(ROWS, indent=2).encode()),
         ("a.csv", CSV.encode()),
-        ("a.csv", CSV.encode("cp1252")),
         ("a.csv", CSV.replace('",', '", ').replace("t,a", "t, a").encode()),
-        ("a.csv", ("Week 1, final\n\n" + CSV + ",\n").encode("utf-8-sig")),
+        ("a.csv", ("Week 1\nMonday, 9:00, final\n\n" + CSV + ",\n").encode("utf-8-sig")),
         ("a.csv", 'prompt;answer;\ncafé, 1;007;\n"two\n""lines""";2024-01-02;\n'.encode()),
-        ("a.tsv", 'prompt\tanswer\ncafé, 1\t007\n"two\n""lines"""\t2024-01-02'.encode("utf-16")),
+        ("a.tsv", 'prompt\tanswer\ncafé, 1\t007\n"two\n""lines"""\t2024-01-02'.encode()),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_every_text_format_gives_the_same_rows(load, tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert [example.row for example in load(tmp_path / name)] == ROWS
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-16", "utf-16-le"])
+def test_another_encoding_is_never_guessed(load, tmp_path, encoding):
+    (tmp_path / "a.csv").write_bytes("prompt\nлишь\n".encode(encoding))
+    with pytest.raises(jr.ConfigError, match=r"a\.csv.*set data\.encoding"):
+        load(tmp_path / "a.csv")
+    assert load(tmp_path / "a.csv", encoding=encoding)[0].prompt == "лишь"
+    with pytest.raises(jr.ConfigError, match=r"data\.encoding is 'western'"):
+        load(tmp_path / "a.csv", encoding="western")
+
+
+def test_a_row_of_one_column_may_equal_the_header(load, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\na\nprompt\n")
+    assert [example.prompt for example in load(tmp_path / "a.csv")] == ["a", "prompt"]
 
 
 @pytest.mark.quick
@@ -85,8 +100,8 @@ def test_a_hub_name_goes_to_datasets_with_its_subset_and_split(load, monkeypatch
 
 def test_the_nulls_that_arrow_adds_are_not_rendered(load):
     rows = [{"prompt": [{"role": "user", "content": "x", "arguments": given}]} for given in ({"a": 1}, {"b": 2})]
-    template = "{% for key in messages[0].arguments %}{{ key }}{% endfor %}"
-    assert [spelled(e) for e in load(datasets.Dataset.from_list(rows), template=template)] == ["a", "b"]
+    template = "{% for key in messages[0].arguments %}{{ key }}{% endfor %}{{ messages[0].content }}"
+    assert [spelled(e) for e in load(datasets.Dataset.from_list(rows), template=template)] == ["ax", "bx"]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +109,7 @@ def test_the_nulls_that_arrow_adds_are_not_rendered(load):
     [
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": "b",}\n', r"a.jsonl, line 3, column 16 is not valid JSON"),
         ("a.jsonl", b'{"prompt": "a"}\n{"promt": "b"}\n', r"line 2 has no column 'prompt'.*Did you mean 'promt'"),
-        ("a.jsonl", b'{"prompt": null}\n', "line 1 has None in column 'prompt'"),
+        ("a.jsonl", b'{"prompt": null}\n', "line 1 has an empty cell in column 'prompt'"),
         ("a.jsonl", b'{"prompt": [{"from": "human"}]}\n', "'role' and 'content'"),
         ("a.jsonl", b'{"prompt": "\\ud83d"}\n', "line 1 cannot be tokenised"),
         ("a.jsonl", '{"prompt": "é"}\n'.encode() + b'{"prompt": "\xe9"}', "line 2 is not valid UTF-8"),
@@ -102,6 +117,8 @@ def test_the_nulls_that_arrow_adds_are_not_rendered(load):
         ("a.jsonl", b"", "has no rows"),
         ("a.csv", b"prompt,answer\na,1\nb,1,000\n", "line 3 has 3 values, but the header has 2"),
         ("a.csv", b'prompt,answer\n"a,1\nb,2\n', "line 2 is not valid CSV"),
+        ("a.csv", b"a,1\nprompt,2\nb,3\n", "line 2 looks like the header, but line 1 above it"),
+        ("a.csv", b"question\nwhy\ntext\nhow\n", "line 3 looks like the header, but line 1 above it"),
         ("a.csv", b"prompt,prompt\na,b\n", "twice"),
         ("a.jsonl.gz", gzip.compress(b"", mtime=0)[:10] + b"\xff" * 20, "cannot be read"),
         ("a.parquet", b"text", "cannot be loaded"),
@@ -125,12 +142,12 @@ def test_a_bad_file_is_reported_with_its_line(load, tmp_path, name, content, mes
         ("<s>hi", {"chat": False}, "<s>hi"),
         ("<s><user>hi\n<bot>", {}, "<s><user>hi\n<bot>"),
         ("<user>hi\n<bot>so", {}, "<s><user>hi\n<bot>so"),
-        ("what is <bot> for", {}, "<s><user>what is <bot> for\n<bot>"),
+        ("what is <bot> for", {}, "<s><user>what is <unk>bot<unk> for\n<bot>"),
         ("hi", {"system": "be kind"}, "<s><user>be kind\n<user>hi\n<bot>"),
         (
             "<bot>hi",
             {"template": "<user>{{ messages|map(attribute='content')|join }}:", "system": "<bot>"},
-            "<user><bot><bot>hi:",
+            "<user><bot><unk>bot<unk>hi:",
         ),
         ("hi", {"template": "{{ strftime_now('%Y') }}{{ messages[0].content }}:"}, "2001hi:"),  # as when the run began
         ("hi", {"template_args": {"opening": "so"}}, "<s><user>hi\n<bot>so"),

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import tiny
 import transformers
+from chats import trained_runs
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.data import DataConfig
@@ -169,27 +170,19 @@ def test_a_reward_model_reads_the_last_token_or_each_labelled_step(load):
     assert loaded[0][0].given[0].labels.tolist() == [1, 0]
 
 
-def test_a_template_that_rewrites_earlier_turns_still_marks_each_assistant_turn(load):
-    rows = [{"messages": turns("q", "why?a", "r", "x")}, {"messages": turns("q", "o", "r", "why?x")}]
-    assert shown(load(rows, "demonstrations", REWRITING)) == [
-        "<user>q</s><bot>bot: | [a</s>]<user>r</s><bot>bot:[?x</s>]",
-        "<user>q</s><bot>bot: | [o</s>]<user>r</s><bot>bot:[why?x</s>]",
+def test_a_template_that_rewrites_earlier_turns_gives_each_a_branch(load):
+    (example,), _ = load([{"messages": turns("q", "why?a", "r", "x")}], "demonstrations", REWRITING)
+    assert [tuple(map(spelled, run)) for run in trained_runs(example)] == [
+        ("<user>q</s><bot>bot:", "why?a</s>"),
+        ("<user>q</s><bot>bot:a</s><user>r</s><bot>bot:", "?x</s>"),
     ]
-    assert shown(load(rows[1:], "demonstrations", REWRITING, template_args={"opening": "?"})) == [
-        "<user>q</s><bot>bot: | [o</s>]<user>r</s><bot>bot:[why?x</s>]"
-    ]
-    roles = ("human", "gpt", "observation", "function_call", "observation", "gpt", "human", "gpt")
-    said = sharegpt("q", "why?a", "1", '{"name": "f"}', "2", "why?c", "r", "x", roles=roles)
-    assert shown(load([{"conversations": said, "tools": '[{"name": "f"}]'}], "demonstrations", REWRITING)) == [
-        "f:<user>q</s><bot>bot: | [a</s>]<user>1</s><bot>bot:[call f</s>]<user>2</s><bot>bot:[c</s>]"
-        "<user>r</s><bot>bot:[?x</s>]"
-    ]
+    assert example.length == len(example.ids) + 13  # The longer branch has "a</s><user>r</s><bot>bot:?x</s>".
 
 
 @pytest.mark.parametrize("answer", ["x", "thin ice", "o"])  # the last two are also in the turn's opening
 def test_no_answer_token_is_lost_where_the_prompt_is_no_prefix(load, answer):
     row = ONE | {"completion": answer}
-    assert shown(load([row], "demonstrations", THINKING)) == [f"<user>q</s><bot>bot: | [{answer}</s>]"]
+    assert shown(load([row], "demonstrations", THINKING)) == [f"<user>q</s><bot>bot:think | [{answer}</s>]"]
 
 
 @pytest.mark.parametrize(
@@ -203,6 +196,9 @@ def test_no_answer_token_is_lost_where_the_prompt_is_no_prefix(load, answer):
         ("answers", {"messages": turns([{"type": "image"}], "x")}, "must have a 'text'"),
         ("answers", {"text": "q", "output": "x"}, "no column 'prompt'.*text"),
         ("labels", ONE, "no column 'label' or 'score'"),
+        ("labels", ONE | {"label": ""}, "an empty cell in column 'label'"),
+        ("rewards", ONE | {"reward": " "}, "an empty cell in column 'reward'"),
+        ("answers", ONE | {"completion": None}, "an empty cell in column 'completion'"),
         ("labels", ONE | {"label": "maybe"}, "'maybe' in column 'label'"),
         ("rewards", ONE | {"score": "1,000"}, "could be 1000 or 1.000"),
         ("rewards", ONE | {"score": "nan"}, "finite"),

@@ -15,39 +15,10 @@ from jaxrl_llm.data.chat import Chat, Renderer
 from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.rewards.entries import Reward
 
-TELLING = (  # shows all that it is given
-    "{{ bos_token }}{{ tools is none }}{{ documents is none }}{{ flag }}{{ eos_token }}\n"
-    "  {% for m in messages %}\n{{ m | tojson }}{% if m.role == 'x' %}{% break %}{% endif %}{% endfor %}"
-    "{{ add_generation_prompt }}"
-)
-ASKED, ANSWERED = {"role": "user", "content": " <é> "}, {"role": "assistant", "content": ""}
-
 
 @pytest.fixture(scope="module")
 def tokenizer(folder):
     return transformers.AutoTokenizer.from_pretrained(folder)
-
-
-@pytest.mark.quick
-@pytest.mark.parametrize("opening", [False, True])
-@pytest.mark.parametrize(
-    ("messages", "arguments", "directly"),
-    [
-        ([ASKED], {}, True),
-        ([ASKED, ANSWERED], {"flag": False, "eos_token": "end"}, True),
-        ([ASKED, ANSWERED | {"thinking": "so", "name": None}], {}, False),
-        ([ASKED], {"flag": object()}, False),
-        ([ASKED], {"padding": True}, False),
-    ],
-)
-def test_a_template_renders_as_in_transformers(folder, monkeypatch, messages, arguments, directly, opening):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.chat_template = TELLING
-    usual, calls, render = tokenizer.apply_chat_template, [], Renderer(tokenizer, Chat())
-    monkeypatch.setattr(tokenizer, "apply_chat_template", lambda *a, **k: calls.append(a) or usual(*a, **k))
-    expected = usual(messages, tokenize=False, add_generation_prompt=opening, **arguments)
-    assert render.apply(messages, arguments, opening) == expected
-    assert len(calls) == (not directly)
 
 
 def test_rows_keep_their_order_and_count_over_many_chunks(tokenizer, monkeypatch, caplog):

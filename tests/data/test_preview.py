@@ -45,8 +45,9 @@ def command(folder, tmp_path, monkeypatch, capsys, no_weights):
 @pytest.mark.parametrize("method", ["kto", "grpo"])
 def test_messy_files_and_configs_show_the_same_examples(command, tmp_path, name, text, encoding, method):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    config = f"# é\r\nmethod: {{name: {method}, beta: 1e-6}}\r\n\r\ndata: {{train: {name}, chat: yes}}\r\n"
-    out = command(config + "reward: exact_match\n" * (method == "grpo"), encoding=encoding).out
+    named = "" if encoding.startswith("utf-8") else f", encoding: {encoding}"
+    config = f"# é\r\nmethod: {{name: {method}, beta: 1e-6}}\r\n\r\ndata: {{train: {name}, chat: yes{named}}}\r\n"
+    out = command(config + "reward: exact_match\n" * (method == "grpo"), encoding="utf-8-sig").out
     lines = out.partition("data.train:")[0].splitlines(keepends=True)[2:]
     assert "".join(line for line in lines if not line.startswith("──")) == SHOWN[method]
 
@@ -59,7 +60,7 @@ def test_it_shows_each_set_of_a_mix_with_lengths_and_what_was_dropped(command, t
     assert out == (
         "sft takes demonstrations. The tokens that are trained on stand between ⟦ and ⟧.\n\n"
         "── a.txt, line 1\n<s>⟦so</s>⟧\n\n"
-        "── b.json, line 6, item 2\n<s><user>q\n<bot>⟦xxx\n</s>⟧\n\n"
+        "── b.json, item 2\n<s><user>q\n<bot>⟦xxx\n</s>⟧\n\n"
         "data.train: 3 examples\n"
         "  tokens        least   median      90%      99%     most           all\n"
         "  prompt            1        1        5        5        5             7\n"
@@ -70,7 +71,7 @@ def test_it_shows_each_set_of_a_mix_with_lengths_and_what_was_dropped(command, t
         + "  data.train[0]: 2 examples, and 25.0% of those drawn\n"
         "  data.train[1]: 1 examples, and 75.0% of those drawn\n"
     )
-    assert "Dropped 1 of the 2 rows of data.train[1] for being over 16 tokens; the first is b.json, line 2" in err
+    assert "Dropped 1 of the 2 rows of data.train[1] for being over 16 tokens; the first is b.json, item 1" in err
 
 
 @pytest.mark.parametrize(
@@ -78,10 +79,10 @@ def test_it_shows_each_set_of_a_mix_with_lengths_and_what_was_dropped(command, t
     [
         ("a.csv", "Title\nprompt;output;label\n\nq;x;2\n", "a.csv, line 4 has '2' in column 'label'"),
         ("a.csv", "prompt,Label,LABEL\nq,1,0\n", "a.csv, line 2 has two columns that could be 'label'"),
-        ("a.csv", "word,meaning\ninput,x\nq,y\n", "a.csv, line 2 is read as the header"),
+        ("a.csv", "word,meaning\ninput,x\nq,y\n", "a.csv, line 2 looks like the header"),
         ("a.json", '[\n{"prompt": "q"}\n{"prompt": "r"}]', "a.json, line 3, column 1 is not valid JSON"),
         ("a.json", '[\n{"prompt": "q"},', "a.json, line 2, column 17 is not valid JSON"),
-        ("a.json", '\n{"prompt": ' + "[" * 100_000, "a.json, line 2, column 1 is not valid JSON"),
+        ("a.json", '\n{"prompt": ' + "[" * 100_000, "a.json, line 2 is nested over"),
     ],
     ids=range(6),
 )

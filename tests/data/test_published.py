@@ -41,11 +41,12 @@ def test_smollm2_trains_on_assistant_turns_and_tool_calls_alone(render):
     row = {"conversations": [{"from": k, "value": v} for k, v in said.items()], "tools": '[{"name": "f"}]'}
     (example,) = load(render, [row], "demonstrations")
     assert render.tokenizer.decode([*example.ids, *example.given[0].ids]) == (
-        '<|im_start|>system\nTools: [{"name": "f"}]<|im_end|>\n<|im_start|>user\nHi é<|im_end|>\n'
+        '<|im_start|>system\nTools: [{"type": "function", "function": {"name": "f"}}]<|im_end|>\n'
+        "<|im_start|>user\nHi é<|im_end|>\n"
         '<|im_start|>assistant\n{"name": "f", "arguments": {}}<|im_end|>\n<|im_start|>tool\n1<|im_end|>\n'
-        "<|im_start|>assistant\nOne 🙂<|im_end|>\n"
+        "<|im_start|>assistant\nOne 🙂<|im_end|>"
     )
-    assert trained(render, example.given[0]) == ['{"name": "f", "arguments": {}}<|im_end|>\n', "One 🙂<|im_end|>\n"]
+    assert trained(render, example.given[0]) == ['{"name": "f", "arguments": {}}<|im_end|>', "One 🙂<|im_end|>"]
 
 
 @pytest.mark.parametrize(

@@ -112,8 +112,8 @@ def test_a_rollout_has_the_tokens_that_sft_trains_on(template):
     (shown,) = build_examples(iter([("row", {"messages": messages, "tools": [calculator]})]), "data", encoder, 9999)
     (response,), length = shown.given, batch.lengths[0, 0]
     assert shown.ids.tolist() == batch.examples[0].ids.tolist()
-    assert response.ids[:-1].tolist() == batch.tokens[0, 0, :length].tolist()  # less the last line's end
-    assert response.trained[:-1][batch.mask[0, 0, :length]].all()
+    assert response.ids.tolist() == batch.tokens[0, 0, :length].tolist()
+    assert (response.trained == batch.mask[0, 0, :length]).all()
     assert "42" in text_of(batch, render, Origin.INSERTED)
     assert "0.25" in text_of(batch, render, Origin.INSERTED)
     assert batch.responses == [["42.25"]]
@@ -184,9 +184,18 @@ def test_a_malformed_call_costs_a_turn():
 
 
 def test_a_template_whose_calls_cannot_be_read_is_refused(monkeypatch):
-    monkeypatch.setitem(TEMPLATES, "xml", TEMPLATES["with tools"].replace("c.function | tojson", "c.function.name"))
-    with pytest.raises(jr.ConfigError, match="does not write calls as JSON"):
-        played([], ["calculator"], template="xml")
+    monkeypatch.setitem(
+        TEMPLATES, "bare", TEMPLATES["with tools"].replace("c.function | tojson", "c.function.arguments.x")
+    )
+    with pytest.raises(jr.ConfigError, match="writes calls neither as JSON nor"):
+        played([], ["calculator"], template="bare")
+
+
+def test_a_call_in_xml_takes_its_types_from_the_tools_schema():
+    written = "<tool_call>\n<function=repeat>\n<parameter=text>\n12\n</parameter>\n<parameter=times>\n2\n</parameter>\n"
+    batch, _ = played([written + "</function>\n</tool_call><|end|>", written + "<|end|>", "So.<|end|>"], [repeat])
+    whole, unclosed = batch.episodes[0][0].calls
+    assert (whole.arguments, whole.result, unclosed.failed) == ({"text": "12", "times": 2}, "1212", True)
 
 
 def test_tags_insert_the_result_within_the_turn():
