@@ -56,7 +56,7 @@ def trl(rows: list[dict[str, Any]], seed: int, settings: list[str]) -> Records:
             max_completion_length=QUICKSTART["rollout"]["max_new_tokens"],
             learning_rate=QUICKSTART["optimizer"]["learning_rate"],
             lr_scheduler_type="constant",
-            weight_decay=1e-4,
+            weight_decay=0.0,
             loss_type="grpo",
             seed=seed,
         )

@@ -25,6 +25,7 @@ def accuracy(name: str, seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         job = toy.job(folder, seed) | {"method": {"name": name, "beta": 0.0}, "reward": exactly, "steps": STEPS}
         job["optimizer"]["learning_rate"] = 3e-3
+        job["minibatches"] = 1
         for row in (row for rows in job["data"].values() for row in rows):
             row["completion"] = (toy.LETTERS * 2)[toy.LETTERS.index(row["answer"]) :][:5]
         return jr.train(**job).metrics[-1]["eval/reward"]

@@ -43,7 +43,7 @@ def family(name: str) -> dict[str, Any]:
 
 
 def train(name: str, seed: int, **changes: Any) -> list[dict[str, Any]]:
-    """The preset with its defaults, but for its group. One that has a ratio takes two minibatches, so that it acts."""
+    """The preset with its defaults, but for its group and its updates: two if it has a ratio, and else one."""
     preset = jr.methods.PRESETS[name]
     settings = {key: changes.pop(key) for key in parameters(preset) if key in changes}
     method = preset(**settings).replace(**{key: changes.pop(key) for key in parameters(jr.Method) if key in changes})
@@ -52,6 +52,7 @@ def train(name: str, seed: int, **changes: Any) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         job = toy.job(folder, seed, 512 if offline else 128) | {"method": method, "batch_size": RESPONSES // group}
         job["rollout"]["group_size"] = group
+        job["passes"] = 1
         job["minibatches"] = 2 if "log_ratio" in parameters(method.surrogate) and not method.step else 1
         job["steps"] = STEPS + (method.critic.warmup if method.critic else 0)
         data = job["data"] = job["data"] | {"train": toy.with_responses(job["data"]["train"], method.form, seed)}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 # Two minibatches, so that the clips act. Once the task is learned no group has a signal, and refilling only costs time.
 _REFILLED = ["minibatches=2", "method.refill.rounds=3"]
-OVERRIDES = {"dapo": _REFILLED, "cispo": _REFILLED, "gspo": ["minibatches=2"]}
+OVERRIDES = {"dapo": _REFILLED, "cispo": _REFILLED, "gspo": ["minibatches=2"], "ppo": ["passes=1"]}
 
 
 def main(seeds: list[str], methods: list[str]) -> None:

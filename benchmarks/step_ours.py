@@ -19,7 +19,7 @@ def config(work: workload.Workload, overrides: list[str]) -> dict[str, Any]:
         "model": {"name": workload.MODEL, "dtype": "float32"},
         "method": {"name": "grpo", "beta": 0.0},
         "rollout": {"group_size": workload.GROUP, "max_new_tokens": work.new_tokens},
-        "optimizer": {"name": "adamw", "learning_rate": workload.LEARNING_RATE},
+        "optimizer": {"name": "adamw", "learning_rate": workload.LEARNING_RATE, "weight_decay": 0.0},
         "batch_size": work.prompts,
         "steps": work.steps,
     }

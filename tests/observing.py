@@ -8,6 +8,7 @@ import jaxrl_llm as jr
 from jaxrl_llm.parts import parameters
 
 SGD = {"optimizer": {"name": "sgd", "learning_rate": 1.0, "max_grad_norm": None}, "steps": 1}
+ONE_UPDATE = {"passes": 1, "minibatches": 1}
 LONG = {"rollout": {"group_size": 4, "max_new_tokens": 48, "temperature": 0.8}, "batch_size": 4}
 
 
@@ -20,7 +21,7 @@ def observed(job, method, **keys):
         return batches[-1]
 
     rollout.__signature__ = inspect.Signature(list(parameters(method.rollout).values()))
-    return jr.train(**job | SGD | keys | {"method": method.replace(rollout=rollout)}), batches
+    return jr.train(**ONE_UPDATE | job | SGD | keys | {"method": method.replace(rollout=rollout)}), batches
 
 
 def scored(model, batch, temperature, span=slice(None)):

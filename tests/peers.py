@@ -43,7 +43,9 @@ def rows(array):
 def ours(method, wrt=("logp", "entropy"), **changes):
     """The loss, then its gradient for each of `wrt`."""
     arrays = BATCH | changes
-    value, grads = jax.value_and_grad(lambda live: method.loss(**arrays | live)[0])({n: arrays[n] for n in wrt})
+    value, grads = jax.value_and_grad(lambda live: method.loss(**method.only_read(arrays | live))[0])(
+        {n: arrays[n] for n in wrt}
+    )
     return [np.asarray(x) for x in (value, *(grads[name] for name in wrt))]
 
 

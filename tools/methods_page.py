@@ -40,8 +40,8 @@ shown at their defaults, which are its paper's or its authors' code's unless the
 
 - A policy gradient with `beta` 0 loads no reference.
 - `form` says [what a row of data must hold](data.md#what-each-method-takes).
-- `passes`, `minibatches` and the temperature belong to the run, and no preset sets them. With one update per batch a
-  token's ratio is 1, so methods that differ only in how they clip then train alike.
+- `passes` and `minibatches` are the [updates a batch](kernels.md#updates-a-batch). Where we could not confirm the
+  authors' numbers, a preset has its parent's. The temperature belongs to the run, and no preset sets it.
 - A method that reads `correct` takes a reward above 0.5 for correct, unless [told otherwise](kernels.md#scoring).
 
 [How each learns](learning.md) is measured, and [verl's and TRL's settings](peers.md) are mapped to these.

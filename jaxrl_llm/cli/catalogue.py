@@ -30,7 +30,11 @@ def entry(name: str) -> Entry:
 
 def listing(entries: dict[str, Entry]) -> str:
     width = max(map(len, entries)) + 2
-    return "\n".join(f"{name:<{width}}{entry['about']}" for name, entry in entries.items())
+    return "\n".join(f"{name:<{width}}{entry['about']}{_sameness(entry)}" for name, entry in entries.items())
+
+
+def _sameness(entry: Entry) -> str:
+    return f" It and {entry['parent']} are one method: they give the same update." if entry["alias"] else ""
 
 
 def comparison(entries: dict[str, Entry]) -> str:

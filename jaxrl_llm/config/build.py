@@ -5,20 +5,23 @@ import math
 from typing import Any
 
 from jaxrl_llm.config.companions import open_critic, open_reference, read_corpus
+from jaxrl_llm.config.idle import warn_of_idle_settings
 from jaxrl_llm.config.judge import describe_judge
 from jaxrl_llm.config.method import build_method
 from jaxrl_llm.config.names import describe, resolve_part
 from jaxrl_llm.config.offload import check_offload
-from jaxrl_llm.config.optimizer import build_optimizer
+from jaxrl_llm.config.optimizer import build_optimizer, with_default_rate
 from jaxrl_llm.config.rater import build_rater
 from jaxrl_llm.config.rehearsal import check_host_parts, check_method, check_resets, check_steps
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.reward import count_rewards, describe_reward, reward_model_bytes
 from jaxrl_llm.config.rival import describe_evaluation
 from jaxrl_llm.config.rollout import check_rollout, corrected, split_devices
+from jaxrl_llm.config.schedule import check_reaches_the_end, must_stretch, warn_of_stretching
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.task import build_task, chosen_layout
 from jaxrl_llm.config.turns import in_episodes, with_episodes
+from jaxrl_llm.config.updates import update_counts, warn_if_uncorrected
 from jaxrl_llm.data.forms import FORMS
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.methods import demands
@@ -53,7 +56,8 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
     if config.profile and not config.output:
         raise ConfigError("profile is set, but there is no run folder to write the trace in. Set output.")
     config.log.check(config.output)
-    steps = outset.horizon // (config.passes * config.minibatches)
+    counts = update_counts(config, method)
+    steps = outset.horizon // counts.total
     if (resets := method.resets) and resets.rounds and not resets.every:
         method = method.replace(resets={"every": math.ceil(steps / resets.rounds)})
     callbacks = tuple(resolve_part(callback, "callbacks", {}) for callback in config.callbacks)
@@ -66,7 +70,7 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
     method = corrected(config, method, decoder)
     reference = open_reference(config, method, task.model)
     lengths = expected_lengths(
-        examples, sampled_responses(config, method, group_size), config.batch_size, config.minibatches
+        examples, sampled_responses(config, method, group_size), config.batch_size, counts.minibatches
     )
     updates = build_updates(config, decoder, method, reference, lengths)
     longest = max(len(example.ids) for example in examples)
@@ -81,14 +85,17 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
     decoding = task.decoding or decoding_mesh(crowded, wanted)
     acting = dataclasses.replace(decoder.on(apart or mesh), dtype=config.rollout.dtype or decoder.dtype)
     layout = chosen_layout(config, acting) or decoding_mesh(acting, wanted) if apart else decoding
-    optimizers, optimizer_description = build_optimizers(
+    optimizers, optimizer_description, scheduled = build_optimizers(
         config, outset, method, decoder, critic.decoder if critic else None
     )
+    rated = dataclasses.replace(config, optimizer=with_default_rate(config.optimizer, method, bool(decoder.lora)))
     state = None if method.step else optimizers.policy.abstract_state(decoder.abstract_params(), decoder.mesh)
     check_longest_fits(crowded, device_bytes(state), lengths, declared.samples)
     names = metric_names(method, updates, of_loss, task)
     if (best := config.checkpoint.best) and best.removeprefix("-") not in names:
         raise ConfigError(f"checkpoint.best is {best!r}, which this run does not log. {suggest(best, names)}")
+    warn_of_idle_settings(config, method, counts)
+    warn_if_uncorrected(method, counts)
 
     description = {
         "data": config.data.description(),
@@ -99,6 +106,7 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
         "environment": describe(config.environment),
         "rollout": describe(dataclasses.asdict(config.rollout) | {"group_size": group_size}),
         "optimizer": optimizer_description,
+        **counts._asdict(),
         "eval": describe_evaluation(config),
     }
     for field in dataclasses.fields(config):
@@ -124,7 +132,7 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
         corpus,
         callbacks,
         steps,
-        build_rater(config, method, task, steps, updates),
+        build_rater(rated, method, task, scheduled, updates),
         Rollouts(config.rollout.lag, config.rollout.dtype, apart, layout, wanted),
         minibatch_shape(config, method, group_size, room_for(examples)),
         count_rewards(config, method),
@@ -150,27 +158,47 @@ def checked_group_size(config: Config, method: Method) -> tuple[int, list[str]]:
             "Raise it. Evaluation is greedy already."
         )
     group = group_size + declared.extra if declared.samples else FORMS[method.form].fewest
-    shape = config.batch_size // config.minibatches, group, config.rollout.max_new_tokens
+    shape = config.batch_size // update_counts(config, method).minibatches, group, config.rollout.max_new_tokens
     return group_size, check_method(method, shape, count_rewards(config, method))
 
 
 def build_optimizers(
     config: Config, outset: Outset, method: Method, decoder: Network, critic: Network | None
-) -> tuple[Optimizers, dict[str, Any]]:
-    """The policy's schedule starts, and spans what is left, when the critic's warm-up ends."""
-    idle = method.critic.warmup * config.passes * config.minibatches if method.critic else 0
-    policy, description = build_optimizer(config.optimizer, max(outset.horizon - idle, 1), decoder.abstract_params())
+) -> tuple[Optimizers, dict[str, Any], int]:
+    """Return the optimizers, their description, and the steps that their schedules span.
+
+    Those are the steps that the run began with, unless it has been lengthened to where the rate would be 0. The
+    policy's schedule starts, and spans what is left, when the critic's warm-up ends.
+    """
+    value = with_default_rate(config.optimizer, method, bool(decoder.lora))
+    per_step = update_counts(config, method).total
+    warmup = method.critic.warmup if method.critic else 0
+    first_steps = steps = outset.horizon // per_step
+
+    def policy_updates(steps: int) -> int:
+        return max((steps - warmup) * per_step, 1)
+
+    policy, description = build_optimizer(value, policy_updates(steps), decoder.abstract_params())
+    stretched = must_stretch(policy.learning_rate, policy_updates(steps), policy_updates(config.steps))
+    if stretched:
+        steps = config.steps
+        policy = build_optimizer(value, policy_updates(steps), decoder.abstract_params())[0]
+    began_unchecked = outset.format == 1  # and so it may finish as it began
+    if config.steps > first_steps or not began_unchecked:
+        check_reaches_the_end(policy.learning_rate, policy_updates(config.steps), per_step)
+    if stretched:
+        warn_of_stretching(first_steps, steps)
     policy = dataclasses.replace(policy, target_rate=decoder.heads.target_rate if decoder.heads else None)
     check_offload(config, method, decoder, policy)
     policy = dataclasses.replace(policy, offloaded="optimizer" in config.offload)
     if method.critic is None:
-        return Optimizers(policy), description
+        return Optimizers(policy), description, steps
     try:
-        own = build_optimizer(config.optimizer, outset.horizon, abstract_critic(method.critic, decoder, critic))[0]
+        own = build_optimizer(value, steps * per_step, abstract_critic(method.critic, decoder, critic))[0]
     except ConfigError as error:
         raise ConfigError(f"For the critic, whose parameters are under 'probe' and 'network': {error}") from error
     own = dataclasses.replace(own, scale=method.critic.learning_rate_scale, offloaded=policy.offloaded)
-    return Optimizers(policy, own), description
+    return Optimizers(policy, own), description, steps
 
 
 def build_updates(
@@ -179,7 +207,6 @@ def build_updates(
     method: Method,
     reference: ModelSource | None,
     lengths: Lengths | None,
-    tokens: int | None = None,
 ) -> Updates:
     moe, experts = config.moe, decoder.architecture.experts > 0
     if (moe.replay or moe.balance) and not experts:
@@ -202,8 +229,7 @@ def build_updates(
         reserved += device_bytes(abstract_snapshot(decoder)) if config.rollout.lag else 0
     temperature = (demands.declared(method).samples and config.rollout.temperature) or 1.0
     return Updates(
-        config.passes,
-        config.minibatches,
+        *update_counts(config, method),
         config.microbatch_tokens,
         temperature,
         replay,
@@ -229,7 +255,7 @@ def sampled_responses(config: Config, method: Method, group_size: int) -> Respon
 def minibatch_shape(config: Config, method: Method, group_size: int, given: tuple[int, int]) -> tuple[int, int, int]:
     """Return [P, G, T] of an update. `given` is [G, T] of the responses that the data has."""
     declared = demands.declared(method)
-    prompts = config.batch_size // config.minibatches
+    prompts = config.batch_size // update_counts(config, method).minibatches
     if not declared.samples:
         return prompts, 2 if method.paired else given[0], given[1]
     tokens = max(config.rollout.max_new_tokens, given[1] * bool(declared.extra))

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import importlib
+import inspect
 import os
 import sys
 from collections.abc import Mapping
@@ -23,6 +24,11 @@ _PUBLIC = ("environments", "judges", "kernels", "methods", "prompts", "rewards",
 def exports(module: ModuleType) -> dict[str, Any]:
     """The functions and classes that a module exports."""
     return {name: getattr(module, name) for name in module.__all__ if callable(getattr(module, name))}
+
+
+def functions(*modules: ModuleType) -> dict[str, Any]:
+    """Return the plain functions that the modules hold, by name."""
+    return {name: f for module in modules for name, f in vars(module).items() if inspect.isfunction(f)}
 
 
 def is_function(name: Any) -> bool:

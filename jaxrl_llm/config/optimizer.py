@@ -1,23 +1,28 @@
 """The `optimizer` key: any Optax optimizer, with any Optax schedule as its learning rate."""
 
 import dataclasses
-import inspect
 import math
-from collections.abc import Mapping
 from typing import Annotated, Any
 
 import jax
 import optax
 import optax.contrib
 
-from jaxrl_llm.config.names import describe, resolve
+from jaxrl_llm.config.names import describe, functions, resolve
+from jaxrl_llm.config.schedule import build_learning_rate
 from jaxrl_llm.config.values import Name, checked, convert, named
 from jaxrl_llm.errors import ConfigError, summary
+from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.parts import parameters, unbind
 from jaxrl_llm.train.optimizer import Optimizer
 
-_HORIZONS = ("decay_steps", "transition_steps")
+SUPERVISED_RATE = 1e-5
+POLICY_RATE = 1e-6  # for reinforcement learning and preferences
+LORA_FACTOR = 10  # by which an adapter's best rate exceeds that of the whole model
+# These find their own step size, which `learning_rate` only multiplies or caps. The values are their authors'.
+_SELF_TUNING = dict.fromkeys(("adadelta", "cocob", "dadapt_adamw", "dog", "dowg", "momo", "prodigy"), 1.0)
+_SELF_TUNING |= {"momo_adam": 0.01}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,41 +31,64 @@ class OptimizerConfig:
 
     Attributes:
         name: Any optimizer of `optax` or `optax.contrib`. From Python also a ready `GradientTransformation`.
-        learning_rate: A number, or any schedule of Optax's with its arguments.
-        weight_decay: For an optimizer that has one.
+        learning_rate: A number, or any schedule of Optax's with its arguments. The default
+            [suits the job](config.md#the-default-learning-rate).
+        weight_decay: For an optimizer that has one, whatever Optax's default is.
         max_grad_norm: The gradient is clipped to this norm. `null`, the default for a ready transformation, turns
             that off.
     """
 
     name: Name = "adamw"
-    learning_rate: Annotated[Any, "number or name"] = 1e-6
+    learning_rate: Annotated[Any, "number or name"] = None
     weight_decay: float = 0.0
     max_grad_norm: float | None = 1.0
 
 
-def _functions(*modules: Any) -> dict[str, Any]:
-    return {name: f for module in modules for name, f in vars(module).items() if inspect.isfunction(f)}
+def with_default_rate(value: Any, method: Method, lora: bool) -> Any:
+    """Return the `optimizer` key with a learning rate that suits the job, if it takes one and has none."""
+    name, settings = named(value, "optimizer", default=OptimizerConfig.name)
+    factory = _factory(name)
+    if not callable(factory) or (parameter := parameters(factory).get("learning_rate")) is None:
+        return value
+    if settings.get("learning_rate") is not None or ("learning_rate" in settings and parameter.default is None):
+        return value  # some optimizers take null for no scaling
+    rate = SUPERVISED_RATE if _is_supervised(method) else POLICY_RATE
+    rate = float(f"{rate * LORA_FACTOR:g}") if lora else rate
+    return {"name": name} | settings | {"learning_rate": own_rate(value) or rate}
+
+
+def own_rate(value: Any) -> float | None:
+    """Return the default learning rate of an optimizer that finds its own step size, or None for any other."""
+    function = unbind(_factory(named(value, "optimizer", default=OptimizerConfig.name)[0]))[0]
+    known = functions(optax.contrib, optax)
+    return next((rate for name, rate in _SELF_TUNING.items() if known.get(name) is function), None)
+
+
+def _is_supervised(method: Method) -> bool:
+    """Return whether the method fits given targets: tokens, a teacher's distribution, or a head's labels."""
+    imitates = method.advantage is None and method.score is None
+    return method.heads is not None or (imitates and (method.form != "prompts" or method.divergence is not None))
 
 
 def optax_weight_decay(value: Any) -> float | None:
     """Return the weight decay that Optax would give the optimizer unasked, or None if it is not one of Optax's."""
     factory = _factory(named(value, "optimizer", default=OptimizerConfig.name)[0])
-    if unbind(factory)[0] not in _functions(optax.contrib, optax).values():
+    if unbind(factory)[0] not in functions(optax.contrib, optax).values():
         return None
     decay = parameters(factory).get("weight_decay")
     return decay.default if decay and isinstance(decay.default, float) else None
 
 
 def _factory(name: Any) -> Any:
-    known = {n: f for n, f in _functions(optax.contrib, optax).items() if "learning_rate" in parameters(f)}
+    known = {n: f for n, f in functions(optax.contrib, optax).items() if "learning_rate" in parameters(f)}
     return resolve(name, "optimizer", known)
 
 
 def build_optimizer(value: Any, horizon: int, params: Params) -> tuple[Optimizer, dict[str, Any]]:
     """The optimizer, tried on the abstract `params`, and its description.
 
-    A schedule whose length is left out spans `horizon` updates. A ready transformation is used as it is, with no
-    clipping unless that is asked for.
+    `value` has been through `with_default_rate`. A schedule whose length is left out spans `horizon` updates. A ready
+    transformation is used as it is, with no clipping unless that is asked for.
     """
     name, settings = named(value, "optimizer", default=OptimizerConfig.name)
     factory = _factory(name)
@@ -72,8 +100,8 @@ def build_optimizer(value: Any, horizon: int, params: Params) -> tuple[Optimizer
     if not ready and not callable(factory):
         raise ConfigError(f"optimizer is {name!r}. Give an Optax optimizer or its name, such as adamw.")
     make = (lambda: factory) if ready else factory
-    if "learning_rate" in parameters(make):
-        settings.setdefault("learning_rate", OptimizerConfig.learning_rate)
+    if optax_weight_decay(value):
+        settings.setdefault("weight_decay", OptimizerConfig.weight_decay)
     description = describe({"name": name} | settings | {"max_grad_norm": clip})
     if ready:
         description["name"] = _behaviour(factory)
@@ -87,7 +115,7 @@ def build_optimizer(value: Any, horizon: int, params: Params) -> tuple[Optimizer
     try:
         rate = None
         if settings.get("learning_rate") is not None:
-            settings["learning_rate"] = rate = _learning_rate(settings["learning_rate"], horizon)
+            settings["learning_rate"] = rate = build_learning_rate(settings["learning_rate"], horizon)
         optimizer = Optimizer(make(**settings), clip, rate if rate is None or callable(rate) else lambda _: rate)
         scalar = jax.ShapeDtypeStruct((), "float32")
         jax.eval_shape(optimizer.apply, params, jax.eval_shape(optimizer.init, params), params, scalar, scalar)
@@ -116,17 +144,3 @@ def _stacked_matrices(params: Params) -> Any:
     return jax.tree.map(
         lambda leaf: optax.contrib.MuonDimensionNumbers(leaf.ndim - 1, leaf.ndim - 2) if leaf.ndim > 2 else None, params
     )
-
-
-def _learning_rate(value: Any, horizon: int) -> Any:
-    key = "optimizer.learning_rate"
-    if callable(value):
-        return value
-    if not isinstance(value, Mapping):
-        if not 0 <= (rate := convert(value, float, key)) < math.inf:
-            raise ConfigError(f"{key} is {rate}. It must be 0 or more.")
-        return rate
-    name, settings = named(value, key)
-    schedule = resolve(name, key, {n: f for n, f in _functions(optax.schedules).items() if "inject" not in n})
-    lengths = {setting: horizon for setting in _HORIZONS if setting in parameters(schedule)}
-    return schedule(**lengths | checked(schedule, settings, key))

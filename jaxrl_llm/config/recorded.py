@@ -15,11 +15,14 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxrl_llm import kernels
+from jaxrl_llm.config.data import DataConfig
 from jaxrl_llm.config.defaults import defaults_of
+from jaxrl_llm.config.entries import is_model
 from jaxrl_llm.config.names import describe
 from jaxrl_llm.config.optimizer import optax_weight_decay
 from jaxrl_llm.config.resume import MAY_CHANGE
 from jaxrl_llm.config.schema import Config, normalised, parse
+from jaxrl_llm.config.values import named
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import bind, unbind
 from jaxrl_llm.train.folder import FORMAT
@@ -32,13 +35,14 @@ class Implied(NamedTuple):
 
     setting: str
     value: Any
-    parts: tuple[str, ...] = ()  # of a method, that the setting decides. A run that recorded them all has no use for it
+    unless: tuple[str, ...]  # a section that recorded all these keys has settled the matter by them
 
 
 _NO_DUAL_CLIP = Implied("dual", None, ("surrogate",))
 _NO_GROUP_FILTER = Implied("dynamic_sampling", False, ("select", "refill"))
-_PRESETS_OF_FORMAT_1: dict[str, Implied] = {}
-_REWARDS_OF_FORMAT_1: dict[str, Implied] = {}
+_PRESETS_OF_FORMAT_1 = dict.fromkeys(("dapo", "high_entropy", "treepo"), _NO_DUAL_CLIP)
+_PRESETS_OF_FORMAT_1 |= dict.fromkeys(("clip_cov", "kl_cov"), _NO_GROUP_FILTER)
+_REWARDS_OF_FORMAT_1 = {"multiple_choice": Implied("numbered_from", 0, ("letters",))}
 
 _MODELS = (("model",), ("reference",))
 _ALWAYS_PRESENT = ("data", "rollout", "moe", "episode", "method", "optimizer")
@@ -61,6 +65,11 @@ def as_recorded(
     stated["method"] = _earlier_method(config.method, saved.get("method"))
     stated["optimizer"] = config.optimizer
     stated["reward"] = list(config.reward)
+    for place, (entry, recorded) in enumerate(zip(config.reward, saved.get("reward") or (), strict=False)):
+        name, settings = named(entry, "reward")
+        if is_model(name):
+            stated["reward"][place] = _prompted_as_policy({"name": name} | settings, config.data)
+            saved["reward"][place] = _prompted_as_policy(recorded, config.data)
     taken: dict[str, Any] = {}
     filled = _filled(stated, saved, (), taken)
     if taken:
@@ -76,11 +85,23 @@ def _with_implied(saved: dict[str, Any], config: Config) -> dict[str, Any]:
     sections += [(entry, _REWARDS_OF_FORMAT_1) for entry in saved.get("reward") or ()]
     for section, table in sections:
         implied = table.get(str(section.get("name"))) if isinstance(section, dict) else None
-        if implied and isinstance(section, dict) and not (implied.parts and section.keys() >= set(implied.parts)):
+        if implied and isinstance(section, dict) and not section.keys() >= set(implied.unless):
             section.setdefault(implied.setting, implied.value)
     if isinstance(saved.get("optimizer"), dict) and (decay := optax_weight_decay(config.optimizer)):
         saved["optimizer"].setdefault("weight_decay", decay)
     return saved
+
+
+def _prompted_as_policy(entry: Mapping[str, Any], data: DataConfig) -> dict[str, Any]:
+    """Return a reward model's entry with the policy's prompting, which format 1 gave it by default."""
+    chat = data.chat if entry.get("chat") is None else entry["chat"]
+    inherited = {
+        "chat": chat,
+        "system": (chat and data.system) or "",
+        "template_args": describe(data.template_args),
+        "step_separator": data.step_separator,
+    }
+    return {**entry} | {key: value for key, value in inherited.items() if entry.get(key) is None}
 
 
 def _earlier_method(value: Any, recorded: Any) -> Any:

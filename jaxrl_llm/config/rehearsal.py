@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxrl_llm import rollouts
+from jaxrl_llm.config.names import exports
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.kernels import token_ratio
 from jaxrl_llm.kernels.checks import check_settings
 from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS, Q_OUTPUTS
 from jaxrl_llm.kernels.statistics import check_group
-from jaxrl_llm.methods import Method, demands
+from jaxrl_llm.methods import Method, demands, trust_region
 from jaxrl_llm.methods.loss import loss_of, next_state
 from jaxrl_llm.parts import call, name_of, parameters, required, unbind
 from jaxrl_llm.prompts import Failing, Levels, Uncertain
@@ -156,7 +158,7 @@ def check_host_parts(method: Method, examples: list[Example], weighted: bool, ma
             raise ConfigError(
                 f"method.{field} takes {wrong[0]!r}, which the loop does not supply. Set it, or use bind."
             )
-        if str(getattr(function, "__module__", "")).startswith("jaxrl_llm."):
+        if any(function is ours for ours in (trust_region, *exports(rollouts).values())):
             check_settings(f"method.{field}", bound, ConfigError)
         if field == "rollout" and (check := demands.declared(method).check):
             defaults = {name: p.default for name, p in parameters(part).items()}

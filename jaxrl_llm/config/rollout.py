@@ -6,7 +6,6 @@ from jax.sharding import Mesh
 from jaxrl_llm import kernels
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.kernels import regressions
 from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.mesh import MeshShape
@@ -60,8 +59,8 @@ def corrected(config: Config, method: Method, policy: Network) -> Method:
     differs = rollout.lag or rollout.cache_dtype or rollout.dtype not in (None, policy.dtype)
     parts = [part for part in (method.surrogate, *method.corrections) if unbind(part)[0] not in _MASKS]
     parts += [method.ratio] * ("log_ratio" in demands.named(parts))
-    regresses = getattr(unbind(method.surrogate)[0], "__module__", None) == regressions.__name__  # on any samples
-    if not (rollout.correction and differs and method.advantage) or regresses or "sampler_logp" in demands.named(parts):
+    corrects_itself = demands.is_off_policy(method) or "sampler_logp" in demands.named(parts)
+    if not (rollout.correction and differs and method.advantage) or corrects_itself:
         return method
     if demands.declared(method).on_policy:
         return method.replace(corrections=(*method.corrections, kernels.truncated_is))

@@ -69,7 +69,7 @@ def convert(value: Any, hint: Any, key: str) -> Any:
     options = arguments if origin in (typing.Union, types.UnionType) else (hint,)
     if value is None and type(None) in options:
         return None
-    if dataclasses.is_dataclass(options[0]) and options[0].__module__.startswith("jaxrl_llm"):
+    if dataclasses.is_dataclass(options[0]) and options[0].__module__.startswith("jaxrl_llm."):
         return value if isinstance(value, options[0]) else build(options[0], value, key)  # type: ignore[arg-type]
     if origin is tuple and arguments[-1:] == (...,):
         items = value if isinstance(value, list | tuple) else [] if value is None else [value]

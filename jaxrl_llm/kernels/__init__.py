@@ -108,7 +108,15 @@ from jaxrl_llm.kernels.penalties import (
     weighted_k3,
 )
 from jaxrl_llm.kernels.process import implicit_credit, implicit_outcome_loss, step_zscores, worst_step_credit
-from jaxrl_llm.kernels.protocol import VOCABULARY, Origin, per_group, per_minibatch, per_response, scales_with_advantage
+from jaxrl_llm.kernels.protocol import (
+    VOCABULARY,
+    Origin,
+    off_policy,
+    per_group,
+    per_minibatch,
+    per_response,
+    scales_with_advantage,
+)
 from jaxrl_llm.kernels.q_learning import (
     conservative,
     expectile_loss,
@@ -313,6 +321,7 @@ __all__ = [
     "noise_contrastive",
     "noisy_logistic",
     "normalised_is",
+    "off_policy",
     "on_last_token",
     "on_policy_weight",
     "one_of_each",

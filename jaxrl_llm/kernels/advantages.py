@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.statistics import centred, check_group, differ, divisor, gaps, mean, scored, variance
 
 
-@kernel
+@builtin_kernel
 def centre(rewards: Array) -> Array:
     """Reward minus the group's mean (Liu et al. 2025, arXiv:2503.20783). Equal rewards give exactly 0.
 
@@ -21,7 +21,7 @@ def centre(rewards: Array) -> Array:
     return centred(rewards, scored(rewards), -1)
 
 
-@kernel
+@builtin_kernel
 def loo(rewards: Array) -> Array:
     """Reward minus the mean of the group's other rewards (Ahmadian et al. 2024, arXiv:2402.14740).
 
@@ -32,7 +32,7 @@ def loo(rewards: Array) -> Array:
     return gap * count / jnp.maximum(count - 1, 1)
 
 
-@kernel
+@builtin_kernel
 def zscore(rewards: Array, *, eps: float = 1e-6, ddof: int = 1) -> Array:
     """Reward standardised within its group (Shao et al. 2024, arXiv:2402.03300, section 4.1.2).
 
@@ -49,13 +49,13 @@ def zscore(rewards: Array, *, eps: float = 1e-6, ddof: int = 1) -> Array:
     return centre(rewards) / divisor(variance(rewards, scored(rewards), -1, ddof), eps)
 
 
-@kernel
+@builtin_kernel
 def batch_scaled(rewards: Array, *, eps: float = 1e-6) -> Array:
     """`centre`, over the standard deviation of the whole batch's rewards (Liu et al. 2025, arXiv:2508.08221)."""
     return centre(rewards) / divisor(variance(rewards, scored(rewards)), eps)
 
 
-@kernel
+@builtin_kernel
 def length_baseline(rewards: Array, mask: Array) -> Array:
     """Reward minus the group's mean weighted by length (Hao et al. 2025, arXiv:2505.23585)."""
     gap, length = centre(rewards), mask.sum(-1) * scored(rewards)
@@ -63,26 +63,26 @@ def length_baseline(rewards: Array, mask: Array) -> Array:
     return jnp.where(scored(rewards), gap - baseline, 0.0)
 
 
-@kernel
+@builtin_kernel
 def minus_baseline(rewards: Array, baseline: Array) -> Array:
     """Reward minus the rollout's `baseline`, such as the reward of a greedy decode."""
     return jnp.where(scored(rewards - baseline), rewards - baseline, 0.0)
 
 
-@kernel
+@builtin_kernel
 def signed(correct: Array, *, right: float = 1.0, wrong: float = -1.0) -> Array:
     """One fixed advantage for correct responses and another for the rest, with no baseline."""
     return jnp.where(correct, right, wrong).astype(jnp.float32)
 
 
-@kernel
+@builtin_kernel
 def signed_if_mixed(correct: Array, rewards: Array) -> Array:
     """+1 or -1 in a group that has both outcomes, and 0 in any other (Xiong et al. 2025, arXiv:2504.11343)."""
     check_group(rewards)
     return jnp.where(differ(correct, scored(rewards)) & scored(rewards), signed(correct), 0.0)
 
 
-@kernel
+@builtin_kernel
 def pass_at_k(rewards: Array, *, k: int = 2) -> Array:
     """What a response adds to the best of k, averaged over the group's subsets (Walder et al. 2025, arXiv:2505.15201).
 
@@ -106,13 +106,13 @@ def pass_at_k(rewards: Array, *, k: int = 2) -> Array:
     return (jnp.array(shares)[count] * gains).sum(-1)
 
 
-@kernel
+@builtin_kernel
 def component_zscores(components: Array, component_weights: Array, *, eps: float = 1e-6) -> Array:
     """The weighted sum of each reward function's own `zscore` (Liu et al. 2026, arXiv:2601.05242)."""
     return (zscore(components.mT, eps=eps).mT * component_weights).sum(-1)
 
 
-@kernel
+@builtin_kernel
 def beta_normalised(components: Array, component_weights: Array) -> Array:
     """`centre`, over a Beta density fitted to the batch's pass rates (Xiao et al. 2025, arXiv:2506.02864).
 
@@ -142,14 +142,14 @@ def _beta_normalised(components: Array, component_weights: Array) -> Array:
     return (jax.vmap(one, -1, -1)(jnp.clip(components, 0, 1)) * component_weights).mean(-1)
 
 
-@kernel
+@builtin_kernel
 def win_rates(rewards: Array) -> Array:
     """The mean of sig(a response's reward - each reward of its group), its own included: the default `win_rate`."""
     wins = mean(jax.nn.sigmoid(gaps(rewards)), scored(rewards)[..., None, :], -1)[..., 0]
     return jnp.where(scored(rewards), wins, jnp.nan)
 
 
-@kernel
+@builtin_kernel
 def preferred(win_rate: Array) -> Array:
     """The win rate less one half (Munos et al. 2023, arXiv:2312.00886)."""
     return jnp.nan_to_num(win_rate - 0.5)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS, VOCABULARY
+from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS, VOCABULARY, is_setting
 
 _LIVE = (*POLICY_OUTPUTS, "values", "log_ratio", "score")
 _BROADCAST = ("advantage", "log_ratio")
@@ -50,15 +50,25 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     flags as bool, zeroed where `mask` hides them. Only the model's outputs and what is made of them
     carry a gradient.
     """
+    return _checked(function, ranges=False)
+
+
+def builtin_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`kernel`, which also holds each setting to the range that its name has in this package."""
+    return _checked(function, ranges=True)
+
+
+def _checked(function: Callable[..., Any], ranges: bool) -> Callable[..., Any]:
     signature = inspect.signature(function)
-    ours = str(function.__module__).startswith("jaxrl_llm.")  # a user's `alpha` need not mean what ours does
+    settings = {name for name, parameter in signature.parameters.items() if is_setting(parameter)}
 
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
-        if ours:
-            check_settings(function.__name__, given)
-        return function(**given | converted(given))
+        call = signature.bind(*args, **kwargs)
+        if ranges:
+            check_settings(function.__name__, call.arguments)
+        call.arguments.update(converted({name: x for name, x in call.arguments.items() if name not in settings}))
+        return function(*call.args, **call.kwargs)
 
     return checked
 

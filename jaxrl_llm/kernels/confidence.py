@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.protocol import per_response
 from jaxrl_llm.kernels.statistics import ROUNDING, check_group, lengths, mean, same_cluster, scored
 
 
-@kernel
+@builtin_kernel
 def uncertainty_cost(mean_logit: Array, mask: Array) -> Array:
     """For `costs`: it pays a response its mean KL(uniform || policy) (Zhao et al. 2025, arXiv:2505.19590).
 
@@ -20,20 +20,20 @@ def uncertainty_cost(mean_logit: Array, mask: Array) -> Array:
     return jax.lax.stop_gradient(mean_logit) / lengths(mask)
 
 
-@kernel
+@builtin_kernel
 def surprisal_cost(sampler_logp: Array) -> Array:
     """For `costs`: -log pi, which sums to an estimate of the entropy of whole responses (arXiv:2505.15134)."""
     return -sampler_logp
 
 
 @per_response
-@kernel
+@builtin_kernel
 def token_entropy(entropy: Array) -> Array:
     """The entropy as it is: a loss that sharpens the policy or, in `costs`, a reward for having been sharp."""
     return entropy
 
 
-@kernel
+@builtin_kernel
 def undecided_groups(rewards: Array, *, low: float = 0.0, high: float | None = None) -> Array:
     """For `select`: groups whose clusters' entropy is strictly between two bounds, the upper by default log G.
 
@@ -48,7 +48,7 @@ def undecided_groups(rewards: Array, *, low: float = 0.0, high: float | None = N
     return jnp.broadcast_to(inside, rewards.shape)
 
 
-@kernel
+@builtin_kernel
 def less_when_unsure(
     advantage: Array, clusters: Array, sampler_logp: Array, mask: Array, *, alpha: float = 0.02
 ) -> Array:

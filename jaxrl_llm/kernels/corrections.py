@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import check_choice, kernel
+from jaxrl_llm.kernels.checks import builtin_kernel, check_choice
 from jaxrl_llm.kernels.protocol import per_response
 from jaxrl_llm.kernels.statistics import bounded, mean
 
@@ -25,7 +25,7 @@ def _check_bounds(least: float, cap: float) -> None:
 
 
 @per_response
-@kernel
+@builtin_kernel
 def truncated_is(
     old_logp: Array, sampler_logp: Array, mask: Array, *, least: float = 0.0, cap: float = 2.0, level: str = "token"
 ) -> Array:
@@ -34,7 +34,7 @@ def truncated_is(
     return jnp.clip(_mismatch(old_logp - sampler_logp, mask, level), least, cap)
 
 
-@kernel
+@builtin_kernel
 def normalised_is(
     old_logp: Array, sampler_logp: Array, mask: Array, *, cap: float = 2.0, level: str = "token"
 ) -> Array:
@@ -45,7 +45,7 @@ def normalised_is(
 
 
 @per_response
-@kernel
+@builtin_kernel
 def masked_is(
     old_logp: Array,
     sampler_logp: Array,
@@ -63,7 +63,7 @@ def masked_is(
 
 
 @per_response
-@kernel
+@builtin_kernel
 def within_divergence(
     old_logp: Array, sampler_logp: Array, mask: Array, *, limit: float = 0.01, estimator: str = "k3", over: str = "mean"
 ) -> Array:
@@ -82,7 +82,7 @@ def within_divergence(
 
 
 @per_response
-@kernel
+@builtin_kernel
 def fresh_negatives(logp: Array, sampler_logp: Array, advantage: Array, mask: Array, *, limit: float = 0.5) -> Array:
     """0 where A < 0 and the response's mean log(pi_sampler / pi) is over `limit`, else 1 (arXiv:2512.02556)."""
     drift = mean(sampler_logp - jax.lax.stop_gradient(logp), mask, -1)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.statistics import bounded, centred, largest, magnitude
 
 
@@ -19,7 +19,7 @@ def _count(fraction: float, mask: Array) -> Array:
     return jnp.maximum(jnp.floor(fraction * mask.sum() * (1 + 1e-6)), 1)  # 0.29 * 100 is just under 29 in float32
 
 
-@kernel
+@builtin_kernel
 def covariance_drop(
     logp: Array,
     log_ratio: Array,
@@ -43,7 +43,7 @@ def covariance_drop(
     return 1.0 - largest(luck, mask & (least < cov) & (cov < most) & ~stopped, _count(fraction, mask))
 
 
-@kernel
+@builtin_kernel
 def covariance_kl(
     logp: Array, log_ratio: Array, advantage: Array, mask: Array, *, fraction: float = 2e-3, weight: float = 1.0
 ) -> Array:

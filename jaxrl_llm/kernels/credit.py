@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.statistics import bounded, check_group, lengths, tokens_after
 
 
-@kernel
+@builtin_kernel
 def on_last_token(rewards: Array, mask: Array) -> Array:
     """Token rewards that are 0 but for each response's last token.
 
@@ -18,13 +18,13 @@ def on_last_token(rewards: Array, mask: Array) -> Array:
     return jnp.where(mask & (tokens_after(mask) == 0), jnp.nan_to_num(rewards)[..., None], 0.0)
 
 
-@kernel
+@builtin_kernel
 def returns(token_rewards: Array, mask: Array, *, gamma: float = 1.0) -> Array:
     """The discounted sum of the rewards from each token on."""
     return gae(token_rewards, jnp.zeros_like(token_rewards), mask, gamma=gamma, lam=1.0)
 
 
-@kernel
+@builtin_kernel
 def gae(token_rewards: Array, values: Array, mask: Array, *, gamma: float = 1.0, lam: float = 0.95) -> Array:
     """Generalised advantage estimation (Schulman et al. 2016, arXiv:1506.02438). The value after the end is 0.
 
@@ -48,7 +48,7 @@ def _gae(token_rewards: Array, values: Array, mask: Array, gamma: float, lam: fl
     return jnp.moveaxis(jax.lax.scan(step, (zero, zero), by_time, reverse=True)[1], 0, -1)
 
 
-@kernel
+@builtin_kernel
 def length_adaptive_gae(
     token_rewards: Array, values: Array, mask: Array, *, gamma: float = 1.0, alpha: float = 0.05
 ) -> Array:
@@ -57,13 +57,13 @@ def length_adaptive_gae(
     return gae(token_rewards, values, mask, gamma=gamma, lam=lam)
 
 
-@kernel
+@builtin_kernel
 def gae_targets(token_rewards: Array, values: Array, mask: Array, *, gamma: float = 1.0, lam: float = 0.95) -> Array:
     """A critic's targets, `gae` plus the values. With lam = 1 they are the returns."""
     return gae(token_rewards, values, mask, gamma=gamma, lam=lam) + jax.lax.stop_gradient(values)
 
 
-@kernel
+@builtin_kernel
 def optimal_token_baseline(
     token_rewards: Array,
     old_logp: Array,

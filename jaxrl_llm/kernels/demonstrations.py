@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.kernels.advantages import centre
-from jaxrl_llm.kernels.checks import check_positive, kernel
+from jaxrl_llm.kernels.checks import builtin_kernel, check_positive
 from jaxrl_llm.kernels.protocol import Origin, per_response, scales_with_advantage
 from jaxrl_llm.kernels.statistics import ROUNDING, bounded, mean, scored
 from jaxrl_llm.kernels.surrogates import clipped, plain, unclipped
@@ -16,7 +16,7 @@ def _shown(origin: Array) -> Array:
     return origin == Origin.DEMONSTRATION
 
 
-@kernel
+@builtin_kernel
 def imitate_if_failing(correct: Array, rewards: Array, origin: Array, *, gate: float = 0.0) -> Array:
     """Keep only the demonstration if the samples' pass rate is `gate` or less, and else only the samples.
 
@@ -29,13 +29,13 @@ def imitate_if_failing(correct: Array, rewards: Array, origin: Array, *, gate: f
     return shown == (failing & shown.any(-1, keepdims=True))
 
 
-@kernel
+@builtin_kernel
 def sampled_centre(rewards: Array, origin: Array) -> Array:
     """`centre` among the responses that have no demonstration token. The others get 0."""
     return centre(jnp.where(_shown(origin).any(-1), jnp.nan, rewards))
 
 
-@kernel
+@builtin_kernel
 def uncertain_prefix(advantage: Array, entropy: Array, origin: Array, mask: Array, *, fraction: float = 0.2) -> Array:
     """Of the batch's demonstration tokens, only the `fraction` with most entropy keep their advantage.
 
@@ -47,7 +47,7 @@ def uncertain_prefix(advantage: Array, entropy: Array, origin: Array, mask: Arra
 
 @per_response
 @scales_with_advantage
-@kernel
+@builtin_kernel
 def policy_shaped(
     logp: Array, log_ratio: Array, advantage: Array, origin: Array, *, gamma: float = 0.1, clip: float | None = None
 ) -> Array:
@@ -64,7 +64,7 @@ def policy_shaped(
 
 
 @per_response
-@kernel
+@builtin_kernel
 def entropy_balanced(
     logp: Array,
     advantage: Array,
@@ -91,21 +91,21 @@ def entropy_balanced(
 
 
 @per_response
-@kernel
+@builtin_kernel
 def origin_means(mask: Array, origin: Array) -> Array:
     """A `token_mean` over demonstration tokens, plus another over sampled ones."""
     return token_mean(mask & _shown(origin)) + token_mean(mask & ~_shown(origin))
 
 
 @per_response
-@kernel
+@builtin_kernel
 def sampled_constant(mask: Array, origin: Array, max_length: Array) -> Array:
     """`constant` over sampled tokens. Demonstrations have no weight, and are not in the denominator."""
     return constant(mask & ~_shown(origin), max_length)
 
 
 @per_response
-@kernel
+@builtin_kernel
 def demonstration_nll(logp: Array, origin: Array, mask: Array, *, weight: float = 1.0) -> Array:
     """For `terms`: the mean of -log pi over demonstration tokens."""
     return -weight * token_mean(mask & _shown(origin)) * logp

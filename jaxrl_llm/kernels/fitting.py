@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.protocol import per_response
 from jaxrl_llm.kernels.statistics import mean
 
 
 @per_response
-@kernel
+@builtin_kernel
 def value_loss(values: Array, targets: Array, old_values: Array | None = None, *, clip: float | None = None) -> Array:
     """Half the squared error, [..., T]. With `clip`, the worse of that and the error of a value held near the old one.
 
@@ -25,7 +25,7 @@ def value_loss(values: Array, targets: Array, old_values: Array | None = None, *
 
 
 @per_response
-@kernel
+@builtin_kernel
 def outcome_loss(values: Array, correct: Array, mask: Array) -> Array:
     """Cross-entropy of the outcome against the sigmoid of the response's mean value, [..., 1] (arXiv:2502.06781)."""
     logit = mean(values, mask, -1)

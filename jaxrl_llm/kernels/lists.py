@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import softplus
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.protocol import Origin, per_group
 from jaxrl_llm.kernels.statistics import ROUNDING, check_group, gaps, mean, ordered_pairs
 
@@ -29,14 +29,14 @@ def _from_here_on(values: Array, live: Array) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def pair_hinge(score: Array, rewards: Array, mask: Array, *, margin: float = 1.0) -> Array:
     """The sum of `hinge` over every two responses whose rewards differ."""
     return (ordered_pairs(*_listed(rewards, mask)) * jax.nn.relu(margin - gaps(score))).sum((-2, -1))
 
 
 @per_group
-@kernel
+@builtin_kernel
 def pair_logistic(score: Array, rewards: Array, mask: Array, *, mean: bool = False) -> Array:
     """The sum, or the `mean`, of `logistic` over every two responses whose rewards differ."""
     pairs = ordered_pairs(*_listed(rewards, mask))
@@ -44,7 +44,7 @@ def pair_logistic(score: Array, rewards: Array, mask: Array, *, mean: bool = Fal
 
 
 @per_group
-@kernel
+@builtin_kernel
 def wide_pair_logistic(
     score: Array,
     rewards: Array,
@@ -67,7 +67,7 @@ def wide_pair_logistic(
 
 
 @per_group
-@kernel
+@builtin_kernel
 def lambda_logistic(score: Array, rewards: Array, mask: Array) -> Array:
     """`pair_logistic`, each pair weighed by what swapping it would change in the list's DCG (arXiv:2402.01878)."""
     rewards, live = _listed(rewards, mask)
@@ -78,7 +78,7 @@ def lambda_logistic(score: Array, rewards: Array, mask: Array) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def list_softmax(score: Array, rewards: Array, mask: Array) -> Array:
     """Cross-entropy of the scores' softmax against each reward's share of their sum."""
     rewards, live = _listed(rewards, mask)
@@ -88,7 +88,7 @@ def list_softmax(score: Array, rewards: Array, mask: Array) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def list_mle(score: Array, rewards: Array, mask: Array, *, scaled: bool = False) -> Array:
     """The negative log-likelihood of the ranking, under Plackett and Luce's model.
 
@@ -103,14 +103,14 @@ def list_mle(score: Array, rewards: Array, mask: Array, *, scaled: bool = False)
 
 
 @per_group
-@kernel
+@builtin_kernel
 def best_nll(logp: Array, mask: Array, *, weight: float = 0.05) -> Array:
     """For `penalties`: weight * (responses - 1)^2 times the first response's negative log-prob."""
     return -weight * jnp.square(mask.any(-1).sum(-1) - 1) * logp[..., 0, :].sum(-1)
 
 
 @per_group
-@kernel
+@builtin_kernel
 def against_last(score: Array, mask: Array, *, beta: float = 0.1, alpha: float = 0.1) -> Array:
     """sp(alpha * the last response's score - beta * the others' mean) (Duan et al. 2024, arXiv:2403.03419)."""
     check_group(score, "score")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import log_sigmoid, relu, sigmoid, softplus
 
-from jaxrl_llm.kernels.checks import check_positive, check_settings, kernel
+from jaxrl_llm.kernels.checks import builtin_kernel, check_positive, check_settings
 from jaxrl_llm.kernels.protocol import per_group
 from jaxrl_llm.kernels.scores import LARGEST_EXPONENT
 from jaxrl_llm.kernels.statistics import largest, lengths, mean, variance
@@ -40,7 +40,7 @@ def _whole(mask: Array) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def logistic(score: Array, *, margin: float = 0.0, smoothing: float = 0.0, weight: float = 1.0) -> Array:
     """weight * sp(margin - z). `smoothing` is the share of wrong labels.
 
@@ -51,28 +51,28 @@ def logistic(score: Array, *, margin: float = 0.0, smoothing: float = 0.0, weigh
 
 
 @per_group
-@kernel
+@builtin_kernel
 def bradley_terry(score: Array, margins: Array | None = None) -> Array:
     """`logistic` with each pair's own margin (Touvron et al. 2023, arXiv:2307.09288)."""
     return softplus((0.0 if margins is None else margins) - _gap(score))
 
 
 @per_group
-@kernel
+@builtin_kernel
 def soft_bradley_terry(score: Array, rewards: Array) -> Array:
     """Cross-entropy of sig(z) against the first reward, the chance that its response is better (arXiv:2309.00267)."""
     return softplus(_gap(score)) - jnp.nan_to_num(rewards[..., 0]) * _gap(score)
 
 
 @per_group
-@kernel
+@builtin_kernel
 def signed_bradley_terry(score: Array, rewards: Array) -> Array:
     """sp(-z), plus sp(-score) for each response whose reward is above 0 and sp(score) for others (arXiv:2310.12773)."""
     return softplus(-_gap(score)) + softplus(jnp.where(rewards > 0, -score, score)).sum(-1)
 
 
 @per_group
-@kernel
+@builtin_kernel
 def drawn_logistic(score: Array, logp: Array, *, weight: float = 1.0) -> Array:
     """`logistic` L, with the gradient of its mean over pairs that the policy draws (arXiv:2406.15567).
 
@@ -85,42 +85,42 @@ def drawn_logistic(score: Array, logp: Array, *, weight: float = 1.0) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def hinge(score: Array, *, margin: float = 1.0) -> Array:
     """max(0, margin - z)."""
     return relu(margin - _gap(score))
 
 
 @per_group
-@kernel
+@builtin_kernel
 def squared(score: Array, *, margin: float = 1.0) -> Array:
     """(z - margin)^2."""
     return jnp.square(_gap(score) - margin)
 
 
 @per_group
-@kernel
+@builtin_kernel
 def exponential(score: Array) -> Array:
     """e^-z (Tang et al. 2024, arXiv:2402.05749)."""
     return jnp.exp(jnp.minimum(-_gap(score), LARGEST_EXPONENT))
 
 
 @per_group
-@kernel
+@builtin_kernel
 def truncated_quadratic(score: Array) -> Array:
     """max(0, 1 - z)^2."""
     return jnp.square(hinge(score))
 
 
 @per_group
-@kernel
+@builtin_kernel
 def savage(score: Array) -> Array:
     """sig(-z)^2, which is bounded and not convex."""
     return jnp.square(sigmoid(-_gap(score)))
 
 
 @per_group
-@kernel
+@builtin_kernel
 def unbiased_logistic(score: Array, *, smoothing: float = 0.1) -> Array:
     """In expectation `logistic` on clean labels, if a share `smoothing` are flipped (arXiv:2403.00409)."""
     z = _gap(score)
@@ -128,7 +128,7 @@ def unbiased_logistic(score: Array, *, smoothing: float = 0.1) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def noisy_logistic(score: Array, *, smoothing: float = 0.1) -> Array:
     """The likelihood of a label that is flipped with chance `smoothing`, scaled so that its steepest slope is 1."""
     odds, z = smoothing / (1 - smoothing), _gap(score)
@@ -137,7 +137,7 @@ def noisy_logistic(score: Array, *, smoothing: float = 0.1) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def reverse_logistic(score: Array, *, smoothing: float = 1e-3) -> Array:
     """KL(the model's preference || the smoothed label) (Ji et al. 2024, arXiv:2402.00856, eq. 16)."""
     check_positive("smoothing", smoothing)
@@ -148,7 +148,7 @@ def reverse_logistic(score: Array, *, smoothing: float = 1e-3) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def blended(score: Array, *, temperature: float = 0.05) -> Array:
     """`logistic` where z is negative and `exponential` where it is positive (Lu et al. 2024, arXiv:2406.08414)."""
     share = sigmoid(_gap(score) / temperature)
@@ -156,7 +156,7 @@ def blended(score: Array, *, temperature: float = 0.05) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def reward_aware(score: Array, rewards: Array, *, scale: float = 1.0) -> Array:
     """KL(sig(scale * the rewards' gap) || sig(z)) (Adler et al. 2024, arXiv:2406.11704)."""
     aim, z = scale * _gap(jnp.nan_to_num(rewards)), _gap(score)
@@ -164,7 +164,7 @@ def reward_aware(score: Array, rewards: Array, *, scale: float = 1.0) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def classified(score: Array, *, weight: float = 1.0) -> Array:
     """sp(-w) + sp(l): each score as a classifier's logit (Jung et al. 2024, arXiv:2404.04656)."""
     chosen, rejected = _both(score)
@@ -172,7 +172,7 @@ def classified(score: Array, *, weight: float = 1.0) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def noise_contrastive(score: Array) -> Array:
     """sp(-w) + (sp(w) + sp(l)) / 2 (Chen et al. 2024, arXiv:2402.05369)."""
     chosen, rejected = _both(score)
@@ -180,7 +180,7 @@ def noise_contrastive(score: Array) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def opposed(score: Array, *, margin: float = 1.0) -> Array:
     """(w - margin)^2 + (l + margin)^2."""
     chosen, rejected = _both(score)
@@ -188,14 +188,14 @@ def opposed(score: Array, *, margin: float = 1.0) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def anchored(score: Array, *, down: bool = False) -> Array:
     """sig(-w) + sig(l) or, with `down`, sig(w) + sig(-z) (D'Oosterlinck et al. 2024, arXiv:2408.06266)."""
     chosen, rejected = _both(score)
     return sigmoid(chosen) + sigmoid(rejected - chosen) if down else sigmoid(-chosen) + sigmoid(rejected)
 
 
-@kernel
+@builtin_kernel
 def quantile_logistic(
     score: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, smoothing: float = 0.0, by_pair: bool = True
 ) -> Array:
@@ -211,7 +211,7 @@ def quantile_logistic(
 
 
 @per_group
-@kernel
+@builtin_kernel
 def on_policy_weight(logp: Array, collision: Array, mask: Array) -> Array:
     """For `corrections`: how likely the policy is to write the pair, token for token (arXiv:2406.11827, eq. 2)."""
     aligned = logp - jnp.log(jnp.where(mask, collision, 1.0))
@@ -219,7 +219,7 @@ def on_policy_weight(logp: Array, collision: Array, mask: Array) -> Array:
 
 
 @per_group
-@kernel
+@builtin_kernel
 def score_centring(score: Array, *, weight: float = 0.01) -> Array:
     """For `penalties`: weight * (w + l)^2, which fixes a reward model's zero (Eisenstein et al., arXiv:2312.09244)."""
     return weight * jnp.square(jnp.add(*_both(score)))
@@ -243,7 +243,7 @@ class DynamicLogistic:
     def init(self) -> dict[str, float]:
         return {"mean": 0.0, "deviation": 0.0}
 
-    @kernel
+    @builtin_kernel
     def __call__(self, score: Array, mask: Array, state: dict[str, Array], key: Array) -> Array:
         live, gap, running = _whole(mask), jax.lax.stop_gradient(_gap(score)), self.update(score, mask, state)
         usual = -jnp.square((gap - running["mean"]) / jnp.maximum(running["deviation"], 1e-3)) / 2
@@ -252,7 +252,7 @@ class DynamicLogistic:
         beta = jnp.maximum(self.beta * (1 + self.alpha * (mean(gap, kept) - running["mean"])), 1e-3)
         return kept * softplus(-beta * _gap(score)) * live.sum() / count
 
-    @kernel
+    @builtin_kernel
     def update(self, score: Array, mask: Array, state: dict[str, Array]) -> dict[str, Array]:
         live, gap = _whole(mask), jax.lax.stop_gradient(_gap(score))
         seen = {"mean": mean(gap, live).sum(), "deviation": jnp.sqrt(variance(gap, live)).sum()}

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.kernels.advantages import loo
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.credit import on_last_token, returns
 from jaxrl_llm.kernels.protocol import per_response
 from jaxrl_llm.kernels.statistics import (
@@ -20,7 +20,7 @@ from jaxrl_llm.kernels.statistics import (
 )
 
 
-@kernel
+@builtin_kernel
 def on_steps(rewards: Array, step_rewards: Array, mask: Array) -> Array:
     """Token rewards with each step's on its own last token, and what else the reward holds on the response's.
 
@@ -30,7 +30,7 @@ def on_steps(rewards: Array, step_rewards: Array, mask: Array) -> Array:
     return step_rewards + on_last_token(_outcome(rewards, step_rewards), mask)
 
 
-@kernel
+@builtin_kernel
 def step_zscores(token_rewards: Array, mask: Array, step_ends: Array | None = None, *, eps: float = 1e-6) -> Array:
     """The sum of the steps to come, standardised over all the group's (Shao et al. 2024, arXiv:2402.03300, 4.1.3).
 
@@ -48,7 +48,7 @@ def step_zscores(token_rewards: Array, mask: Array, step_ends: Array | None = No
     return returns((centred(flat, live, -1) / divisor(variance(flat, live, -1), eps)).reshape(mask.shape), mask)
 
 
-@kernel
+@builtin_kernel
 def worst_step_credit(
     rewards: Array, step_rewards: Array, step_ends: Array, mask: Array, max_length: Array, *, temperature: float = 0.1
 ) -> Array:
@@ -66,7 +66,7 @@ def worst_step_credit(
     return mask * (gains + (outcome - baseline)[..., None])
 
 
-@kernel
+@builtin_kernel
 def implicit_credit(rewards: Array, values: Array, ref_logp: Array, mask: Array, *, beta: float = 0.05) -> Array:
     """PRIME's (Cui et al. 2025, arXiv:2502.01456), for `values` that are a second model's log-probs.
 
@@ -77,7 +77,7 @@ def implicit_credit(rewards: Array, values: Array, ref_logp: Array, mask: Array,
 
 
 @per_response
-@kernel
+@builtin_kernel
 def implicit_outcome_loss(values: Array, ref_logp: Array, correct: Array, *, beta: float = 0.05) -> Array:
     """For that model: cross-entropy of the outcome against sig(sum of u), [..., 1] (arXiv:2412.01981)."""
     logit = beta * (values - ref_logp).sum(-1, keepdims=True)

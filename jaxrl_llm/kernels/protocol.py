@@ -1,8 +1,11 @@
 """What a kernel may read, and what it may promise so that the loop can do less work."""
 
 import enum
+import inspect
 from collections.abc import Callable
 from typing import Any
+
+from jaxrl_llm.parts import parameters
 
 # Every array that a kernel may name, with its axes. None leaves the shape open.
 VOCABULARY: dict[str, str | None] = {
@@ -66,6 +69,21 @@ class Origin(enum.IntEnum):
     DEMONSTRATION = 3
 
 
+def is_setting(parameter: inspect.Parameter) -> bool:
+    """Return whether a kernel's parameter is a setting, which is never filled with the array of its name.
+
+    A setting has a default. Before the `*`, a default of None marks an optional array instead.
+    """
+    if parameter.default is parameter.empty:
+        return False
+    return parameter.kind is parameter.KEYWORD_ONLY or parameter.default is not None
+
+
+def array_names(kernel: Callable[..., Any]) -> list[str]:
+    """Return the arrays that a kernel's signature asks for."""
+    return [name for name, parameter in parameters(kernel).items() if name in VOCABULARY and not is_setting(parameter)]
+
+
 def per_response[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Promise that a response's result reads none of the model's outputs for another response.
 
@@ -91,4 +109,10 @@ def scales_with_advantage[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
 def per_minibatch[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Ask that the loop compute the advantages for each minibatch apart, and not over the whole batch."""
     kernel.per_minibatch = True  # type: ignore[attr-defined]
+    return kernel
+
+
+def off_policy[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
+    """Promise that a surrogate is right on any sampler's responses, so that a lag needs no importance weights."""
+    kernel.off_policy = True  # type: ignore[attr-defined]
     return kernel

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.protocol import per_response
 from jaxrl_llm.kernels.statistics import next_flagged, tokens_after
 
@@ -20,7 +20,7 @@ def _expectile(error: Array, tau: float) -> Array:
 
 
 @per_response
-@kernel
+@builtin_kernel
 def twin_bellman(
     q: Array, twin_q: Array, values: Array, token_rewards: Array, mask: Array, *, gamma: float = 0.99
 ) -> Array:
@@ -30,28 +30,28 @@ def twin_bellman(
 
 
 @per_response
-@kernel
+@builtin_kernel
 def greedy_bellman(q: Array, target_max: Array, token_rewards: Array, mask: Array, *, gamma: float = 0.99) -> Array:
     """(r + gamma * the target's best Q at the next state - Q)^2 / 2 (Kumar et al. 2020, arXiv:2006.04779)."""
     return jnp.square(token_rewards + gamma * _following(target_max, mask) - q) / 2
 
 
 @per_response
-@kernel
+@builtin_kernel
 def conservative(q_gap: Array, *, alpha: float = 1.0) -> Array:
     """For `penalties`: alpha * (logsumexp(Q) - Q), which holds down the Q of tokens that the data lacks."""
     return alpha * q_gap
 
 
 @per_response
-@kernel
+@builtin_kernel
 def expectile_loss(values: Array, target_q: Array, *, tau: float = 0.7) -> Array:
     """For a critic: fits V to the `tau` expectile of the target's Q (Kostrikov et al. 2021, arXiv:2110.06169)."""
     return _expectile(jax.lax.stop_gradient(target_q) - values, tau)
 
 
 @per_response
-@kernel
+@builtin_kernel
 def step_bellman(q: Array, values: Array, token_rewards: Array, mask: Array, *, gamma: float = 0.99) -> Array:
     """(sig(q) - (label + gamma * sig(V(next))) / 2)^2 at each step's end (Qi et al. 2024, arXiv:2410.08048).
 
@@ -62,7 +62,7 @@ def step_bellman(q: Array, values: Array, token_rewards: Array, mask: Array, *, 
 
 
 @per_response
-@kernel
+@builtin_kernel
 def step_expectile(values: Array, target_q: Array, mask: Array, *, tau: float = 0.9) -> Array:
     """For a critic: fits sig(V) after a step to the `tau` expectile of the next step's sig(target Q)."""
     error = jax.nn.sigmoid(_following(target_q, mask)) - jax.nn.sigmoid(values)

@@ -4,48 +4,48 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.protocol import per_response
 from jaxrl_llm.kernels.statistics import check_group, mean
 
 
 @per_response
-@kernel
+@builtin_kernel
 def token_ratio(logp: Array, old_logp: Array) -> Array:
     """Each token's own d."""
     return logp - old_logp
 
 
 @per_response
-@kernel
+@builtin_kernel
 def sampler_ratio(logp: Array, sampler_logp: Array) -> Array:
     """Each token's d against the sampler, which needs no pass for old log-probs and no further correction."""
     return logp - sampler_logp
 
 
 @per_response
-@kernel
+@builtin_kernel
 def sequence_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
     """The sum of d: the whole response's ratio."""
     return (logp - old_logp).sum(-1, keepdims=True)
 
 
 @per_response
-@kernel
+@builtin_kernel
 def geometric_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
     """The mean of d (Zheng et al. 2025, arXiv:2507.18071)."""
     return mean(logp - old_logp, mask, -1)
 
 
 @per_response
-@kernel
+@builtin_kernel
 def geometric_token_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
     """`geometric_ratio` in value, with each token's own gradient, so that the advantage may vary by token."""
     return jax.lax.stop_gradient(geometric_ratio(logp, old_logp, mask)) + (logp - jax.lax.stop_gradient(logp))
 
 
 @per_response
-@kernel
+@builtin_kernel
 def clipped_geometric_ratio(
     logp: Array, old_logp: Array, advantage: Array, mask: Array, *, low: float = 0.4, high: float = 0.4
 ) -> Array:
@@ -55,7 +55,7 @@ def clipped_geometric_ratio(
 
 
 @per_response
-@kernel
+@builtin_kernel
 def group_expectation_ratio(logp: Array, sampler_logp: Array, mask: Array) -> Array:
     """p_i over the group's sum(q^2) / sum(q) (Zhang et al. 2025, arXiv:2508.17850). It is not 1 on-policy.
 

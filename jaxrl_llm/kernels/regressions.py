@@ -7,20 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import check_positive, kernel
-from jaxrl_llm.kernels.protocol import per_response
+from jaxrl_llm.kernels.checks import builtin_kernel, check_positive
+from jaxrl_llm.kernels.protocol import off_policy, per_response
 from jaxrl_llm.kernels.statistics import bounded, check_group, lengths, mean, variance
 
 
 @per_response
-@kernel
+@off_policy
+@builtin_kernel
 def mirror_descent(log_ratio: Array, advantage: Array, mask: Array, *, beta: float = 0.1) -> Array:
     """(A - beta * log_ratio)^2 / (2 beta), for `response_sum` (Kimi Team 2025, arXiv:2501.12599)."""
     check_positive("beta", beta)
     return jnp.square(advantage - beta * log_ratio) / (2 * beta * lengths(mask))
 
 
-@kernel
+@off_policy
+@builtin_kernel
 def centred_regression(log_ratio: Array, advantage: Array, mask: Array, *, beta: float = 0.1) -> Array:
     """Half the group's variance of beta * log_ratio - A, for `response_sum` (Zhang et al. 2025, arXiv:2504.19599)."""
     check_positive("beta", beta)
@@ -30,7 +32,8 @@ def centred_regression(log_ratio: Array, advantage: Array, mask: Array, *, beta:
     return jnp.square(residual - mean(residual, live, -2)) * count / jnp.maximum(count - 1, 1) / (2 * lengths(mask))
 
 
-@kernel
+@off_policy
+@builtin_kernel
 def standardised_regression(
     logp: Array, ref_logp: Array, advantage: Array, mask: Array, *, floor: float = 1.0
 ) -> Array:
@@ -48,7 +51,8 @@ def standardised_regression(
 
 
 @per_response
-@kernel
+@off_policy
+@builtin_kernel
 def trajectory_balance(
     logp: Array,
     ref_logp: Array,

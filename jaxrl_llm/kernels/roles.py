@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.statistics import divisor, scored
 
 _SIDES = ("first", "second")
 
 
-@kernel
+@builtin_kernel
 def role_zscore(rewards: Array, roles: Array, *, eps: float = 1e-6) -> Array:
     """TRR++ (Zhao et al. 2025, arXiv:2505.03335): reward standardised among the batch's responses of the same role.
 
@@ -47,11 +47,11 @@ class RoleBaseline:
     def init(self) -> dict[str, float]:
         return dict.fromkeys(_SIDES, 0.0)
 
-    @kernel
+    @builtin_kernel
     def __call__(self, rewards: Array, roles: Array, state: dict[str, Array]) -> Array:
         return self._played(rewards, roles, state)[1].reshape(rewards.shape)
 
-    @kernel
+    @builtin_kernel
     def update(self, rewards: Array, roles: Array, state: dict[str, Array]) -> dict[str, Array]:
         return dict(zip(_SIDES, self._played(rewards, roles, state)[0], strict=True))
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import check_choice, check_positive, kernel
+from jaxrl_llm.kernels.checks import builtin_kernel, check_choice, check_positive
 from jaxrl_llm.kernels.protocol import per_group, per_response
 from jaxrl_llm.kernels.statistics import ROUNDING, first_response, lengths, tokens_after
 
@@ -24,7 +24,7 @@ def _power(x: Array, alpha: float) -> Array:
 
 
 @per_response
-@kernel
+@builtin_kernel
 def implicit_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, mean: bool = False) -> Array:
     """beta * d, the reward for which the policy is optimal (Rafailov et al. 2023, arXiv:2305.18290); with `mean`, / n.
 
@@ -36,7 +36,7 @@ def implicit_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 
 
 
 @per_response
-@kernel
+@builtin_kernel
 def f_reward(logp: Array, ref_logp: Array, *, beta: float = 1.0, kind: str = "alpha", alpha: float = 0.5) -> Array:
     """beta * f'(e^d), for a divergence f other than the reverse KL (Wang et al. 2023, arXiv:2309.16240).
 
@@ -51,14 +51,14 @@ def f_reward(logp: Array, ref_logp: Array, *, beta: float = 1.0, kind: str = "al
 
 
 @per_response
-@kernel
+@builtin_kernel
 def length_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, alpha: float = 0.05) -> Array:
     """beta * d + alpha * n: the reward for which the policy is optimal if each token costs alpha (arXiv:2403.19159)."""
     return implicit_reward(logp, ref_logp, mask, beta=beta) + alpha * mask.sum(-1)
 
 
 @per_group
-@kernel
+@builtin_kernel
 def shared_length_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, alpha: float = 0.5) -> Array:
     """`implicit_reward`, in which tokens past the shortest response's length count `alpha` times (arXiv:2409.06411)."""
     weights = jnp.where(mask.cumsum(-1) > lengths(mask).min(-2, keepdims=True), alpha, 1.0)
@@ -66,7 +66,7 @@ def shared_length_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: flo
 
 
 @per_response
-@kernel
+@builtin_kernel
 def anchored_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, weight: float = 50.0) -> Array:
     """`implicit_reward`, less beta * weight * max(0, -d) for the chosen response (arXiv:2402.13228).
 
@@ -79,7 +79,7 @@ def anchored_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 
 
 
 @per_response
-@kernel
+@builtin_kernel
 def divergence_reward(
     logp: Array, ref_logp: Array, divergence: Array, *, beta: float = 1.0, alpha: float = 0.5, detach: bool = True
 ) -> Array:
@@ -94,7 +94,7 @@ def divergence_reward(
 
 
 @per_response
-@kernel
+@builtin_kernel
 def likelihood(logp: Array, mask: Array, *, beta: float = 1.0, mean: bool = False, power: float = 0.0) -> Array:
     """beta * l or, with `mean`, beta * l / n. With `power`, x = l or l / n becomes (1 - e^(-power x)) / power."""
     check_positive("beta", beta)
@@ -102,7 +102,7 @@ def likelihood(logp: Array, mask: Array, *, beta: float = 1.0, mean: bool = Fals
 
 
 @per_response
-@kernel
+@builtin_kernel
 def log_odds(logp: Array, mask: Array) -> Array:
     """log(p / (1 - p)) for p = e^(l / n), held just under 1 (Hong et al. 2024, arXiv:2403.07691)."""
     average = jnp.minimum(_total(logp, mask, True), -1e-7)
@@ -110,7 +110,7 @@ def log_odds(logp: Array, mask: Array) -> Array:
 
 
 @per_response
-@kernel
+@builtin_kernel
 def last_value(values: Array, mask: Array) -> Array:
     """A reward model's output at the response's last token."""
     return jnp.where(tokens_after(mask) == 0, values, 0.0).sum(-1)

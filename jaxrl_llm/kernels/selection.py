@@ -3,17 +3,17 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.statistics import check_group, differ, mean, scored, variance
 
 
-@kernel
+@builtin_kernel
 def above(rewards: Array, *, threshold: float = 0.5) -> Array:
     """Whether the reward is above `threshold`. The default suits 0 or 1, and -1 or 1."""
     return rewards > threshold
 
 
-@kernel
+@builtin_kernel
 def component_above(components: Array, *, index: int = 0, threshold: float = 0.5) -> Array:
     """Whether one reward function's own score is above `threshold`. `index` is its place in the list, from 0."""
     if not 0 <= index < components.shape[-1]:
@@ -21,7 +21,7 @@ def component_above(components: Array, *, index: int = 0, threshold: float = 0.5
     return components[..., index] > threshold
 
 
-@kernel
+@builtin_kernel
 def mixed_groups(rewards: Array) -> Array:
     """Groups whose rewards are not all equal (Yu et al. 2025, arXiv:2503.14476).
 
@@ -32,19 +32,19 @@ def mixed_groups(rewards: Array) -> Array:
     return jnp.broadcast_to(differ(rewards, scored(rewards)), rewards.shape)
 
 
-@kernel
+@builtin_kernel
 def mixed_outcomes(correct: Array, rewards: Array) -> Array:
     """Groups with both a correct and a wrong response, whatever else their rewards hold."""
     return mixed_groups(jnp.where(scored(rewards), correct, jnp.nan))
 
 
-@kernel
+@builtin_kernel
 def finished(truncated: Array) -> Array:
     """Responses that ended before the token limit."""
     return ~truncated
 
 
-@kernel
+@builtin_kernel
 def best_of_group(rewards: Array) -> Array:
     """Each group's highest reward, and of equals the first (Dong et al. 2023, arXiv:2304.06767)."""
     check_group(rewards)
@@ -52,20 +52,20 @@ def best_of_group(rewards: Array) -> Array:
     return scored(rewards) & (jnp.arange(rewards.shape[-1]) == best)
 
 
-@kernel
+@builtin_kernel
 def one_of_each(correct: Array, rewards: Array) -> Array:
     """The first correct and the first wrong response of each group that has both."""
     right, wrong = correct & scored(rewards), ~correct & scored(rewards)
     return mixed_outcomes(correct, rewards) & (right & (right.cumsum(-1) == 1) | wrong & (wrong.cumsum(-1) == 1))
 
 
-@kernel
+@builtin_kernel
 def best_and_worst(rewards: Array) -> Array:
     """Each group's highest and lowest reward, if they differ."""
     return mixed_groups(rewards) & (best_of_group(rewards) | best_of_group(-rewards))
 
 
-@kernel
+@builtin_kernel
 def pass_rate_within(correct: Array, rewards: Array, *, low: float = 0.2, high: float = 0.8) -> Array:
     """Groups of which a share from `low` to `high` is correct (Cui et al. 2025, arXiv:2502.01456)."""
     check_group(rewards)
@@ -73,13 +73,13 @@ def pass_rate_within(correct: Array, rewards: Array, *, low: float = 0.2, high: 
     return jnp.broadcast_to((rate >= low - 1e-6) & (rate <= high + 1e-6), rewards.shape)
 
 
-@kernel
+@builtin_kernel
 def leading(rewards: Array, *, fraction: float = 0.5) -> Array:
     """The first `fraction` of each group, and at least two. Responses are alike in law, so that is a random part."""
     return jnp.broadcast_to(jnp.arange(rewards.shape[-1]) < share_of_group(rewards, fraction), rewards.shape)
 
 
-@kernel
+@builtin_kernel
 def widest_spread(rewards: Array, *, fraction: float = 0.25) -> Array:
     """The `fraction` of each group, and at least two, whose rewards vary most (Xu et al. 2025, arXiv:2504.13818).
 

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.statistics import centred, divisor, largest, mean, same_cluster, scored, variance
 
 
-@kernel
+@builtin_kernel
 def soft_overlong(
     rewards: Array,
     mask: Array,
@@ -36,7 +36,7 @@ def soft_overlong(
     return lowered if spared is None else jnp.where(rewards == spared, rewards, lowered)
 
 
-@kernel
+@builtin_kernel
 def shorter_is_better(rewards: Array, correct: Array, mask: Array, *, weight: float = 0.1) -> Array:
     """From +weight / 2 for a group's shortest to -weight / 2 for its longest (Kimi Team 2025, arXiv:2501.12599).
 
@@ -49,19 +49,19 @@ def shorter_is_better(rewards: Array, correct: Array, mask: Array, *, weight: fl
     return rewards + weight * jnp.where(correct, bonus, jnp.minimum(bonus, 0.0))
 
 
-@kernel
+@builtin_kernel
 def exact_length(rewards: Array, budgets: Array, mask: Array, *, alpha: float = 3e-4) -> Array:
     """Less `alpha` for each token over or under the prompt's budget (Aggarwal and Welleck 2025, arXiv:2503.04697)."""
     return rewards - alpha * jnp.abs(budgets[..., None] - mask.sum(-1))
 
 
-@kernel
+@builtin_kernel
 def within_length(rewards: Array, correct: Array, budgets: Array, mask: Array, *, alpha: float = 3e-4) -> Array:
     """An outcome of clip(alpha * (budget - length) + 1/2, 0, 1) if correct (arXiv:2503.04697)."""
     return _outcome(rewards, correct, correct * jnp.clip(alpha * (budgets[..., None] - mask.sum(-1)) + 0.5, 0, 1))
 
 
-@kernel
+@builtin_kernel
 def shorter_when_easy(
     rewards: Array, correct: Array, mask: Array, *, fraction: float = 0.2, alpha: float = 0.2
 ) -> Array:
@@ -74,13 +74,13 @@ def shorter_when_easy(
     return rewards - easy * correct * alpha * jax.nn.sigmoid(_z(correct, mask))
 
 
-@kernel
+@builtin_kernel
 def length_decay(rewards: Array, correct: Array, mask: Array, *, alpha: float = 0.05) -> Array:
     """An outcome of exp(-alpha * z) if correct, and else -1 (Zhang and Zuo 2025, arXiv:2504.09696)."""
     return _outcome(rewards, correct, jnp.where(correct, jnp.exp(-alpha * _z(correct, mask)), -1.0))
 
 
-@kernel
+@builtin_kernel
 def cosine_length(
     rewards: Array,
     correct: Array,
@@ -101,14 +101,14 @@ def cosine_length(
     )
 
 
-@kernel
+@builtin_kernel
 def rarer_is_better(rewards: Array, correct: Array, clusters: Array, progress: Array) -> Array:
     """An outcome of G / its cluster's size if correct, fading to 1 in training (Wu et al. 2025, arXiv:2505.20258)."""
     rarity = clusters.shape[-1] / same_cluster(clusters).sum(-1)
     return rewards + correct * (rarity - 1) * _fade(progress)
 
 
-@kernel
+@builtin_kernel
 def only_kept(rewards: Array, keep: Array) -> Array:
     """No reward for a response that `select` dropped, so that it leaves its group's baseline too."""
     return jnp.where(keep, rewards, jnp.nan)

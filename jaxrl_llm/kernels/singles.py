@@ -5,20 +5,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.nn import sigmoid, softplus
 
-from jaxrl_llm.kernels.checks import check_positive, kernel
+from jaxrl_llm.kernels.checks import builtin_kernel, check_positive
 from jaxrl_llm.kernels.protocol import per_response
 from jaxrl_llm.kernels.statistics import mean
 
 
 @per_response
-@kernel
+@builtin_kernel
 def utility(score: Array, correct: Array, *, good_weight: float = 1.0, bad_weight: float = 1.0) -> Array:
     """sig(-score) for a good response, and sig(score) for a bad one."""
     return jnp.where(correct, good_weight * sigmoid(-score), bad_weight * sigmoid(score))
 
 
 @per_response
-@kernel
+@builtin_kernel
 def prospect(
     score: Array,
     correct: Array,
@@ -38,21 +38,21 @@ def prospect(
 
 
 @per_response
-@kernel
+@builtin_kernel
 def point_squared(score: Array, rewards: Array) -> Array:
     """(score - reward)^2."""
     return jnp.square(score - jnp.nan_to_num(rewards))
 
 
 @per_response
-@kernel
+@builtin_kernel
 def point_logistic(score: Array, rewards: Array, *, squash: bool = False) -> Array:
     """Cross-entropy of sig(score) against a reward from 0 to 1 or, with `squash`, against its sigmoid."""
     return softplus(score) - _rating(rewards, squash) * score
 
 
 @per_response
-@kernel
+@builtin_kernel
 def point_brier(score: Array, rewards: Array, *, squash: bool = False) -> Array:
     """(sig(score) - reward)^2, with the reward as in `point_logistic` (Wang et al. 2024, arXiv:2408.15339)."""
     return jnp.square(sigmoid(score) - _rating(rewards, squash))
@@ -63,7 +63,7 @@ def _rating(rewards: Array, squash: bool) -> Array:
 
 
 @per_response
-@kernel
+@builtin_kernel
 def forgetting(score: Array, *, beta: float = 1.0) -> Array:
     """2 / beta * sp(score), for the score's `beta` (Zhang et al. 2024, arXiv:2404.05868)."""
     check_positive("beta", beta)
@@ -71,7 +71,7 @@ def forgetting(score: Array, *, beta: float = 1.0) -> Array:
 
 
 @per_response
-@kernel
+@builtin_kernel
 def soft_value_error(score: Array, values: Array, rewards: Array, mask: Array, *, beta: float = 1.0) -> Array:
     """(reward - V - score)^2 / 2, V being the value before the first token (Richemond et al. 2024, arXiv:2405.19107).
 
@@ -83,7 +83,7 @@ def soft_value_error(score: Array, values: Array, rewards: Array, mask: Array, *
 
 
 @per_response
-@kernel
+@builtin_kernel
 def win_regression(score: Array, win_rate: Array, *, scale: float = 1000.0) -> Array:
     """(score - scale * (win rate - 1/2))^2 (Wu et al. 2024, arXiv:2405.00675)."""
     return jnp.square(score - scale * jnp.nan_to_num(win_rate - 0.5))

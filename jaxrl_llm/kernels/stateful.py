@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import check_settings, kernel
+from jaxrl_llm.kernels.checks import builtin_kernel, check_settings
 from jaxrl_llm.kernels.statistics import bounded, divisor, mean, scored, variance
 
 State = dict[str, Array]
@@ -32,11 +32,11 @@ class AdaptiveEntropy(_Checked):
     def init(self) -> dict[str, float]:
         return {"weight": 0.0}
 
-    @kernel
+    @builtin_kernel
     def __call__(self, entropy: Array, mask: Array, state: State) -> Array:
         return -state["weight"] * (mean(jax.lax.stop_gradient(entropy), mask) <= self.target) * entropy
 
-    @kernel
+    @builtin_kernel
     def update(self, entropy: Array, mask: Array, state: State) -> State:
         change = jnp.where(mean(entropy, mask).sum() < self.target, self.rate, -self.rate) * mask.any()
         return {"weight": jnp.clip(state["weight"] + change, 0.0, self.limit)}
@@ -56,11 +56,11 @@ class AdaptiveKL(_Checked):
     def init(self) -> dict[str, float]:
         return {"beta": self.beta}
 
-    @kernel
+    @builtin_kernel
     def __call__(self, old_logp: Array, ref_logp: Array, state: State) -> Array:
         return state["beta"] * (old_logp - ref_logp)
 
-    @kernel
+    @builtin_kernel
     def update(self, old_logp: Array, ref_logp: Array, mask: Array, state: State) -> State:
         error = jnp.clip(mean((old_logp - ref_logp).sum(-1), mask.any(-1)).sum() / self.target - 1, -0.2, 0.2)
         return {"beta": state["beta"] * jnp.maximum(1 + error * mask.any(-1).sum() / self.horizon, 0.1)}
@@ -75,13 +75,13 @@ class RunningZscore(_Checked):
     def init(self) -> dict[str, float]:
         return {"count": 0.0, "mean": 0.0, "variance": 0.0}
 
-    @kernel
+    @builtin_kernel
     def __call__(self, rewards: Array, state: State) -> Array:
         seen = self.update(rewards, state)
         z = (rewards - seen["mean"]) / divisor(seen["variance"], 1e-6)
         return jnp.clip(z * (seen["variance"] > 0), -self.clip, self.clip)
 
-    @kernel
+    @builtin_kernel
     def update(self, rewards: Array, state: State) -> State:
         live = scored(rewards)
         count = state["count"] + live.sum()
@@ -110,12 +110,12 @@ class Lagrangian(_Checked):
     def init(self) -> dict[str, Any]:
         return {"multiplier": self.initial, "count": 0.0, "costs": jnp.zeros(self.window)}
 
-    @kernel
+    @builtin_kernel
     def __call__(self, rewards: Array, components: Array, component_weights: Array, state: State) -> Array:
         k, cost = self.update(components, state)["multiplier"], jnp.nan_to_num(components[..., self.index])
         return (rewards - (component_weights[self.index] + k) * cost) / (1 + k)
 
-    @kernel
+    @builtin_kernel
     def update(self, components: Array, state: State) -> State:
         if (count := components.shape[-1]) < 2 or not -count <= self.index < count:
             raise ValueError(f"The cost is the reward at index {self.index}, beside another, but there are {count}.")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.kernels.advantages import zscore
-from jaxrl_llm.kernels.checks import check_settings, kernel
+from jaxrl_llm.kernels.checks import builtin_kernel, check_settings
 from jaxrl_llm.kernels.selection import ranks, share_of_group
 from jaxrl_llm.kernels.statistics import mean, scored
 
@@ -15,7 +15,7 @@ State = dict[str, Array]
 _BY_QUARTILE = (1.0, 1.0, 0.75, 0.5)  # of the responses that the hardest prompts keep
 
 
-@kernel
+@builtin_kernel
 def concise_zscore(rewards: Array, mask: Array, *, fraction: float = 0.5, efficiency: bool = False) -> Array:
     """`zscore` among each group's shortest `fraction`, and 0 for the rest (Shrivastava et al. 2025, arXiv:2508.09726).
 
@@ -49,7 +49,7 @@ class AdaptiveConcise:
     def init(self) -> dict[str, Any]:
         return {"count": 0.0, "means": jnp.zeros(self.window)}
 
-    @kernel
+    @builtin_kernel
     def __call__(self, rewards: Array, mask: Array, state: State) -> Array:
         signs = jnp.sign(mean(rewards, scored(rewards), -1) - state["means"])
         halves = jnp.where(self._filled(state), signs + 1, 0).sum(-1, keepdims=True)
@@ -57,7 +57,7 @@ class AdaptiveConcise:
         counts = jnp.array([share_of_group(rewards, self.fraction * share) for share in _BY_QUARTILE])
         return _among_first(rewards, mask, counts[quartile.astype(jnp.int32)], self.efficiency)
 
-    @kernel
+    @builtin_kernel
     def update(self, rewards: Array, state: State) -> State:
         live = jnp.concatenate([self._filled(state), scored(rewards).any(-1).ravel()])
         means = jnp.concatenate([state["means"], mean(rewards, scored(rewards), -1).ravel()])
@@ -68,7 +68,7 @@ class AdaptiveConcise:
         return jnp.arange(self.window) >= self.window - state["count"]
 
 
-@kernel
+@builtin_kernel
 def split_zscore(rewards: Array, roles: Array | None = None) -> Array:
     """`zscore` among a group's responses of role 0, and apart among the others (Li et al. 2025, arXiv:2506.09340)."""
     if roles is None:
@@ -76,7 +76,7 @@ def split_zscore(rewards: Array, roles: Array | None = None) -> Array:
     return zscore(jnp.where(roles == 0, rewards, jnp.nan)) + zscore(jnp.where(roles == 0, jnp.nan, rewards))
 
 
-@kernel
+@builtin_kernel
 def zero_if_truncated(advantage: Array, truncated: Array | None = None) -> Array:
     """For `adjustments`: 0 for a response that the limit cut. It stays in its group's baseline and the denominators."""
     return advantage if truncated is None else jnp.where(truncated[..., None], 0.0, advantage)

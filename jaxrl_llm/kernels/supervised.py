@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import check_choice, check_settings, kernel
+from jaxrl_llm.kernels.checks import builtin_kernel, check_choice, check_settings
 from jaxrl_llm.kernels.protocol import per_response
 from jaxrl_llm.kernels.statistics import first_response
 from jaxrl_llm.kernels.weights import response_mean, response_sum, token_mean
@@ -15,14 +15,14 @@ _REDUCTIONS = {"token_mean": token_mean, "response_mean": response_mean, "respon
 
 
 @per_response
-@kernel
+@builtin_kernel
 def nll(logp: Array, *, weight: float = 1.0) -> Array:
     """-weight * log pi."""
     return -weight * logp
 
 
 @per_response
-@kernel
+@builtin_kernel
 def chosen_nll(logp: Array, mask: Array, *, weight: float = 1.0, reduction: str = "token_mean") -> Array:
     """For `terms`: `nll` of each group's first response, by `token_mean`, `response_mean` or `response_sum`."""
     check_choice("reduction", reduction, *_REDUCTIONS)
@@ -30,14 +30,14 @@ def chosen_nll(logp: Array, mask: Array, *, weight: float = 1.0, reduction: str 
 
 
 @per_response
-@kernel
+@builtin_kernel
 def step_logistic(values: Array, token_rewards: Array) -> Array:
     """Cross-entropy of sig(value) against the token's label, from 0 to 1 (Lightman et al. 2023, arXiv:2305.20050)."""
     return jax.nn.softplus(values) - token_rewards * values
 
 
 @per_response
-@kernel
+@builtin_kernel
 def token_divergence(divergence: Array) -> Array:
     """The divergence from the reference, as it is."""
     return divergence

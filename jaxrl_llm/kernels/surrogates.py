@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import check_choice, kernel
+from jaxrl_llm.kernels.checks import builtin_kernel, check_choice
 from jaxrl_llm.kernels.protocol import per_response, scales_with_advantage
 from jaxrl_llm.kernels.statistics import bounded
 
 
 @per_response
 @scales_with_advantage
-@kernel
+@builtin_kernel
 def plain(logp: Array, advantage: Array) -> Array:
     """REINFORCE's surrogate (Williams 1992): -A * log pi.
 
@@ -23,7 +23,7 @@ def plain(logp: Array, advantage: Array) -> Array:
 
 @per_response
 @scales_with_advantage
-@kernel
+@builtin_kernel
 def unclipped(log_ratio: Array, advantage: Array) -> Array:
     """Importance sampling with no limit: -r * A."""
     return -advantage * jnp.exp(bounded(log_ratio))
@@ -31,7 +31,7 @@ def unclipped(log_ratio: Array, advantage: Array) -> Array:
 
 @per_response
 @scales_with_advantage
-@kernel
+@builtin_kernel
 def clipped(
     log_ratio: Array, advantage: Array, *, low: float = 0.2, high: float = 0.2, dual: float | None = None
 ) -> Array:
@@ -57,7 +57,7 @@ def clipped(
 
 @per_response
 @scales_with_advantage
-@kernel
+@builtin_kernel
 def capped(logp: Array, log_ratio: Array, advantage: Array, *, cap: float = 5.0, least: float = 0.0) -> Array:
     """`plain`, weighted by clip(r, least, cap), so that no token is silenced (MiniMax 2025, arXiv:2506.13585)."""
     return plain(logp, advantage * jnp.clip(jnp.exp(bounded(log_ratio)), least, cap))
@@ -65,7 +65,7 @@ def capped(logp: Array, log_ratio: Array, advantage: Array, *, cap: float = 5.0,
 
 @per_response
 @scales_with_advantage
-@kernel
+@builtin_kernel
 def tapered(logp: Array, log_ratio: Array, advantage: Array) -> Array:
     """`plain`, with negative advantages weighted by min(r, 1) (Le Roux et al. 2025, arXiv:2503.14286)."""
     return plain(logp, advantage * jnp.where(advantage < 0, jnp.exp(jnp.minimum(log_ratio, 0.0)), 1.0))
@@ -73,7 +73,7 @@ def tapered(logp: Array, log_ratio: Array, advantage: Array) -> Array:
 
 @per_response
 @scales_with_advantage
-@kernel
+@builtin_kernel
 def soft_gated(log_ratio: Array, advantage: Array, *, tau_positive: float = 1.0, tau_negative: float = 1.05) -> Array:
     """-A * 4 / tau * sigmoid(tau * (r - 1)), with a tau for each sign of A (Gao et al. 2025, arXiv:2511.20347)."""
     tau = jnp.where(advantage > 0, tau_positive, tau_negative)
@@ -82,7 +82,7 @@ def soft_gated(log_ratio: Array, advantage: Array, *, tau_positive: float = 1.0,
 
 @per_response
 @scales_with_advantage
-@kernel
+@builtin_kernel
 def divergence_bounded(
     logp: Array,
     log_ratio: Array,
@@ -111,7 +111,7 @@ def divergence_bounded(
 
 @per_response
 @scales_with_advantage
-@kernel
+@builtin_kernel
 def gamma_weighted(
     logp: Array,
     log_ratio: Array,
@@ -130,7 +130,7 @@ def gamma_weighted(
 
 @per_response
 @scales_with_advantage
-@kernel
+@builtin_kernel
 def clone_or_push(logp: Array, log_ratio: Array, advantage: Array, correct: Array, *, weight: float = 0.5) -> Array:
     """`plain` on correct responses, and `weight` times `unclipped` on the rest (Lyu et al. 2025, arXiv:2502.06781)."""
     return jnp.where(correct[..., None], plain(logp, advantage), weight * unclipped(log_ratio, advantage))

@@ -4,14 +4,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.kernels.advantages import centre
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.penalties import k3
 from jaxrl_llm.kernels.protocol import per_response
 from jaxrl_llm.kernels.statistics import last_flagged, next_flagged, scored
 from jaxrl_llm.kernels.weights import response_sum
 
 
-@kernel
+@builtin_kernel
 def subtree_centre(rewards: Array, nodes: Array, mask: Array) -> Array:
     """A leaf's reward minus the mean under each of its ancestors, averaged (Li et al. 2025, arXiv:2508.17445).
 
@@ -32,7 +32,7 @@ def subtree_centre(rewards: Array, nodes: Array, mask: Array) -> Array:
     return live * (counts * (gap[..., None] - means)).sum(-1) / jnp.maximum(counts.sum(-1), 1)
 
 
-@kernel
+@builtin_kernel
 def value_gains(rewards: Array, prefix_values: Array, step_ends: Array, mask: Array) -> Array:
     """For each token, the value after its step minus that before (Kazemnejad et al. 2024, arXiv:2410.01679).
 
@@ -52,7 +52,7 @@ def value_gains(rewards: Array, prefix_values: Array, step_ends: Array, mask: Ar
     return jnp.where(mask & scored(rewards)[..., None], after - prefix_values, 0.0)
 
 
-@kernel
+@builtin_kernel
 def earlier_is_better(correct: Array, rewards: Array) -> Array:
     """A group's n-th correct response gets 2^(1 - n), and a wrong one 0 (Dai et al. 2025, arXiv:2505.07686).
 
@@ -64,7 +64,7 @@ def earlier_is_better(correct: Array, rewards: Array) -> Array:
 
 
 @per_response
-@kernel
+@builtin_kernel
 def summed_k3(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, cap: float = 10.0) -> Array:
     """For `terms`: `k3`, at most `cap` a token, summed over each response and averaged over the responses."""
     return beta * response_sum(mask) * jnp.minimum(k3(logp, ref_logp), cap)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import kernel
+from jaxrl_llm.kernels.checks import builtin_kernel
 from jaxrl_llm.kernels.protocol import per_response
 from jaxrl_llm.kernels.statistics import last_flagged, next_flagged
 
 
-@kernel
+@builtin_kernel
 def turn_advantage(
     token_rewards: Array, values: Array, turns: Array, mask: Array, *, gamma: float = 0.95, mix: float = 0.0
 ) -> Array:
@@ -28,7 +28,7 @@ def turn_advantage(
     return mask * (q + mix * (backup - q) - v)
 
 
-@kernel
+@builtin_kernel
 def turn_targets(token_rewards: Array, values: Array, turns: Array, mask: Array, *, gamma: float = 0.95) -> Array:
     """At a turn's last token, its rewards plus gamma * V of the next turn, or 0 after the last. Before that, Q."""
     _, q, backup = _of_turns(token_rewards, values, turns, mask, gamma)
@@ -36,14 +36,14 @@ def turn_targets(token_rewards: Array, values: Array, turns: Array, mask: Array,
 
 
 @per_response
-@kernel
+@builtin_kernel
 def turn_sum(turns: Array, mask: Array) -> Array:
     """Weights that sum over a turn's tokens, then take the mean over turns."""
     return mask / jnp.maximum(_edges(turns, mask)[0].sum(), 1)
 
 
 @per_response
-@kernel
+@builtin_kernel
 def turn_edges(turns: Array, mask: Array) -> Array:
     """`turn_sum` of each turn's first and last token alone, where a critic has V and Q."""
     first, last = _edges(turns, mask)

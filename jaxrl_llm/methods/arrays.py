@@ -1,5 +1,6 @@
 """Checking the arrays that a method is given, and handing each kernel those that it names."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ from jax.typing import ArrayLike
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import VOCABULARY
 from jaxrl_llm.kernels.checks import converted
-from jaxrl_llm.parts import Part, call, name_of, required
+from jaxrl_llm.kernels.protocol import is_setting
+from jaxrl_llm.parts import Part, call, name_of, parameters, required
 
 _FROM_REWARDS = ("components", "token_rewards", "correct", "win_rate")
 _HINTS = {
@@ -38,7 +40,25 @@ def apply(kernel: Part, known: Mapping[str, Any], renew: bool = False) -> Any:
             raise ConfigError(
                 f"The method's {name_of(kernel)} needs {name!r}: pass {name}=... by keyword.{_HINTS.get(name, '')}"
             )
-    return call(function, known)
+    settings = {name for name, parameter in parameters(function).items() if is_setting(parameter)}
+    return call(function, {name: array for name, array in known.items() if name not in settings})
+
+
+def check_signature(kernel: Part) -> None:
+    """Refuse a parameter that asks for an array which does not exist, even if the kernel could do without it."""
+    for name, parameter in parameters(kernel).items():
+        if name in VOCABULARY or is_setting(parameter):
+            continue
+        if parameter.default is parameter.empty:
+            fix = "If it is a setting, fix it with bind."
+        elif difflib.get_close_matches(name, VOCABULARY, cutoff=0.8):
+            fix = "It would always be None. If it is a setting, put it after a * in the signature."
+        else:
+            continue
+        raise ConfigError(
+            f"{name_of(kernel)} takes {name!r}, which is not an array that a kernel can read. "
+            f"{fix} {suggest(name, VOCABULARY)}"
+        )
 
 
 def per_token(name: str, array: ArrayLike, mask: Array) -> Array:

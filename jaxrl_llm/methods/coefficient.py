@@ -9,6 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxrl_llm.methods.arrays import apply, per_token
 from jaxrl_llm.methods.derived import derive
+from jaxrl_llm.methods.inputs import check_inputs
+from jaxrl_llm.methods.loss import loss_of
 from jaxrl_llm.methods.method import Method
 
 
@@ -25,8 +27,9 @@ def gradient_coefficient(
     >>> gradient_coefficient(dapo(), jnp.log(ratios), mask=ratios > 0, old_logp=0 * ratios, advantage=[[1]]).round(2)
     Array([[[0.5 , 1.25, 0.  ]]], dtype=float32)
     """
+    check_inputs(method, arrays)
     logp = jnp.asarray(logp, jnp.float32)
-    push = 0.0 - jax.grad(lambda x: method.loss(x, mask=mask, **arrays)[0])(logp)
+    push = _push(method, logp, arrays | {"mask": mask})
     if weighted:
         return push
     known = derive(method, arrays | {"logp": logp, "mask": mask})
@@ -39,5 +42,10 @@ def clip_fraction(method: Method, logp: Array, **arrays: Any) -> Array:
     bare = method.replace(penalties=(), terms=())
     known = derive(bare, arrays | {"logp": logp})
     trained = known["mask"] & (per_token("weights", apply(bare.weights, known), known["mask"]) != 0)
-    silent = (known["advantage"] != 0) & (gradient_coefficient(bare, logp, weighted=True, **arrays) == 0)
+    silent = (known["advantage"] != 0) & (_push(bare, logp, arrays) == 0)
     return (trained & silent).sum() / jnp.maximum(trained.sum(), 1)
+
+
+def _push(method: Method, logp: Array, arrays: dict[str, Any]) -> Array:
+    """Return minus the loss's gradient with respect to the log-probs."""
+    return 0.0 - jax.grad(lambda x: loss_of(method, arrays | {"logp": x})[0])(logp)

@@ -1,10 +1,8 @@
 """What the loop asks of a method, so as to supply what it needs and compute no more."""
 
-from collections.abc import Iterable
-
-from jaxrl_llm.kernels import VOCABULARY
 from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS
 from jaxrl_llm.methods.arrays import is_stateful
+from jaxrl_llm.methods.inputs import named as named
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import Part, parameters, takes_anything, unbind
 from jaxrl_llm.rollouts import independent
@@ -12,12 +10,6 @@ from jaxrl_llm.rollouts.declarations import Declaration
 
 VALUES = frozenset({"values", "old_values"})
 MODEL_OUTPUTS = VALUES | {*POLICY_OUTPUTS, "old_logp", "ref_logp"}
-
-
-def named(parts: Iterable[Part]) -> frozenset[str]:
-    """The arrays that any of the parts names, itself or in its `update`."""
-    functions = [f for part in parts for f in ((part, part.update) if is_stateful(part) else (part,))]  # type: ignore[attr-defined]
-    return frozenset(name for function in functions for name in parameters(function) if name in VOCABULARY)
 
 
 def credit_parts(method: Method) -> tuple[Part, ...]:
@@ -96,6 +88,11 @@ def idle_without_advantage(method: Method) -> bool:
     """Whether a response whose advantage is 0 adds nothing to the loss or its gradient."""
     more = method.penalties or method.terms or method.critic or method.step or method.init()
     return separable(method) and not more and _promises(method.surrogate, "scales_with_advantage")
+
+
+def is_off_policy(method: Method) -> bool:
+    """Whether its surrogate is right on any sampler's responses."""
+    return _promises(method.surrogate, "off_policy")
 
 
 def _promises(part: Part, promise: str) -> bool:

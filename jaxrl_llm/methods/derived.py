@@ -12,8 +12,9 @@ from jax import Array
 from jaxrl_llm.kernels import Origin, on_last_token
 from jaxrl_llm.kernels.advantages import win_rates
 from jaxrl_llm.kernels.process import on_steps
+from jaxrl_llm.kernels.protocol import array_names
 from jaxrl_llm.methods.arrays import apply, only_scored, per_token, prepare
-from jaxrl_llm.parts import Part, name_of, parameters
+from jaxrl_llm.parts import Part, name_of
 
 if TYPE_CHECKING:
     from jaxrl_llm.methods.method import Method
@@ -31,7 +32,7 @@ def derive(method: Method, arrays: Mapping[str, Any]) -> dict[str, Any]:
         known["sampler_logp"] = jnp.where(given, known["old_logp"], known["sampler_logp"])
     if "rewards" in known and "correct" not in known:
         known["correct"] = jnp.asarray(apply(method.correct, known), bool)
-    if "rewards" in known and "win_rate" not in known and any("win_rate" in parameters(k) for k in method.kernels):
+    if "rewards" in known and "win_rate" not in known and any("win_rate" in array_names(k) for k in method.kernels):
         known["win_rate"] = win_rates(known["rewards"])
     if method.advantage is None:  # the surrogate reads the rewards itself, if at all
         known = _charged(method, only_scored(known)) | {name: known[name] for name in ("values",) if name in known}

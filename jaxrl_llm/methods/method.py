@@ -11,12 +11,13 @@ from jaxrl_llm.data.forms import FORMS
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import VOCABULARY, above, token_ratio
 from jaxrl_llm.kernels.checks import check_settings
-from jaxrl_llm.methods.arrays import is_stateful
+from jaxrl_llm.methods.arrays import check_signature, is_stateful
 from jaxrl_llm.methods.derived import derive
+from jaxrl_llm.methods.inputs import check_inputs, loss_inputs
 from jaxrl_llm.methods.loss import loss_of, next_state
 from jaxrl_llm.methods.records import RECORDS, Critic, Divergence, Pretraining, Rater, Refill, Resets
 from jaxrl_llm.models.heads import Heads
-from jaxrl_llm.parts import Part, check_names, name_of, required
+from jaxrl_llm.parts import Part, check_names, name_of
 from jaxrl_llm.prompts import Epochs, PromptSource
 from jaxrl_llm.rewards.entries import READS
 from jaxrl_llm.rollouts import independent
@@ -118,12 +119,7 @@ class Method:
             if not callable(part) or isinstance(part, type):
                 example = f"{part.__name__}()" if isinstance(part, type) else "a kernel"
                 raise ConfigError(f"{self.name} was given {part!r} as a part. Pass a function, such as {example}.")
-            for name in required(part):
-                if name not in VOCABULARY:
-                    raise ConfigError(
-                        f"{name_of(part)} takes {name!r}, which is not an array that a kernel can read. "
-                        f"If it is a setting, fix it with bind. {suggest(name, VOCABULARY)}"
-                    )
+            check_signature(part)
         names = [name_of(part) for part in self.kernels if is_stateful(part)]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ConfigError(f"{self.name} has two of {twice[0]}, which would share one state. Leave one out.")
@@ -147,15 +143,23 @@ class Method:
             mask: [P, G, T] true on the tokens to train on. What lies elsewhere is ignored, NaN included.
             **arrays: Whatever else the parts name, from `kernels.VOCABULARY`. `rewards` is [P, G], or a dict of such
                 components. `advantage`, `token_rewards`, `targets` and `correct`, if given, are used in place of the
-                method's own. On-policy, `old_logp`, `sampler_logp` and `old_values` may be left out.
+                method's own. On-policy, `old_logp`, `sampler_logp` and `old_values` may be left out. An array that no
+                part reads is refused.
         """
+        check_inputs(self, arrays)
         return loss_of(self, arrays | {"logp": logp, "mask": mask})
 
     def advantages(self, *, mask: ArrayLike, **arrays: Any) -> Array:
         """The advantages that `loss` would use: [P, G, 1] or [P, G, T]."""
         if self.advantage is None:
             raise ConfigError(f"{self.name} has no advantages. jr.gradient_coefficient shows how it pushes each token.")
+        check_inputs(self, arrays)
         return derive(self, arrays | {"mask": mask})["advantage"]
+
+    def only_read(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `arrays` without those that `loss` would refuse as unread, for a loop that serves several methods."""
+        unread = VOCABULARY.keys() - loss_inputs(self)
+        return {name: array for name, array in arrays.items() if name not in unread}
 
     def init(self) -> dict[str, Any]:
         """The first `state`, by stateful part. `loss` takes it for granted if it is given none."""
@@ -163,6 +167,7 @@ class Method:
 
     def update(self, *, mask: ArrayLike, **arrays: Any) -> dict[str, Any]:
         """The next `state`, given a whole batch's arrays as they were before its updates. Scoring renews its own."""
+        check_inputs(self, arrays)
         return next_state(self, arrays | {"mask": mask})
 
     @property

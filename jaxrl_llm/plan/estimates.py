@@ -70,18 +70,19 @@ def roofline(work: Workload) -> dict[str, float]:
     sequences = math.ceil(config.batch_size / row_shards(sampler.mesh)) * work.group_size
     read = math.ceil(sequences / work.sampler.sizes().slots) * device_bytes(sampler.abstract_gathered())
     read += sequences * (prompt + new // 2) * work.sampler.layout.token_bytes  # Each reads its prompt's pages.
-    extra = (work.reference is not None) + (config.passes * config.minibatches > 1)  # forward passes
+    updates = work.learner.updates
+    extra = (work.reference is not None) + (updates.count > 1)  # forward passes
     backward = (1 if work.decoder.lora else 2) + (work.remat == "full")
     networks = 2 if work.learner.critic and work.learner.critic.reader else 1
     gathered = device_bytes(work.decoder.abstract_gathered()) if row_shards(mesh) * mesh.shape["sequence"] > 1 else 0
     # A pass gathers the weights twice, and the sum of their gradients moves twice as much.
     traffic = (
-        ((2 if work.decoder.lora else 4) * config.passes + extra)
-        * config.minibatches
+        ((2 if work.decoder.lora else 4) * updates.passes + extra)
+        * updates.minibatches
         * work.rows[1]
         * gathered
         / chip.link
     )
     sampling = {"prefill": prefill, "decode": max(responses, new * read / chip.peak.bandwidth)}
-    update = {"update": networks * max((config.passes * (1 + backward) + extra) * (prompts + trained), traffic)}
+    update = {"update": networks * max((updates.passes * (1 + backward) + extra) * (prompts + trained), traffic)}
     return sampling | update if demands.declared(work.learner.method).samples else update

@@ -22,6 +22,7 @@ from jaxrl_llm.config.rollout import check_rollout, corrected
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.task import build_task, chosen_layout, open_policy
 from jaxrl_llm.config.turns import in_episodes, with_episodes
+from jaxrl_llm.config.updates import update_counts
 from jaxrl_llm.data.forms import FORMS
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.methods import demands
@@ -72,7 +73,7 @@ class Workload:
         mesh, declared = hardware.mesh(config.mesh), demands.declared(method)
         responses = sampled_responses(config, method, group_size)
         given = FORMS[method.form].fewest, new_tokens
-        sizes = (config.batch_size, config.minibatches)
+        sizes = (config.batch_size, update_counts(config, method).minibatches)
         if prompt_tokens is None:
             task, examples, _ = build_task(config, outset, True, mesh, method, episodes)
             source, every = task.model, itertools.chain(examples, *task.eval_sets.values())
@@ -136,7 +137,7 @@ class Workload:
     @property
     def view(self) -> tuple[int, int, int]:
         """[P, G, T] of a minibatch."""
-        return self.config.batch_size // self.config.minibatches, *self.trained
+        return self.config.batch_size // self.learner.updates.minibatches, *self.trained
 
     @property
     def base(self) -> Any:

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from jaxrl_llm import hosts
+from jaxrl_llm.methods import PRESETS
 from jaxrl_llm.methods.demands import declared
+from jaxrl_llm.parts import parameters
+from jaxrl_llm.rollouts import independent
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.train.job import Job
@@ -85,23 +88,37 @@ class Health:
         first, now = _mean(history[: WINDOW + 1 - history[0]["step"]], "entropy"), _mean(history[-WINDOW:], "entropy")
         if not now < min(LOW_ENTROPY, ENTROPY_LEFT * first):
             return None
+        preset = PRESETS.get(self.method.name)
+        settings = parameters(preset) if preset else {}
+        clips = "clip_high" in settings and self.job.updates.count > 1  # with one update no ratio reaches a bound
+        fixes = {
+            "lower optimizer.learning_rate": not self.method.step,
+            "lower method.max_kl": "max_kl" in settings,
+            "raise method.beta": "beta" in settings,
+            "raise method.clip_high": clips,
+            "add entropy_bonus to method.penalties": True,
+        }
         return (
             f"Entropy has collapsed from {first:.2g} to {now:.2g} nats a token, so the model hardly explores. "
-            "Unless it has solved the task, lower optimizer.learning_rate, or raise method.beta or method.clip_high "
-            "where the method has them."
+            f"Unless it has solved the task, {', or '.join(fix for fix, helps in fixes.items() if helps)}."
         )
 
     def _disagreeing(self, history: History) -> str | None:
         rollouts, decoder = self.job.rollouts, self.job.task.model.decoder
         if not self.declared.on_policy or not (gap := _mean(history[-WINDOW:], "sampler_gap")) > WIDE_GAP:
             return None
+        own_rollout = self.method.rollout is not independent  # which may keep samples from earlier steps
         fixes = {
             f"lower rollout.lag (now {rollouts.lag})": rollouts.lag,
             "leave out rollout.dtype": rollouts.dtype not in (None, decoder.dtype),
             "set moe.replay to true": decoder.architecture.experts and not self.job.updates.replay,
             "set model.dtype to float32": decoder.dtype != "float32",
-            "lower optimizer.learning_rate, so that older samples stay close to the policy": True,
+            "lower optimizer.learning_rate, so that older samples stay close to the policy": (
+                (rollouts.lag or (self.method.refill and self.method.refill.carry) or own_rollout)
+                and not self.method.step
+            ),
         }
+        fixes["check the machine with jaxrl-llm doctor"] = not any(fixes.values())
         return (
             f"The sampler and the learner disagree about the sampled tokens' log-probs, by {gap:.2g} on average, which "
             f"biases the gradient. To close the gap, {', or '.join(fix for fix, helps in fixes.items() if helps)}."

@@ -29,6 +29,7 @@ from jaxrl_llm.models.row_shapes import RowShapes
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.train.critic import CriticLearner
 from jaxrl_llm.train.gradient import Gradient, kernel_outputs
+from jaxrl_llm.train.groups import check_groups
 from jaxrl_llm.train.minibatches import Arrays, Minibatch, Updates, concatenated, forward, share_of
 from jaxrl_llm.train.neighbourhood import Neighbourhood, curvature_program
 from jaxrl_llm.train.networks import Networks
@@ -80,6 +81,7 @@ class Learner:
     def step(self, state: State, frozen: Frozen, batch: Batch, key: Array) -> dict[str, float]:
         """Update `state` in place, `passes` times `minibatches` times. Metrics are means over those updates."""
         method, host = self.method, state.host
+        check_groups(method, batch)
         arrays: Arrays = batch.arrays() | {"key": key, "state": host.state()}
         if method.shaping or host.kernels:
             arrays |= jax.device_get(self._shape(arrays))

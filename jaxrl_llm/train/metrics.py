@@ -11,6 +11,7 @@ from jaxrl_llm.methods.demands import declared, named, samples_reference
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.flops import peak
 from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.rollouts.logged import logged_columns, logged_means
 from jaxrl_llm.sampler.engine import Usage
 from jaxrl_llm.train.evaluation.results import held_out_names
 from jaxrl_llm.train.job import Task
@@ -56,6 +57,7 @@ def response_metrics(batches: list[Batch]) -> dict[str, float]:
     return {
         "reward": mean(rewards),
         **{f"reward/{name}": mean(joined(batch.scores[name] for batch in batches)) for name in batches[0].scores},
+        **logged_means(batches),
         **{f"reward/{name}/{note}": n for name, own in notes for note, n in sorted(Counter(own).items()) if note},
         **{
             f"rollout/{name}": mean(joined(b.metrics[name] for b in batches).astype(float))
@@ -125,6 +127,7 @@ def sample_records(batch: Batch, advantages: np.ndarray | None, step: int, count
         | ({} if advantages is None else {"advantages": advantages[p].tolist()})
         | ({} if batch.keep[p].all() else {"kept": batch.keep[p].tolist()})
         | ({"notes": notes} if (notes := {n: x[p].tolist() for n, x in batch.notes.items() if any(x[p])}) else {})
+        | logged_columns(batch, p)
         | ({"messages": [episode.messages for episode in batch.episodes[p]]} if batch.episodes else {})
         for p, example in enumerate(batch.examples[:count])
     ]

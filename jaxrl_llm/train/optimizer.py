@@ -14,6 +14,7 @@ from jaxrl_llm.models.heads import TARGET
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.sharding import sharding, shardings_of
 from jaxrl_llm.train import offload
+from jaxrl_llm.train.averaging import schedule_free_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +50,10 @@ class Optimizer:
         if self.max_grad_norm is not None:
             scale = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
             grads = jax.tree.map(lambda grad: grad * scale, grads)
+        before = state
         updates, state = optax.with_extra_args_support(self.transformation).update(grads, state, params, value=loss)
-        updates = optax.tree.scale(self.scale, updates) if self.scale != 1 else updates
+        if self.scale != 1:
+            updates, state = _scaled(self.scale, updates, before, state)
         moved: Any = optax.apply_updates(params, updates)
         for name in copies.keys() - params.keys():
             moved[name] = optax.incremental_update(
@@ -81,6 +84,23 @@ class Trainee:
         self.init = jax.jit(optimizer.init, out_shardings=placed[1])
         self.apply = jax.jit(optimizer.apply, donate_argnums=(0, 1), out_shardings=placed)
         self.reset = jax.jit(optimizer.reset, donate_argnums=1, keep_unused=True, out_shardings=placed[1])
+
+
+def _scaled(scale: float, updates: Any, before: Any, after: Any) -> tuple[Any, Any]:
+    """Return the updates and the state `after` them, as a learning rate `scale` times as high would give them.
+
+    A schedule-free optimizer's update is partly a drift towards its average, which no learning rate multiplies. So
+    its iterate moves further, and the weights follow by the share that the iterate has in them.
+    """
+    old, new = schedule_free_state(before), schedule_free_state(after)
+    if old is None or new is None:
+        return optax.tree.scale(scale, updates), after
+    further = optax.tree.scale(scale - 1, optax.tree.sub(new.z, old.z))
+    share_of_average = jnp.where(new.weight_sum > 0, 1 - old.weight_sum / new.weight_sum, 0.0)
+    share = new.b1 * share_of_average + 1 - new.b1
+    moved = new._replace(z=optax.tree.add(new.z, further))
+    state = jax.tree.map(lambda node: moved if node is new else node, after, is_leaf=lambda node: node is new)
+    return optax.tree.add_scale(updates, share, further), state
 
 
 def _strongly_typed(state: Any) -> Any:

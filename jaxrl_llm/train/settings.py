@@ -92,8 +92,9 @@ class Settings:
 
     Attributes:
         batch_size: Prompts or rows per step, over all devices.
-        passes: Over each batch.
+        passes: Over each batch. By default the method's.
         minibatches: Updates per pass; must divide `batch_size`. Advantages and old log-probs are fixed beforehand.
+            By default the [method's](kernels.md#updates-a-batch), cut to a number that divides `batch_size`.
         microbatch_tokens: Per device; by default what fits. Changes memory and rounding, not the result. It never goes
             below 128, or a device's share of the longest sequence.
         offload: What to hold in [host memory](scale.md#host-memory) between uses: `optimizer`, `reference` or both.
@@ -108,8 +109,8 @@ class Settings:
     """
 
     batch_size: int = 2
-    passes: int = 1
-    minibatches: int = 1
+    passes: int | None = None
+    minibatches: int | None = None
     microbatch_tokens: int | None = None
     offload: tuple[str, ...] = ()
     steps: int = 100
@@ -133,7 +134,7 @@ class Settings:
                 raise ConfigError(f"offload has {part!r}, which cannot be held in host memory. {suggest(part, PARTS)}")
         if self.seed >= 2**32:
             raise ConfigError(f"seed is {self.seed}. It must be below 2**32.")
-        if self.batch_size % self.minibatches:
+        if self.minibatches and self.batch_size % self.minibatches:
             raise ConfigError(
                 f"minibatches is {self.minibatches}, but each takes whole groups, so it must divide batch_size, "
                 f"which is {self.batch_size}. Change either."

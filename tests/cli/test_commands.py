@@ -68,7 +68,9 @@ def test_methods_shows_part_by_part_how_two_differ(capsys):
     assert re.findall(r"^  (\w+)", differing, re.M) == [
         *("group_size", "select", "refill", "shaping", "surrogate", "penalties", "weights")
     ]
-    assert re.search(r"surrogate +dapo +clipped\(high=0.28, low=0.2\)\n +grpo +clipped\(high=0.2, low=0.2\)", differing)
+    assert re.search(
+        r"surrogate +dapo +clipped\(dual=10.0, high=0.28, low=0.2\)\n +grpo +clipped\(high=0.2, low=0.2\)", differing
+    )
     assert re.search(r"advantage +zscore", shared)
 
 

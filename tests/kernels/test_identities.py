@@ -33,7 +33,7 @@ def close(found, expected):
 
 
 def differentiate(method, batch):
-    return jax.value_and_grad(lambda logp: method.loss(**batch | {"logp": logp})[0])(batch["logp"])
+    return jax.value_and_grad(lambda logp: method.loss(**method.only_read(batch | {"logp": logp}))[0])(batch["logp"])
 
 
 def test_group_baselines_sum_to_zero_and_ignore_a_shift(batch):

@@ -13,6 +13,7 @@ from jaxrl_llm.config.text import read_config
 from jaxrl_llm.kernels.protocol import Q_OUTPUTS
 from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.derived import credit
+from jaxrl_llm.methods.loss import loss_of
 
 RANDOM, SHAPE = np.random.default_rng(0), (3, 4, 6)
 MASK = np.arange(6) < RANDOM.integers(1, 7, (3, 4, 1))
@@ -62,7 +63,7 @@ def batch_for(method):
 def evaluated(method, live, before, arrays):
     """As the loop calls it: with the advantages fixed from the outputs `before`."""
     fixed = credit(method, before | arrays)
-    (loss, metrics), grads = jax.value_and_grad(lambda live: method.loss(**live, **arrays, **fixed), has_aux=True)(live)
+    (loss, metrics), grads = jax.value_and_grad(lambda live: loss_of(method, live | arrays | fixed), has_aux=True)(live)
     return {"loss": loss, "metrics": metrics, "grads": grads, "advantage": fixed.get("advantage")}
 
 

@@ -234,7 +234,7 @@ DEFAULTS = {
     "rloo": row(loo(R - 0.03 * total(OLD - REF)), plain, SUM),
     "grpo": row(Z, lambda a: clipped(a) + 0.04 * K3, RESPONSES),
     "dr_grpo": row(C, clipped, SUM / LIMIT),
-    "dapo": row(Z, higher, TOKENS),
+    "dapo": row(Z, lambda a: clipped(a, 0.2, 0.28, dual=10), TOKENS),
     "reinforce_pp": row(whiten(returns(0.01)), clipped, TOKENS),
     "reinforce_pp_baseline": row(whiten(C), lambda a: clipped(a) + 1e-5 * K2, TOKENS),
     "lite_ppo": row(C / (R.std(ddof=1) + 1e-6), clipped, TOKENS),
@@ -274,7 +274,7 @@ DEFAULTS = {
     "mdpo": row(C, lambda a: term((a - 0.1 * D) ** 2 / 0.2 / L, a - 0.1 * D), SUM),
     "flowrl": row(Z, flowrl, RESPONSES),
     "gift": row(Z, gift, SUM),
-    "high_entropy": row(Z, higher, TOP / TOP.sum()),
+    "high_entropy": row(Z, lambda a: clipped(a, 0.2, 0.28, dual=10), TOP / TOP.sum()),
     "kl_cov": (Z, kl_cov(1), TOKENS, 0.0),
     "entropy_shaping": row(Z + np.minimum(0.4 * H, abs(Z) / 2), higher, TOKENS),
     "magic": row(Z, lambda a: clipped(a) + 0.004 * term(-H, entropy=1), TOKENS),
@@ -321,20 +321,22 @@ def test_a_preset_has_the_advantage_value_and_gradients_of_its_formula(name, set
     method, (advantage, weighted, weights, more) = jr.methods.PRESETS[name](**dict(settings)), FORMULAS[name, settings]
     losses, *pushes = weights * weighted + more
     known = derive(method, OUTPUTS | ARRAYS)
+    read = method.only_read(OUTPUTS | ARRAYS)
 
     close(M * np.asarray(known["advantage"]), M * advantage)
     close(call(method.weights, known), weights)
-    assert_allclose(method.loss(**OUTPUTS, **ARRAYS)[0], losses.sum(), atol=2e-5 * abs(losses).sum())
-    close(weights * np.asarray(jr.gradient_coefficient(method, **OUTPUTS, **ARRAYS)), pushes[0])
+    assert_allclose(method.loss(**read)[0], losses.sum(), atol=2e-5 * abs(losses).sum())
+    close(weights * np.asarray(jr.gradient_coefficient(method, **read)), pushes[0])
     if method.critic or name in ("high_entropy", "entropy_shaping", "magic"):  # the rest read only logp
-        gradients = jax.grad(lambda outputs: method.loss(**outputs, **ARRAYS)[0])(OUTPUTS)
+        gradients = jax.grad(lambda outputs: method.loss(**read | method.only_read(outputs))[0])(OUTPUTS)
         for output, push in zip(("logp", "values", "entropy"), pushes, strict=True):
             close(gradients[output], -push)
 
 
 def test_clip_cov_silences_one_eligible_token_that_the_key_chooses():
     def silenced(seed):
-        found = jr.gradient_coefficient(jr.methods.clip_cov(), LOGP, **ARRAYS | {"key": np.uint32([0, seed])})
+        method = jr.methods.clip_cov()
+        found = jr.gradient_coefficient(method, LOGP, **method.only_read(ARRAYS) | {"key": np.uint32([0, seed])})
         return np.flatnonzero(M & ~np.isclose(found, clipped(Z, 1, 1)[1], atol=1e-4)).item()
 
     drawn = {silenced(seed) for seed in range(3)}

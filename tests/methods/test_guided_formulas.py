@@ -126,7 +126,7 @@ def differentiated(method, origin, rewards=R, logp=LOGP, entropy=H, old_logp=OLD
     arrays |= {"old_logp": old_logp, "ref_logp": REF if logp is LOGP else logp, "sampler_logp": logp - 5}
 
     def loss(logp, entropy):
-        return method.loss(logp, entropy=entropy, **arrays | scoring.judge(method, arrays))[0]
+        return method.loss(logp, **method.only_read(arrays | scoring.judge(method, arrays) | {"entropy": entropy}))[0]
 
     value, slopes = jax.jit(jax.value_and_grad(loss, (0, 1)))(logp, entropy)
     return value, *map(np.asarray, slopes)

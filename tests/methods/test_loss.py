@@ -15,7 +15,7 @@ Z, K3 = 0.5**0.5, np.log(2) - 0.5  # the z-score of two rewards; k3 at twice the
 
 
 def value_and_grad(method, logp=LOGP, **arrays):
-    return jax.value_and_grad(lambda x: method.loss(x, **ARRAYS | arrays)[0])(logp)
+    return jax.value_and_grad(lambda x: method.loss(x, **method.only_read(ARRAYS) | arrays)[0])(logp)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_clip_settings_reach_the_surrogate():
 @PRESETS
 def test_loss_works_under_jit_and_vmap(preset):
     def loss(rewards):
-        return preset().loss(LOGP, **ARRAYS | {"rewards": rewards})[0]
+        return preset().loss(LOGP, **preset().only_read(ARRAYS) | {"rewards": rewards})[0]
 
     rewards = jnp.array([[[1.0, 0.0]], [[0.0, 3.0]]])
     assert_allclose(jax.jit(jax.vmap(loss))(rewards), [loss(r) for r in rewards], atol=1e-6)
@@ -77,7 +77,7 @@ def test_a_dropped_response_leaves_the_denominator():
 )
 def test_a_wrong_call_is_explained(method, arrays, message):
     with pytest.raises(ValueError, match=message):
-        method.loss(LOGP, **ARRAYS | arrays)
+        method.loss(LOGP, **method.only_read(ARRAYS) | arrays)
 
 
 def test_a_mistyped_part_or_setting_is_named():

@@ -367,7 +367,9 @@ def differentiated(method, batch, along=(*OUTPUTS, *CONSTANTS), **more):
     """The loss, and its gradient along those of the arrays that the method reads."""
     read = demands.named(method.kernels) | {"logp", "mask", "rewards", "keep"}
     arrays = {name: x for name, x in batch.items() if name in read} | {"key": KEY} | more
-    compiled = jax.jit(jax.value_and_grad(lambda live, arrays: method.loss(**arrays | live)[0]))
+    if "rewards" in arrays and "rewards" not in method.only_read(arrays):  # a NaN still marks a response as absent
+        arrays["keep"] = arrays.get("keep", True) & ~np.isnan(arrays["rewards"])
+    compiled = jax.jit(jax.value_and_grad(lambda live, arrays: method.loss(**method.only_read(arrays | live))[0]))
     return jax.device_get(compiled({name: arrays[name] for name in along if name in arrays}, arrays))
 
 
@@ -562,7 +564,7 @@ def test_a_preset_gives_the_worked_example(row):
     if slopes:
         loss, gradients = differentiated(method, arrays, slopes)
     else:
-        loss = jax.jit(lambda arrays: method.loss(**arrays)[0])(arrays | {"key": KEY})
+        loss = jax.jit(lambda arrays: method.loss(**method.only_read(arrays))[0])(arrays | {"key": KEY})
     assert_allclose(loss, expected, rtol=1e-6, atol=2e-6)
     for name, slope in slopes.items():
         assert_allclose(gradients[name][0, : len(slope), 0], slope, atol=2e-6)

@@ -15,6 +15,7 @@ import jaxrl_llm as jr
 from jaxrl_llm import kernels
 from jaxrl_llm.methods import scoring
 from jaxrl_llm.methods.derived import derive
+from jaxrl_llm.methods.loss import loss_of
 
 pytestmark = pytest.mark.quick
 P, G, T = SHAPE = (6, 6, 10)
@@ -266,7 +267,7 @@ def step(method, outputs, arrays):
     arrays = GIVEN | arrays | {"state": method.init()}
     arrays |= scoring.judge(method, arrays)
     arrays |= scoring.shape(method, arrays)
-    loss, gradients = jax.value_and_grad(lambda outputs: method.loss(**outputs, **arrays)[0])(outputs)
+    loss, gradients = jax.value_and_grad(lambda outputs: loss_of(method, outputs | arrays)[0])(outputs)
     advantage = derive(method, outputs | arrays).get("advantage")
     return Expected(arrays["rewards"], arrays["keep"], advantage, loss), gradients
 

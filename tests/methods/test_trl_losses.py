@@ -99,14 +99,14 @@ def vllm(mode, least=None, cap=3.0):
     return {"use_vllm": True} | {f"vllm_importance_sampling_{name}": value for name, value in names.items()}
 
 
-BASE = with_trls_eps(m.dapo(clip_high=0.2))  # what TRL computes when it is given no setting
+BASE = with_trls_eps(m.dapo(clip_high=0.2, dual=None))  # what TRL computes when it is given no setting
 GRPO, SEQUENCE = {"loss_type": "grpo"}, {"importance_sampling_level": "sequence"}
 CLIPPED_RLOO = m.rloo().replace(ratio=k.sequence_ratio, surrogate=k.clipped, weights=k.response_mean)
 CASES = {
     "grpo": (m.grpo(), GRPO | {"beta": 0.04, "use_bias_correction_kl": False}),
     "corrected_kl": (m.grpo().replace(penalties=bind(k.weighted_k3, beta=0.04)), GRPO | {"beta": 0.04}),
-    "dapo": (m.dapo(), {"loss_type": "dapo", "epsilon_high": 0.28}),
-    "bnpo": (m.dapo(), {"loss_type": "bnpo", "epsilon_high": 0.28}),
+    "dapo": (m.dapo(dual=None), {"loss_type": "dapo", "epsilon_high": 0.28}),
+    "bnpo": (m.dapo(dual=None), {"loss_type": "bnpo", "epsilon_high": 0.28}),
     "dr_grpo": (m.dr_grpo(), {"loss_type": "dr_grpo", "scale_rewards": "none"}),
     "lite_ppo": (m.lite_ppo(), {"scale_rewards": "batch"}),
     "cispo": (m.cispo(), {"loss_type": "cispo", "epsilon_high": 5.0}),
@@ -200,7 +200,7 @@ def test_adaptive_entropy_has_trls_weights_but_trl_pays_by_the_previous_steps_en
         assert_same(found[:2], [value + late, slope])
         if not late:
             assert_same(found, [value, slope, entropy_slope])
-        state, before = method.update(**BATCH | {"entropy": entropy, "state": state}), level
+        state, before = method.update(**method.only_read(BATCH) | {"entropy": entropy, "state": state}), level
         assert state["AdaptiveEntropy"]["weight"] == pytest.approx(trainer.entropy_coef, abs=1e-6)
 
 

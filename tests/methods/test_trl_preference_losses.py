@@ -45,7 +45,7 @@ def after_prompt(tensor, value):
 
 def ours(entry, **changes):
     """The loss and its gradient, in the order of `rows`."""
-    arrays = ARRAYS | changes
+    arrays = method(entry).only_read(ARRAYS | changes)
     value, slope = jax.value_and_grad(lambda logp: method(entry).loss(**arrays | {"logp": logp})[0])(arrays["logp"])
     return [value, np.swapaxes(slope, 0, 1)]
 

@@ -121,9 +121,9 @@ ESTIMATORS = [
     ("gae", m.orz(), {}),
     ("grpo", m.grpo(), kl_loss("low_var_kl", 0.04) | MEAN),
     ("grpo", m.dr_grpo(), CENTRED | {"loss_agg_mode": "seq-mean-token-sum-norm"}),
-    ("grpo", m.dapo(), DAPO | {"mask": WITH_TOOLS}),
+    ("grpo", m.dapo(dual=None), DAPO | {"mask": WITH_TOOLS}),
     ("grpo", m.olmorl(), clips(0.2, 0.272) | CENTRED | TIS),
-    ("grpo_vectorized", m.dapo(), DAPO),
+    ("grpo_vectorized", m.dapo(), DAPO | {"clip_ratio_c": 10.0}),
     ("grpo_passk", PASSK, PLAIN | CENTRED),
     ("grpo_passk", PASSK.replace(adjustments=k.over_group_std), PLAIN),
     ("gdpo", m.gdpo().replace(adjustments=k.whiten), GDPO | MEAN),
@@ -261,7 +261,7 @@ def test_the_adaptive_kl_controller_with_a_target_for_a_response_where_verl_has_
     arrays = BATCH | {"mask": mask, "state": method.init(), "advantage": 0 * LENGTHS}
     for _ in range(2):
         experience(verl, mask, control)
-        arrays["state"] = method.update(**arrays)
+        arrays["state"] = method.update(**method.only_read(arrays))
         assert arrays["state"]["AdaptiveKL"]["beta"] == pytest.approx(control.value, rel=1e-5)
 
 

@@ -80,7 +80,7 @@ def test_one_pass_and_two_give_the_policy_and_the_critic_the_same_updates(job, m
 
 
 def test_in_its_warmup_only_the_critic_learns(job, model):
-    moved, method = [], jr.methods.vc_ppo(warmup=12)
+    moved, method = [], jr.methods.vc_ppo(warmup=12).replace(minibatches=1)
     job |= {"reward": lambda responses: [2.0] * 8, "optimizer": {"learning_rate": 0.01}, "steps": 13}
     run = jr.train(**job | {"method": method, "callbacks": lambda _, run: moved.append(bool(change(model, run).any()))})
     assert moved == [False] * 12 + [True]
@@ -90,7 +90,7 @@ def test_in_its_warmup_only_the_critic_learns(job, model):
 
 def test_the_policys_schedule_spans_what_the_warmup_leaves(job):
     job |= {"optimizer": {"learning_rate": {"name": "linear_schedule", "init_value": 0.04, "end_value": 0.0}}}
-    job |= {"method": jr.methods.vc_ppo(warmup=2), "steps": 4, "checkpoint": {"best": "-loss/critic"}}
+    job |= {"method": jr.methods.vc_ppo(warmup=2), "minibatches": 1, "steps": 4, "checkpoint": {"best": "-loss/critic"}}
     metrics = jr.train(**job).metrics
     assert [line["learning_rate"] for line in metrics[2:]] == pytest.approx([0.04, 0.02])
     assert ["sampler_gap" in line for line in metrics] == [False, False, True, True]

@@ -85,6 +85,7 @@ def keys(name, folder, like=None):
         "rollout": {"group_size": 4 if declared.samples else None, "max_new_tokens": 12},
         "optimizer": {"name": "sgd", "learning_rate": 0.1, "momentum": 0.5},
         **{"batch_size": 4, "passes": 2, "steps": 3, "microbatch_tokens": 128, "mesh": {"fsdp": 1}},
+        "minibatches": 1,
         **{"checkpoint": {"every": 2, "export": False}, "log": {"quiet": True}},
     }
     job |= changes("shared", like or name, job)

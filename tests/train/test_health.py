@@ -69,6 +69,7 @@ def test_a_collapse_of_entropy_is_named(warned):
     keys = {"method": jr.methods.grpo(beta=0).replace(penalties=certainty), "steps": 25}
     (warning,) = naming("Entropy", warned(**keys, optimizer={"name": "adamw", "learning_rate": 0.03}))
     assert "lower optimizer.learning_rate" in warning
+    assert "clip_high" not in warning  # which cannot act in a batch's only update
 
 
 def test_a_gap_names_only_the_settings_that_can_cause_it(warned, job):

@@ -73,7 +73,7 @@ def test_a_reset_makes_the_policy_the_reference(job, lora):
 
 def test_a_reset_clears_the_moments_and_not_the_schedule(job, model):
     weights, rate = [tiny.flat(model.params)], {"name": "linear_schedule", "init_value": 3e-3, "end_value": 0.0}
-    job |= {"optimizer": {"name": "adam", "learning_rate": rate}, "method": "mdpo", "steps": 3}
+    job |= {"optimizer": {"name": "adam", "learning_rate": rate}, "method": "mdpo", "minibatches": 1, "steps": 3}
     jr.train(**job, callbacks=lambda _, run: weights.append(tiny.flat(run.params)))
     sizes = [np.quantile(np.abs(b - a), [0.1, 0.9]) for a, b in itertools.pairwise(weights)]
     np.testing.assert_allclose(sizes, [[3e-3] * 2, [2e-3] * 2, [1e-3] * 2], rtol=0.01)  # Adam's first step is a sign
@@ -294,3 +294,12 @@ def test_a_wrong_part_is_explained_before_weights_load(job, no_weights, keys, me
 def test_a_rollout_cannot_declare_an_array_that_does_not_exist():
     with pytest.raises(jr.ConfigError, match="Did you mean 'baseline'"):
         jr.rollouts.declare("baselin")
+
+
+@pytest.mark.parametrize("ids", [[[0, 0, 1, 1], [2, 2, 3, 3]], [[0] * 4] * 2], ids=["split", "joined"])
+def test_a_rollouts_own_groups_are_refused_unless_a_kernel_reads_them(job, ids):
+    def regrouped(actor, examples):
+        return jr.rollouts.independent(actor, examples).replace(group_ids=np.array(ids, np.int32))
+
+    with pytest.raises(jr.TrainingError, match="group_ids are not the rows of its batch, but zscore does not read"):
+        jr.train(**job | {"method": job["method"] | {"rollout": regrouped}})

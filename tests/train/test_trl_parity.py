@@ -35,7 +35,7 @@ def test_from_the_same_samples_two_steps_end_at_the_same_weights_as_trl(
 
     rows, passes = [{"prompt": row["prompt"]} for row in tiny.ROWS[:4]], 1 if method.name == "rloo" else 2
     job |= {"data": {"train": rows, "shuffle": False, "chat": False}, "reward": reward, "passes": passes}
-    job |= {"rollout": {"group_size": 4, "max_new_tokens": 24, "temperature": 0.8}}
+    job |= {"rollout": {"group_size": 4, "max_new_tokens": 24, "temperature": 0.8}, "minibatches": 1}
     job |= {"optimizer": {"name": "sgd", "learning_rate": 0.05}, "method": method.replace(rollout=recorded)}
     jr.train(**job).save(tmp_path / "ours")
 

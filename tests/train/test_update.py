@@ -47,9 +47,8 @@ def test_the_loop_follows_the_gradient_of_method_loss_for_any_microbatch(
 
     def loss(model):
         logp, mask = scored(model, batch, 0.8)
-        return method.loss(
-            logp, mask=mask, rewards=batch.rewards, ref_logp=scored(other, batch, 0.8)[0], max_length=48
-        )[0]
+        arrays = {"rewards": batch.rewards, "ref_logp": scored(other, batch, 0.8)[0], "max_length": 48}
+        return method.loss(logp, mask=mask, **method.only_read(arrays))[0]
 
     value, expected = jax.value_and_grad(loss)(model)
     tiny.assert_close(change(model, run), expected, 2e-5)

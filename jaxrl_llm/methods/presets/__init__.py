@@ -37,8 +37,9 @@ def kl(kernel: Part, beta: float) -> tuple[Part, ...]:
     return (bind(kernel, beta=beta),) if beta else ()
 
 
-def clip(low: float, high: float) -> Part:
-    return bind(kernels.clipped, low=low, high=high)
+def clip(low: float, high: float, dual: float | None = None) -> Part:
+    surrogate = bind(kernels.clipped, low=low, high=high)
+    return surrogate if dual is None else bind(surrogate, dual=dual)
 
 
 def chosen_nll(weight: float, reduction: str) -> tuple[Part, ...]:

@@ -85,7 +85,10 @@ def remax(*, beta: float = 0.05, gamma: float = 1.0) -> Method:
 
 @preset(reinforce)
 def rloo(*, beta: float = 0.03) -> Method:
-    """RLOO (Ahmadian et al. 2024, arXiv:2402.14740): REINFORCE against the mean of the other responses."""
+    """RLOO (Ahmadian et al. 2024, arXiv:2402.14740): REINFORCE against the mean of the other responses.
+
+    The paper takes two updates a batch. This takes one, since no importance ratio would correct the second.
+    """
     return reinforce(beta=beta).replace(advantage=kernels.loo, group_size=4)
 
 
@@ -154,6 +157,7 @@ def w_reinforce(*, beta: float = 0.0, right: float = 0.1, clip_low: float = 0.2,
         surrogate=clip(clip_low, clip_high),
         penalties=kl(kernels.k3, beta),
         weights=kernels.token_mean,
+        minibatches=4,
     )
 
 
@@ -192,4 +196,5 @@ def spo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.28, sa
         rollout=bind(rollouts.against_tracked, samples=samples),
         advantage=kernels.minus_baseline,
         adjustments=kernels.batch_zscore,
+        minibatches=8,
     )

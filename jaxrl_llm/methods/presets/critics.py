@@ -45,12 +45,14 @@ def ppo(
     """PPO (Schulman et al. 2017, arXiv:1707.06347): a clipped ratio, so that a batch can take several `passes`.
 
     Whitening, the value clip and `gamma` 1 are the practice for language; the paper has neither, and 0.99.
+    The 4 passes are those of Ziegler et al. (2019, arXiv:1909.08593); the paper takes from 3 to 15.
     """
     return actor_critic(beta=beta, gamma=gamma, lam=lam).replace(
         critic={"loss": bind(kernels.value_loss, clip=value_clip)},
         adjustments=kernels.whiten,
         surrogate=clip(clip_low, clip_high),
         weights=kernels.token_mean,
+        passes=4,
     )
 
 
@@ -58,18 +60,18 @@ def ppo(
 def rlhf(*, beta: float = 0.02, lam: float = 0.95, pretraining_weight: float = 27.8) -> Method:
     """InstructGPT's PPO (Ouyang et al. 2022, arXiv:2203.02155): a KL cost, and `data.pretraining` mixed in.
 
-    The paper takes 8 minibatches. Its critic starts from the reward model, and ours from the policy.
+    The paper's critic starts from the reward model, and ours from the policy.
     """
     mix = Pretraining(weight=pretraining_weight) if pretraining_weight else None
-    return ppo(beta=beta, lam=lam).replace(pretraining=mix)
+    return ppo(beta=beta, lam=lam).replace(pretraining=mix, passes=1, minibatches=8)
 
 
 @preset(rlhf)
 def ppo_max(*, beta: float = 0.05, lam: float = 0.95, pretraining_weight: float = 27.8, warmup: int = 10) -> Method:
     """PPO-Max (Zheng et al. 2023, arXiv:2307.04964): RLHF on running z-scores of the reward, after fitting the critic.
 
-    The length of that `warmup` is ours, and the pretraining weight InstructGPT's. As in the authors' scripts,
-    advantages are not whitened.
+    The length of that `warmup` is ours, and the pretraining weight and the minibatches are InstructGPT's. As in the
+    authors' scripts, advantages are not whitened.
     """
     return rlhf(beta=beta, lam=lam, pretraining_weight=pretraining_weight).replace(
         shaping=kernels.RunningZscore(), critic={"warmup": warmup, "learning_rate_scale": 3.3}, adjustments=()
@@ -83,17 +85,17 @@ def orz(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) -> 
     The paper's critic takes 12 minibatches meanwhile; ours takes the policy's. Its code has `response_mean`.
     """
     parent = ppo(beta=beta, lam=1.0, clip_low=clip_low, clip_high=clip_high)
-    return parent.replace(critic={"learning_rate_scale": 5.0}, group_size=64)
+    return parent.replace(critic={"learning_rate_scale": 5.0}, group_size=64, passes=1)
 
 
 @preset(ppo)
 def vc_ppo(*, beta: float = 0.0, lam: float = 0.95, warmup: int = 50) -> Method:
     """VC-PPO (Yuan et al. 2025, arXiv:2503.01491): the critic learns true returns, and learns them first.
 
-    The length of the `warmup` and the critic's learning rate are VAPO's.
+    The length of the `warmup`, the critic's learning rate and the minibatches are VAPO's.
     """
     fit = {"targets": kernels.returns, "warmup": warmup, "learning_rate_scale": 2.0}
-    return ppo(beta=beta, lam=lam).replace(critic=fit)
+    return ppo(beta=beta, lam=lam).replace(critic=fit, passes=1, minibatches=16)
 
 
 @preset(vc_ppo)

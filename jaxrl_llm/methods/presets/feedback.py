@@ -66,4 +66,4 @@ def safe_rlhf(*, beta: float = 0.01, threshold: float = 0.0, rate: float = 0.1, 
     combined reward, where the paper has one for each: advantages are linear, so the two agree while k holds still.
     """
     cost = kernels.Lagrangian(threshold=threshold, rate=rate, cap=cap)
-    return ppo(beta=beta).replace(shaping=cost)
+    return ppo(beta=beta).replace(shaping=cost, passes=1)

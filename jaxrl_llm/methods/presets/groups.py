@@ -24,22 +24,26 @@ def grpo(*, beta: float = 0.04, clip_low: float = 0.2, clip_high: float = 0.2) -
 def dr_grpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) -> Method:
     """Dr. GRPO (Liu et al. 2025, arXiv:2503.20783): GRPO that divides by neither the spread nor the length."""
     parent = grpo(beta=beta, clip_low=clip_low, clip_high=clip_high)
-    return parent.replace(advantage=kernels.centre, weights=kernels.constant, group_size=8)
+    return parent.replace(advantage=kernels.centre, weights=kernels.constant, group_size=8, minibatches=8)
 
 
 @preset(grpo)
-def dapo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.28, buffer: float = 0.2) -> Method:
+def dapo(
+    *, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.28, dual: float | None = 10.0, buffer: float = 0.2
+) -> Method:
     """DAPO (Yu et al. 2025, arXiv:2503.14476): GRPO for long reasoning, on groups whose rewards differ.
 
-    The length penalty rises to 1 over the last `buffer` of the token limit. The paper's rewards are -1 and 1, and it
-    takes 16 minibatches. To drop truncated responses too, add `finished` to `select`.
+    The length penalty rises to 1 over the last `buffer` of the token limit. The `dual` clip is in the authors' script
+    and not in the paper, whose rewards are -1 and 1. To drop truncated responses too, add `finished` to `select`.
     """
-    return grpo(beta=beta, clip_low=clip_low, clip_high=clip_high).replace(
+    return grpo(beta=beta).replace(
         select=kernels.mixed_groups,
         refill=Refill(),
         shaping=bind(kernels.soft_overlong, buffer=buffer),
+        surrogate=clip(clip_low, clip_high, dual),
         weights=kernels.token_mean,
         group_size=16,
+        minibatches=16,
     )
 
 
@@ -54,11 +58,11 @@ def lite_ppo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2
 def prorl(*, beta: float = 1e-4, clip_low: float = 0.2, clip_high: float = 0.4) -> Method:
     """ProRL (Liu et al. 2025, arXiv:2505.24864): when validation stalls, reset the reference and the optimizer.
 
-    The paper samples at temperature 1.2 and takes 4 minibatches. `beta` is its follow-up's, and the patience and the
-    longest period are ours.
+    The paper samples at temperature 1.2. `beta` is its follow-up's, and the patience and the longest period are
+    ours.
     """
     return grpo(beta=beta, clip_low=clip_low, clip_high=clip_high).replace(
-        select=kernels.mixed_groups, refill=Refill(), resets=Resets(every=500, patience=2), group_size=16
+        select=kernels.mixed_groups, refill=Refill(), resets=Resets(every=500, patience=2), group_size=16, minibatches=4
     )
 
 
@@ -68,12 +72,13 @@ def olmorl(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.272
 
     Its active sampling wastes no group: those that a refill finds beyond the batch are trained on a step later.
     """
-    return dapo(beta=beta, clip_low=clip_low, clip_high=clip_high).replace(
+    return dapo(beta=beta, clip_low=clip_low, clip_high=clip_high, dual=None).replace(
         refill={"carry": True},
         shaping=(),
         advantage=kernels.centre,
         corrections=bind(kernels.truncated_is, cap=cap),
         group_size=8,
+        minibatches=1,
     )
 
 
@@ -83,8 +88,8 @@ def magistral(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.
 
     `clip_low` and the group size are ours.
     """
-    return dapo(beta=beta, clip_low=clip_low, clip_high=clip_high).replace(
-        refill=None, shaping=(), advantage=kernels.centre, adjustments=kernels.minibatch_zscore
+    return dapo(beta=beta, clip_low=clip_low, clip_high=clip_high, dual=None).replace(
+        refill=None, shaping=(), advantage=kernels.centre, adjustments=kernels.minibatch_zscore, minibatches=1
     )
 
 
@@ -92,7 +97,7 @@ def magistral(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.
 def cispo(*, beta: float = 0.0, cap: float = 5.0, buffer: float = 0.2) -> Method:
     """CISPO (MiniMax 2025, arXiv:2506.13585): DAPO that caps a token's weight and never silences it.
 
-    The paper takes 16 minibatches and gives no `cap`; 5 is among those that ScaleRL tried.
+    The paper gives no `cap`; 5 is among those that ScaleRL tried.
     """
     return dapo(beta=beta, buffer=buffer).replace(surrogate=bind(kernels.capped, cap=cap))
 
@@ -113,6 +118,7 @@ def scalerl(*, beta: float = 0.0, cap: float = 5.0, solved: float = 0.9) -> Meth
         adjustments=kernels.batch_zscore,
         ratio=kernels.sampler_ratio,
         weights=kernels.prompt_mean,
+        minibatches=1,
     )
 
 
@@ -120,7 +126,7 @@ def scalerl(*, beta: float = 0.0, cap: float = 5.0, solved: float = 0.9) -> Meth
 def sapo(*, beta: float = 0.0, tau_positive: float = 1.0, tau_negative: float = 1.05) -> Method:
     """SAPO (Gao et al. 2025, arXiv:2511.20347): GRPO with a smooth gate in place of the clip."""
     gate = bind(kernels.soft_gated, tau_positive=tau_positive, tau_negative=tau_negative)
-    return grpo(beta=beta).replace(surrogate=gate, group_size=16)
+    return grpo(beta=beta).replace(surrogate=gate, group_size=16, minibatches=4)
 
 
 @preset(dr_grpo)
@@ -140,12 +146,16 @@ def dppo(*, beta: float = 0.0, kind: str = "tv", limit: float | None = None) -> 
 
 @preset(grpo)
 def token_dro(*, beta: float = 0.0, weight: float = 0.1) -> Method:
-    """verl's DRO loss: no clip, but a square penalty on each token's log-ratio. Its `weight` is ours."""
+    """verl's DRO loss: no clip, but a square penalty on each token's log-ratio.
+
+    Its `weight` is ours, and so are the minibatches, without which that log-ratio would always be 0.
+    """
     return grpo().replace(
         surrogate=kernels.plain,
         penalties=(bind(kernels.squared_drift, weight=weight), *kl(kernels.k3, beta)),
         weights=kernels.token_mean,
         group_size=8,
+        minibatches=4,
     )
 
 
@@ -154,7 +164,7 @@ def bnpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.28) -
     """BNPO (Xiao et al. 2025, arXiv:2506.02864): for 0 or 1 rewards, scale by a Beta fit to the batch's pass rates."""
     return grpo(beta=beta).replace(
         advantage=kernels.beta_normalised,
-        surrogate=bind(clip(clip_low, clip_high), dual=10.0),
+        surrogate=clip(clip_low, clip_high, dual=10.0),
         weights=kernels.response_sum,
         group_size=16,
     )
@@ -164,7 +174,9 @@ def bnpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.28) -
 def gdpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) -> Method:
     """GDPO (Liu et al. 2026, arXiv:2601.05242): standardise each reward function apart, so that none drowns another."""
     parent = grpo(beta=beta, clip_low=clip_low, clip_high=clip_high)
-    return parent.replace(advantage=kernels.component_zscores, adjustments=kernels.batch_zscore, group_size=16)
+    return parent.replace(
+        advantage=kernels.component_zscores, adjustments=kernels.batch_zscore, group_size=16, minibatches=4
+    )
 
 
 @preset(grpo)

@@ -32,7 +32,7 @@ def luffy(
     parent = _guided(dr_grpo(beta=beta), rollouts.with_demonstration, column)
     bonus = (bind(kernels.entropy_bonus, weight=entropy_weight),) if entropy_weight else ()
     shaped = bind(kernels.policy_shaped, gamma=gamma, clip=clip)
-    return parent.replace(surrogate=shaped, penalties=(*parent.penalties, *bonus))
+    return parent.replace(surrogate=shaped, penalties=(*parent.penalties, *bonus), minibatches=2)
 
 
 @preset(luffy)
@@ -40,11 +40,13 @@ def srft(*, beta: float = 0.0, column: str | None = None, nll_weight: float = 0.
     """SRFT (Fu et al. 2025, arXiv:2506.19767): imitation and reinforcement at once, balanced by the policy's entropy.
 
     The paper leaves the reduction open. Ours is a mean over demonstration tokens plus one over sampled tokens.
+    It takes one update a batch, since it has no importance ratio.
     """
     return luffy(beta=beta, column=column, entropy_weight=0.0).replace(
         advantage=kernels.zscore,
         surrogate=bind(kernels.entropy_balanced, nll_weight=nll_weight, good_weight=good_weight),
         weights=kernels.origin_means,
+        minibatches=1,
     )
 
 
@@ -61,6 +63,7 @@ def hpt(*, beta: float = 0.0, column: str | None = None, gate: float = 0.0, nll_
         weights=kernels.sampled_constant,
         terms=bind(kernels.demonstration_nll, weight=nll_weight),
         group_size=9,
+        minibatches=2,
     )
 
 

@@ -20,6 +20,7 @@ def lcpo(
         rollout=bind(rollouts.with_budget, least=least, most=most),
         shaping=bind(choose("goal", goal, exact=kernels.exact_length, max=kernels.within_length), alpha=alpha),
         group_size=16,
+        minibatches=2,
     )
 
 

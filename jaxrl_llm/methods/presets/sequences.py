@@ -13,9 +13,11 @@ from jaxrl_llm.parts import bind
 def gspo(*, beta: float = 0.0, clip_low: float = 3e-4, clip_high: float = 4e-4) -> Method:
     """GSPO (Zheng et al. 2025, arXiv:2507.18071): clip the geometric mean of a response's ratios.
 
-    The paper takes 4 minibatches. The group size is ours.
+    The group size is ours.
     """
-    return grpo(beta=beta, clip_low=clip_low, clip_high=clip_high).replace(ratio=kernels.geometric_ratio, group_size=16)
+    return grpo(beta=beta, clip_low=clip_low, clip_high=clip_high).replace(
+        ratio=kernels.geometric_ratio, group_size=16, minibatches=4
+    )
 
 
 @preset(gspo, alias=True)
@@ -34,7 +36,7 @@ def luspo(*, beta: float = 0.0, clip_low: float = 2e-3, clip_high: float = 2.5e-
 def gmpo(*, beta: float = 0.0, clip_low: float = 0.4, clip_high: float = 0.4) -> Method:
     """GMPO (Zhao et al. 2025, arXiv:2507.20673): clip each token's log-ratio, then take the geometric mean."""
     ratio = bind(kernels.clipped_geometric_ratio, low=clip_low, high=clip_high)
-    return gspo(beta=beta).replace(ratio=ratio, surrogate=kernels.unclipped, group_size=8)
+    return gspo(beta=beta).replace(ratio=ratio, surrogate=kernels.unclipped, group_size=8, minibatches=8)
 
 
 @preset(gspo)
@@ -49,9 +51,16 @@ def gepo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) ->
 
 @preset(grpo)
 def vespo(*, beta: float = 0.0) -> Method:
-    """VESPO (Shen et al. 2026, arXiv:2602.10693): weight a response by a smooth bump in its whole ratio."""
+    """VESPO (Shen et al. 2026, arXiv:2602.10693): weight a response by a smooth bump in its whole ratio.
+
+    The authors try from 4 to 64 minibatches.
+    """
     return grpo(beta=beta).replace(
-        ratio=kernels.sequence_ratio, surrogate=kernels.gamma_weighted, weights=kernels.token_mean, group_size=8
+        ratio=kernels.sequence_ratio,
+        surrogate=kernels.gamma_weighted,
+        weights=kernels.token_mean,
+        group_size=8,
+        minibatches=8,
     )
 
 
@@ -59,8 +68,8 @@ def vespo(*, beta: float = 0.0) -> Method:
 def topr(*, beta: float = 0.0) -> Method:
     """TOPR (Le Roux et al. 2025, arXiv:2503.14286): imitate correct responses, and push wrong ones until they fade.
 
-    It is meant for many updates on the same samples: raise `passes` or `minibatches`. While most responses are wrong,
-    its mean over tokens rewards making them longer; `response_sum` does not.
+    It is meant for many updates from one round of sampling; 16 is our number. While most responses are wrong, its
+    mean over tokens rewards making them longer; `response_sum` does not.
     """
     return Method(
         advantage=kernels.signed,
@@ -69,6 +78,7 @@ def topr(*, beta: float = 0.0) -> Method:
         penalties=kl(kernels.k3, beta),
         weights=kernels.response_mean,
         group_size=16,
+        minibatches=16,
     )
 
 
@@ -81,6 +91,7 @@ def gvpo(*, beta: float = 0.1) -> Method:
         surrogate=bind(kernels.centred_regression, beta=beta),
         weights=kernels.response_sum,
         group_size=4,
+        minibatches=4,
     )
 
 
@@ -88,8 +99,8 @@ def gvpo(*, beta: float = 0.1) -> Method:
 def mdpo(*, beta: float = 0.1, length_weight: float = 0.1) -> Method:
     """Kimi k1.5's mirror descent (Kimi Team 2025, arXiv:2501.12599), with its length reward and harder prompts first.
 
-    The paper gives neither weight, so both are ours, as is the group size. It turns the length reward on only after a
-    while: train a first stage with `length_weight` 0.
+    The paper gives neither weight, so both are ours, as are the group size and the minibatches. It turns the length
+    reward on only after a while: train a first stage with `length_weight` 0.
     """
     return gvpo().replace(
         prompts=prompts.Failing(),
@@ -122,4 +133,5 @@ def flowrl(*, scale: float = 15.0, clip_low: float = 0.2, clip_high: float = 0.2
         ratio=kernels.sequence_ratio,
         surrogate=bind(kernels.trajectory_balance, scale=scale, low=clip_low, high=clip_high),
         weights=kernels.response_mean,
+        minibatches=16,
     )

@@ -10,13 +10,21 @@ from jaxrl_llm.rollouts.trees import INTERRUPTION
 
 
 @preset(dapo)
-def treepo(*, beta: float = 0.0, depth: int = 14, branches: int = 2, least: int = 2, most: int | None = None) -> Method:
+def treepo(
+    *,
+    beta: float = 0.0,
+    depth: int = 14,
+    branches: int = 2,
+    least: int = 2,
+    most: int | None = None,
+    dual: float | None = 10.0,
+) -> Method:
     """TreePO (Li et al. 2025, arXiv:2508.17445): DAPO on a tree's leaves, each set against those that share its start.
 
     The token limit is cut into `depth` segments, of 512 tokens in the paper. From `least` to `most` paths leave the
     root: by default up to half the group, and as many for every prompt of a step, where the paper draws for each.
     """
-    return dapo(beta=beta).replace(
+    return dapo(beta=beta, dual=dual).replace(
         rollout=bind(rollouts.branching, depth=depth, branches=branches, least=least, most=most),
         advantage=kernels.subtree_centre,
         adjustments=kernels.whiten,
@@ -36,6 +44,8 @@ def vineppo(*, beta: float = 1e-4, samples: int = 9, separator: str = "\n", widt
         advantage=kernels.value_gains,
         terms=kl(kernels.summed_k3, beta),
         group_size=8,
+        passes=2,
+        minibatches=8,
     )
 
 

@@ -1,0 +1,77 @@
+"""The optimizer's defaults, and schedules that would spend the end of a run at 0."""
+
+import datetime
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxrl_llm as jr
+from jaxrl_llm.config.build import build_optimizers
+from jaxrl_llm.config.optimizer import build_optimizer, with_default_rate
+from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.schema import parse
+
+pytestmark = pytest.mark.quick
+LINEAR = {"name": "linear_schedule", "init_value": 0.08, "end_value": 0.0}
+
+
+@pytest.mark.parametrize(
+    ("method", "whole", "adapter"),
+    [
+        ("grpo", 1e-6, 1e-5),
+        ("em_ft", 1e-6, 1e-5),
+        ("dpo", 1e-6, 1e-5),
+        ("sft", 1e-5, 1e-4),
+        ("distill", 1e-5, 1e-4),
+        ("reward_model", 1e-5, 1e-4),
+    ],
+)
+def test_the_default_rate_suits_the_method_and_lora(method, whole, adapter):
+    rates = [with_default_rate("adamw", jr.methods.PRESETS[method](), lora)["learning_rate"] for lora in (False, True)]
+    assert rates == [whole, adapter]
+
+
+@pytest.mark.parametrize("name", ["prodigy", "dadapt_adamw", "dog", "dowg", "cocob", optax.contrib.prodigy])
+def test_an_optimizer_that_finds_its_own_step_size_gets_a_rate_of_one(name):
+    assert with_default_rate(name, jr.methods.sft(), True)["learning_rate"] == 1
+    assert with_default_rate({"name": name, "learning_rate": 0.5}, jr.methods.sft(), True)["learning_rate"] == 0.5
+
+
+@pytest.mark.parametrize("name", ["adamw", "adamaxw", "lion", optax.nadamw])
+@pytest.mark.parametrize(("settings", "left"), [({}, 1.0), ({"weight_decay": 0.25}, 0.75)])
+def test_weights_decay_only_if_that_is_asked_for(name, settings, left):
+    params = {"w": jnp.ones(2)}
+    optimizer, described = build_optimizer({"name": name, "learning_rate": 1.0} | settings, 1, params)
+    moved, _ = optimizer.apply(params, optimizer.init(params), {"w": jnp.zeros(2)}, 0.0, 0.0)
+    assert moved["w"].tolist() == [left] * 2
+    assert described["weight_decay"] == 1 - left
+
+
+def rates(model, schedule, first_steps, steps, began_in=2):
+    config = parse({"model": "unused", "optimizer": {"learning_rate": schedule}, "steps": steps})
+    outset = Outset(first_steps, datetime.datetime(2001, 2, 3), began_in)
+    optimizers = build_optimizers(config, outset, jr.methods.grpo(), model.decoder, None)[0]
+    return [float(optimizers.policy.learning_rate(update)) for update in range(steps)]
+
+
+def test_raising_steps_stretches_a_schedule_that_would_be_at_zero(model, caplog):
+    np.testing.assert_allclose(rates(model, LINEAR | {"end_value": 0.04}, 2, 4), [0.08, 0.06, 0.04, 0.04], rtol=1e-5)
+    np.testing.assert_allclose(rates(model, LINEAR, 2, 2), [0.08, 0.04], rtol=1e-5)
+    assert not caplog.text
+    np.testing.assert_allclose(rates(model, LINEAR, 2, 4), [0.08, 0.06, 0.04, 0.02], rtol=1e-5)
+    assert "would be 0 after step 2" in caplog.text
+
+
+@pytest.mark.parametrize("schedule", [LINEAR | {"transition_steps": 2}, optax.cosine_decay_schedule(0.08, 2)])
+def test_a_schedule_whose_own_length_ends_too_soon_is_refused(model, schedule):
+    for first_steps in (2, 3):
+        with pytest.raises(jr.ConfigError, match="falls to 0 before the run ends"):
+            rates(model, schedule, first_steps, 3)
+    assert rates(model, schedule, 3, 3, began_in=1)[-1] == 0  # a stored run may finish as it began
+
+
+def test_a_warm_up_from_zero_and_a_rate_that_is_always_zero_are_allowed(model):
+    assert rates(model, optax.linear_schedule(0.0, 1.0, 4), 1, 1) == [0]
+    assert rates(model, 0.0, 1, 2) == [0, 0]

@@ -1,0 +1,99 @@
+"""A run of format 1 resumes with the settings that it had, under the config that started it."""
+
+from pathlib import Path
+
+import pytest
+import tiny
+import yaml
+
+import jaxrl_llm as jr
+from jaxrl_llm.config.build import build_job, describe_models
+from jaxrl_llm.config.method import describe_method
+from jaxrl_llm.config.recorded import as_recorded
+from jaxrl_llm.config.resume import Outset, check_resume, record
+from jaxrl_llm.config.schema import parse
+
+RELEASED = yaml.safe_load((Path(__file__).parents[1] / "fixtures/format-1/full/config.yaml").read_text())
+OPTIMIZER = {"name": "adamw", "learning_rate": 1e-6, "max_grad_norm": 1.0}  # as the release recorded its default
+DAPO = {"name": "dapo", "beta": 0.0, "clip_low": 0.2, "clip_high": 0.28, "buffer": 0.2}
+KL_COV = {"name": "kl_cov", "beta": 0.0, "fraction": 2e-3, "weight": 1.0}
+OLD_CLIP = jr.bind(jr.kernels.clipped, low=0.2, high=0.28)
+
+
+@pytest.fixture
+def resumed(job, no_weights, tmp_path):
+    """A function that resumes twice, as far as the first step, and returns the job and its description."""
+
+    def resume(keys, **recorded):
+        keys = {name: value for name, value in job.items() if name != "optimizer"} | keys
+        saved = RELEASED | {"optimizer": OPTIMIZER} | recorded
+        saved["model"] = saved["model"] | {"name": job["model"]} | recorded.get("model", {})
+        saved["data"] = saved["data"] | {"eval": None} | recorded.get("data", {})
+        descriptions = []
+        for _ in range(2):
+            config, saved = as_recorded(parse(keys), keys, saved)
+            outset = Outset.of(config, saved)
+            built, description = build_job(config, outset)
+            description = describe_models(config, built) | description | {"record": record(outset, built)}
+            check_resume(tmp_path, saved | {"record": description["record"]}, description)
+            descriptions.append(saved := yaml.safe_load(yaml.safe_dump(description)))
+        assert descriptions[0] == descriptions[1]
+        return built, description
+
+    return resume
+
+
+def by_parts(method):
+    return {key: part for key, part in describe_method(method).items() if key not in ("passes", "minibatches")}
+
+
+@pytest.mark.parametrize(
+    ("stated", "recorded"),
+    [
+        ("dapo", DAPO),
+        (jr.methods.dapo, DAPO),
+        ({"name": "dapo", "clip_high": 0.28}, DAPO),
+        (jr.methods.dapo(), by_parts(jr.methods.dapo().replace(surrogate=OLD_CLIP))),
+    ],
+    ids=["name", "function", "mapping", "method"],
+)
+def test_dapo_keeps_one_update_no_dual_clip_and_optaxs_weight_decay(resumed, stated, recorded):
+    built, described = resumed({"method": stated}, method=recorded)
+    assert (built.updates.count, built.method.surrogate) == (1, OLD_CLIP)
+    assert described["optimizer"] == OPTIMIZER | {"weight_decay": 1e-4}
+
+
+@pytest.mark.parametrize(
+    ("stated", "recorded"),
+    [("kl_cov", KL_COV), (jr.methods.kl_cov(), by_parts(jr.methods.kl_cov().replace(select=(), refill=None)))],
+    ids=["name", "method"],
+)
+def test_kl_cov_keeps_every_group(resumed, stated, recorded):
+    method = resumed({"method": stated}, method=recorded)[0].method
+    assert (method.select, method.refill) == ((), None)
+
+
+def test_lora_keeps_its_low_rate_and_the_run_says_so(resumed, job, caplog):
+    lora = {"rank": 2, "alpha": 4.0, "targets": ["q"]}
+    model = {"name": job["model"], "lora": {"rank": 2, "targets": ["q"]}}
+    built, _ = resumed({"model": model}, model=RELEASED["model"] | {"name": job["model"], "lora": lora})
+    assert built.optimizers.policy.learning_rate(0) == 1e-6
+    assert "optimizer.learning_rate=1e-06" in caplog.text
+
+
+def test_a_reward_model_is_still_prompted_as_the_policy_is(resumed, job, tmp_path):
+    rater = tiny.write_reward_model(tmp_path / "rater")
+    keys = {"reward": rater, "data": job["data"] | {"system": "be brief"}}
+    data = RELEASED["data"] | {"system": "be brief", "eval": None}
+    _, described = resumed(keys, reward=[{"name": rater, "weight": 1.0}], data=data)
+    assert described["reward"][0]["system"] == "be brief"
+
+
+def test_a_setting_that_the_config_changes_is_still_refused(resumed):
+    with pytest.raises(jr.ConfigError, match=r"minibatches: was 1, now 2"):
+        resumed({"method": "dapo", "minibatches": 2}, method=DAPO)
+
+
+def test_no_text_is_taken_from_the_run_folder(resumed):
+    with pytest.raises(jr.ConfigError, match=r"data.map: was 'theirs.py:run', now None"):
+        resumed({}, data=RELEASED["data"] | {"map": "theirs.py:run", "eval": None})
