@@ -11,9 +11,18 @@ from jax import Array
 from jaxrl_llm import hosts, runtime
 from jaxrl_llm.config.assessment import assess
 from jaxrl_llm.config.build import build_job, describe_models
+from jaxrl_llm.config.code import code_digests
 from jaxrl_llm.config.merging import merge_models
 from jaxrl_llm.config.recorded import as_recorded
-from jaxrl_llm.config.resume import Outset, check_hosts, check_resume, check_shared, record
+from jaxrl_llm.config.resume import (
+    Outset,
+    check_finished_code,
+    check_foundations,
+    check_hosts,
+    check_resume,
+    check_shared,
+    record,
+)
 from jaxrl_llm.config.schema import Config, ModelConfig, parse
 from jaxrl_llm.config.turns import check_template, offering, open_episodes
 from jaxrl_llm.config.values import build, convert
@@ -26,11 +35,12 @@ from jaxrl_llm.models.families import USERS_OWN
 from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, load_tokenizer, small_files
 from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.redaction import hidden_key, redacted, remember
 from jaxrl_llm.rewards.learned import RewardModel
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.storage import locate, publish
 from jaxrl_llm.storage.programs import kept_programs, kept_with_run
-from jaxrl_llm.train import commits, folder, inference
+from jaxrl_llm.train import commits, folder, inference, origins
 from jaxrl_llm.train.run import Run
 from jaxrl_llm.train.source import open_model
 
@@ -51,20 +61,27 @@ def _train(stated: Config, keys: Mapping[str, Any]) -> Run:
     stored = hosts.agreed(lambda: folder.saved_config(output) if output and folder.is_used(output) else None)
     config, saved = hosts.agreed(lambda: as_recorded(stated, keys, stored))
     outset = Outset.of(config, saved)
-    job, description = hosts.agreed(lambda: build_job(config, outset))
+    resumes = hosts.agreed(lambda: bool(output and folder.saved_steps(output)))
+    opened = origins.Origins(saved["record"].get("models", {}) if saved and resumes else None, config.model)
+    with origins.noting(opened):
+        job, description = hosts.agreed(lambda: build_job(config, outset))
+    code = code_digests(keys) if output else {}
     from jaxrl_llm.train.loop import run_job  # Orbax takes seconds to import, which an error should not wait for
 
     if output is not None or jax.process_count() > 1:
-        description = describe_models(config, job) | description | {"record": record(outset, job)}
+        recorded = record(outset, job, opened.record(), code)
+        description = redacted(describe_models(config, job) | description | {"record": recorded})
         check_hosts(description)
     if output is None:
-        return run_job(job, None)
+        return run_job(job, None, code)
 
     def prepare() -> None:
         held.enter_context(folder.claim(output))
         commits.check_drafts(output)
         if saved:
             check_resume(output, saved, description)
+            check_foundations(output, saved, description, job)
+            check_finished_code(output, config.steps, code)
         folder.write_config(output, description)
         if not folder.saved_steps(output):
             files = job.task.model.files.with_stops(stop for stop in job.task.inference.stop if isinstance(stop, str))
@@ -74,7 +91,7 @@ def _train(stated: Config, keys: Mapping[str, Any]) -> Run:
         hosts.lead(prepare)
         check_shared(output, outset)
         held.enter_context(kept_with_run(output))
-        return run_job(job, output)
+        return run_job(job, output, code)
 
 
 def evaluate(*, into: str | os.PathLike[str] | None = None, **keys: Any) -> dict[str, float]:
@@ -264,7 +281,10 @@ def merge(
 def joined_config(keys: Mapping[str, Any]) -> Config:
     """Only here, and only if it is asked for, does a run look for other processes."""
     runtime.configure()
+    remember(keys)
     config = parse(keys)
+    if key := hidden_key({name: value for name, value in keys.items() if name != "record"}):
+        raise ConfigError(f"{key} has a placeholder, since a run records no secret. Set it to the real value.")
     if config.distributed:
         config.distributed.join()
     elif not jax.distributed.is_initialized() and jax.process_count() > 1:

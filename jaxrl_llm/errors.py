@@ -5,11 +5,16 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from jaxrl_llm.redaction import scrubbed
+
 __all__ = ["ConfigError", "Error", "RewardError", "TrainingError"]
 
 
 class Error(Exception):
     """The base of every error whose message names a cause and a fix."""
+
+    def __str__(self) -> str:
+        return scrubbed(super().__str__())
 
 
 class ConfigError(Error, ValueError):
@@ -65,7 +70,7 @@ def whole_numbers(floor: int, whose: str = "", /, **numbers: object) -> None:
 
 def summary(error: BaseException) -> str:
     """Another library's exception, in one line."""
-    lines = str(error).strip().splitlines()
+    lines = scrubbed(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ from jaxrl_llm.errors import ConfigError, Error, TrainingError, summary
 
 _SHORT_MESSAGE = 252  # bytes that one exchange carries
 _LARGE_ARRAY = 2**27  # bytes
+_AGREED = "raised_on_every_host"  # an attribute of the errors that `agreed` passes on
 _RUNNING: set["Aside"] = set()
 _THREAD = threading.local()  # empty but in an aside's own
 
@@ -112,6 +114,10 @@ class Aside:
                 stack.enter_context(setting(value))
             return self.work()
 
+    def succeeds(self) -> bool:
+        """Wait for the work if it has started, and return whether it ended without an error."""
+        return self._future is not None and self._future.exception() is None
+
     def result(self) -> Any:
         """It starts the work, if nothing has."""
         start = time.perf_counter()
@@ -130,6 +136,12 @@ def await_turn(where: jax.sharding.Sharding | None = None) -> None:
 def is_first() -> bool:
     """Whether this is the process that writes and prints."""
     return jax.process_index() == 0
+
+
+def warn(message: str, *values: object) -> None:
+    """Log a warning that every process has, on the first alone."""
+    if is_first():
+        logging.getLogger(__name__).warning(message, *values)
 
 
 def share(count: int) -> range:
@@ -206,12 +218,24 @@ def agreed[T](action: Callable[[], T]) -> T:
         result = action()
     except Exception as error:
         gather([type(error).__name__, str(error) if isinstance(error, Error) else summary(error)])
+        vars(error)[_AGREED] = True
         raise
     for process, failure in enumerate(gather(None)):
         if failure:
             kind = getattr(errors, failure[0]) if failure[0] in errors.__all__ else TrainingError
             raise kind(f"On process {process}: {failure[1]}")
     return result
+
+
+def fails_everywhere(error: BaseException) -> bool:
+    """Return whether every process is raising an error at this same point, so that all can still act together.
+
+    Our own errors come from `agreed`, or from values that all hosts share. Running out of memory does neither.
+    """
+    if jax.process_count() == 1 or _AGREED in vars(error):
+        return True
+    cause = error.__cause__
+    return isinstance(error, Error) and (cause is None or fails_everywhere(cause))
 
 
 def divided(work: Callable[[list[Any]], Iterable[Any]], items: Sequence[Any]) -> list[Any]:

@@ -142,7 +142,9 @@ def outcome(run: Path, steps: int) -> dict[str, str]:
     things |= {"host state": host, "metrics": list(map(untimed, lines(run / "metrics.jsonl")))}
     things |= {name: (run / name).read_bytes() for name in ("samples.jsonl", "evaluations.jsonl")}
     things["export"] = [(path.name, path.read_bytes()) for path in sorted((run / "model").iterdir())]
-    things["the folder's names"] = sorted(path.name for path in (*run.iterdir(), *last.parent.iterdir()))
+    things["the folder's names"] = sorted(
+        path.name for path in (*run.iterdir(), *last.parent.iterdir()) if path.name != "discarded"
+    )
     return {name: hashlib.sha256(repr(thing).encode()).hexdigest() for name, thing in things.items()}
 
 

@@ -1,6 +1,7 @@
 """Parsing the command line, and reporting errors. Nothing heavy is imported until a command runs."""
 
 import argparse
+import contextlib
 import logging
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from jaxrl_llm import __version__
 from jaxrl_llm.cli import commands
 from jaxrl_llm.errors import Error, printable, suggest
+from jaxrl_llm.redaction import scrubbed
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -91,7 +93,24 @@ class _Warnings(logging.Handler):
     """Looks `sys.stderr` up each time, since the progress bar replaces it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(printable(f"warning: {record.getMessage()}"), file=sys.stderr)
+        _complain(f"warning: {record.getMessage()}")
+
+
+def _complain(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # A closed terminal or pipe must not end a run.
+        print(printable(scrubbed(text)), file=sys.stderr)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try to write it once more as it exits, and turn a success into exit status 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except ValueError:  # It is closed, so Python will leave it alone.
+            pass
+        except OSError:
+            with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -112,10 +131,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (Error, OSError) as error:
         if os.environ.get("JAXRL_LLM_DEBUG"):
             raise
-        print(printable(f"error: {error}"), file=sys.stderr)
+        _complain(f"error: {error}")
         return 1
     except KeyboardInterrupt:
         return 130
     finally:
         logger.removeHandler(handler)
         logger.propagate = True
+        if arguments[0] in ("train", "recipe"):  # Their results are in files.
+            _drop_unwritable_output()

@@ -17,9 +17,13 @@ from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.updates import updates_per_step
 from jaxrl_llm.data.examples import digest
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.redaction import HIDDEN, redacted
 from jaxrl_llm.storage import Location
+from jaxrl_llm.train import commits
+from jaxrl_llm.train.extras import EXTRAS, Extras
 from jaxrl_llm.train.folder import FORMAT, is_exported, saved_config, saved_steps
 from jaxrl_llm.train.job import Job
+from jaxrl_llm.train.origins import Origin
 from jaxrl_llm.train.recovery import reaches_beyond
 
 MAY_CHANGE = (
@@ -56,17 +60,19 @@ class Outset(NamedTuple):
         return cls(settings.steps * hosts.agreed(lambda: updates_per_step(settings)), now)
 
 
-def record(outset: Outset, job: Job) -> dict[str, Any]:
-    """What config.yaml holds beside the settings."""
+def record(outset: Outset, job: Job, models: dict[str, Origin], code: dict[str, str]) -> dict[str, Any]:
+    """Return what config.yaml holds beside the settings."""
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
     source = job.task.model
     base = {"base": source.address and source.address._asdict()} if source.decoder.lora else {}
     data = digest(job.examples) + ("" if job.corpus is None else f"+{zlib.crc32(job.corpus.tobytes()):08x}")
-    return {**outset._asdict(), "data": data, **base, "versions": versions}
+    held_out = {name: {"rows": len(rows), "digest": digest(rows)} for name, rows in job.task.eval_sets.items()}
+    stands_on = {"data": data, "held_out": held_out, "models": models, **base, "code": code}
+    return outset._asdict() | stands_on | {"versions": versions}
 
 
 def check_resume(run: Location, saved: dict[str, Any], config: dict[str, Any]) -> None:
-    changes = list(_differences(saved, config, ()))
+    changes = list(_differences(redacted(saved), config, ()))
     if not changes and saved["record"]["data"] != config["record"]["data"]:
         mixed = " or data.pretraining" if config["data"]["pretraining"] else ""
         changes = [f"data.train{mixed}: its rows, or their tokens, are not the same"]
@@ -86,15 +92,54 @@ def check_resume(run: Location, saved: dict[str, Any], config: dict[str, Any]) -
         )
 
 
+def check_foundations(run: Location, saved: dict[str, Any], config: dict[str, Any], job: Job) -> None:
+    """Refuse a resume on other models or held-out rows than the run recorded. Format 1 recorded neither."""
+    if not saved_steps(run):  # It starts again, and mixes nothing.
+        return
+    old, new = saved["record"], config["record"]
+    for name, origin in new["models"].items():
+        before = old.get("models", {}).get(name, {})
+        for part, what in (("files", "config or tokenizer files"), ("weights", "weights")):
+            if part in origin and before.get(part, origin[part]) != origin[part]:
+                raise ConfigError(
+                    f"The {what} of {name} have changed since the run in {run} began. Put the old ones back, or "
+                    "choose another output folder."
+                )
+    same_limit = (saved.get("eval") or {}).get("limit") == config["eval"]["limit"]
+    for name, before in old.get("held_out", {}).items():
+        rows = job.task.eval_sets.get(name, [])
+        comparable = rows if same_limit else rows[: before["rows"]]
+        if (same_limit or len(comparable) == before["rows"]) and digest(comparable) != before["digest"]:
+            raise ConfigError(
+                f"data.eval: the rows of {name!r}, or their tokens, have changed since the run in {run} began, so its "
+                "scores could not be compared. Put them back, or choose another output folder. To score the model on "
+                "other rows, use `jaxrl-llm eval`."
+            )
+
+
+def check_finished_code(run: Location, steps: int, code: dict[str, str]) -> None:
+    """Refuse to return a finished run's result as that of code which has been edited since."""
+    if steps not in saved_steps(run) or commits.damage(run, steps, needed=(EXTRAS,)):
+        return
+    extras = Extras.read(run, steps)
+    if not extras.unfinished and (edited := extras.edited(code)) and not commits.damage(run, steps):
+        raise ConfigError(
+            f"{run} holds a finished run, but the code of {' and '.join(edited)} has been edited since, so its result "
+            "is not this code's. Choose another output folder to train with it, raise steps to go on from there, or "
+            "undo the edit."
+        )
+
+
 def check_hosts(config: dict[str, Any]) -> None:
     """Hosts with different settings or data would hang, or train on a mixture in silence."""
     if jax.process_count() == 1:
         return
-    ours = config | {"record": {"data": config["record"]["data"], "jax": config["record"]["versions"]["jax"]}}
+    shared = {key: config["record"][key] for key in ("data", "held_out", "models")}
+    ours = config | {"record": shared | {"jax": config["record"]["versions"]["jax"]}}
     first, *others = hosts.gather(json.loads(json.dumps(ours, default=str)))
     for process, other in enumerate(others, 1):
         if keys := [key for key in first if other[key] != first[key]]:
-            what = "the training data or JAX's version" if keys == ["record"] else keys[0]
+            what = "the data, a model's commit or JAX's version" if keys == ["record"] else keys[0]
             raise ConfigError(f"Processes 0 and {process} differ in {what}. Give every host the same config and files.")
 
 
@@ -118,7 +163,7 @@ def _differences(old: Any, new: Any, path: tuple[Any, ...]) -> Iterator[str]:
         old = _filled(old if isinstance(old, dict) else {"name": old}, new, path)
         for name in new | old:
             yield from _differences(old.get(name), new.get(name), (*path, name))
-    elif old != new:
+    elif old != new and HIDDEN not in (old, new):  # A secret may be replaced, and may be known for one only now.
         yield f"{key}: was {old!r}, now {new!r}"
 
 

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -10,14 +11,19 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm import hosts
+from jaxrl_llm.config.code import code_digests
 from jaxrl_llm.config.judge import describe_judge
 from jaxrl_llm.config.names import describe
 from jaxrl_llm.config.resume import MAY_CHANGE
+from jaxrl_llm.config.sources import is_mix
 from jaxrl_llm.data.limits import check_row
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.files import read_json
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.redaction import HIDDEN, redacted
 from jaxrl_llm.storage import publish
+from jaxrl_llm.storage.checksums import checksums
+from jaxrl_llm.train.extras import edited
 from jaxrl_llm.train.folder import is_used
 from jaxrl_llm.train.run import Run
 
@@ -27,6 +33,7 @@ _LENGTH = ("steps", "epochs")
 _FREE = tuple(key for key in (*MAY_CHANGE, "distributed") if key not in _LENGTH)
 _PATIENCE = ("concurrency", "retries", "timeout", "api_key_env")  # of an endpoint
 _LONGEST_LIST = 64
+_DEEPEST_SOURCE = 4  # as in data.eval.NAME.0.name
 
 
 class Entry:
@@ -37,7 +44,9 @@ class Entry:
     ) -> None:
         self.folder, self.stamps, self.inputs = folder, stamps, dict[str, str | None]()
         self.sources = {path: name for name, path in made.items()}
-        self.settings = json.loads(json.dumps(self._plain(settings), default=str))
+        self.settings = redacted(json.loads(json.dumps(self._plain(settings), default=str)))
+        self.data = {str(path): _digest(path) for path in _paths(settings.get("data")) if str(path) not in self.sources}
+        self.code = code_digests(settings)
         self.saved = read_json(folder / RECORD) if (folder / RECORD).exists() else {}
         if self.saved and (found := self.saved.get("format")) != FORMAT:
             raise ConfigError(
@@ -58,7 +67,7 @@ class Entry:
             return
         free = (*_FREE, *free, *(() if self.stamp else _LENGTH))
         state, again = "finished" if self.stamp else "begun", "remove it and the folders of the stages that read it"
-        if changes := list(_differences(self.saved.get("settings"), self.settings, "", free)):
+        if changes := list(_differences(redacted(self.saved.get("settings")), self.settings, "", free)):
             raise ConfigError(
                 f"{self.folder} was {state} with other settings:\n  " + "\n  ".join(changes) + "\nSet them back, "
                 f"choose another output folder, or {again}."
@@ -68,6 +77,15 @@ class Entry:
                 f"{self.folder} was {state} from a {stale[0]} that has since been removed or redone. Put that back, "
                 f"or {again}."
             )
+        if changed := [path for path, old in self.saved.get("data", {}).items() if self.data.get(path, old) != old]:
+            raise ConfigError(
+                f"{self.folder} was {state} on {changed[0]}, which has changed since. Put that back, or {again}."
+            )
+        if self.stamp and (names := edited(self.saved.get("code", {}), self.code)):
+            raise ConfigError(
+                f"{self.folder} was finished before the code of {names[0]} was edited, so its result is not this "
+                f"code's. Undo the edit, or {again}."
+            )
 
     def save(self, finished: bool) -> None:
         stamp = hosts.broadcast(uuid.uuid4().hex) if finished else None
@@ -75,6 +93,7 @@ class Entry:
         if not self.saved:  # nothing says with what settings they were made
             hosts.lead(drop_parts)
         self.saved = {"format": FORMAT, "settings": self.settings, "inputs": self.inputs, "finished": stamp}
+        self.saved |= {"data": self.data, "code": self.code}
         hosts.lead(lambda: put(self.folder / RECORD, json.dumps(self.saved, indent=2) + "\n"))
         if finished:
             hosts.lead(drop_parts)
@@ -106,6 +125,32 @@ def put(path: Path, text: str) -> None:
     publish(path.parent, [lambda draft: (draft / path.name).write_text(text, "utf-8")])
 
 
+def _paths(data: Any, depth: int = 0) -> Iterator[Path]:
+    """Yield the local files and folders that a stage's `data` names."""
+    if isinstance(data, str | os.PathLike):
+        if os.fspath(data) and os.path.exists(os.path.expanduser(data)):
+            yield Path(data)
+    elif type(data) is dict and depth < _DEEPEST_SOURCE:
+        keys = ("train", "eval", "pretraining", "template") if not depth else ["name"] if "name" in data else data
+        for key in keys:
+            yield from _paths(data.get(key), depth + 1)
+    elif isinstance(data, list | tuple) and is_mix(data):
+        for source in data:
+            yield from _paths(source, depth + 1)
+
+
+def _digest(path: Path) -> str:
+    """Return a digest of a file, or of the visible files under a folder. Every host calls it."""
+
+    def compute() -> str:
+        place = path.expanduser()
+        found = checksums(place) if place.is_dir() else checksums(place.parent, [place.name])
+        visible = [(name, each) for name, each in found.items() if place.is_file() or "/." not in f"/{name}"]
+        return hashlib.sha256(repr(visible).encode()).hexdigest()[:16]
+
+    return str(hosts.broadcast(hosts.lead(compute)))
+
+
 def _judge(value: Any) -> Any:
     """Without an API key, and without defaults, so that a setting which a later version adds changes no record."""
     if not isinstance(described := describe_judge(value), dict):
@@ -121,7 +166,7 @@ def _keys(value: Any) -> Any:
 
 
 def _differences(old: Any, new: Any, key: str, free: tuple[str, ...]) -> Iterator[str]:
-    if key in free or old == new:
+    if key in free or old == new or HIDDEN in (old, new):
         return
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))

@@ -20,6 +20,7 @@ class Metrics:
 
     def __init__(self, log: IO[bytes]) -> None:
         steps, self.damaged = list[int](), 0
+        self.edits: list[tuple[int, str]] = []  # each step that was the first with edited code, and whose code
         columns = defaultdict[str, tuple[array, array]](lambda: (array("q"), array("d")))
         for line in log:
             found = record(line)
@@ -27,6 +28,8 @@ class Metrics:
                 self.damaged += line.endswith(b"\n") and bool(line.strip())  # without its end, it is being written
                 continue
             steps.append(found.pop("step"))
+            if isinstance(found.get("edited"), list):
+                self.edits.append((steps[-1], shown(" and ".join(map(str, found["edited"])), 200)))
             for name, value in found.items():
                 if value is None or isinstance(value, int | float):
                     lines, values = columns[name]

@@ -65,6 +65,7 @@ def _read(name: str, run: Found, room: int) -> dict[str, Any]:
         "settings": list(settings(run.config).items()),
         "step": int(metrics.steps.max(initial=0)),
         "damaged": metrics.damaged,
+        "edits": metrics.edits,
         **metrics.curves(),
         "times": metrics.times(),
         "scaling": metrics.scaling(),

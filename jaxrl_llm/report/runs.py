@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxrl_llm.errors import ConfigError, missing_path
+from jaxrl_llm.redaction import redacted
 from jaxrl_llm.report.text import shown
 from jaxrl_llm.storage import Location, bucket, locate
 from jaxrl_llm.train.folder import LOGS, saved_config
@@ -45,8 +46,8 @@ def find_runs(names: Sequence[str]) -> dict[str, Found]:
 
 
 def settings(config: dict[str, Any]) -> dict[str, str]:
-    """By dotted key, as an override would name them."""
-    return dict(itertools.islice(_flat(config, ()), _MOST_SETTINGS))
+    """By dotted key, as an override would name them. A run of format 1 may have recorded a secret."""
+    return dict(itertools.islice(_flat(redacted(config), ()), _MOST_SETTINGS))
 
 
 def _walk(folder: Location, depth: int) -> Iterator[Found]:

@@ -61,7 +61,7 @@ class Lease:
             self._send(log)
 
     def _send(self, log: Remote) -> None:
-        # After a failure the lines may or may not be there. They are not sent again: a resume runs their steps anew.
+        # After a failure the lines may or may not be there. They are not sent again: a resume restores them.
         if content := self.unsent.pop(log):
             self._await_turn(log)
             with bucket.writing(log, TrainingError):
@@ -102,3 +102,9 @@ def flush(folder: "Path | Remote") -> None:
     """Send the log lines that this process still has for a folder."""
     if lease := _HELD.get(folder):
         lease.flush()
+
+
+def has_unsent(log: "Path | Remote") -> bool:
+    """Return whether lines that were appended to a log are still waiting to be uploaded."""
+    lease = _HELD.get(log.parent)
+    return lease is not None and any(path == log and content for path, content in lease.unsent.items())

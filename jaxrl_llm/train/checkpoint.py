@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -11,23 +13,43 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from jaxrl_llm import hosts
 from jaxrl_llm.errors import Error, TrainingError, summary
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.storage import Location, bucket, disk, lease
-from jaxrl_llm.train import commits, exhaustion, folder
-from jaxrl_llm.train.state import State
+from jaxrl_llm.train import commits, exhaustion, folder, soundness
+from jaxrl_llm.train.extras import EXTRAS, Extras, Unfinished
+from jaxrl_llm.train.state import HostState, State
+from jaxrl_llm.waiting import waiting_for
 
 _FLAT = ("optimizer", "auxiliary")
+SAMPLER = "sampler"  # the weights that a lag's missing batch is to be sampled from
 
 
 class Checkpoints:
-    """The writer. Leaving its `with` block waits for the last save. None commits before `flush_logs` returns."""
+    """The writer. Leaving its `with` block waits for the last save.
 
-    def __init__(self, run: Location, keep: int, flush_logs: Callable[[], None]) -> None:
-        self.run, self.keep, self.flush_logs = run, keep, flush_logs
+    Old checkpoints are removed only after `trust_newest`, so weights that have diverged never push out sound ones.
+
+    Args:
+        run: The run folder.
+        keep: How many of the newest checkpoints to keep.
+        flush_logs: Is called before each commit, and returns the lines that could not be written.
+        code: The digests of the user's functions.
+    """
+
+    def __init__(
+        self, run: Location, keep: int, flush_logs: Callable[[], dict[str, list[str]]], code: dict[str, str]
+    ) -> None:
+        self.run, self.keep, self.flush_logs, self.code = run, keep, flush_logs, code
+        self.newest = 0  # the step of the newest checkpoint, which may still be being written
+        self.failed = False  # whether a save has
+        self._best: int | None = None  # as of that checkpoint
+        self._trusted = self._pruned = False
+        self._largest_at_launch = 0.0
         self._saving: futures.Future[None] | None = None
         hosts.lead(self._clear_drafts)
         self._config = hosts.lead(lambda: folder.read(run / folder.CONFIG)) or b""
@@ -38,28 +60,66 @@ class Checkpoints:
 
     def __exit__(self, error: type | None, *_: object) -> None:
         if error is None:
-            self._wait()
+            self.wait()
         elif self._saving and self._saving.exception():  # the error that ended the run is the one to report
             self._give_up()
 
-    def save(self, state: State) -> None:
-        """It starts only once the one before it is on record."""
-        host, arrays = state.host, {"params": state.params} | {name: _flat(getattr(state, name)) for name in _FLAT}
-        content = json.dumps({"format": folder.FORMAT} | dataclasses.asdict(host)).encode()
-        self._wait()
+    def try_writing(self) -> None:
+        """Write and remove a trial file as each host would a checkpoint, so that a failure costs no training."""
+        trial = commits.draft(self.run, 0)
+        if isinstance(trial, Path):
+            hosts.agreed(functools.partial(self._try_on_disk, trial.with_name(f"{trial.name}-{jax.process_index()}")))
+            return
         hosts.lead(lambda: lease.confirm(self.run))
-        context = ocp.Context()
-        context.asynchronous.create_directories_asynchronously = False  # or a failure there is a long wait
+        with self._writing(), _context():
+            ocp.save_checkpointables(trial, {"trial": {"array": np.zeros(1)}})
+        hosts.lead(self._clear_drafts)
+
+    def _try_on_disk(self, trial: Path) -> None:
+        with self._writing():
+            trial.mkdir(parents=True, exist_ok=True)
+            try:
+                disk.write(trial / "trial", b"trial")
+            finally:
+                shutil.rmtree(trial)
+
+    def start_from(self, state: State) -> None:
+        """Note the state that this launch begins with."""
+        self._note_newest(state.host)
+        self._largest_at_launch = soundness.largest_weight(state)
+
+    def trust_newest(self) -> None:
+        """Note that the newest checkpoint's weights work, which lets older checkpoints go."""
+        self._trusted = True
+
+    def save(self, state: State, unfinished: Unfinished | None = None, sampler: Params | None = None) -> None:
+        """Start saving, once the save before is on record. The last two arguments are those of a `SafePoint`."""
+        host = state.host
+        arrays = {"params": state.params, SAMPLER: sampler} | {name: _flat(getattr(state, name)) for name in _FLAT}
+        arrays = {name: tree for name, tree in arrays.items() if tree}
+        content = json.dumps({"format": folder.FORMAT} | dataclasses.asdict(host)).encode()
+        self.wait()
+        soundness.check_not_diverged(state, self._largest_at_launch)
+        hosts.lead(lambda: lease.confirm(self.run))
+        # A bucket's own checksums are of what arrived, and Orbax does not compare them with what it sent.
+        extras = Extras(self.code, unfinished, sums={} if isinstance(self.run, Path) else soundness.array_sums(arrays))
         try:
-            with self._writing(), context:
-                draft = commits.draft(self.run, host.step)
-                response = ocp.save_checkpointables_async(draft, {name: x for name, x in arrays.items() if x})
+            with self._writing(), _context():
+                if host.step == self.newest:
+                    hosts.lead(lambda: commits.make_room(self.run, host.step))
+                response = ocp.save_checkpointables_async(commits.draft(self.run, host.step), arrays)
         except Error:
             self._give_up()
             raise
+        self._note_newest(host)
         self._saving = futures.Future()
-        arguments = self._saving, response, host.step, content, host.best and host.best["step"]
+        arguments = self._saving, response, host.step, content, extras
         threading.Thread(target=self._finish, args=arguments, name="checkpoint", daemon=True).start()
+
+    def _note_newest(self, host: HostState) -> None:
+        self.newest = host.step
+        self._best = host.best["step"] if host.best else None
+        self._trusted = self._pruned = False
 
     def check(self) -> None:
         """Raise, on every host, if the save that is under way has failed on one. It does not wait."""
@@ -70,21 +130,31 @@ class Checkpoints:
                 self._give_up()
                 raise
             self._saving = None if all(hosts.gather(ended)) else saving
+        if self._trusted and not self._pruned and not self._saving:
+            self._pruned = True
+            hosts.lead(self._prune)
 
-    def _wait(self) -> None:
-        """In short spells, since inside Orbax a host would wait long for one that has failed."""
-        while self._saving:
-            futures.wait([self._saving], timeout=1)
-            self.check()
+    def _prune(self) -> None:
+        with self._writing():
+            commits.prune(self.run, self.keep, self._best)
 
-    def _finish(self, saving: futures.Future[None], response: Any, step: int, host: bytes, best: int | None) -> None:
+    def wait(self) -> None:
+        """Wait for the save, in short spells, since inside Orbax a host would wait long for one that has failed."""
+        self.check()
+        if not self._saving:
+            return
+        with waiting_for(f"the checkpoint of step {self.newest} to be written", may_abandon=False):
+            while self._saving:
+                futures.wait([self._saving], timeout=1)
+                self.check()
+
+    def _finish(self, saving: futures.Future[None], response: Any, step: int, host: bytes, extras: Extras) -> None:
         try:
             with self._writing():
                 response.result()
                 if hosts.is_first():
-                    self.flush_logs()
-                    commits.commit(self.run, step, {commits.HOST: host, folder.CONFIG: self._config})
-                    commits.prune(self.run, self.keep, best)
+                    content = dataclasses.replace(extras, unwritten=self.flush_logs()).encode()
+                    commits.commit(self.run, step, {commits.HOST: host, EXTRAS: content, folder.CONFIG: self._config})
             saving.set_result(None)
         except BaseException as error:
             saving.set_exception(error)
@@ -92,6 +162,7 @@ class Checkpoints:
     def _give_up(self) -> None:
         """Half a save must not keep a disk full. In a store it may be a newer run's by now, so a resume removes it."""
         self._saving = None
+        self.failed = True
         if isinstance(self.run, Path) and hosts.is_first():
             self._clear_drafts()
 
@@ -134,15 +205,37 @@ def read_params(run: Location, step: int, abstract: Params) -> Params:
     return _load(run, step, {"params": abstract})["params"]
 
 
+def read_sampler(run: Location, step: int, like: Params) -> Params:
+    """Return the weights that a lag's missing batch is to be sampled from, placed as `like` is."""
+    abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), like)
+    sampler: Params = _load(run, step, {SAMPLER: abstract})[SAMPLER]
+    return sampler
+
+
 def _load(run: Location, step: int, abstract: dict[str, Any]) -> dict[str, Any]:
     path = commits.home(run, step)
     try:
-        return ocp.load_checkpointables(path, abstract)
+        arrays: dict[str, Any] = ocp.load_checkpointables(path, abstract)
     except Exception as error:  # Orbax and TensorStore raise many kinds
         raise Error(
             f"The checkpoint {path} is not damaged, but cannot be loaded ({_reason(error)}). Check the connection to "
             "it, and that the model and the optimizer's version are those that it was written with."
         ) from error
+    if sent := hosts.agreed(lambda: Extras.read(run, step).sums):
+        for name, (dtype, total) in soundness.array_sums(arrays).items():
+            if name in sent and sent[name][0] == dtype and sent[name][1] != total:
+                raise Error(
+                    f"In the checkpoint {path}, {name} does not match its checksum: it was damaged on its way to or "
+                    "from the bucket. Try again. If that fails too, move the checkpoint out of its folder, and the "
+                    "one before it will be used."
+                )
+    return arrays
+
+
+def _context() -> ocp.Context:
+    context = ocp.Context()
+    context.asynchronous.create_directories_asynchronously = False  # or a failure there is a long wait
+    return context
 
 
 def _is_unexplained(record: logging.LogRecord) -> bool:

@@ -45,10 +45,21 @@ def commit(run: Location, step: int, files: dict[str, bytes]) -> None:
         for path in folder.rglob("*"):
             disk.sync(path)
         disk.sync(folder)
-        disk.sync(folder.rename(home(run, step)).parent)
+        final, replaced = Path(home(run, step)), folder.with_name(f"{folder.name}-old")
+        if final.exists():  # It was saved when the step failed, and the step is now finished.
+            final.rename(replaced)
+        disk.sync(folder.rename(final).parent)
+        shutil.rmtree(replaced, ignore_errors=True)
+
+
+def make_room(run: Location, step: int) -> None:
+    """In a bucket a step is written in place, so one that was saved unfinished must go before it is saved again."""
+    if not isinstance(run, Path) and step in saved_steps(run):
+        _remove(run, step)
 
 
 def prune(run: Location, keep: int, best: int | None) -> None:
+    lease.confirm(run)
     for step in saved_steps(run)[:-keep]:
         if step != best:
             _remove(run, step)

@@ -12,7 +12,7 @@ def size_until(step: int, lines: Iterable[bytes], log: Location) -> int:
     """Of the lines up to `step`. Those after may be in any state, as a crash or a full disk left them."""
     size, last, end = 0, -1, None
     for number, line in enumerate(lines, 1):
-        own = _step_of(line)
+        own = step_of(line)
         if own is not None and own <= step:
             if end:
                 raise _damaged(log, *end)
@@ -21,12 +21,13 @@ def size_until(step: int, lines: Iterable[bytes], log: Location) -> int:
             size += len(line)
         elif not end:
             end = number, line
-    if end and last < step and end[1].endswith(b"\n") and _step_of(end[1]) is None:
+    if end and last < step and end[1].endswith(b"\n") and step_of(end[1]) is None:
         raise _damaged(log, *end)
     return size
 
 
-def _step_of(line: bytes) -> int | None:
+def step_of(line: bytes) -> int | None:
+    """Return the step of a log's line, or None if the line is damaged."""
     with contextlib.suppress(ValueError, RecursionError):
         if line.endswith(b"\n") and isinstance(record := json.loads(line), dict):
             return record["step"] if isinstance(record.get("step"), int) else None

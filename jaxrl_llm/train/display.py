@@ -12,12 +12,19 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from jaxrl_llm import hosts
 from jaxrl_llm.errors import printable
+from jaxrl_llm.redaction import scrubbed
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.train.evaluation.results import Evaluation
 from jaxrl_llm.train.evaluation.wording import headlines
 from jaxrl_llm.train.settings import Logging
 
 _SHOWN = 300  # characters of a sample
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Fall silent. Rich would end the process."""
+        self.quiet = True
 
 
 class Display:
@@ -27,20 +34,23 @@ class Display:
         self.seconds: list[float] = []
         columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
         self.on_terminal = sys.stdout.isatty() and not self.quiet
-        self.bar = Progress(*columns, console=Console(), disable=not self.on_terminal, refresh_per_second=1)
+        self.bar = Progress(*columns, console=_Console(), disable=not self.on_terminal, refresh_per_second=1)
         self.task = self.bar.add_task("starting", total=steps)
 
     def __enter__(self) -> "Display":
         if self.on_terminal:
-            self.bar.start()
+            with _unless_closed():
+                self.bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self.on_terminal:
-            self.bar.stop()
+            with _unless_closed():
+                self.bar.stop()
 
     def say(self, text: str) -> None:
-        with contextlib.suppress(OSError):  # a closed pipe, as when Ctrl-C ends `tee`, must cost no checkpoint
+        text = scrubbed(text)
+        with _unless_closed():
             if self.on_terminal:
                 self.bar.console.out(printable(text), highlight=False)
             elif not self.quiet:
@@ -90,6 +100,11 @@ class Display:
         for label, value, _ in headlines(evaluated[-1], self.accuracies):
             if label in before:
                 self.say(f"Held-out {label}: {before[label]} before, {value} after.")
+
+
+def _unless_closed() -> contextlib.AbstractContextManager[None]:
+    """A closed terminal or pipe, as when Ctrl-C ends `tee`, must not end the run."""
+    return contextlib.suppress(OSError, ValueError)
 
 
 def _excerpt(text: Any) -> str:

@@ -4,12 +4,13 @@ import contextlib
 import datetime
 import fcntl
 import io
+import itertools
 import json
 import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,14 +18,16 @@ import yaml
 
 from jaxrl_llm.data.limits import NotYaml, read_yaml
 from jaxrl_llm.errors import ConfigError, TrainingError, summary
+from jaxrl_llm.redaction import scrubbed
 from jaxrl_llm.storage import Location, bucket, disk, is_published, lease
-from jaxrl_llm.train.cutting import size_until
+from jaxrl_llm.train.cutting import size_until, step_of
 
 FORMAT = 2  # of the folder and its checkpoints; docs/runs.md describes it
 CONFIG = "config.yaml"
 LOGS = ("metrics.jsonl", "samples.jsonl")
 EVALUATIONS = "evaluations.jsonl"  # a third, which only some runs have
 ENDS = (":low", ":high")  # of a metric's interval; no function's name has a colon, so no reward is taken for one
+DISCARDED = "discarded"  # the folder for the lines that a resume cuts from the logs
 SEAL = "checksums.json"  # the last file of a checkpoint
 DRAFT = ".partial"  # ends the local name of one that is being written or removed
 _PUBLISHED = ("tokenizer", "model", "adapter", "rater", "base")
@@ -123,7 +126,12 @@ def write_config(run: Location, config: dict[str, Any]) -> None:
 
 
 def json_line(record: dict[str, Any]) -> str:
-    return json.dumps(_finite(record), default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    return json.dumps(_loggable(record), default=plain)
+
+
+def plain(value: Any) -> Any:
+    """Return a value that JSON lacks as one that it has."""
+    return value.tolist() if hasattr(value, "tolist") else scrubbed(str(value))
 
 
 def append(path: Location, records: list[dict[str, Any]]) -> None:
@@ -145,19 +153,62 @@ def measure_logs(run: Location, step: int) -> dict[str, int]:
     return sizes
 
 
-def rewind(run: Location, step: int) -> list[dict[str, Any]]:
-    """Cut the logs back to `step`, since later steps will run again. Returns the metrics that are left."""
-    for name, size in measure_logs(run, step).items():
-        if isinstance(log := run / name, Path):
-            with disk.writing(log), log.open("ab") as file:
-                file.truncate(size)
-        elif (content := bucket.read(log)) is None or len(content) > size:
-            lease.held(log.parent).replace(log, (content or b"")[:size])
+def rewind(
+    run: Location, step: int, unwritten: Mapping[str, list[str]] | None = None, unfinished: bool = False
+) -> list[dict[str, Any]]:
+    """Cut the logs back to `step`, since later steps will run again, and return the metrics that are left.
+
+    Args:
+        run: The run folder. The lines that are cut are kept in its `DISCARDED` folder.
+        step: That of the checkpoint, or -1 if there is none.
+        unwritten: The lines that the checkpoint carries, because they could not be written to their log.
+        unfinished: Whether the lines of `step` itself are about to be written again.
+    """
+    sizes = measure_logs(run, step)
+    for name, size in sizes.items():
+        _keep_discarded(run, name, size, step)
+    step -= unfinished
+    for name in sizes.keys() | (unwritten or {}).keys():
+        carried = [line.encode() + b"\n" for line in (unwritten or {}).get(name, ())]
+        carried = [line for line in carried if json.loads(line)["step"] <= step]
+        size = sizes.get(name, 0)
+        if carried or unfinished:
+            with open_file(run / name) as lines:
+                size = size_until(json.loads(carried[0])["step"] - 1 if carried else step, lines, run / name)
+        _cut(run / name, size, b"".join(carried))
     records = [json.loads(line) for line in read(run / LOGS[0]).splitlines() if line.strip()]
     if missing := set(range(1, step + 1)) - {record["step"] for record in records}:
         message = "%s lacks %d of its steps, the first being %d. Training goes on without their lines."
         logging.getLogger(__name__).warning(message, run / LOGS[0], len(missing), min(missing))
     return [{name: math.nan if value is None else value for name, value in record.items()} for record in records]
+
+
+def _cut(log: Location, size: int, ending: bytes) -> None:
+    """Keep the first `size` bytes of a log, and put `ending` after them."""
+    if isinstance(log, Path):
+        with disk.writing(log), log.open("ab") as file:
+            file.truncate(size)
+            file.write(ending)
+    elif (content := bucket.read(log)) is None or len(content) > size or ending:
+        lease.held(log.parent).replace(log, (content or b"")[:size] + ending)
+
+
+def _keep_discarded(run: Location, name: str, start: int, step: int) -> None:
+    """Copy a log from byte `start` on to a new file, if that part holds a step of training."""
+    with open_file(run / name) as log:
+        log.seek(start)
+        tail = log.read()
+    if not any(map(step_of, tail.splitlines(keepends=True))):
+        return
+    stem = f"{name.removesuffix('.jsonl')}-after-{max(step, 0)}"
+    names = (f"{stem}.jsonl" if number == 1 else f"{stem}-{number}.jsonl" for number in itertools.count(1))
+    copy = next(path for each in names if not (path := run / DISCARDED / each).exists())
+    if isinstance(copy, Path):
+        with disk.writing(copy):
+            copy.parent.mkdir(exist_ok=True)
+            disk.write(copy, tail)
+    else:
+        lease.held(run).replace(copy, tail)
 
 
 def open_file(path: Location) -> IO[bytes]:
@@ -172,10 +223,12 @@ def read(path: Location) -> bytes:
         return file.read()
 
 
-def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+def _loggable(value: Any) -> Any:
+    """Return the value without NaN, which JSON lacks, and without secrets."""
+    if isinstance(value, str):
+        return scrubbed(value)
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _loggable(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [_loggable(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

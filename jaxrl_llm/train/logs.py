@@ -14,7 +14,10 @@ from jaxrl_llm.train.trackers import Tracker, open_trackers
 
 
 class Logs:
-    """One thread writes, in order. After a failure it writes nothing, so a log never has a gap."""
+    """One thread writes, in order.
+
+    After a failure it writes nothing, so a log never has a gap. It keeps the lines for the next checkpoint to carry.
+    """
 
     def __init__(self, run: Location | None, settings: Logging) -> None:
         self.run = run if hosts.is_first() else None
@@ -22,6 +25,7 @@ class Logs:
         self._thread = ThreadPoolExecutor(1, "logs")
         self._last: Future[None] | None = None
         self._failure: Exception | None = None
+        self._unwritten: dict[str, list[dict[str, Any]]] = {}  # by log
 
     def __enter__(self) -> "Logs":
         return self
@@ -37,26 +41,45 @@ class Logs:
         self._thread.submit(self._copy, list(map(dict, history)))
 
     def write(self, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
-        def write(run: Location) -> None:
+        def write() -> None:
             for name, records in zip(folder.LOGS, ([line], samples), strict=True):
-                folder.append(run / name, records)
+                self._append(name, records)
             self._copy([line])
 
         line = dict(metrics)  # a later callback may change `run.metrics`
-        self._last = self._thread.submit(self._attempt, write)
+        self._last = self._thread.submit(write)
 
     def write_results(self, rows: list[dict[str, Any]]) -> None:
         """An evaluation's."""
-        self._last = self._thread.submit(self._attempt, lambda run: folder.append(run / folder.EVALUATIONS, rows))
+        self._last = self._thread.submit(self._append, folder.EVALUATIONS, rows)
 
     def wait(self) -> None:
         """For the last `write`. It raises any failure."""
         if self._last:
             self._last.result()
+        if self._failure:
+            raise self._failure
 
-    def flush(self) -> None:
-        """Return when all that was written is on disk or in the store. Any thread may call it."""
-        self._thread.submit(self._attempt, lease.flush).result()
+    def flush(self) -> dict[str, list[str]]:
+        """Put all that was written on the disk or in the bucket. Any thread may call it.
+
+        Returns:
+            For each log, the lines that a failure has kept from it.
+        """
+
+        def flush() -> dict[str, list[str]]:
+            if self._attempt(lease.flush):
+                self._unwritten.clear()
+            return {name: list(map(folder.json_line, records)) for name, records in self._unwritten.items()}
+
+        return self._thread.submit(flush).result()
+
+    def _append(self, name: str, records: list[dict[str, Any]]) -> None:
+        if self.run is None:
+            return
+        self._unwritten.setdefault(name, []).extend(records)
+        if self._attempt(lambda run: folder.append(run / name, records)) and not lease.has_unsent(self.run / name):
+            del self._unwritten[name]
 
     def _copy(self, lines: list[dict[str, Any]]) -> None:
         self._track(lambda tracker: tracker.write(lines))
@@ -70,12 +93,11 @@ class Logs:
                 message = "Logging to %s failed (%s). The run goes on without it, and metrics.jsonl is whole."
                 logging.getLogger(__name__).warning(message, type(tracker).__name__, summary(error))
 
-    def _attempt(self, action: Callable[[Location], None]) -> None:
-        if self._failure:
-            raise self._failure
-        try:
-            if self.run:
+    def _attempt(self, action: Callable[[Location], None]) -> bool:
+        """Run `action` unless there has been a failure, and return whether there has still been none."""
+        if self.run and not self._failure:
+            try:
                 action(self.run)
-        except Exception as error:
-            self._failure = error
-            raise
+            except Exception as error:
+                self._failure = error
+        return not self._failure

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -18,18 +17,20 @@ from jaxrl_llm.compilation import Compiler, counting_compilations
 from jaxrl_llm.data.examples import Order
 from jaxrl_llm.errors import Error
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.reader import Reader
-from jaxrl_llm.parts import required
+from jaxrl_llm.parts import name_of, required
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.storage import Location
 from jaxrl_llm.train import exhaustion, folder, resets
 from jaxrl_llm.train.acting import Acting, Collected, step_key, trainer_state
 from jaxrl_llm.train.averaging import averaged
-from jaxrl_llm.train.checkpoint import Checkpoints
+from jaxrl_llm.train.checkpoint import Checkpoints, read_sampler
 from jaxrl_llm.train.display import Display
 from jaxrl_llm.train.evaluation.losses import HeldOutLoss
 from jaxrl_llm.train.evaluation.rewarded import HeldOutReward
+from jaxrl_llm.train.extras import Extras, Unfinished
 from jaxrl_llm.train.health import Health
 from jaxrl_llm.train.job import Job
 from jaxrl_llm.train.kernel_choices import describe_kernels
@@ -42,15 +43,20 @@ from jaxrl_llm.train.pretraining import Mix
 from jaxrl_llm.train.profile import Profile
 from jaxrl_llm.train.rater import RaterLearner
 from jaxrl_llm.train.reference import Remembered
+from jaxrl_llm.train.rescue import SafePoint, rescue
 from jaxrl_llm.train.run import Run
 from jaxrl_llm.train.signals import StopSignals
 from jaxrl_llm.train.state import Frozen
 from jaxrl_llm.train.unscored import has_no_score
+from jaxrl_llm.waiting import abandon_waits_when, waiting_for
 
 
 @exhaustion.naming_memory_errors()
-def run_job(job: Job, output: Location | None) -> Run:
-    """Train to the last step, from the newest checkpoint in `output` if there is one."""
+def run_job(job: Job, output: Location | None, code: dict[str, str]) -> Run:
+    """Train to the last step, from the newest checkpoint in `output` if there is one.
+
+    `code` has a digest of each of the user's functions.
+    """
     settings, signals = job.task.settings, StopSignals()
     with (
         Display(settings.log, settings.steps) as display,
@@ -61,22 +67,41 @@ def run_job(job: Job, output: Location | None) -> Run:
         example = job.examples[0]
         first = job.task.model.files.tokenizer.decode([*example.ids, *(example.given[0].ids if example.given else ())])
         display.say(f"The first example, as the model sees it:\n{first}\n")
-        loop = Loop(job, output, display, compiler, compilations)
         if output is None:
+            loop = Loop(job, None, display, compiler, compilations)
             loop.train(signals, logs, None)
         else:
-            with signals, Checkpoints(output, settings.checkpoint.keep, logs.flush) as checkpoints:
-                loop.train(signals, logs, checkpoints)
-            if loop.frozen.base is not None:
-                loop.run.save(output / "adapter", overwrite=True, adapter=True)
-            if settings.checkpoint.export:
-                loop.run.save(output / "model", overwrite=True)
-                if loop.rater:
-                    loop.rater.model.save(output / "rater", overwrite=True)
-                display.say(f"The model is in {output / 'model'}.")
+            checkpoints = Checkpoints(output, settings.checkpoint.keep, logs.flush, code)
+            if not hosts.agreed(lambda: settings.steps in folder.saved_steps(output)):
+                checkpoints.try_writing()
+            loop = Loop(job, output, display, compiler, compilations)
+            with signals, abandon_waits_when(lambda: signals.received is not None), checkpoints:
+                _train_or_rescue(loop, signals, logs, checkpoints)
+            _export(loop, output, display)
         display.finished(loop.run.metrics)
     loop.run.model = loop.run.model.replace(files=loop.run.model.files.with_stops(job.task.inference.stop))
     return loop.run
+
+
+def _train_or_rescue(loop: "Loop", signals: StopSignals, logs: Logs, checkpoints: Checkpoints) -> None:
+    """If training fails, save the last step before the error goes on."""
+    try:
+        loop.train(signals, logs, checkpoints)
+    except BaseException as error:
+        saved = hosts.fails_everywhere(error) and rescue(loop.safe_point, loop.state, checkpoints, logs)
+        if not (saved and isinstance(error, Error) and signals.agree()):
+            raise
+        hosts.warn("%s", error)  # The exit status is the signal's.
+
+
+def _export(loop: "Loop", output: Location, display: Display) -> None:
+    if loop.frozen.base is not None:
+        loop.run.save(output / "adapter", overwrite=True, adapter=True)
+    if loop.settings.checkpoint.export:
+        loop.run.save(output / "model", overwrite=True)
+        if loop.rater:
+            loop.rater.model.save(output / "rater", overwrite=True)
+        display.say(f"The model is in {output / 'model'}.")
 
 
 class Loop:
@@ -111,15 +136,25 @@ class Loop:
         self.health = Health(job)
         self.queue = [Collected.of(text, job) for text in self.state.host.queue]
         self.needed = math.inf if output else self.settings.steps  # batches: a run that is kept may be extended
-        history = hosts.lead(lambda: folder.rewind(output, step or -1)) if output else []
+        self.extras = extras = hosts.agreed(lambda: Extras.read(output, step)) if output and step else Extras()
+        self.edited: list[str] = []  # the user's functions that have changed, until a step's line has said so
+        self.safe_point: SafePoint | None = None
+        unfinished = extras.unfinished is not None
+        history = hosts.lead(lambda: folder.rewind(output, step or -1, extras.unwritten, unfinished)) if output else []
         episodes = self.task.rollout if isinstance(self.task.rollout, Episodes) else None
         self.run = Run(self._result(), hosts.broadcast(history), step, self.task.chat, self.task.inference, episodes)
 
     def train(self, signals: StopSignals, logs: Logs, checkpoints: Checkpoints | None) -> None:
         settings, host = self.settings, self.state.host
         logs.resume(self.run.metrics)
-        if host.step < settings.steps:
+        unfinished = self.extras.unfinished
+        if host.step < settings.steps or unfinished:
+            if checkpoints:
+                checkpoints.start_from(self.state)
+                self._note_edits(checkpoints.code)
             self.precompilation.wait_for_start()
+        if unfinished and self._finish_resumed(unfinished, signals, logs, checkpoints):
+            return
         if host.step == 0 and self.task.eval_sets:
             self.run.metrics.append({"step": 0} | self._evaluate(logs))
             logs.write(self.run.metrics[-1], [])
@@ -129,32 +164,75 @@ class Loop:
                     if self._advance(signals, logs, checkpoints):
                         return
 
+    def _note_edits(self, code: dict[str, str]) -> None:
+        self.edited = self.extras.edited(code)
+        if self.edited:
+            message = "The code of %s has been edited since step %d. The run goes on with it, and its log says so."
+            hosts.warn(message, " and ".join(self.edited), self.state.host.step)
+
     def _advance(self, signals: StopSignals, logs: Logs, checkpoints: Checkpoints | None) -> bool:
-        """A step and all that follows it. True if it is the last."""
+        """Do a step and all that follows it. Return whether it is the last."""
+        step, batch = self._step()
+        if checkpoints and not self.state.host.skipped_in_a_row:
+            checkpoints.trust_newest()
+        self.display.step(step.metrics, batch)
+        return self._finish(step, batch, signals, logs, checkpoints)
+
+    def _finish_resumed(
+        self, step: Unfinished, signals: StopSignals, logs: Logs, checkpoints: Checkpoints | None
+    ) -> bool:
+        """Do the rest of the step that the last launch failed in. Return whether it is the last."""
+        host = self.state.host
+        if step.kernels is not None and self.output:
+            policy = self.acting.copied(self._policy())
+            policy = policy.replace(params=read_sampler(self.output, host.step, policy.params))
+            number, kernels = host.step, host.kernels
+            host.step, host.kernels = number - 1, step.kernels  # as the collection first saw them
+            self._collect(policy, number + self.job.rollouts.lag)
+            host.step, host.kernels = number, kernels
+        return self._finish(Unfinished(step.metrics, step.samples), None, signals, logs, checkpoints)
+
+    def _finish(
+        self, step: Unfinished, batch: Batch | None, signals: StopSignals, logs: Logs, checkpoints: Checkpoints | None
+    ) -> bool:
+        """Do all that follows an update: evaluate, reset, call back, log and save. Return whether to leave."""
         settings, host = self.settings, self.state.host
-        metrics, batch = self._step()
-        self.display.step(metrics, batch)
+        metrics = step.metrics | ({"edited": self.edited} if self.edited else {})
+        self.edited = []
         last = host.step == settings.steps
         if last or _due(host.step, settings.eval.every):
+            self._mark_safe(Unfinished(dict(metrics), step.samples))
             metrics |= self._evaluate(logs)
         metrics |= self._reset(metrics)
         metrics["compilations"] = self.compilations()
         self.run.metrics.append(metrics)
-        self.health.observe(self.run.metrics, batch, self.learner.advantages)
-        stop = any(hosts.gather(hosts.agreed(functools.partial(self._call_back, metrics, logs))))
-        if stop and "eval/count" not in metrics:
-            metrics |= self._evaluate(logs)
-        logs.write(metrics, sample_records(batch, self.learner.advantages, host.step, settings.log.samples))
+        try:
+            if batch is not None:
+                self.health.observe(self.run.metrics, batch, self.learner.advantages)
+            stop = any(hosts.gather(hosts.agreed(functools.partial(self._call_back, metrics, logs))))
+            if stop and "eval/count" not in metrics:
+                metrics |= self._evaluate(logs)
+        finally:  # The step is finished, whatever a callback does.
+            logs.write(metrics, step.samples)
+            improved = self._improved(metrics)
+            self._mark_safe()
         if checkpoints:
             checkpoints.check()
         leaving = signals.agree() or last or stop
-        if checkpoints and (self._improved(metrics) or leaving or _due(host.step, settings.checkpoint.every)):
+        if checkpoints and (improved or leaving or _due(host.step, settings.checkpoint.every)):
             with TraceAnnotation("save"):
                 host.queue = [collected.text() for collected in self.queue]
                 checkpoints.save(self.state)
+            if (last or stop) and not host.skipped_in_a_row:  # No later step will try these weights.
+                checkpoints.trust_newest()
         return leaving
 
-    def _step(self) -> tuple[dict[str, Any], Batch]:
+    def _mark_safe(self, unfinished: Unfinished | None = None, sampler: Params | None = None) -> None:
+        """Note that a failure from here on can save the state as it is now."""
+        if self.output:
+            self.safe_point = SafePoint(self.state, self.queue, unfinished, sampler)
+
+    def _step(self) -> tuple[Unfinished, Batch]:
         """Step n trains on a batch from the weights of step n - 1 - lag, while that of step n + lag is collected."""
         state, lag, start = self.state, self.job.rollouts.lag, time.perf_counter()
         step, policy = state.host.step + 1, self._policy()
@@ -162,35 +240,55 @@ class Loop:
             policy = self.acting.copied(policy)
         while len(self.queue) < max(lag, 1) and step + len(self.queue) <= self.needed:
             self._collect(policy, step + len(self.queue))
-        batch, seen, tokens = self.queue.pop(0)
-        if lag and step + lag <= self.needed:
-            self.run.model = policy  # for any reward that has kept the run
-            with hosts.Aside(functools.partial(self._update, batch), self.source.decoder.mesh) as update:
+        collected = self.queue.pop(0)
+        if not lag or step + lag > self.needed:
+            return self._count_step(collected, self._update(collected.batch), start), collected.batch
+
+        self.run.model = policy  # for any reward that has kept the run
+        kernels = state.host.kernels
+        with hosts.Aside(functools.partial(self._update, collected.batch), self.source.decoder.mesh) as update:
+            try:
                 self._collect(policy, step + lag, update)
-                learned = update.result()
-        else:
-            learned = self._update(batch)
-        state.host.step = step
-        self.run.model, self.run.step = self._result(), step
+            except BaseException:
+                if self.output and update.succeeds():  # The weights before it are gone, so this step is saved.
+                    done = self._count_step(collected, update.result(), start)
+                    self._mark_safe(dataclasses.replace(done, kernels=kernels), policy.params)
+                raise
+            learned = update.result()
+        return self._count_step(collected, learned, start), collected.batch
+
+    def _count_step(self, collected: Collected, learned: dict[str, float], start: float) -> Unfinished:
+        """Count a step whose update is made, and return its lines. `start` is when it began."""
+        host = self.state.host
+        host.step += 1
+        self.run.model, self.run.step = self._result(), host.step
         seconds = time.perf_counter() - start
         apart = self.job.rollouts.apart
         devices = self.source.decoder.mesh.size + (apart.size if apart else 0)
-        timing = {"tokens_per_second": tokens / seconds, "time/step": seconds, "time/compute": seconds * devices}
-        return {"step": step} | learned | seen | state_metrics(state.host.kernels) | timing, batch
+        metrics = {"step": host.step} | learned | collected.metrics | state_metrics(host.kernels)
+        metrics |= {
+            "tokens_per_second": collected.tokens / seconds,
+            "time/step": seconds,
+            "time/compute": seconds * devices,
+        }
+        samples = sample_records(collected.batch, self.learner.advantages, host.step, self.settings.log.samples)
+        return Unfinished(metrics, samples)
 
     def _collect(self, policy: Model, step: int, update: hosts.Aside | None = None) -> None:
         """Queue the batch of `step`. One past the last is for a longer run, and its failure must not cost this."""
         host, spare = self.state.host, step > self.settings.steps
-        before: Any = copy.deepcopy((host.prompts, host.memory, host.surplus, host.drawn) if spare else ())
+        drawing = host.prompts, host.memory, host.surplus, host.drawn
+        before = copy.deepcopy(drawing) if self.job.rollouts.lag else drawing  # Without a lag, `safe_point` has a copy.
         try:
             with exhaustion.generation(self.task.sampling, self.settings.batch_size):
                 self.queue.append(self.acting.collect(self.state, policy, step, update))
-        except Error as error:
-            if not spare:
+        except BaseException as error:
+            host.prompts, host.memory, host.surplus, host.drawn = before
+            if not (spare and isinstance(error, Error)):
                 raise
-            (host.prompts, host.memory, host.surplus, host.drawn), self.needed = before, self.settings.steps
+            self.needed = self.settings.steps
             message = "The batch after the last step failed, so a longer run will sample it from newer weights: %s"
-            logging.getLogger(__name__).warning(message, error)
+            hosts.warn(message, error)
 
     def _update(self, batch: Batch) -> dict[str, float]:
         if has_no_score(self.job.method, batch):
@@ -254,8 +352,12 @@ class Loop:
 
     def _call_back(self, metrics: dict[str, Any], logs: Logs) -> bool:
         """Call every callback, once the earlier steps' lines are written. True if any returned True."""
-        logs.wait()
-        answers = [callback(*(metrics, self.run)[: max(1, len(required(callback)))]) for callback in self.job.callbacks]
+        with waiting_for("the logs to be written", may_abandon=False):
+            logs.wait()
+        answers = []
+        for callback in self.job.callbacks:
+            with waiting_for(f"callback {name_of(callback)}", may_abandon=jax.process_count() == 1):
+                answers.append(callback(*(metrics, self.run)[: max(1, len(required(callback)))]))
         return any(answer is True or answer is np.True_ for answer in answers)
 
     def _improved(self, metrics: dict[str, Any]) -> bool:

@@ -2,16 +2,16 @@
 
 import functools
 import json
-import logging
 from collections.abc import Callable
 
 from jaxrl_llm import hosts
 from jaxrl_llm.errors import ConfigError, Error, suggest
 from jaxrl_llm.storage import Location
 from jaxrl_llm.train import commits, folder
+from jaxrl_llm.train.extras import EXTRAS
 from jaxrl_llm.train.state import HostState
 
-_WEIGHTS = (commits.HOST, "params/", "_CHECKPOINT_METADATA", "orbax.checkpoint", "commit_success.txt")
+_WEIGHTS = (commits.HOST, EXTRAS, "params/", "_CHECKPOINT_METADATA", "orbax.checkpoint", "commit_success.txt")
 
 
 def resume_point(run: Location) -> HostState | None:
@@ -25,11 +25,11 @@ def resume_point(run: Location) -> HostState | None:
         folder.measure_logs(run, step)  # a damaged line should not wait for the weights
         for damaged, flaw in flaws.items():
             message = "The checkpoint %s is damaged: %s. It is now %s, and the run goes back to step %d."
-            _warn(message, commits.home(run, damaged), flaw, commits.set_aside(run, damaged).name, step)
+            hosts.warn(message, commits.home(run, damaged), flaw, commits.set_aside(run, damaged).name, step)
 
     hosts.lead(fall_back)
     if host.best and host.best["step"] not in steps:  # a better one replaced it, and has been lost
-        _warn("The best checkpoint, of step %d, is gone. The best of the coming steps is kept.", host.best["step"])
+        hosts.warn("The best checkpoint, of step %d, is gone. The best of the coming steps is kept.", host.best["step"])
         host.best = None
     return host
 
@@ -102,9 +102,4 @@ def _newest_sound(run: Location, steps: list[int], check: Callable[[int], str | 
 
 def _warn_of(run: Location, flaws: dict[int, str], substitute: str) -> None:
     for step, flaw in flaws.items():
-        _warn("The checkpoint %s is damaged: %s. %s is used instead.", commits.home(run, step), flaw, substitute)
-
-
-def _warn(message: str, *values: object) -> None:
-    if hosts.is_first():
-        logging.getLogger(__name__).warning(message, *values)
+        hosts.warn("The checkpoint %s is damaged: %s. %s is used instead.", commits.home(run, step), flaw, substitute)

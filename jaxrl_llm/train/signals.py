@@ -1,4 +1,4 @@
-"""Ending a run at a step's boundary when the process is asked to stop."""
+"""Ending a run with a checkpoint when the process is asked to stop, or its terminal is closed."""
 
 import contextlib
 import os
@@ -6,11 +6,17 @@ import signal
 import threading
 from typing import Any
 
+import jax
+
 from jaxrl_llm import hosts
 
 
 class StopSignals:
-    """Holds SIGTERM or SIGINT back until the block ends, then lets it act. A second one acts at once."""
+    """Holds SIGTERM, SIGINT or SIGHUP back until the block ends, and then exits as the signal asks.
+
+    A second SIGTERM or SIGINT raises at once, which leaves time to save the last finished step. A third acts as usual.
+    With several hosts the second acts as usual, since one host cannot save alone.
+    """
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -18,15 +24,16 @@ class StopSignals:
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self.previous[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, error: type | None, *_: object) -> None:
-        self._restore()
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)
         if error is None and self.agree():
-            raise KeyboardInterrupt if self.received == signal.SIGINT else SystemExit(128 + (self.received or 0))
+            raise _exit_for(self.received or 0)
 
     def agree(self) -> bool:
         """Whether any host has had a signal. If so, all act as if they had."""
@@ -36,11 +43,20 @@ class StopSignals:
         return bool(heard)
 
     def _note(self, number: int, _: object) -> None:
-        self.received = number
-        self._restore()
-        with contextlib.suppress(OSError):
-            os.write(2, b"Stopping after this step, with a checkpoint. Signal again to stop at once.\n")
+        if self.received is None:
+            self.received = number
+            with contextlib.suppress(OSError):
+                os.write(2, b"Stopping after this step, with a checkpoint. Signal again to give the step up.\n")
+            if jax.process_count() > 1:
+                self._let_the_next_act()
+        elif number != signal.SIGHUP:  # A closed terminal sends that more than once.
+            self._let_the_next_act()
+            raise _exit_for(number)
 
-    def _restore(self) -> None:
-        for number, handler in self.previous.items():
-            signal.signal(number, handler)
+    def _let_the_next_act(self) -> None:
+        for number in self.previous.keys() - {signal.SIGHUP}:
+            signal.signal(number, self.previous[number])
+
+
+def _exit_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

@@ -24,10 +24,10 @@ from jaxrl_llm.models.peft import Address
 from jaxrl_llm.models.tables import canonical
 from jaxrl_llm.models.weights import HEAD, Overlay, fingerprint, read_weights
 from jaxrl_llm.storage import Location, locate
-from jaxrl_llm.train import exhaustion
+from jaxrl_llm.train import exhaustion, origins
 from jaxrl_llm.train.averaging import read_averaged
 from jaxrl_llm.train.folder import saved_config
-from jaxrl_llm.train.recovery import named_step, read_host, step_to_load
+from jaxrl_llm.train.recovery import read_host
 
 Fill = Callable[[Params], Params]  # from shapes, dtypes and shardings to arrays; it may be asked for only some keys
 
@@ -142,13 +142,23 @@ def open_model(
     if config is None and checkpoint is not None:
         raise ConfigError(f"checkpoint is {checkpoint!r}, but the model is not a run folder. Leave it out.")
     if isinstance(model, Model):
+        origins.active().note_in_memory(model, compute)
         return _in_memory(model, compute.place(model.decoder, mesh))
     if config is not None:
-        return _from_run(locate(model), config, checkpoint, compute, mesh, like)
-    small = small_files(model, revision)
+        step = origins.active().note_run(model, checkpoint, compute)
+        return _from_run(locate(model), config, step, compute, mesh, like)
+    small = _small_files(Address(model, revision), compute)
     if like is None and (small / peft.CONFIG).exists():
         return _from_adapter(Address(model, revision), small, compute, mesh, with_tokenizer)
     return _from_files(Address(model, revision), compute, mesh, like, with_tokenizer, small)
+
+
+def _small_files(address: Address, role: Compute) -> Path:
+    """Return the folder with a model's small files, at the commit that a resumed run has on record."""
+    noted = origins.active()
+    small = small_files(address.name, noted.revision(*address))
+    noted.note_files(*address, small, role)
+    return small
 
 
 def _loaded(fill: Fill, abstract: Params) -> Params:
@@ -170,7 +180,7 @@ def _from_files(
     with_tokenizer: bool = True,
     small: Path | None = None,
 ) -> ModelSource:
-    small = small or small_files(*address)
+    small = small or _small_files(address, compute)
     files = like.files if like else ModelFiles.open(*address, with_tokenizer, small)
     published = "bfloat16" if "bfloat16" in (files.config.get("dtype"), files.config.get("torch_dtype")) else "float32"
     decoder = dataclasses.replace(_network(files, compute, mesh, like), exact_in=published)
@@ -203,7 +213,7 @@ def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, w
     """As in transformers, a whole model in the adapter's own folder is its base."""
     beside = (small / "config.json").exists() and holds_weights(address.name)
     base_address, settings, heads = peft.read_config(small, address if beside else None)
-    base_small = small if beside else small_files(*base_address)
+    base_small = small if beside else _small_files(base_address, compute)
     base = _from_files(base_address, compute, mesh, with_tokenizer=False, small=base_small)
     folder = weight_files(address.name, small, peft.WEIGHTS)
     header = peft.Header.read(folder / peft.WEIGHTS)
@@ -238,12 +248,12 @@ def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, w
 
 
 def _from_run(
-    run: Location, config: dict[str, Any], wanted: int | str | None, compute: Compute, mesh: Mesh, like: Model | None
+    run: Location, config: dict[str, Any], step: Callable[[], int], compute: Compute, mesh: Mesh, like: Model | None
 ) -> ModelSource:
-    chosen, files = named_step(run, wanted), like.files if like else ModelFiles.open(str(run / "tokenizer"))
+    files = like.files if like else ModelFiles.open(str(run / "tokenizer"))
     if not like:
         files = files.with_stops([*files.stops, *(config.get("rollout") or {}).get("stop", ())])
-    decoder, step = _network(files, compute, mesh, like), functools.cache(lambda: step_to_load(run, chosen))
+    decoder = _network(files, compute, mesh, like)
 
     def fill(abstract: Params) -> Params:
         params = read_averaged(run, step(), decoder.abstract_params() | abstract)

@@ -169,3 +169,13 @@ def test_what_is_missing_is_named(hub, sharded, name, revision, removed, message
     hub.push("org/tiny", sharded)
     with pytest.raises(jr.ConfigError, match=message):
         jr.load(name, revision=revision, mesh=ONE)
+
+
+def test_a_run_and_its_adapter_stay_on_the_commit_that_they_began_with(hub, folder, job, tmp_path):
+    first = hub.push("org/tiny", folder)
+    job |= {"model": {"name": "org/tiny", "lora": {"rank": 4, "alpha": 6}}, "output": tmp_path / "run"}
+    jr.train(**job | {"steps": 1})
+    hub.push("org/tiny", tiny.write_model(tmp_path / "newer", seed=1))
+    resumed = jr.train(**job)
+    assert json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())["revision"] == first
+    assert_same(jr.load(tmp_path / "run/adapter", mesh=ONE), resumed.model)

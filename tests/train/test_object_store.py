@@ -18,6 +18,7 @@ from fake_gcs import Refusal, Store
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
 from jaxrl_llm.storage import bucket, cache, lease, local_copy, locate, publish
+from jaxrl_llm.train import checkpoint
 from jaxrl_llm.train import folder as run_folder
 
 RUN = "gs://bucket/run"
@@ -89,7 +90,7 @@ def test_a_run_cut_off_before_a_commit_resumes_bit_for_bit(job, store, tmp_path)
     files = store.files("run")
     for name in ("samples.jsonl", "model/model.safetensors", "model/config.json"):
         assert files[name] == (tmp_path / name).read_bytes()
-    assert {name.partition("/")[0] for name in files} == {path.name for path in tmp_path.iterdir()}
+    assert {name.partition("/")[0] for name in files} == {"discarded", *(path.name for path in tmp_path.iterdir())}
     assert steps_present(store) == [5]
 
 
@@ -338,3 +339,48 @@ def test_compiled_programs_stay_with_the_run_and_only_its_training_reads_them(st
     assert jax.config.jax_compilation_cache_dir is None
     jr.generate(loaded, "say", max_new_tokens=3)
     assert list(kept.glob("*/*"))
+
+
+def test_a_file_that_is_damaged_on_its_way_is_noticed(store, model, monkeypatch):
+    def spoil(name):
+        if name.endswith(".safetensors"):
+            store.put(name, store.blobs[name].content[:-1] + b"?")
+
+    def spoilt_download(remote, local):
+        get_file(remote, local)
+        Path(local).write_bytes(b"?" + Path(local).read_bytes()[1:])
+
+    model.save("gs://bucket/model")
+    before, store.after_write = store.files("model"), spoil
+    with pytest.raises(jr.Error, match="does not match its checksum"):
+        model.save("gs://bucket/model", overwrite=True)
+    assert store.files("model") == before
+    get_file = bucket.client().get_file
+    monkeypatch.setattr(bucket.client(), "get_file", spoilt_download)
+    with pytest.raises(jr.Error, match="does not match its checksum"):
+        jr.load("gs://bucket/model")
+
+
+def test_a_checkpoints_arrays_are_compared_with_what_was_sent(job, store, monkeypatch):
+    def save(path, arrays):
+        return send(path, arrays | {"params": arrays["params"] | {"norm": arrays["params"]["norm"] + 1}})
+
+    send = checkpoint.ocp.save_checkpointables_async
+    monkeypatch.setattr(checkpoint.ocp, "save_checkpointables_async", save)
+    jr.train(**job | {"steps": 1, "checkpoint": {"export": False}}, output=RUN)
+    with pytest.raises(jr.Error, match="params/norm does not match its checksum"):
+        jr.load(RUN)
+
+
+def test_a_failed_upload_of_a_log_costs_no_step_and_no_line(job, store):
+    def refuse_logs(metrics):
+        store.before_write = refuse(".jsonl")
+
+    job |= {"checkpoint": {"export": False}, "output": RUN}
+    with pytest.raises(jr.Error, match="jsonl cannot be written"):
+        jr.train(**job, callbacks=refuse_logs)
+    assert run_folder.saved_steps(locate(RUN)) == [2]
+    store.before_write = lambda name: None
+    jr.train(**job)
+    assert [line["step"] for line in logged(store)] == [1, 2]
+    assert {line["step"] for line in logged(store, "samples.jsonl")} == {1, 2}

@@ -283,14 +283,14 @@ def test_logs_are_written_during_the_next_step_and_before_their_checkpoint_commi
     assert [line["step"] for line in tiny.lines(tmp_path / "metrics.jsonl")] == [1, 2]
 
 
-def test_a_log_that_cannot_be_written_stops_the_run_and_its_checkpoint(job, tmp_path, monkeypatch):
+def test_a_log_that_cannot_be_written_stops_the_run_with_a_checkpoint(job, tmp_path, monkeypatch):
     def full(path, records):
         raise OSError("No space left")
 
     monkeypatch.setattr(run_folder, "append", full)
     with pytest.raises((OSError, jr.TrainingError), match="No space left"):
         jr.train(**job, checkpoint={"every": 1}, output=tmp_path)
-    assert (run_folder.saved_steps(tmp_path), our_threads()) == ([], [])
+    assert (run_folder.saved_steps(tmp_path)[-1], our_threads()) == (2, [])
 
 
 def test_a_batch_past_the_last_step_may_fail_and_is_drawn_again_by_a_longer_run(job, tmp_path, caplog, trained_on):

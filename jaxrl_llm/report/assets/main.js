@@ -31,7 +31,11 @@ function runItem(run) {
 
 function notices(run) {
   const damage = [[run.damaged, "metrics.jsonl"], [run.samples.damaged, "samples.jsonl"]].filter(([count]) => count);
-  return damage.map(([count, log]) => html("p", {}, html("bdi", {}, run.name), `: left out ${counted(count, "damaged line")} of ${log}.`));
+  const texts = [
+    ...damage.map(([count, log]) => `left out ${counted(count, "damaged line")} of ${log}.`),
+    ...run.edits.map(([step, names]) => `the code of ${names} was edited before step ${step}.`),
+  ];
+  return texts.map((text) => html("p", {}, html("bdi", {}, run.name), `: ${text}`));
 }
 
 document.title = `${runs.length > 3 ? counted(runs.length, "run") : runs.map((run) => run.name).join(", ")} · jaxrl-llm report`;
