@@ -37,6 +37,7 @@ from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.redaction import hidden_key, redacted, remember
 from jaxrl_llm.rewards.learned import RewardModel
+from jaxrl_llm.rewards.prompting import trained_prompting
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.storage import locate, publish
 from jaxrl_llm.storage.programs import kept_programs, kept_with_run
@@ -236,19 +237,23 @@ def score(
     prompts: Sequence[Any],
     responses: Sequence[Any],
     *,
-    chat: bool = True,
+    chat: bool | None = None,
     system: str | None = None,
     template_args: dict[str, Any] | None = None,
-    step_separator: str = "\n",
+    step_separator: str | None = None,
     steps: str = "min",
 ) -> list[Any]:
     """A reward model's score of each prompt's one response, or None if they are too long for it.
 
     A process model splits a response at `step_separator`, and gives the `min`, `product` or `last` of its steps'
-    chances of being right; or for `each` step, twice that chance less 1. Rendering is as for `generate`.
+    chances of being right; or for `each` step, twice that chance less 1. By default it is prompted as it was trained.
     """
-    loaded, settings = _model(model), Chat(chat, system, template_args or {})
-    reward = RewardModel(loaded.files, lambda: loaded, settings, step_separator, steps)
+    loaded = _model(model)
+    prompting = trained_prompting(loaded.files).overridden(
+        chat=chat, system=system, template_args=template_args, step_separator=step_separator
+    )
+    separator = "\n" if prompting.step_separator is None else prompting.step_separator
+    reward = RewardModel(loaded.files, lambda: loaded, prompting.as_chat(), separator, steps)
     if isinstance(prompts, str) or isinstance(responses, str) or len(prompts) != len(responses):
         raise ConfigError("prompts and responses must be lists of one length, with one response for each prompt.")
     if not all(map(is_prompt, prompts)) or not all(isinstance(r, str) or is_prompt(r) for r in responses):

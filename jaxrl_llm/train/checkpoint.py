@@ -104,6 +104,8 @@ class Checkpoints:
         # A bucket's own checksums are of what arrived, and Orbax does not compare them with what it sent.
         extras = Extras(self.code, unfinished, sums={} if isinstance(self.run, Path) else soundness.array_sums(arrays))
         try:
+            if isinstance(self.run, Path):  # On a disk that is quite full, Orbax would print a page of tracebacks.
+                self.try_writing()
             with self._writing(), _context():
                 if host.step == self.newest:
                     hosts.lead(lambda: commits.make_room(self.run, host.step))

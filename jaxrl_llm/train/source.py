@@ -141,6 +141,9 @@ def open_model(
     config = None if isinstance(model, Model) else saved_config(locate(model))
     if config is None and checkpoint is not None:
         raise ConfigError(f"checkpoint is {checkpoint!r}, but the model is not a run folder. Leave it out.")
+    on_hub = isinstance(model, str) and "://" not in model and not Path(model).expanduser().is_dir()
+    if revision is not None and not on_hub and origins.active().recorded is None:  # A stored run keeps its settings.
+        raise ConfigError(f"revision is {revision!r}, but the model is not on the hub. Leave it out.")
     if isinstance(model, Model):
         origins.active().note_in_memory(model, compute)
         return _in_memory(model, compute.place(model.decoder, mesh))

@@ -183,3 +183,8 @@ def test_an_exported_adapter_refuses_a_base_that_has_changed(folder, tmp_path):
 def test_an_export_forbids_the_ids_that_its_tokenizer_lacks(tmp_path):
     jr.load(tiny.write_family(tmp_path / "padded", "llama", vocab_size=51), **ONE).save(tmp_path / "out")
     assert json.loads((tmp_path / "out/generation_config.json").read_text())["suppress_tokens"] == [48, 49, 50]
+
+
+def test_a_revision_of_a_folder_is_refused(folder):
+    with pytest.raises(jr.ConfigError, match="revision is 'v2', but the model is not on the hub"):
+        jr.load(folder, revision="v2")

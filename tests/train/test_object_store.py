@@ -344,7 +344,7 @@ def test_compiled_programs_stay_with_the_run_and_only_its_training_reads_them(st
 def test_a_file_that_is_damaged_on_its_way_is_noticed(store, model, monkeypatch):
     def spoil(name):
         if name.endswith(".safetensors"):
-            store.put(name, store.blobs[name].content[:-1] + b"?")
+            store.put(name, store.blobs[name].content[:-1] + b"\xff")
 
     def spoilt_download(remote, local):
         get_file(remote, local)
