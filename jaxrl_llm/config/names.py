@@ -19,6 +19,7 @@ from jaxrl_llm.parts import Part, bind, unbind
 from jaxrl_llm.train.run import Run
 
 _PUBLIC = ("environments", "judges", "kernels", "methods", "prompts", "rewards", "rollouts", "tools")
+_FILES: dict[str, str] = {}  # by the name of the module that a file was run as, its path as the config gave it
 
 
 def exports(module: ModuleType) -> dict[str, Any]:
@@ -72,7 +73,11 @@ def _import(source: str, key: str) -> ModuleType:
     if source.endswith(".py") and not path.is_file():
         raise missing_path(f"{key}'s file", path)
     try:
-        return _run_file(path.resolve()) if source.endswith(".py") else importlib.import_module(source)
+        if not source.endswith(".py"):
+            return importlib.import_module(source)
+        module = _run_file(path.resolve())
+        _FILES[module.__name__] = source
+        return module
     except Exception as error:  # importing runs the user's code
         raise ConfigError(f"{key} names {source}, which cannot be imported ({summary(error)}).") from error
 
@@ -92,6 +97,15 @@ def _run_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def by_file(name: str) -> str:
+    """Return `module:function` as `file.py:function`, if the module is a file that a config has named.
+
+    Such a module's own name changes when the file is edited or moved, and cannot be imported.
+    """
+    module, colon, function = name.partition(":")
+    return f"{_FILES[module]}:{function}" if colon and module in _FILES else name
 
 
 def describe(value: Any, depth: int = 0) -> Any:
@@ -121,4 +135,4 @@ def describe(value: Any, depth: int = 0) -> Any:
     for package in (*(f"jaxrl_llm.{name}" for name in _PUBLIC), "optax"):
         if getattr(sys.modules.get(package), function.__name__, None) is function:
             return function.__name__  # which holds when the module that defines it moves
-    return f"{function.__module__}:{function.__qualname__}"
+    return by_file(f"{function.__module__}:{function.__qualname__}")

@@ -14,11 +14,14 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
+
 from jaxrl_llm import kernels
 from jaxrl_llm.config.data import DataConfig
 from jaxrl_llm.config.defaults import defaults_of
 from jaxrl_llm.config.entries import is_model
-from jaxrl_llm.config.names import describe
+from jaxrl_llm.config.method import build_method
+from jaxrl_llm.config.names import by_file, describe
 from jaxrl_llm.config.optimizer import optax_weight_decay
 from jaxrl_llm.config.resume import MAY_CHANGE
 from jaxrl_llm.config.schema import Config, normalised, parse
@@ -81,6 +84,9 @@ def as_recorded(
 def _with_implied(saved: dict[str, Any], config: Config) -> dict[str, Any]:
     """Return a copy of the record, with the settings that format 1 left out."""
     saved = copy.deepcopy(saved)
+    if "method" in saved:  # format 1 named a kernel from a file by its module, which exists once the method is built
+        build_method(config.method, warn=False)
+        saved["method"] = jax.tree.map(lambda x: by_file(x) if isinstance(x, str) else x, saved["method"])
     sections = [(saved.get("method"), _PRESETS_OF_FORMAT_1)]
     sections += [(entry, _REWARDS_OF_FORMAT_1) for entry in saved.get("reward") or ()]
     for section, table in sections:

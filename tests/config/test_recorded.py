@@ -8,7 +8,7 @@ import yaml
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.build import build_job, describe_models
-from jaxrl_llm.config.method import describe_method
+from jaxrl_llm.config.method import build_method, describe_method
 from jaxrl_llm.config.recorded import as_recorded
 from jaxrl_llm.config.resume import Outset, check_resume, record
 from jaxrl_llm.config.schema import parse
@@ -97,3 +97,14 @@ def test_a_setting_that_the_config_changes_is_still_refused(resumed):
 def test_no_text_is_taken_from_the_run_folder(resumed):
     with pytest.raises(jr.ConfigError, match=r"data.map: was 'theirs.py:run', now None"):
         resumed({}, data=RELEASED["data"] | {"map": "theirs.py:run", "eval": None})
+
+
+def test_a_kernel_from_a_file_is_known_by_the_file_and_not_by_its_module(resumed, tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text("def pushed(logp, advantage):\n    return -advantage * logp\n")
+    stated = {"name": "grpo", "beta": 0.0, "surrogate": f"{file}:pushed"}
+    module = build_method(stated)[0].surrogate.__module__
+    _, described = resumed({"method": stated}, method=RELEASED["method"] | {"surrogate": f"{module}:pushed"})
+    assert described["method"]["surrogate"] == f"{file}:pushed"
+    file.write_text(f"# A remark.\n{file.read_text()}")
+    assert build_method(stated)[1] == described["method"]
