@@ -1,10 +1,12 @@
 """From a parsed config to a model, its examples and how responses are scored: all that evaluation needs."""
 
 import dataclasses
-from typing import NamedTuple
+import logging
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
+from jaxrl_llm.config.data import DataConfig
 from jaxrl_llm.config.glance import glance
 from jaxrl_llm.config.held_out import check_samples, read_held_out
 from jaxrl_llm.config.holding_out import open_sets, warn_of_overlap
@@ -72,9 +74,9 @@ def build_task(
 
     context, render = model.decoder.architecture.context, Renderer(model.files.tokenizer, chat, model.files.stop_ids)
     check_template(episodes, render)
-    room = _room(config, model, declared.adds) if declared.samples or scoring else context
-    own = Encoder(render, method.form, data.prompt, min(data.max_tokens or context, context), data.step_separator)
-    own = dataclasses.replace(own, classifier=model.decoder.classifies, pad=model.files.config.get("pad_token_id"))
+    _warn_of_unread_variables(data.template_args, render)
+    room = prompt_room(config, model, method) if declared.samples or scoring else context
+    own = training_encoder(data, method, model, render)
     if data.max_tokens and method.form == "prompts":
         raise ConfigError(f"data.max_tokens is set, but {method.name} reads only prompts. Set data.max_prompt_tokens.")
     examples, shares = data.examples(train_sets, own, room if declared.samples else context)
@@ -134,6 +136,14 @@ def chosen_layout(config: Config, decoder: Network) -> Mesh | None:
     return mesh
 
 
+def _warn_of_unread_variables(variables: dict[str, Any], render: Renderer) -> None:
+    templates = str(render.tokenizer.chat_template)
+    for name in sorted(variables.keys() - {"tools"}):
+        if name not in templates:
+            message = "data.template_args.%s has no effect, since the chat template has no such variable. Leave it out."
+            logging.getLogger(__name__).warning(message, name)
+
+
 def _check_rewards(config: Config, method: Method) -> None:
     scores = demands.declared(method).scores
     if (method.reward or method.rater) and not scores:
@@ -159,8 +169,17 @@ def _check_rewards(config: Config, method: Method) -> None:
         )
 
 
-def _room(config: Config, model: ModelSource, added: int) -> int:
-    """The most tokens that a prompt to sample from may have, before the rollout has `added` to it."""
+def training_encoder(data: DataConfig, method: Method, model: ModelSource, render: Renderer) -> Encoder:
+    """Return what reads rows in the method's form."""
+    context = model.decoder.architecture.context
+    limit = min(data.max_tokens or context, context)
+    pad = model.files.config.get("pad_token_id")
+    return Encoder(render, method.form, data.prompt, limit, data.step_separator, model.decoder.classifies, pad)
+
+
+def prompt_room(config: Config, model: ModelSource, method: Method) -> int:
+    """Return the most tokens that a prompt to sample from may have, before the method's rollout adds to it."""
+    added = demands.declared(method).adds
     architecture, new_tokens = model.decoder.architecture, config.rollout.max_new_tokens
     if new_tokens + added >= architecture.context:
         raise ConfigError(

@@ -27,13 +27,13 @@ class Draft(NamedTuple):
     margin: float = 0.0
 
 
-class _Marked(NamedTuple):
+class Marked(NamedTuple):
     """A prompt and one response. Its branches lie one after another, each from where it leaves the one before."""
 
     ids: np.ndarray
     trained: np.ndarray
     positions: np.ndarray | None = None  # of the tokens, if there are branches
-    plain: bool = False
+    joint: bool = False  # whether the prompt and the response were tokenised together
 
     def shared(self) -> int:
         """Return how many of the first tokens are in every branch, and are not trained on."""
@@ -45,7 +45,7 @@ class _Marked(NamedTuple):
     def response(self, start: int, answer: Answer) -> Response:
         """Return all that follows the first `start` tokens."""
         trained = self.trained.copy()
-        if self.plain:  # Another response may have taken in the prompt's last token.
+        if self.joint:  # Another response may have taken in the prompt's last token.
             trained[start : trained.argmax()] = True
         positions = None if self.positions is None else self.positions[start:] - start
         return Response(self.ids[start:], trained[start:], answer.reward or 0.0, _text(answer), positions=positions)
@@ -105,7 +105,7 @@ class Encoder:
         if self.form == "steps":
             yield self._steps(draft, sequences[0])
             return
-        marked = list(map(self._with_branches, draft.passages, sequences))
+        marked = list(map(self.marked, draft.passages, sequences))
         first = marked[0]
         start = min(each.shared() for each in marked)
         if self.classifier:
@@ -123,20 +123,21 @@ class Encoder:
             pairs = zip(marked, draft.answers, strict=True)
             yield first.ids[:start], tuple(each.response(start, answer) for each, answer in pairs)
 
-    def _with_branches(self, passage: Passage, sequence: Tokenised) -> _Marked:
-        ids, trained = self._marked(passage, sequence)
+    def marked(self, passage: Passage, sequence: Tokenised) -> Marked:
+        """Return a passage's ids with those of its branches, and which of them are trained on."""
+        ids, trained = self._trained(passage, sequence)
         if not passage.branches:
-            return _Marked(ids, trained, plain=passage.plain and not self.classifier)
+            return Marked(ids, trained, joint=passage.plain and not self.classifier)
         parts = [(ids, trained, np.arange(len(ids)))]
         for branch in zip(passage.branches, sequence.branches, strict=True):
             before = ids
-            ids, trained = self._marked(*branch)
+            ids, trained = self._trained(*branch)
             shared = _common(before, ids[: trained.argmax()])
             parts.append((ids[shared:], trained[shared:], np.arange(shared, len(ids))))
         ids, trained, positions = map(np.concatenate, zip(*parts, strict=True))
-        return _Marked(ids, trained, positions.astype(np.int32))
+        return Marked(ids, trained, positions.astype(np.int32))
 
-    def _marked(self, passage: Passage, sequence: Tokenised) -> tuple[np.ndarray, np.ndarray]:
+    def _trained(self, passage: Passage, sequence: Tokenised) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids, with an end token if the response has none, and which of them are trained on."""
         ids, spans, _ = sequence
         stops = self.render.stop_ids

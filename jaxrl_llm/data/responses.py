@@ -13,13 +13,13 @@ from jaxrl_llm.errors import ConfigError
 
 def response_passage(render: Renderer, record: Record, content: Prompt, every_turn: bool = False) -> Passage:
     """Return a response as generation would write it. With `every_turn`, the prompt's assistant turns are its too."""
-    if passage := _plain_passage(render, record, content):
+    if passage := plain_passage(render, record, content):
         return passage
-    if isinstance(content, str) and _is_unfinished(record):
+    if isinstance(content, str) and is_unfinished(record):
         prompt = prompt_passage(render, record).text
         text = prompt + conversation_of(render, record, []).completion(prompt, content)
         return Passage(text, [(len(prompt), len(text))], False, True)
-    reply = _as_turns(content)
+    reply = as_turns(content)
     conversation = conversation_of(render, record, reply)
     first = 1 if every_turn else len(conversation.messages) - len(reply)
     turns = [turn for turn, message in enumerate(conversation.messages) if turn >= first and is_trained(message)]
@@ -34,14 +34,14 @@ def whole_passage(render: Renderer, record: Record, content: Prompt, verbatim: b
 
     With `verbatim` every token is to be trained on, so that the assistant's turns must all be there, with a weight.
     """
-    if passage := _plain_passage(render, record, content):
+    if passage := plain_passage(render, record, content):
         return passage
-    if isinstance(content, str) and _is_unfinished(record):
+    if isinstance(content, str) and is_unfinished(record):
         *before, last = conversation_of(render, record, []).messages
         messages = [*before, last | {"content": last["content"] + content}]
         conversation = Conversation(render, messages, record.template_args)
     else:
-        conversation = conversation_of(render, record, _as_turns(content))
+        conversation = conversation_of(render, record, as_turns(content))
     text = render.apply(conversation.messages, record.template_args)
     prompt = prompt_passage(render, record).text
     if verbatim:
@@ -53,7 +53,7 @@ def whole_passage(render: Renderer, record: Record, content: Prompt, verbatim: b
     return Passage(text, [(start, len(text))], False)
 
 
-def _plain_passage(render: Renderer, record: Record, content: Prompt) -> Passage | None:
+def plain_passage(render: Renderer, record: Record, content: Prompt) -> Passage | None:
     """Return the passage of a row to which no template applies."""
     if record.prompt is None and not isinstance(content, str):
         raise ConfigError("has messages as its response, but no prompt. Add one.")
@@ -63,11 +63,12 @@ def _plain_passage(render: Renderer, record: Record, content: Prompt) -> Passage
     return None
 
 
-def _is_unfinished(record: Record) -> bool:
+def is_unfinished(record: Record) -> bool:
+    """Return whether the prompt ends inside the assistant's turn, which a response in text then finishes."""
     return isinstance(record.prompt, list) and record.prompt[-1]["role"] == "assistant"
 
 
-def _as_turns(content: Prompt) -> list[Message]:
+def as_turns(content: Prompt) -> list[Message]:
     """Return a response as messages, up to the assistant's last."""
     if isinstance(content, str):
         return [{"role": "assistant", "content": content}]

@@ -8,6 +8,7 @@ from jaxrl_llm.environments.protocol import Step
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.parts import Part, name_of, required
 from jaxrl_llm.rewards.entries import Reward
+from jaxrl_llm.rewards.failures import NOT_THE_RESPONSES_FAULT
 
 _AGAIN = "Check your answer above, which may or may not be right. Then give your final answer in full."
 
@@ -41,7 +42,11 @@ class SelfCorrection:
         completion = text if isinstance(self.prompt, str) else [{"role": "assistant", "content": text}]
         offered = self.row | dict(zip(_TEXTS, (self.prompt, completion, text), strict=True))
         names = Reward(name_of(self.reward), self.reward).receives(list(offered))
-        (score,) = awaited(self.reward(**{name: [offered[name]] for name in names}))
+        scores = awaited(self.reward(**{name: [offered[name]] for name in names}))
+        (score,) = scores
+        (note,) = getattr(scores, "notes", [""])
+        if score is None and note and note not in NOT_THE_RESPONSES_FAULT:  # The episode then gets the worst score.
+            raise RuntimeError(f"the reward could not score the answer ({note})")
         return None if score is None or math.isnan(score) else float(score)
 
 

@@ -27,7 +27,10 @@ MOST_FAILED_IN_A_ROW = 3  # batches
 
 
 class Episodes:
-    """Each response is an episode in an environment of its own, from `make`. One that fails gets no reward."""
+    """Each response is an episode in an environment of its own, from `make`.
+
+    One that fails gets the worst score, or none if it never began.
+    """
 
     declaration = Declaration(("turns",), evaluates=True)
 
@@ -91,7 +94,7 @@ class Episodes:
             )
         for cause in filter(None, causes):
             if (kind := cause.partition(":")[0]) not in self._warned:
-                message = "An episode failed with %s, and is left out. rollout/failed counts these."
+                message = "An episode failed with %s. rollout/failed counts these."
                 logging.getLogger(__name__).warning(message, printable(cause))
                 self._warned.add(kind)
 

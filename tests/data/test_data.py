@@ -159,6 +159,11 @@ def test_prompts_are_rendered_once_with_one_bos(load, prompt, data, expected):
     assert spelled(load([{"prompt": prompt}], **data)[0]) == expected
 
 
+def test_a_variable_that_the_template_lacks_is_named(load, caplog):
+    load([{"prompt": "hi"}], template_args={"opening": "so", "openning": "so"})
+    assert caplog.text.count("has no effect") == caplog.text.count("data.template_args.openning has no effect") == 1
+
+
 def test_a_long_prompt_is_dropped_and_counted_never_cut(load, caplog):
     rows = [{"prompt": "x" * 8}, {"prompt": "x" * 4}]
     assert [len(example.ids) for example in load(rows, max_prompt_tokens=8)] == [8]

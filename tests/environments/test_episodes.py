@@ -98,7 +98,8 @@ def test_a_slow_or_failing_environment_costs_one_episode(job, caplog):
         run, batch = watched(job, environment=Fragile, episode={"max_turn_tokens": 3, "timeout": 1, "threads": 1})
     finally:
         release.set()
-    assert np.flatnonzero(np.isnan(batch.rewards)).tolist() == [1, 6]
+    assert not np.isnan(batch.rewards).any()
+    assert (batch.rewards.ravel()[[1, 6]] == batch.rewards.min()).all()
     assert run.metrics[0]["rollout/failed"] == 2 / 8
     assert run.metrics[0]["grad_norm"] > 0
     assert "episode.timeout" in caplog.text
