@@ -82,6 +82,7 @@ def test_self_certainty_leaves_out_the_padding_of_the_vocabulary(job, tmp_path, 
     )
     (metrics,) = jr.train(**job | {"model": folder, "method": method, "reward": None, "steps": 1}).metrics
     each = (tiny.distributions(tiny.read(folder), *both)[:, :-9] for _, *both in responses_of(batches[0]))
+    each = (kept - np.log(np.exp(kept).sum(-1, keepdims=True)) for kept in each)  # The spare ids have no chance.
     assert metrics["loss"] == pytest.approx(1 + np.mean([-log_probs.mean() for log_probs in each]), rel=1e-5)
 
 
