@@ -29,6 +29,7 @@ from jaxrl_llm.train.evaluation.rewarded import HeldOutReward
 from jaxrl_llm.train.folder import saved_config
 from jaxrl_llm.train.learner import Learner
 from jaxrl_llm.train.optimizer import Optimizer, Optimizers
+from jaxrl_llm.train.origins import as_opened
 from jaxrl_llm.train.state import Frozen, HostState, State
 
 
@@ -83,4 +84,4 @@ def _reference_of_run(model: ModelConfig) -> ModelConfig | None:
     start = saved["reference"] or saved["model"]
     if start["name"].startswith("<"):
         raise ConfigError(f"{model.name} started from a model in memory. Set reference to that model.")
-    return build(ModelConfig, {key: start[key] for key in ("name", "revision", "checkpoint")}, "reference")
+    return build(ModelConfig, as_opened(saved, start), "reference")

@@ -4,8 +4,10 @@ import dataclasses
 from typing import Any
 
 from jaxrl_llm.data.chat import Chat
+from jaxrl_llm.data.limits import NotYaml, read_yaml
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.files import ModelFiles
+from jaxrl_llm.storage import locate
 
 _KEY = "jaxrl_llm_prompting"  # in the model's config.json
 
@@ -55,9 +57,14 @@ def trained_prompting(files: ModelFiles) -> Prompting:
 
 def _data_settings_of_run(folder: str) -> Any:
     """Return the `data` section of the run that wrote `folder` as its model, or nothing if no run did."""
-    from jaxrl_llm.storage import locate
-    from jaxrl_llm.train.folder import saved_config
-
     run, _, last = folder.rstrip("/").rpartition("/")
-    config = saved_config(locate(run or ".")) if last in ("model", "adapter", "tokenizer") else None
-    return (config or {}).get("data", {})
+    if last not in ("model", "adapter", "tokenizer"):
+        return {}
+    path = locate(run or ".") / "config.yaml"
+    if not path.is_file():
+        return {}
+    try:
+        config = read_yaml(path.read_bytes(), str(path))
+    except NotYaml:
+        return {}
+    return config.get("data", {}) if isinstance(config, dict) and "record" in config else {}

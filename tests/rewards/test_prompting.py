@@ -5,6 +5,8 @@ import pytest
 import tiny
 
 import jaxrl_llm as jr
+from jaxrl_llm.models.files import ModelFiles
+from jaxrl_llm.rewards.prompting import Prompting, trained_prompting
 
 TRAINED = {"system": "be fair", "template_args": {"opening": "zz"}}
 PAIRS = [{"prompt": f"say {n}?", "chosen": "a", "rejected": "b"} for n in range(4)]
@@ -35,3 +37,11 @@ def test_a_trained_model_keeps_its_own_system_turn_in_its_run_and_its_export(job
         assert rewards == pytest.approx(jr.score(run, prompts, responses, **TRAINED), abs=1e-5)
     assert rewards == pytest.approx(jr.score(run, prompts, responses), abs=1e-5)
     assert not np.allclose(rewards, jr.score(run, prompts, responses, system=""), atol=1e-4)
+
+
+def test_an_export_that_records_nothing_takes_its_prompting_from_its_run_folder(tmp_path):
+    files = ModelFiles.open(tiny.write_reward_model(tmp_path / "model"), with_tokenizer=False)
+    (tmp_path / "config.yaml").write_text("data: {chat: false}")  # a job's file, and no run's
+    assert trained_prompting(files) == Prompting()
+    (tmp_path / "config.yaml").write_text("{data: {chat: true, system: be fair}, record: {format: 1}}")
+    assert trained_prompting(files) == Prompting(system="be fair")
