@@ -11,7 +11,19 @@ import jaxrl_llm as jr
 pytestmark = pytest.mark.quick
 ROOT = Path(jr.__file__).parent
 LAYERS = [
-    ["errors", "parts", "storage", "hosts", "waiting", "heap", "runtime", "compilation", "sandbox", "kernels"],
+    [
+        "errors",
+        "parts",
+        "storage",
+        "hosts",
+        "waiting",
+        "redaction",
+        "heap",
+        "runtime",
+        "compilation",
+        "sandbox",
+        "kernels",
+    ],
     ["models", "sampler"],
     ["prompts", "rollouts", "rewards", "judges", "data", "environments", "tools"],
     ["methods"],
