@@ -249,7 +249,7 @@ def test_bad_input_is_refused_before_weights_load(method, row, message, job, no_
 @pytest.mark.presets
 def test_hpt_on_a_batch_that_all_fails_takes_the_step_of_sft(job, model):
     rows = [row | {"completion": "a e i"[: 1 + n]} for n, row in enumerate(tiny.ROWS[:4])]
-    job |= observing.SGD | {"data": {"train": rows, "shuffle": False}, "batch_size": 4}
+    job |= observing.SGD | {"data": {"train": rows, "shuffle": False}, "batch_size": 4, "minibatches": 1}
     hybrid = jr.train(**job | {"method": "hpt", "reward": lambda responses: [0.0] * len(responses)})
     supervised = jr.train(**job | {"method": "sft", "reward": None, "rollout": {}})
     tiny.assert_close(observing.change(model, hybrid), observing.change(model, supervised), 1e-4)
