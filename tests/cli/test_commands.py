@@ -66,7 +66,7 @@ def test_methods_shows_part_by_part_how_two_differ(capsys):
     main(["methods", "dapo", "grpo"])
     differing, shared = capsys.readouterr().out.partition("They differ in:")[2].split("They share:")
     assert re.findall(r"^  (\w+)", differing, re.M) == [
-        *("group_size", "select", "refill", "shaping", "surrogate", "penalties", "weights")
+        *("group_size", "select", "refill", "shaping", "surrogate", "penalties", "weights", "minibatches")
     ]
     assert re.search(
         r"surrogate +dapo +clipped\(dual=10.0, high=0.28, low=0.2\)\n +grpo +clipped\(high=0.2, low=0.2\)", differing
@@ -90,7 +90,7 @@ def test_methods_shows_part_by_part_how_two_differ(capsys):
 )
 def test_an_error_is_one_message_and_status_one(workspace, no_weights, capsys, arguments, message):
     assert main(arguments) == 1
-    error = capsys.readouterr().err
+    error = re.sub(r"^warning: .*\n", "", capsys.readouterr().err, flags=re.M)
     assert error.startswith("error: ")
     assert message in error
 

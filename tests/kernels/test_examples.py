@@ -242,7 +242,8 @@ def test_a_loss_on_pairs_refuses_a_larger_group():
         kernels.logistic(np.ones((2, 3)))
 
 
-HELPERS = {"VOCABULARY", "Origin", "kernel", "per_group", "per_minibatch", "per_response", "scales_with_advantage"}
+HELPERS = {"VOCABULARY", "Origin", "kernel"}
+HELPERS |= {"off_policy", "per_group", "per_minibatch", "per_response", "scales_with_advantage"}
 HELPERS |= {"jensen_shannon"}  # it takes logits
 KERNELS = {name: getattr(kernels, name) for name in kernels.__all__ if name not in HELPERS}
 KERNELS = {name: kernel() if inspect.isclass(kernel) else kernel for name, kernel in KERNELS.items()}
