@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from jaxrl_llm.parts import parameters
-
 # Every array that a kernel may name, with its axes. None leaves the shape open.
 VOCABULARY: dict[str, str | None] = {
     "logp": "PGT",  # the policy's log-prob at the sampling temperature; carries the gradient
@@ -77,11 +75,6 @@ def is_setting(parameter: inspect.Parameter) -> bool:
     if parameter.default is parameter.empty:
         return False
     return parameter.kind is parameter.KEYWORD_ONLY or parameter.default is not None
-
-
-def array_names(kernel: Callable[..., Any]) -> list[str]:
-    """Return the arrays that a kernel's signature asks for."""
-    return [name for name, parameter in parameters(kernel).items() if name in VOCABULARY and not is_setting(parameter)]
 
 
 def per_response[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:

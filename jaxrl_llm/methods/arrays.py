@@ -29,6 +29,11 @@ def is_stateful(part: Part) -> bool:
     return hasattr(part, "init") and hasattr(part, "update")
 
 
+def array_names(kernel: Part) -> list[str]:
+    """Return the arrays that a kernel's signature asks for."""
+    return [name for name, parameter in parameters(kernel).items() if name in VOCABULARY and not is_setting(parameter)]
+
+
 def apply(kernel: Part, known: Mapping[str, Any], renew: bool = False) -> Any:
     """The kernel's result or, with `renew`, its next state. A stateful one sees only its own state."""
     if is_stateful(kernel):

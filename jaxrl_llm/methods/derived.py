@@ -12,8 +12,7 @@ from jax import Array
 from jaxrl_llm.kernels import Origin, on_last_token
 from jaxrl_llm.kernels.advantages import win_rates
 from jaxrl_llm.kernels.process import on_steps
-from jaxrl_llm.kernels.protocol import array_names
-from jaxrl_llm.methods.arrays import apply, only_scored, per_token, prepare
+from jaxrl_llm.methods.arrays import apply, array_names, only_scored, per_token, prepare
 from jaxrl_llm.parts import Part, name_of
 
 if TYPE_CHECKING:

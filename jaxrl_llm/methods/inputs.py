@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.kernels.protocol import VOCABULARY, array_names
-from jaxrl_llm.methods.arrays import is_stateful
+from jaxrl_llm.kernels.protocol import VOCABULARY
+from jaxrl_llm.methods.arrays import array_names, is_stateful
 from jaxrl_llm.parts import Part, name_of, takes_anything
 
 if TYPE_CHECKING:
