@@ -12,6 +12,7 @@ from jaxrl_llm import hosts, runtime
 from jaxrl_llm.config.assessment import assess
 from jaxrl_llm.config.build import build_job, describe_models
 from jaxrl_llm.config.code import code_digests
+from jaxrl_llm.config.first_reading import accept_rows_of_format_1
 from jaxrl_llm.config.merging import merge_models
 from jaxrl_llm.config.recorded import as_recorded
 from jaxrl_llm.config.resume import (
@@ -80,6 +81,8 @@ def _train(stated: Config, keys: Mapping[str, Any]) -> Run:
         held.enter_context(folder.claim(output))
         commits.check_drafts(output)
         if saved:
+            if outset.format == 1:
+                accept_rows_of_format_1(config, job, saved["record"], description["record"])
             check_resume(output, saved, description)
             check_foundations(output, saved, description, job)
             check_finished_code(output, config.steps, code)

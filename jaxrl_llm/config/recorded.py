@@ -20,6 +20,7 @@ from jaxrl_llm import kernels
 from jaxrl_llm.config.data import DataConfig
 from jaxrl_llm.config.defaults import defaults_of
 from jaxrl_llm.config.entries import is_model
+from jaxrl_llm.config.first_reading import without_ignored_keys
 from jaxrl_llm.config.method import build_method
 from jaxrl_llm.config.names import by_file, describe
 from jaxrl_llm.config.optimizer import optax_weight_decay
@@ -67,12 +68,16 @@ def as_recorded(
     stated = dict.fromkeys(_ALWAYS_PRESENT) | normalised(keys)
     stated["method"] = _earlier_method(config.method, saved.get("method"))
     stated["optimizer"] = config.optimizer
-    stated["reward"] = list(config.reward)
+    rewards = stated["reward"] = list(config.reward)
     for place, (entry, recorded) in enumerate(zip(config.reward, saved.get("reward") or (), strict=False)):
         name, settings = named(entry, "reward")
         if is_model(name):
-            stated["reward"][place] = _prompted_as_policy({"name": name} | settings, config.data)
+            rewards[place] = _prompted_as_policy({"name": name} | settings, config.data)
             saved["reward"][place] = _prompted_as_policy(recorded, config.data)
+    for key in ("train", "eval", "pretraining"):
+        if (source := getattr(config.data, key)) is not None:
+            source, saved["data"][key] = without_ignored_keys(source, saved["data"].get(key))
+            stated["data"] = stated["data"] | {key: source}
     taken: dict[str, Any] = {}
     filled = _filled(stated, saved, (), taken)
     if taken:
@@ -143,7 +148,7 @@ def _filled(stated: Any, recorded: Any, path: KeyPath, taken: dict[str, Any]) ->
     if section is None:
         return stated
     defaults = defaults_of(path, recorded)
-    bound = unbind(section.get("name"))[1]
+    bound = unbind(section["name"])[1] if "name" in section else {}
     added = {}
     for name, value in recorded.items():
         key = ".".join(map(str, (*path, name)))

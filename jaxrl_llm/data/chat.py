@@ -31,7 +31,7 @@ class Renderer:
     def __init__(self, tokenizer: Any, settings: Chat, stop_ids: tuple[int, ...] = ()) -> None:
         self.tokenizer, self.settings, self.stop_ids = tokenizer, settings, stop_ids
         self.ends = [end for token in stop_ids if (end := tokenizer.decode([token]))]
-        self._templates = [self._open_template(tools) for tools in (None, [])] if tokenizer.chat_template else []
+        self._templates = [self._open_template(None), self._open_template([])] if tokenizer.chat_template else []
         self.wraps = settings.chat and bool(self._templates)
         if not self.wraps and settings.system:
             raise ConfigError("system is set, but it needs a chat template and chat: true. Put it in the prompts.")

@@ -119,7 +119,8 @@ class ModelFiles:
     def save_text_settings(self, folder: Path) -> None:
         """Write the tokenizer with its templates, and a generation_config.json that names every stop."""
         # Without a generation_config.json, transformers would have taken these two from config.json.
-        settings = {key: self.config[key] for key in ("bos_token_id", "pad_token_id") if key in self.config}
+        inherited = ("bos_token_id", "pad_token_id")
+        settings: dict[str, Any] = {key: self.config[key] for key in inherited if key in self.config}
         settings |= self.generation_config
         settings.pop("_from_model_config", None)  # With it, transformers may go back to config.json's stop ids.
         if ids := list(dict.fromkeys([*self.stop_ids, *(stop for stop in self.stops if isinstance(stop, int))])):

@@ -42,7 +42,7 @@ class SafePoint:
         now = _arrays(state)
         if len(now) != len(self._arrays):
             return None
-        if any(array is not then() or array.is_deleted() for array, then in zip(now, self._arrays, strict=True)):
+        if any(array.is_deleted() or array is not then() for array, then in zip(now, self._arrays, strict=True)):
             return None
         self.host.queue = [collected.text() for collected in self.queue]
         return dataclasses.replace(state, host=self.host)

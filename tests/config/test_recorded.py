@@ -34,7 +34,7 @@ def resumed(job, no_weights, tmp_path):
             config, saved = as_recorded(parse(keys), keys, saved)
             outset = Outset.of(config, saved)
             built, description = build_job(config, outset)
-            description = describe_models(config, built) | description | {"record": record(outset, built)}
+            description = describe_models(config, built) | description | {"record": record(outset, built, {}, {})}
             check_resume(tmp_path, saved | {"record": description["record"]}, description)
             descriptions.append(saved := yaml.safe_load(yaml.safe_dump(description)))
         assert descriptions[0] == descriptions[1]

@@ -1,0 +1,52 @@
+"""A run of format 1 resumes on the same rows, though their tokens have changed. The digests are the release's own."""
+
+import datasets
+import pytest
+from chats import turns
+
+from jaxrl_llm.config.build import build_job
+from jaxrl_llm.config.first_reading import accept_rows_of_format_1, without_ignored_keys
+from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.schema import parse
+from jaxrl_llm.data.examples import digest
+
+TEMPLATE = (
+    "{% for m in messages %}{{ '<bot>' if m.role == 'assistant' else '<user>' }}"
+    "{{ m.content if loop.last else m.content.split('?')[-1] }}</s>\n{% endfor %}{{ '<bot>' if add_generation_prompt }}"
+)
+PAIR = {"prompt": "q", "chosen": "x", "rejected": "y"}
+NESTED = {"prompt": "q", "answer": "a", "extra": {"hint": None, "n": 1}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "row", "change", "recorded"),
+    [
+        (
+            {"method": "sft"},
+            {"messages": turns("q<s>", "why?a", "r", "x")},
+            {"messages": turns("q", "x")},
+            "15c2a2923fb1f68f",
+        ),
+        ({"method": "dpo"}, PAIR, {"chosen": "z"}, "9fed97a8a9fbb23f"),
+        ({"method": "reward_model"}, PAIR, {"chosen": "z"}, "a7c9f19b62bf0396"),
+        ({"reward": "exact_match"}, NESTED, {"answer": "b"}, "df68040a1759ea0b"),
+    ],
+)
+def test_the_same_rows_are_accepted_and_others_are_not(folder, no_weights, keys, row, change, recorded):
+    def accepted(row):
+        data = {"train": datasets.Dataset.from_list([row]), "template": TEMPLATE}
+        config = parse(keys | {"model": str(folder), "data": data})
+        job, _ = build_job(config, Outset.of(config))
+        saved, record = {"data": recorded}, {"data": digest(job.examples)}
+        accept_rows_of_format_1(config, job, saved, record)
+        return saved == record
+
+    assert accepted(row)
+    assert not accepted(row | change)
+
+
+def test_a_split_of_a_file_stays_without_effect(tmp_path):
+    (tmp_path / "a.jsonl").touch()
+    file, hub = {"name": str(tmp_path / "a.jsonl")}, {"name": "someone/sums", "split": "test"}
+    sources = [file | {"split": "train[90%:]", "subset": "main"}, hub]
+    assert without_ignored_keys(sources, sources) == ([file, hub], [file, hub])
