@@ -16,6 +16,7 @@ from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.parts import parameters, unbind
 from jaxrl_llm.train.optimizer import Optimizer
+from jaxrl_llm.train.per_layer import NEED_LAYERS_APART, per_layer
 
 SUPERVISED_RATE = 1e-5
 POLICY_RATE = 1e-6  # for reinforcement learning and preferences
@@ -116,7 +117,10 @@ def build_optimizer(value: Any, horizon: int, params: Params) -> tuple[Optimizer
         rate = None
         if settings.get("learning_rate") is not None:
             settings["learning_rate"] = rate = build_learning_rate(settings["learning_rate"], horizon)
-        optimizer = Optimizer(make(**settings), clip, rate if rate is None or callable(rate) else lambda _: rate)
+        transformation = make(**settings)
+        if unbind(make)[0] in NEED_LAYERS_APART:
+            transformation = per_layer(transformation)
+        optimizer = Optimizer(transformation, clip, rate if rate is None or callable(rate) else lambda _: rate)
         scalar = jax.ShapeDtypeStruct((), "float32")
         jax.eval_shape(optimizer.apply, params, jax.eval_shape(optimizer.init, params), params, scalar, scalar)
     except ConfigError:

@@ -152,15 +152,8 @@ class Actor:
         return Occasion(self.trainer_state, self.model, seed)
 
     def texts(self, batch: Batch) -> list[list[str]]:
-        """Return the responses as rewards read them: one that never closes the prompt's `<think>` starts with that."""
-        tokenizer = self.sampler.model.tokenizer
-        opened = [opens_thinking(tokenizer, example) for example in batch.examples]
-        texts = [list(group) for group in batch.responses]
-        lengths = batch.lengths
-        for p, g in np.argwhere((batch.origin == Origin.SAMPLED).any(-1)):  # The data's own responses are whole.
-            ids = batch.tokens[p, g, : lengths[p, g]].tolist()
-            texts[p][g] = reopened(tokenizer, texts[p][g], ids, opened[p])
-        return texts
+        """Return the responses as rewards read them."""
+        return responses_as_read(self.sampler.model.tokenizer, batch)
 
     def score(self, batch: Batch, rivals: list[list[str]] | None = None) -> Batch:
         """Each host scores its share of the groups, and all get every score.
@@ -210,3 +203,14 @@ class Actor:
     def _take_back(self) -> None:
         if self.update and self.update.started:
             self.update.result()
+
+
+def responses_as_read(tokenizer: Any, batch: Batch) -> list[list[str]]:
+    """Return the batch's responses. One that never closes its prompt's `<think>` starts with that tag."""
+    opened = [opens_thinking(tokenizer, example) for example in batch.examples]
+    texts = [list(group) for group in batch.responses]
+    lengths = batch.lengths
+    for p, g in np.argwhere((batch.origin == Origin.SAMPLED).any(-1)):  # The data's own responses are whole.
+        ids = batch.tokens[p, g, : lengths[p, g]].tolist()
+        texts[p][g] = reopened(tokenizer, texts[p][g], ids, opened[p])
+    return texts

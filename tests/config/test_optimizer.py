@@ -75,3 +75,18 @@ def test_a_schedule_whose_own_length_ends_too_soon_is_refused(model, schedule):
 def test_a_warm_up_from_zero_and_a_rate_that_is_always_zero_are_allowed(model):
     assert rates(model, optax.linear_schedule(0.0, 1.0, 4), 1, 1) == [0]
     assert rates(model, 0.0, 1, 2) == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["lamb", "lars", "fromage"])
+def test_a_trust_ratio_is_taken_of_each_layer_alone(name):
+    rng = np.random.default_rng(0)
+    weights, grads = (np.float32(rng.normal(size=(2, 3, 4)) * [[[1]], [[scale]]]) for scale in (50, 0.1))
+    params = {"layers": {"up": jnp.asarray(weights)}, "norm": jnp.ones(4)}
+    optimizer, _ = build_optimizer({"name": name, "learning_rate": 0.1, "max_grad_norm": None}, 2, params)
+    peer, apart = getattr(optax, name)(0.1), list(weights)
+    state, peer_state = optimizer.init(params), peer.init(apart)
+    for _ in range(2):
+        params, state = optimizer.apply(params, state, {"layers": {"up": grads}, "norm": jnp.ones(4)}, 1.0, 0.0)
+        updates, peer_state = peer.update(list(grads), peer_state, apart)
+        apart = optax.apply_updates(apart, updates)
+    np.testing.assert_allclose(params["layers"]["up"], np.stack(apart), rtol=1e-5)

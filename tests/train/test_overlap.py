@@ -88,6 +88,7 @@ def test_the_gradient_of_a_stale_batch_is_weighted_by_the_capped_ratio(job, mode
         ("olmorl", {"lag": 1}, ["truncated_is"]),
         ("dppo", {"lag": 1}, []),  # its ratio is against the sampler
         ("gvpo", {"lag": 1}, []),
+        ("dr_grpo", {"cache_dtype": "float8"}, ["truncated_is"]),
         ("online_dpo", {"lag": 1}, []),
         ("rft", {"dtype": "bfloat16"}, []),  # the reference's samples
         ({"name": "dr_grpo", "corrections": "masked_is"}, {"lag": 1}, ["masked_is"]),
