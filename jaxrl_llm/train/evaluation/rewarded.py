@@ -54,15 +54,9 @@ class HeldOutReward:
 
         if settings.choices:
             ranks = scores[settings.pick] if settings.pick else worths
-            rows = list(
-                zip(
-                    np.where(truncated, "", votes).tolist(),
-                    worths,
-                    correct,
-                    ranks,
-                    strict=True,
-                )
-            )
+            tokenizer = task.model.files.tokenizer
+            votes = self._by_row(np.array(responses_as_read(tokenizer, batch), object) for batch in batches)
+            rows = list(zip(np.where(truncated, "", votes).tolist(), worths, correct, ranks, strict=True))
             choices = np.array(hosts.divided(lambda own: [chosen(settings, *row) for row in own], rows))
             columns |= dict(zip(settings.choices, choices.T, strict=True))
             values |= {metric: columns[metric] for metric in settings.choices}
