@@ -1,6 +1,7 @@
 """One value of a row, as people save it. An error's message follows the row's place in its file."""
 
 import ast
+import bisect
 import contextlib
 import json
 import math
@@ -28,8 +29,8 @@ def wrong(value: Any, column: str, advice: str) -> ConfigError:
 
 
 def common_length(a: Sequence[Any], b: Sequence[Any]) -> int:
-    """Of what both start with."""
-    return next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    """Return the length of what both start with."""
+    return bisect.bisect(range(1, min(len(a), len(b)) + 1), False, key=lambda length: a[:length] != b[:length])
 
 
 def is_blank(value: Any) -> bool:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxrl_llm.data.conversations import Message, described
+from jaxrl_llm.data.conversations import JsonText, Message, described
 from jaxrl_llm.data.markers import escaped
 from jaxrl_llm.data.templates import Lost, Template, template_of
 from jaxrl_llm.errors import ConfigError, summary
@@ -98,7 +98,8 @@ class Renderer:
         """Return the messages with any special token in a user's or a tool's turn marked as text."""
 
         def as_text(message: Message) -> Message:
-            return message | {"content": escaped(self.tokenizer, message["content"], tags=message["role"] == "tool")}
+            content = escaped(self.tokenizer, message["content"], tags=message["role"] == "tool")
+            return message | {"content": JsonText(content) if isinstance(message["content"], JsonText) else content}
 
         return [message if message["role"] in _TRUSTED else as_text(message) for message in messages]
 

@@ -27,6 +27,10 @@ _STORED = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
+class JsonText(str):
+    """A tool's result that was given as an object, which a template that encodes results must not encode again."""
+
+
 def as_content(value: Any, column: str) -> str | list[Message]:
     """Return text, or messages. One message alone is a list of one."""
     if isinstance(value, str) and not _STORED.match(value):
@@ -82,9 +86,9 @@ def _message(item: Any, column: str) -> Message:
     calls = parsed(message.pop("tool_calls", None) or message.pop("function_call", None) or [])
     if calls:
         message["tool_calls"] = [_call(call, column) for call in (calls if isinstance(calls, list) else [calls])]
-    for key in _REASONING_KEYS:
-        if key in message:
-            message[REASONING] = as_text(message.pop(key), column) or message.get(REASONING, "")
+    thoughts = [message.pop(key, None) for key in _REASONING_KEYS]
+    if reasoning := next((thought for thought in thoughts if isinstance(thought, str) and thought), None):
+        message[REASONING] = reasoning
     said = message.get("content", message.get("refusal"))
     message["content"] = "" if said is None and (calls or message.get(REASONING)) else _text(said, message, column)
     return message
@@ -92,10 +96,11 @@ def _message(item: Any, column: str) -> Message:
 
 def _text(said: Any, message: Message, column: str) -> str:
     """Return a message's content as text. Most templates would print a list or a mapping as Python does, or skip it."""
-    if isinstance(said, list) and said and all(_is_text_part(part) for part in said):
+    may_be_object = message["role"] in ("tool", _CALLING)
+    if isinstance(said, list) and said and all(_is_text_part(part, may_be_object) for part in said):
         return "".join(part["text"] for part in said)
-    if isinstance(said, list | Mapping) and message["role"] in ("tool", _CALLING):
-        return json.dumps(said, ensure_ascii=False, default=str)
+    if isinstance(said, list | Mapping) and may_be_object:
+        return JsonText(json.dumps(said, ensure_ascii=False, default=str))
     if isinstance(said, list):
         raise wrong(said, column, "Every part of a message must have a 'text'.")
     if said is None:
@@ -103,8 +108,10 @@ def _text(said: Any, message: Message, column: str) -> str:
     return as_text(said, column)
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str) and part.keys() <= {"type", "text"}
+def _is_text_part(part: Any, may_be_object: bool) -> bool:
+    """Return whether it is a part of a message's text, as opposed to an item of a tool's result."""
+    has_text = isinstance(part, Mapping) and isinstance(part.get("text"), str)
+    return has_text and (not may_be_object or part.get("type") == "text")
 
 
 def _call(call: Any, column: str) -> Message:
@@ -131,6 +138,8 @@ def _calling_turn(message: Message, column: str) -> Message:
 
 
 def _joined(first: Message, second: Message) -> Message:
+    if is_trained(first) != is_trained(second):
+        raise ConfigError("has a turn of which only some text or calls are to be trained on. Give them the same loss.")
     calls = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
     return second | first | {"content": first["content"] + second["content"]} | ({"tool_calls": calls} if calls else {})
 

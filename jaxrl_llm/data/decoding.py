@@ -25,7 +25,7 @@ def read_text(path: Path, encoding: str | None = None, setting: str | None = Non
         raise ConfigError(f"{path}, line {line} is not valid {encoding or 'UTF-8'}. {advice}") from None
     if "\0" in text:
         raise ConfigError(f"{path} holds NUL bytes, so it is not text in {encoding or 'UTF-8'}. {advice}")
-    return text
+    return text.removeprefix("\ufeff")
 
 
 def _read_bytes(path: Path) -> bytearray:

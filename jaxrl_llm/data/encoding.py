@@ -14,7 +14,7 @@ from jaxrl_llm.data.forms import FORMS, Unusable, margin_of
 from jaxrl_llm.data.limits import check_text
 from jaxrl_llm.data.passages import Passage, Tokenised, prompt_passage, step_passage
 from jaxrl_llm.data.records import COLUMNS, Answer, Record, read_record
-from jaxrl_llm.data.responses import response_passage, whole_passage
+from jaxrl_llm.data.responses import as_one_text, response_passage, whole_passage
 from jaxrl_llm.errors import ConfigError, suggest
 
 
@@ -86,12 +86,7 @@ class Encoder:
         if self.classifier:
             return whole_passage(self.render, record, content, verbatim=False)
         passage = response_passage(self.render, record, content, every_turn)
-        if passage.branches and self.form == "answers":
-            raise ConfigError(
-                "has a response of several turns, whose earlier ones the chat template rewrites, but the method needs "
-                "it as one sequence. Move all but its last turn into the prompt, or set data.template."
-            )
-        return passage
+        return as_one_text(passage) if self.form == "answers" else passage
 
     def splits(self, draft: Draft) -> bool:
         """Return whether a row that is over the limit is split into pieces, and not dropped."""
@@ -129,17 +124,18 @@ class Encoder:
         if not passage.branches:
             return Marked(ids, trained, joint=passage.plain and not self.classifier)
         parts = [(ids, trained, np.arange(len(ids)))]
-        for branch in zip(passage.branches, sequence.branches, strict=True):
+        for branch, own in zip(passage.branches, sequence.branches, strict=True):
             before = ids
-            ids, trained = self._trained(*branch)
+            spans = [(own.offset + start, own.offset + stop) for start, stop in own.spans]
+            ids, trained = self._trained(branch, Tokenised(np.concatenate([before[: own.offset], own.ids]), spans))
             shared = _common(before, ids[: trained.argmax()])
-            parts.append((ids[shared:], trained[shared:], np.arange(shared, len(ids))))
+            parts.append((ids[shared:].copy(), trained[shared:].copy(), np.arange(shared, len(ids))))
         ids, trained, positions = map(np.concatenate, zip(*parts, strict=True))
-        return Marked(ids, trained, positions.astype(np.int32))
+        return Marked(ids, trained, None if positions[-1] == len(ids) - 1 else positions.astype(np.int32))
 
     def _trained(self, passage: Passage, sequence: Tokenised) -> tuple[np.ndarray, np.ndarray]:
         """Return the ids, with an end token if the response has none, and which of them are trained on."""
-        ids, spans, _ = sequence
+        ids, spans = sequence.ids, sequence.spans
         stops = self.render.stop_ids
         last = ids[max(spans[-1][0], len(ids) - 1) :] if passage.plain else ids[spans[-1][0] :]
         if stops and (passage.plain or not self.classifier) and not set(last.tolist()) & set(stops):

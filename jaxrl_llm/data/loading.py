@@ -109,8 +109,9 @@ def _far_too_long(draft: Draft, encoder: Encoder, prompt_limit: int) -> tuple[st
         prompt = passage.text[: passage.spans[0][0]] if passage.spans else passage.text
         if is_surely_over(encoder.render.tokenizer, prompt, prompt_limit):
             return _long_prompt(encoder, prompt_limit)
-        if encoder.form != "steps" and is_surely_over(encoder.render.tokenizer, passage.text, encoder.limit):
-            return _long_row(encoder)
+        for branch in () if encoder.form == "steps" else (passage, *passage.branches):
+            if is_surely_over(encoder.render.tokenizer, branch.text, encoder.limit):
+                return _long_row(encoder)
     return None
 
 

@@ -1,5 +1,6 @@
 """A text with the spans of it that are trained on, and its tokens."""
 
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -24,7 +25,8 @@ class Passage(NamedTuple):
         plain: Whether no template wrote it.
         apart: Whether no token may cross the edge of a span, as none can in generation. Otherwise a token that crosses
             the start of a span belongs to it.
-        branches: Further texts of the same response, for turns whose prompt does not continue this text.
+        branches: The response's later turns, each behind its own prompt.
+        offset: Of a branch: how many characters of the whole text before it precede its own `text`.
     """
 
     text: str
@@ -32,12 +34,14 @@ class Passage(NamedTuple):
     plain: bool
     apart: bool = False
     branches: tuple["Passage", ...] = ()
+    offset: int = 0
 
 
 class Tokenised(NamedTuple):
     ids: np.ndarray
     spans: list[tuple[int, int]]  # of tokens
     branches: tuple["Tokenised", ...] = ()
+    offset: int = 0  # of a branch: the tokens of the whole sequence before it that precede its own
 
 
 def prompt_passage(render: Renderer, record: Record) -> Passage:
@@ -75,13 +79,25 @@ def tokenise(render: Renderer, passages: Sequence[Passage]) -> Iterator[Tokenise
     texts = [text for passage in passages for text in (passage, *passage.branches)]
     pieces = [cut_into_pieces(render.tokenizer, each.text, each.spans if each.apart else ()) for each in texts]
     encodings = Encodings(render.tokenizer, itertools.chain(*pieces))
-    results = (_tokenised(render, encodings, text, own) for text, own in zip(texts, pieces, strict=True))
+    remaining = iter(pieces)
     for passage in passages:
-        yield next(results)._replace(branches=tuple(itertools.islice(results, len(passage.branches))))
+        yield _tokenised(render, encodings, [passage, *passage.branches], remaining)
 
 
-def _tokenised(render: Renderer, encodings: Encodings, passage: Passage, pieces: list[Piece]) -> Tokenised:
-    ids, tokens_before = encodings.joined(pieces, sorted(set(itertools.chain(*passage.spans))))
-    bos = render.bos if passage.plain and ids[:1] != render.bos else []
-    spans = [(len(bos) + tokens_before[start], len(bos) + tokens_before[stop]) for start, stop in passage.spans]
-    return Tokenised(np.array(bos + ids, np.int32), spans)
+def _tokenised(
+    render: Renderer, encodings: Encodings, texts: list[Passage], pieces: Iterator[list[Piece]]
+) -> Tokenised:
+    """Return a passage and its branches, given `pieces` that go on with theirs."""
+    offsets = sorted({text.offset for text in texts})
+    tokens_at = {0: 0}  # For each offset, in the newest text that reaches it.
+    results = []
+    for text in texts:
+        reached = offsets[bisect.bisect(offsets, text.offset) : bisect.bisect(offsets, text.offset + len(text.text))]
+        places = {*itertools.chain(*text.spans), *(offset - text.offset for offset in reached)}
+        ids, tokens_before = encodings.joined(next(pieces), sorted(places))
+        bos = render.bos if text.plain and ids[:1] != render.bos else []
+        spans = [(len(bos) + tokens_before[start], len(bos) + tokens_before[stop]) for start, stop in text.spans]
+        shared = tokens_at[text.offset]
+        tokens_at |= {offset: shared + tokens_before[offset - text.offset] for offset in reached}
+        results.append(Tokenised(np.array(bos + ids, np.int32), spans, offset=shared))
+    return results[0]._replace(branches=tuple(results[1:]))

@@ -1,10 +1,13 @@
 """A row's response as a passage: as generation would write it, or as a finished conversation."""
 
+import re
+
 from jaxrl_llm.data.cells import common_length
 from jaxrl_llm.data.chat import Prompt, Renderer
 from jaxrl_llm.data.conversations import Message, is_trained
 from jaxrl_llm.data.forms import Unusable
 from jaxrl_llm.data.limits import check_text
+from jaxrl_llm.data.markers import marker_pattern
 from jaxrl_llm.data.passages import Passage, conversation_of, prompt_passage
 from jaxrl_llm.data.records import Record
 from jaxrl_llm.data.turns import Conversation
@@ -79,23 +82,57 @@ def as_turns(content: Prompt) -> list[Message]:
 
 
 def _branches(conversation: Conversation, turns: list[int]) -> list[Passage]:
-    """Return one text for each run of turns in which every prompt continues the turn before it."""
-    texts: list[tuple[str, list[tuple[int, int]], int]] = []  # Each has its spans and its last turn.
+    """Return each turn behind its prompt, less what that shares with the text before it up to a special token.
+
+    Text after a special token is tokenised as it would be alone, so every prompt gets the ids that generation gives it.
+    """
+    markers = marker_pattern(conversation.render.tokenizer)
     ends = tuple(conversation.render.ends)
+    branches: list[Passage] = []
+    whole = ""
     characters = 0
-    for turn in turns:
+    for number, turn in enumerate(turns):
         prompt = conversation.prompt(turn)
-        spans: list[tuple[int, int]] = []
-        if texts and prompt.startswith(texts[-1][0]):
-            earlier, spans, _ = texts.pop()
-            characters -= len(earlier)
-            if not earlier.endswith(ends):  # Some templates end a turn only with the next one's marker.
-                closing = next((end for end in ends if prompt.startswith(end, len(earlier))), "")
-                spans[-1] = (spans[-1][0], len(earlier) + len(closing))
-        text = prompt + conversation.target(turn, prompt)
-        characters += len(text)
+        shared = len(whole) if prompt.startswith(whole) else common_length(whole, prompt)
+        if shared < len(whole):
+            conversation.check_shown(turns[number - 1])
+        elif branches and not whole.endswith(ends):  # Some templates end a turn only with the next one's marker.
+            closing = next((end for end in ends if prompt.startswith(end, shared)), "")
+            last = branches.pop()
+            ((start, stop),) = last.spans
+            branches.append(last._replace(text=last.text + closing, spans=[(start, stop + len(closing))]))
+        offset = _offset(markers, prompt, shared, branches[-1]) if branches else 0
+        whole = prompt + conversation.target(turn, prompt)
+        characters += len(whole) - offset
         check_text(characters)
-        texts.append((text, [*spans, (len(prompt), len(text))], turn))
-    for _, _, last_turn in texts:
-        conversation.check_shown(last_turn)
-    return [Passage(text, spans, False, True) for text, spans, _ in texts]
+        branches.append(Passage(whole[offset:], [(len(prompt) - offset, len(whole) - offset)], False, True, (), offset))
+    conversation.check_shown(turns[-1])
+    return branches
+
+
+def _offset(markers: re.Pattern[str], prompt: str, shared: int, before: Passage) -> int:
+    """Return where the last special token starts that a prompt shares with the prompt of the turn `before`.
+
+    That turn's own text is tokenised again, since its first token may now span the end of its prompt.
+    """
+    stop = min(shared, before.offset + before.spans[0][0])
+    for start in (before.offset, 0):
+        if found := [marker.start() for marker in markers.finditer(prompt, start, stop)]:
+            return found[-1]
+    return 0
+
+
+def as_one_text(passage: Passage) -> Passage:
+    """Return a response's turns as one sequence, whose earlier turns keep their ids as they do in an episode."""
+    text = passage.text
+    spans = list(passage.spans)
+    for branch in passage.branches:
+        whole = text[: branch.offset] + branch.text
+        if not whole.startswith(text):
+            raise ConfigError(
+                "has a response of several turns, whose earlier ones the chat template rewrites, but the method needs "
+                "it as one sequence. Move all but its last turn into the prompt, or set data.template."
+            )
+        text = whole
+        spans += [(branch.offset + start, branch.offset + stop) for start, stop in branch.spans]
+    return passage._replace(text=text, spans=spans, branches=())

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from jaxrl_llm.data.conversations import REASONING, Message
+from jaxrl_llm.data.conversations import REASONING, JsonText, Message
 
 CallStyle = Literal["mapping", "text"]  # The form in which a template wants a call's arguments.
 _MARK = "Zq{}qZ"  # Text that no template writes, escapes or trims.
@@ -90,12 +90,20 @@ class Template:
             return _SHOWN in self._tried([_ASKED, calling, result | {"name": "probe", "tool_call_id": _CALL_ID}])
         return _SHOWN in self._tried([_ASKED, calling, result, result | {"content": "1"}])
 
+    @functools.cached_property
+    def _encodes_results(self) -> bool:
+        """Whether it writes every result as JSON, so that text is quoted."""
+        result = {"role": "tool", "content": f'"{_SHOWN}"', "name": "probe", "tool_call_id": _CALL_ID}
+        return f'\\"{_SHOWN}' in self._tried([_ASKED, _styled(_calling(), self.call_style), result])
+
     def _adapted(self, messages: list[Message]) -> list[Message]:
         roles = {message["role"] for message in messages}
         if "developer" in roles and not self._shows_developer:
             messages = _renamed(messages, ("developer", "system"), "system", "\n\n")
         if "tool" in roles and not self._shows_results:
             messages = _renamed(messages, ("tool",), "user", "\n")
+        elif "tool" in roles and self._encodes_results:
+            messages = [m | {"content": json.loads(m["content"])} if _has_object(m) else m for m in messages]
         return [_styled(message, self.call_style) if message.get("tool_calls") else message for message in messages]
 
     def _render(self, messages: list[Message], arguments: Mapping[str, Any], opening: bool, unfinished: bool) -> str:
@@ -113,6 +121,10 @@ class Template:
             return self._render(messages, arguments, False, False)
         except Exception:  # A template is a program, and may raise anything.
             return ""
+
+
+def _has_object(message: Message) -> bool:
+    return isinstance(message["content"], JsonText)
 
 
 def _calling() -> Message:

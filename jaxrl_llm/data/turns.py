@@ -13,6 +13,7 @@ from typing import Any
 from jaxrl_llm.data.cells import common_length
 from jaxrl_llm.data.chat import Renderer
 from jaxrl_llm.data.conversations import REASONING, Message
+from jaxrl_llm.data.markers import marker_pattern
 from jaxrl_llm.errors import ConfigError
 
 _STAND_IN = "\ue000turn\ue000"  # It takes the place of a turn's text, to show where the template puts that.
@@ -20,6 +21,7 @@ _OPEN = "<think>"
 _CLOSE = "</think>"
 _INLINE = re.compile(rf".*?{_CLOSE}\s*", re.DOTALL)
 _HALF_MARKER = re.compile(r"[<\[][^<>\[\]\s]{0,64}\Z")  # Two renderings may part in the middle of a marker.
+_OPENING = 64  # The most characters that open a turn.
 _OTHER_TEMPLATE = "Change that turn, or set data.template."
 
 
@@ -67,8 +69,9 @@ class Conversation:
         if _thinking_and_answer(message)[0] and prompt.rstrip().endswith(_CLOSE):
             raise self._thinking_refusal(turn)
         whole = self._ending_with(turn, message)
-        written = whole[len(prompt) :]
-        if not (whole.startswith(prompt) and _holds(written, message) and _fits_thinking(prompt, written, message)):
+        opened = prompt if whole.startswith(prompt) else self._opening_in_finished(turn, prompt)
+        written = whole[len(opened) :]
+        if not (whole.startswith(opened) and _holds(written, message) and _fits_thinking(prompt, written, message)):
             written = self._assembled(turn, prompt)
         if not _holds(written, message):
             raise self._refusal(turn, "leaves out its text", _OTHER_TEMPLATE)
@@ -88,13 +91,29 @@ class Conversation:
             written = text + self._ending_with(turn, said | {"content": _STAND_IN}).partition(_STAND_IN)[2]
         return self._to_its_end(written, said)
 
+    def _opening_in_finished(self, turn: int, prompt: str) -> str:
+        """Return a finished conversation up to where its last turn is opened as the prompt opens it.
+
+        That differs from the prompt if the template writes the history otherwise once the turn is there. If the turn's
+        opening differs too, it returns the prompt.
+        """
+        markers = marker_pattern(self.render.tokenizer).finditer(prompt, max(len(prompt) - _OPENING, 0))
+        ending = prompt[max((found.start() for found in markers), default=-8) :]
+        before, found, after = self._head(turn).rpartition(ending)
+        is_last = found and len(after) <= _OPENING and self.messages[turn - 1]["content"].strip() not in after
+        return before + found if is_last else prompt
+
+    def _head(self, turn: int) -> str:
+        """Return all that the template writes before the text of a plain turn, when that is the last."""
+        return self._ending_with(turn, {"role": "assistant", "content": _STAND_IN}).partition(_STAND_IN)[0]
+
     def _assembled(self, turn: int, prompt: str) -> str:
         """Return a turn that the template does not write behind its prompt: the row's own words, in its markers."""
         message = self.messages[turn]
         inline = _inline_thinking(message["content"])
         answer = message["content"][len(inline) :]
         bare = {key: value for key, value in message.items() if key != REASONING}
-        head = self._ending_with(turn, {"role": "assistant", "content": _STAND_IN}).partition(_STAND_IN)[0]
+        head = self._head(turn)
         whole = self._ending_with(turn, bare | {"content": _STAND_IN if answer.strip() else ""})
         start = common_length(whole, head)
         if start < len(head):
@@ -156,9 +175,13 @@ def _thinking_and_answer(message: Message) -> tuple[list[str], str]:
 
 
 def _holds(text: str, message: Message) -> bool:
-    """Return whether a rendering has the message's reasoning and its answer."""
+    """Return whether a rendering has the message's reasoning, and after that its answer."""
     thoughts, answer = _thinking_and_answer(message)
-    return all(part in text for part in (*thoughts, answer))
+    for part in (*thoughts, answer):
+        if part not in text:
+            return False
+        text = text[text.index(part) + len(part) :]
+    return True
 
 
 def _fits_thinking(prompt: str, written: str, message: Message) -> bool:

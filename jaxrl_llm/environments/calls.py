@@ -99,11 +99,13 @@ def read_calls(text: str, names: Collection[str]) -> list[tuple[str, Any] | None
     """
     text = text.rpartition("</think>")[2].partition("<think>")[0]
     calls: list[tuple[str, Any] | None] = []
-    for name, body, closed in _FUNCTION.findall(text):
-        given = TextArguments((key, value) for key, value, _ in _PARAMETER.findall(body))
-        calls.append((name, given) if closed else None)
-    rest = _FUNCTION.sub("", text)
-    for start, found in _objects(rest):
+    spans = [(start, end) for start, end, found in _objects(text) if found is not None]
+    rest = text
+    for tag in _FUNCTION.finditer(text):
+        if not any(start < tag.start() < end for start, end in spans):  # A call's argument may spell the tag.
+            calls.append((tag[1], _tagged_arguments(tag[2])) if tag[3] else None)
+            rest = rest.replace(tag[0], "", 1)
+    for start, _, found in _objects(rest):
         if found is None:
             calls += [None] if (named := _NAMED.match(rest, start)) and named[1] in names else []
             continue
@@ -116,15 +118,22 @@ def read_calls(text: str, names: Collection[str]) -> list[tuple[str, Any] | None
     return calls + [None] * (len(_MARKERS.findall(text)) - len(calls))
 
 
-def _objects(text: str) -> Iterator[tuple[int, dict[str, Any] | None]]:
-    """The outermost, with where each starts. None is for a brace that opens none."""
+def _tagged_arguments(body: str) -> dict[str, Any]:
+    """Return the arguments inside `<function=name>`: its parameters' tags or, as Llama writes them, a JSON object."""
+    if "<parameter=" in body:
+        return TextArguments((name, value) for name, value, _ in _PARAMETER.findall(body))
+    return next((found for _, _, found in _objects(body) if found is not None), {})
+
+
+def _objects(text: str) -> Iterator[tuple[int, int, dict[str, Any] | None]]:
+    """Yield the outermost, after where each starts and ends. None is for a brace that opens none."""
     decoder, end = json.JSONDecoder(strict=False), 0
     while (start := text.find("{", end)) >= 0:
         try:
             found, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError):
             found, end = None, start + 1
-        yield start, found
+        yield start, end, found
 
 
 def _misfit(parameters: dict[str, Any], arguments: Any) -> str | None:

@@ -12,6 +12,7 @@ from jaxrl_llm.data.cells import is_blank
 from jaxrl_llm.data.chat import Prompt, Renderer
 from jaxrl_llm.data.conversations import as_content
 from jaxrl_llm.data.encoding import Draft, Encoder
+from jaxrl_llm.data.forms import Unusable
 from jaxrl_llm.data.passages import tokenise
 from jaxrl_llm.data.records import Answer
 from jaxrl_llm.errors import ConfigError, suggest
@@ -43,6 +44,11 @@ def check_demonstrations(examples: list[Example], column: str | None, max_new_to
             raise ConfigError(f"No row has a demonstration in {column!r}, which the method's column names. {fix}")
     elif not (lengths := [len(example.given[0].ids) for example in examples if example.given]):
         raise ConfigError("method.rollout needs demonstrations. Set method.form to answers, or the rollout's column.")
+    elif branched := next((e for e in examples if e.given and e.given[0].positions is not None), None):
+        raise ConfigError(
+            f"{branched.where} has several turns to train on, which do not form one sequence, but method.rollout "
+            "continues a single one. Set method.form to answers."
+        )
     elif min(lengths) > max_new_tokens:
         raise ConfigError(
             f"The shortest demonstration has {min(lengths)} tokens, but rollout.max_new_tokens is {max_new_tokens}, "
@@ -97,7 +103,12 @@ def _answered(actor: Actor, encoder: Encoder, example: Example, content: Prompt 
     if content is None:
         return dataclasses.replace(example, given=())
     record = actor.scorer.record(example)
-    passages = [encoder.passage(record, content)]
-    draft = Draft(record, [Answer(content, 1.0)], passages)
-    ((ids, given),) = encoder.encode(draft, list(tokenise(encoder.render, passages)))
+    try:
+        passages = [encoder.passage(record, content)]
+        draft = Draft(record, [Answer(content, 1.0)], passages)
+        ((ids, given),) = encoder.encode(draft, list(tokenise(encoder.render, passages)))
+    except Unusable:
+        return dataclasses.replace(example, given=())
+    except ConfigError as error:
+        raise ConfigError(f"The demonstration of {example.where} {error}") from None
     return dataclasses.replace(example, ids=ids, given=given)

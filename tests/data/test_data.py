@@ -65,6 +65,11 @@ def test_another_encoding_is_never_guessed(load, tmp_path, encoding):
         load(tmp_path / "a.csv", encoding="western")
 
 
+def test_a_byte_order_mark_is_dropped_whatever_the_encoding_is_called(load, tmp_path):
+    (tmp_path / "a.csv").write_bytes(CSV.encode("utf-8-sig"))
+    assert [example.row for example in load(tmp_path / "a.csv", encoding="utf-8")] == ROWS
+
+
 def test_a_row_of_one_column_may_equal_the_header(load, tmp_path):
     (tmp_path / "a.csv").write_text("prompt\na\nprompt\n")
     assert [example.prompt for example in load(tmp_path / "a.csv")] == ["a", "prompt"]

@@ -216,11 +216,32 @@ def test_a_special_tokens_text_in_a_users_or_tools_turn_stays_text(role, form):
     assert ids.count(tokenizer.convert_tokens_to_ids("<|im_start|>")) == 2
 
 
-def test_no_token_spans_the_prompt_and_the_turn():
+def test_every_prompt_has_the_ids_that_generation_gives_it():
     tokenizer = byte_tokenizer(merges=[("Ċ", "Ċ")])  # Two line ends are one token.
-    ((prompt, written),) = trained_runs(examples_of(tokenizer, [{"prompt": "q", "completion": "\na"}])[0])
-    assert prompt == tokenizer.encode(chatml(("user", "q")))
-    assert written == tokenizer.encode(f"\na{END}")
+    first, second = trained_runs(examples_of(tokenizer, [{"messages": turns("q", "\na", "r", "b")}])[0])
+    assert first == (tokenizer.encode(chatml(("user", "q"))), tokenizer.encode(f"\na{END}"))
+    assert second[0] == tokenizer.encode(chatml(("user", "q"), ("assistant", "\na"), ("user", "r")))
+
+
+def test_a_long_conversation_that_branches_at_every_turn_takes_linear_room():
+    tokenizer = byte_tokenizer(CUTS_REASONING, ("<U>", "<A>"))
+    (example,) = examples_of(tokenizer, [{"messages": turns(*["q" * 2000, "why</think>a"] * 110)}])
+    assert example.given[0].trained.sum() == 110 * (len("why</think>a") + 1)
+    assert len(example.given[0].ids) < 110 * 2030
+
+
+def test_reasoning_is_kept_though_the_answer_repeats_it():
+    ((_, text),) = runs_of(
+        {"messages": turns("q", {"content": "2+2=4", "reasoning_content": "2+2", "thinking": False})}
+    )
+    assert text == f"<think>\n2+2\n</think>\n\n2+2=4{END}"
+
+
+def test_an_object_is_encoded_once_by_a_template_that_encodes_results():
+    template = CHATML.replace("{{ m.content }}", "{{ m.content | tojson if m.role == 'tool' else m.content }}")
+    result = {"role": "tool", "content": {"metres": 4.2}}
+    prompt, _ = runs_of({"messages": turns("q", {"tool_calls": [CALL]}, result, "a")}, template)[1]
+    assert f"tool\n{RESULT}{END}" in prompt
 
 
 ONE_CALL = CHATML.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
@@ -265,7 +286,7 @@ def test_a_huge_row_is_dropped_after_tokenising_only_its_start(monkeypatch, capl
         "__call__",
         lambda self, texts, **keys: sizes.extend(map(len, texts)) or call(self, texts, **keys),
     )
-    rows = [{"prompt": "q", "completion": "word " * 1_900_000}, {"prompt": "q", "completion": "a"}]
+    rows = [{"messages": turns("q", "a", "r", "word " * 1_900_000)}, {"prompt": "q", "completion": "a"}]
     assert len(examples_of(tokenizer, rows, limit=8192)) == 1
     assert "Dropped 1 of the 2 rows of data.train for being over 8192 tokens" in caplog.text
     assert sum(sizes) < 100_000

@@ -18,6 +18,7 @@ from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.data.insertions import inline_ids
 from jaxrl_llm.data.loading import build_examples
 from jaxrl_llm.environments import Call, Episode, InlineCalculator, Tagged, ToolCalls, Turn
+from jaxrl_llm.environments.calls import read_calls
 from jaxrl_llm.environments.stepping import Limits
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
@@ -196,6 +197,13 @@ def test_a_call_in_xml_takes_its_types_from_the_tools_schema():
     batch, _ = played([written + "</function>\n</tool_call><|end|>", written + "<|end|>", "So.<|end|>"], [repeat])
     whole, unclosed = batch.episodes[0][0].calls
     assert (whole.arguments, whole.result, unclosed.failed) == ({"text": "12", "times": 2}, "1212", True)
+
+
+def test_the_tag_of_a_function_may_hold_json_or_stand_in_an_argument():
+    assert read_calls('<function=add>{"a": 1}</function>', ["add"]) == [("add", {"a": 1})]
+    assert read_calls('{"name": "add", "arguments": {"a": "<function=f>"}}', ["add"]) == [
+        ("add", {"a": "<function=f>"})
+    ]
 
 
 def test_tags_insert_the_result_within_the_turn():

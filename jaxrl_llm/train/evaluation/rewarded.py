@@ -8,6 +8,7 @@ import numpy as np
 from jaxrl_llm import hosts
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.scoring import TrainerState
+from jaxrl_llm.rollouts.actor import responses_as_read
 from jaxrl_llm.rollouts.logged import logged_field
 from jaxrl_llm.train.evaluation.answering import Answering, Answers, duels
 from jaxrl_llm.train.evaluation.choosing import chosen, worth
