@@ -21,6 +21,7 @@ from jaxrl_llm.judges.reading import Token, token_chances, written_chances
 from jaxrl_llm.waiting import waiting_for
 
 _CONNECT = 10.0  # seconds
+_NEVER_SENT = ("ConnectTimeout", "PoolTimeout")  # by name, since the client chooses its own HTTP library
 _LONGEST_WAIT = 120.0  # seconds before a retry: the most that the client grants a server
 _REFUSED = (400, 422)
 _BAD_REQUEST = (*_REFUSED, 413)  # Once the trial has passed, these mean that the question's own text was refused.
@@ -236,7 +237,8 @@ class Endpoint(Judge):
             base_url=self.url,
             api_key=key,
             max_retries=retries,
-            timeout=openai.Timeout(self.timeout, connect=min(self.timeout, _CONNECT)),
+            # The limits on connecting end before a request's deadline, so that the two can be told apart.
+            timeout=openai.Timeout(self.timeout, connect=min(self.timeout / 2, _CONNECT), pool=self.timeout / 2),
             default_headers=headers | {"Authorization": f"Bearer {key}"},
             http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
         )
@@ -257,7 +259,9 @@ class Endpoint(Judge):
                     extra_headers={} if self.api_key_env else {"Authorization": openai.Omit()},
                     **{"extra_body": self.body} | fields,
                 )
-        except (TimeoutError, openai.APITimeoutError):
+        except (TimeoutError, openai.APITimeoutError) as error:
+            if type(error.__cause__).__name__ in _NEVER_SENT:  # The server never saw the question.
+                return _Outcome(note="failed", problem="could not be reached (no connection was made in time)")
             return _Outcome(note="timeout", problem=f"did not answer within {self.timeout:g} s")
         except openai.APIStatusError as error:
             status = error.status_code  # a refusal often quotes the key's ends, so it is not repeated

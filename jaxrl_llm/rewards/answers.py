@@ -5,10 +5,10 @@ from typing import Any
 
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards.matching import normalise
-from jaxrl_llm.rewards.math_pool import boxed, check_all
-from jaxrl_llm.rewards.notes import Noted
+from jaxrl_llm.rewards.math_pool import Job, boxed, check_all
+from jaxrl_llm.rewards.notes import Noted, Score
 from jaxrl_llm.rewards.pool import check_timeout
-from jaxrl_llm.rewards.quantities import Quantity, quantities, spelled_out, units_conflict
+from jaxrl_llm.rewards.quantities import Quantity, quantities, readings, spelled_out, units_conflict
 from jaxrl_llm.rewards.text import conclusion, last_box, marked_line, stated_answer
 
 _LETTERS = "ABCDEFGHIJ"
@@ -42,15 +42,17 @@ def math_answer(responses: list[str], answer: list[Any], *, timeout: float = 5.0
     [1.0, 0.0]
     """
     check_timeout(timeout)
-    jobs, has_gold = [], []
-    for response, cell in zip(responses, answer, strict=True):
-        guess = spelled_out(conclusion(response))
-        golds = [spelled_out(text) for text in gold_texts(cell)]
-        comparable = [gold for gold in golds if not _in_other_units(gold, guess)]
-        jobs.append((tuple(_to_parse(gold, gold=True) for gold in comparable), _to_parse(guess, gold=False)))
-        has_gold.append(bool(golds))
-    found = zip(jobs, has_gold, check_all(jobs, timeout), strict=True)
-    return Noted((0.0, "wrong_unit") if had and not left else verdict for (left, _), had, verdict in found)
+    golds = list(map(gold_texts, answer))
+    jobs = [_jobs(conclusion(response), own) for response, own in zip(responses, golds, strict=True)]
+    verdicts = iter(check_all([job for own in jobs for job in own], timeout))
+
+    def best(own: list[Job], has_gold: bool) -> Score:
+        found = [next(verdicts) for _ in own]
+        if has_gold and not any(comparable for comparable, _ in own):
+            return 0.0, "wrong_unit"
+        return max(found, key=lambda verdict: verdict[0] or 0.0)
+
+    return Noted(map(best, jobs, map(bool, golds)))
 
 
 def multiple_choice(
@@ -86,6 +88,34 @@ def gold_texts(answer: Any) -> list[str]:
     golds = answer if isinstance(answer, list | tuple) else [answer]
     texts = [str(int(g) if isinstance(g, float) and g.is_integer() else g) for g in golds if g is not None and g == g]
     return [text for text in texts if text.strip()]
+
+
+def _jobs(text: str, golds: list[str]) -> list[Job]:
+    """Return a comparison for each reading of a response's conclusion, without the golds that are in other units."""
+    for gold in golds:
+        if _repeats(text, gold):  # The gold is compared with itself, so that no rule can read the two differently.
+            parsed = _to_parse(spelled_out(gold), gold=True)
+            return [((parsed,), parsed)]
+    spelled = list(map(spelled_out, golds))
+    jobs = []
+    for guess in readings(text):
+        comparable = tuple(_to_parse(gold, gold=True) for gold in spelled if not _in_other_units(gold, guess))
+        jobs.append((comparable, _to_parse(guess, gold=False)))
+    return jobs
+
+
+def _repeats(text: str, gold: str) -> bool:
+    """Return whether the final answer is written as the gold is, and no scale word outside its box changes it."""
+
+    def bare(answer: str) -> str:
+        return re.sub(r"^\$+([^$]+)\$+$", r"\1", " ".join(answer.split()))
+
+    stated = stated_answer(text) or text
+    if bare(stated) != bare(gold):
+        return False
+    plain = text.replace("$", "")
+    box = last_box(plain)
+    return box is None or last_box(spelled_out(plain)) == spelled_out(box)
 
 
 def _in_other_units(gold: str, guess: str) -> bool:

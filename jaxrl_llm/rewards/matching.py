@@ -11,10 +11,13 @@ _WRAPPING = " \t\r\n\"'`$\u2018\u2019\u201c\u201d"
 _SIGNIFICANT = re.compile(
     r"[+<>=^*|~#%\\\u00b0\u00b1\u00d7\u00f7\u2190-\u22ff]"  # operators, relations and arrows
     rf"|(?<!\w)-(?=[(\[]|{_LETTER})|\w-$"  # -x, and the grade A-
-    rf"|(?<!\w)(?:{_LETTER}|\d++)\s?[-/:]\s?{_LETTER}(?!\w)"  # x-y and 2/x
-    rf"|(?<!\w){_LETTER}(?:\s?[/:]\s?| - )\d"  # x/2
+    rf"|(?<!\w)(?:{_LETTER}|\d++)\s?[-/]\s?{_LETTER}(?!\w)"  # x-y and 2/x
+    rf"|(?<!\w){_LETTER}(?:\s?/\s?| - )\d"  # x/2
     r"|\d\s?:\s?\d|\d - \d|^[(\[{][^,]*+,[^a-z]*+$"  # a ratio, a difference and an interval
 )
+_WORD = re.compile(rf"(?<!\w){_LETTER}{{2,}}+(?![\w(])")  # neither a variable, nor a function such as sin(x)
+# What is punctuation among words, and makes a formula where there are none: x-1, n!, f(x) and y'.
+_SIGNIFICANT_WITHOUT_WORDS = re.compile(r"[\w)](?:\s?[-/:]\s?[\w(]|[!(\[]|'(?!\w))|\)\w")
 
 
 def normalise(text: str) -> str:
@@ -26,8 +29,10 @@ def normalise(text: str) -> str:
     ['nile', 'c++', 'x>3', '-5', '1000']
     """
     text = _unwrapped(composed(text).casefold().replace("\u2212", "-"))
-    if not _SIGNIFICANT.search(text):
+    is_formula = _SIGNIFICANT.search(text) or (_SIGNIFICANT_WITHOUT_WORDS.search(text) and not _WORD.search(text))
+    if not is_formula:
         return words(text)
+    text = re.sub(rf"(?<!{_LETTER})({_LETTER})\.(?!\d)", r"\1", text)  # an abbreviation, as in 3:30 p.m.
     text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))|^the\s|\$", "", text)
     for sign, spelling in (("\u2264", "<="), ("\u2265", ">="), ("\u2260", "!=")):
         text = text.replace(sign, spelling)
@@ -47,4 +52,6 @@ def _unwrapped(text: str) -> str:
     """Return the text without the quotes, emphasis, bullet and full stop around it."""
     text = re.sub(r"(?<![\w*)])(\*{1,3})([^*\n]{1,200})\1(?![\w*(])", r"\2", text)
     text = re.sub(r"^(?:[-*]|#+) (?=\w\w)", "", text.strip())
-    return text.lstrip(_WRAPPING).rstrip(_WRAPPING + ".") or text
+    text = re.sub(r"^\*{2,3}(?=\w)|(?<=[\w.])\*{2,3}$", "", text)  # bold that is marked at one end only
+    closing = _WRAPPING if "'" in text[:2] and not text[0].isalnum() else _WRAPPING.replace("'", "")  # y' has a prime
+    return text.lstrip(_WRAPPING).rstrip(closing + ".") or text

@@ -12,19 +12,22 @@ _TEXT = r"\\(?:text|textrm|textbf|mathrm|mbox|operatorname)\s?\{"
 
 _POWERS_OF_TEN = {"hundred": 2, "thousand": 3, "lakh": 5, "million": 6, "crore": 7, "billion": 9, "trillion": 12}
 _POWERS_OF_TEN |= {"\u4e07": 4, "\u4ebf": 8}  # Chinese for ten thousand and a hundred million
-_SUFFIXES = {
-    "k": 3,
-    "K": 3,
-    "M": 6,
-    "B": 9,
-    "bn": 9,
-}  # only after a currency sign, since 3M may be molar and 3k algebra
-_SCALE_WORD = r"(?ai:hundred|thousand|lakh|million|crore|billion|trillion)s?\b|[\u4e07\u4ebf]"
+# These count only after a currency sign, since 3M may be molar and 3k algebra.
+_SUFFIXES = {"k": 3, "K": 3, "M": 6, "B": 9, "bn": 9}
+_SCALE_WORD = r"(?ai:hundred|thousand|lakh|million|crore|billion|trillion)s?(?![A-Za-z])|[\u4e07\u4ebf]"
+_MARKUP = rf"(?:[^\S\n]|\n(?!\n)|[~}}$*_]|\\[ ,;:!()\]]|{_TEXT}){{0,12}}"  # spaces and delimiters, in one paragraph
+_FRACTION = r"\\[dt]?frac\{\d{1,9}\}\{\d{1,9}\}|(?<![\w.])\d{1,9}/\d{1,9}"
 _SCALED = re.compile(
-    rf"(?P<number>{_NUMBER})(?P<closed>\}}?\$?){_GAP}(?P<text>{_TEXT})?(?P<words>(?:{_GAP}(?:{_SCALE_WORD})){{1,3}})"
+    rf"(?:(?:(?P<whole>{_NUMBER}) ?)?(?P<fraction>{_FRACTION})"
+    rf"|(?P<operand>\^\d|(?:[\^}}]|\\sqrt)\{{{_NUMBER}\}})"  # the end of a power, a root or another fraction
+    rf"|(?P<number>{_NUMBER}))(?P<markup>{_MARKUP})"
+    rf"(?P<words>(?:{_SCALE_WORD})(?:{_GAP}(?:{_SCALE_WORD})){{0,2}})"
 )
+_SCALE_IN_UNIT = re.compile(r"[\u4e07\u4ebf]{1,2}+(?=[\u4e00-\u9fff])")  # as in the word for "ten thousand yuan"
 _AND_A_HALF = re.compile(rf"(?<![\w.])(\d{{1,30}}){_GAP}({_TEXT})?{_GAP}and a half\b")
-_ABBREVIATED = re.compile(rf"(?<=[$\u20ac\u00a3])({_NUMBER})(bn|[kKMB])\b(?!\$|\s?[-+=*/^])")
+# A bare $ opens LaTeX if algebra follows the suffix, or if the line's next $ closes it and starts no other price.
+_IS_LATEX = r"[\\(!_{]|\s?[-+=*/^]|(?:\\.|[^\\$\n])*+\$(?!\d)"
+_ABBREVIATED = re.compile(rf"(?:(\\\$|[\u20ac\u00a3])|\$)({_NUMBER})(bn|[kKMB])\b(?(1)|(?!{_IS_LATEX}))")
 
 # Each unit's spellings. The first is its name, a plural "s" may follow a longer one, and only symbols have a case.
 _SPELLINGS = (
@@ -62,15 +65,20 @@ def spelled_out(text: str) -> str:
     >>> spelled_out(r"3 million, $2.5bn or \boxed{4\text{ thousand km}}")
     '3000000, $2500000000 or \\boxed{4000\\text{ km}}'
     """
-
-    def scaled(match: re.Match[str]) -> str:
-        words = re.findall(_SCALE_WORD, match["words"])
-        power = sum(_POWERS_OF_TEN[word.lower().removesuffix("s")] for word in words)
-        return _digits(match["number"], power) + match["closed"] + (match["text"] or "")
-
     text = _AND_A_HALF.sub(r"\1.5\2", text)
-    text = _ABBREVIATED.sub(lambda match: _digits(match[1], _SUFFIXES[match[2]]), text)
-    return re.sub(rf"(?<=\d){_TEXT}\s?\}}", "", _SCALED.sub(scaled, text))
+    text = _ABBREVIATED.sub(lambda match: (match[1] or "$") + _digits(match[2], _SUFFIXES[match[3]]), text)
+    if re.search(_SCALE_WORD, text):  # Most texts have none, and this search is the quicker.
+        text = _SCALED.sub(_scaled, text)
+    return re.sub(rf"(?<=[\d}}]){_TEXT}\s?\}}", "", text)
+
+
+def readings(text: str) -> list[str]:
+    """Return the text spelled out in each way that it can be meant.
+
+    Chinese makes units of its scale words, and a question asks for a number of such units. So a scale word that begins
+    a longer word is read both as part of the number and as part of the unit.
+    """
+    return [spelled_out(each) for each in dict.fromkeys([text, _SCALE_IN_UNIT.sub("", text)])]
 
 
 def quantities(text: str) -> list[Quantity]:
@@ -85,8 +93,7 @@ def quantities(text: str) -> list[Quantity]:
     found = []
     for match in _QUANTITY.finditer(text):
         unit, per = _unit(*match.group(2, 3, 4, 5)), _unit(*match.group(6, 7, 8, 9))
-        is_preposition = match[3] == "in" and re.match(r" \w", text[match.end() : match.end() + 2])
-        if unit and not is_preposition:
+        if unit and not _is_word_or_variable(match):
             found.append((_value(match[1]), f"{unit}/{per}" if per else unit))
     return found
 
@@ -103,6 +110,32 @@ def units_conflict(gold: list[Quantity], guess: list[Quantity]) -> bool:
         if not _agree(unit, last_units.get(number, only)):
             return True
     return False
+
+
+def _scaled(match: re.Match[str]) -> str:
+    """Return the amount times its scale words, followed by the delimiters that stood between the two."""
+    words = re.findall(_SCALE_WORD, match["words"])
+    power = sum(_POWERS_OF_TEN[word.lower().removesuffix("s")] for word in words)
+    if match["fraction"]:
+        top, bottom = map(int, re.findall(r"\d+", match["fraction"]))
+        numerator = _digits(str(_value(match["whole"] or "0") * bottom + top), power)
+        amount = re.sub(r"\d+", numerator, match["fraction"], count=1)
+    elif match["operand"]:
+        amount = rf"{match['operand']}\cdot{10**power}"
+    else:
+        amount = _digits(match["number"], power)
+    return amount + re.sub(_GAP, "", match["markup"])
+
+
+def _is_word_or_variable(match: re.Match[str]) -> bool:
+    """Return whether what is spelled like a unit is something else: `5 in all`, `30 A triangle`, or `2L + 2W`."""
+    word = match[3]
+    before = match.string[max(match.start() - 4, 0) : match.start()]
+    after = match.string[match.end() : match.end() + 3]
+    if (word == "in" or re.fullmatch("[A-Z]", word)) and re.match(r" \w", after):
+        return True
+    in_formula = re.search(r"[\w)] ?[-+] ?$", before) or re.match(r"\(| ?(?:[-+]|\\[a-z]|[A-Za-z]\b)", after)
+    return bool(re.fullmatch("[A-Za-z]", word) and in_formula)
 
 
 def _agree(one: str, other: str) -> bool:

@@ -157,7 +157,8 @@ class Scorer:
             return self._ask(occasion, reward, [alone[p]._replace(response=a, rivals=[b]) for p, a, b in asked])
 
         texts = [[sample.response for sample in group] for group in groups]
-        return win_rates(reward.name, duel, texts, [group[0].rivals for group in groups])
+        rivals = [group[0].rivals for group in groups]
+        return win_rates(reward.name, duel, texts, rivals, worst=float(reward.lower_is_better))
 
     def _ask(self, occasion: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
         read = READS[reward.reads]

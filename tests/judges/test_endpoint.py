@@ -181,6 +181,14 @@ def test_silence_and_a_drip_time_out_and_the_clock_starts_when_a_request_is_sent
     assert replies == [(None, "timeout"), (None, "timeout"), ("fine", ""), (None, "failed")]
 
 
+def test_a_connection_that_is_never_made_is_not_blamed_on_the_response(server, caplog):
+    judge = impatient(server, retries=0)
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as full, socket.create_connection(full.getsockname()):
+        object.__setattr__(judge, "url", f"http://127.0.0.1:{full.getsockname()[1]}/v1")
+        assert judge.write(user("fine")) == [(None, "failed")]
+    assert "could not be reached" in caplog.text
+
+
 def test_nonsense_is_unreadable_and_never_a_score(server):
     nonsense = [
         *(b"<html>", b"", b"\xff\xfe", b"[" * 10**5, [], {}, {"choices": []}, {"choices": [{"message": "7"}]}),

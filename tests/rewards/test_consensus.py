@@ -12,6 +12,7 @@ from jaxrl_llm.rewards import cluster, cluster_share, majority_vote
         ([r"\boxed{dog}", r"\boxed{god}", r"\boxed{\text{Dog}}"], [0, 1, 0]),
         (["Answer: 18 eggs", "#### 18", "3 - 18", "So -18"], [0, 0, 0, 1]),
         (["So 3 million", "So 3", r"\boxed{3,000,000}"], [0, 1, 0]),
+        ([r"Answer: $2k\pi$", r"\boxed{2k\pi}", r"\boxed{2L+2W}", r"\boxed{2W+2L}"], [0, 0, 1, 1]),
         (["Answer: 5 cm", "Answer: 5 m", "It is 5 metres"], [0, 1, 1]),
         (["Answer: C", "Answer: C++", "Answer: C#", "Answer: c++"], [0, 1, 2, 1]),
         (["<think>4", "", r"\boxed{4", "4"], [-1, -1, -1, 0]),

@@ -86,6 +86,61 @@ def test_a_judge_that_is_down_stops_the_run_though_a_gate_still_scores_some_resp
         scorer(samples, Occasion(TrainerState(2, 9, 0), None, 0), None)
 
 
+@pytest.mark.parametrize(
+    ("note", "weight", "expected"),
+    [
+        ("unreadable", 1, [2.5 / 4, 1.5 / 4, 1.5 / 4, 0.5 / 4]),  # "2" gets what honest losses would give it
+        ("unreadable", -1, [-3.5 / 4, -2.5 / 4, -3.5 / 4, -0.5 / 4]),
+        ("failed", 1, [2.5 / 3, 1.5 / 3, 1.5 / 2, 0.5 / 4]),
+    ],
+)
+def test_spoiling_the_duels_that_it_would_lose_gains_a_response_nothing(note, weight, expected):
+    def larger(responses, rivals):
+        return Noted((None, note) if min(a, b) == "2" else (a > b, "") for a, b in zip(responses, rivals, strict=True))
+
+    assert totals([Reward("larger", larger, weight)], ["4", "3", "2", "1"]) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("note", ["failed", "timeout"])
+def test_ties_between_identical_responses_do_not_hide_a_dead_judge(note):
+    def dead(responses, rivals):
+        return Noted([(None, note)] * len(responses))
+
+    scorer = Scorer([Reward("dead", dead)], [[EXAMPLE]], "prompt", True)
+    groups = [["x", "x"], list("abcdef")]
+    samples = [Sample(EXAMPLE, p, text, [], False, group, {}) for p, group in enumerate(groups) for text in group]
+    for step in (0, 1):
+        found = scorer(samples, Occasion(TrainerState(step, 9, 0), None, 0), None)
+        assert all(np.isnan(verdict.score) and verdict.note == note for verdict in found["dead"])
+    with pytest.raises(jr.RewardError, match="dead has failed on all of the last 18 responses"):
+        scorer(samples, Occasion(TrainerState(2, 9, 0), None, 0), None)
+    assert totals([Reward("dead", dead)], ["x", "x"]) == [0.5, 0.5]  # It was asked nothing, so it failed nothing.
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(1, [None] * 3), (0, [0, 0, 1])])
+def test_a_gates_scores_are_not_trained_on_when_the_reward_behind_it_only_fails(weight, expected):
+    def down(responses):
+        return Noted([(None, "failed")] * len(responses))
+
+    assert totals([Reward("form", as_written), Reward("down", down, weight, Gate("form"))], ["0", "0", "1"]) == expected
+
+
+def test_a_reward_that_has_never_given_a_score_is_named_once(caplog):
+    def never(responses):
+        return [None] * len(responses)
+
+    def at_first(responses, trainer_state):
+        return [None if trainer_state.global_step else 1.0] * len(responses)
+
+    scorer = Scorer([Reward("never", never), Reward("at_first", at_first)], [[EXAMPLE]], "prompt", True)
+    warnings = []
+    for step in range(6):
+        scorer([Sample(EXAMPLE, 0, "a", [], False, [], {})] * 8, Occasion(TrainerState(step, 9, 0), None, 0), None)
+        warnings.append(len(caplog.records))
+    assert warnings == [0, 0, 1, 1, 1, 1]
+    assert "Reward never has returned None or NaN for all 24 responses" in caplog.text
+
+
 def test_a_cost_that_fails_is_the_highest_cost_whatever_its_weight():
     batch = scored(
         [Reward("help", constant), Reward("harm", as_written, 0, cost=True)], ["0", "3", "timeout", "failed"]
