@@ -17,7 +17,7 @@ _SIGNIFICANT = re.compile(
 )
 _WORD = re.compile(rf"(?<!\w){_LETTER}{{2,}}+(?![\w(])")  # neither a variable, nor a function such as sin(x)
 # What is punctuation among words, and makes a formula where there are none: x-1, n!, f(x) and y'.
-_SIGNIFICANT_WITHOUT_WORDS = re.compile(r"[\w)](?:\s?[-/:]\s?[\w(]|[!(\[]|'(?!\w))|\)\w")
+_SIGNIFICANT_WITHOUT_WORDS = re.compile(rf"[\w)](?:\s?[-/:]\s?[\w(]|[!(\[])|\)\w|(?<!['\w]){_LETTER}'(?!\w)")
 
 
 def normalise(text: str) -> str:

@@ -186,6 +186,7 @@ def test_published_gsm8k_solutions_match_their_own_answer_and_not_the_next_numbe
         ("x:y", "xy", 0),
         ("B", "'B'", 1),
         ("B", "(B)", 1),
+        ("['a', 'b']", '["a", "b"]', 1),
         ("Wi-Fi", "WiFi!", 1),
         ("3:30 pm", "3:30 p.m.", 1),
         ("2001: A Space Odyssey", "2001 A Space Odyssey", 1),
