@@ -25,6 +25,7 @@ from jaxrl_llm.config.resume import (
     record,
 )
 from jaxrl_llm.config.schema import Config, ModelConfig, parse
+from jaxrl_llm.config.sources import is_mix
 from jaxrl_llm.config.turns import check_template, offering, open_episodes
 from jaxrl_llm.config.values import build, convert
 from jaxrl_llm.data.chat import Chat, Renderer, is_prompt
@@ -36,7 +37,7 @@ from jaxrl_llm.models.families import USERS_OWN
 from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, load_tokenizer, small_files
 from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.redaction import hidden_key, redacted, remember
+from jaxrl_llm.redaction import hidden_keys, hidden_notice, redacted, remember
 from jaxrl_llm.rewards.learned import RewardModel
 from jaxrl_llm.rewards.prompting import trained_prompting
 from jaxrl_llm.sampler.sampling import Sampling
@@ -71,11 +72,14 @@ def _train(stated: Config, keys: Mapping[str, Any]) -> Run:
     from jaxrl_llm.train.loop import run_job  # Orbax takes seconds to import, which an error should not wait for
 
     if output is not None or jax.process_count() > 1:
-        recorded = record(outset, job, opened.record(), code)
+        mixes = [name for name, source in config.data.eval_sources().items() if is_mix(source)]
+        recorded = record(outset, job, opened.record(), code, mixes)
         description = redacted(describe_models(config, job) | description | {"record": recorded})
         check_hosts(description)
     if output is None:
         return run_job(job, None, code)
+    if notice := hidden_notice(description):
+        hosts.warn("%s", notice)
 
     def prepare() -> None:
         held.enter_context(folder.claim(output))
@@ -291,8 +295,8 @@ def joined_config(keys: Mapping[str, Any]) -> Config:
     runtime.configure()
     remember(keys)
     config = parse(keys)
-    if key := hidden_key({name: value for name, value in keys.items() if name != "record"}):
-        raise ConfigError(f"{key} has a placeholder, since a run records no secret. Set it to the real value.")
+    if hidden := hidden_keys(keys):
+        raise ConfigError(f"{hidden[0]} has a placeholder, since a run records no secret. Set it to the real value.")
     if config.distributed:
         config.distributed.join()
     elif not jax.distributed.is_initialized() and jax.process_count() > 1:

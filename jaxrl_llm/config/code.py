@@ -1,31 +1,41 @@
 """Digests of the user's own functions, by which a resume notices that one has been edited.
 
-A digest covers a function's instructions, its defaults, and the constants and other code of the user's that it names.
+A function has two. The first covers its instructions, the text that defines the variables it names, the other code of
+the user's that it names, and the arguments that it was made with. An unedited program gives the same one at every
+launch. The second covers the values of those variables, which may come from the clock or the environment.
+
 Comments, docstrings and the rest of its file are left out, so that a script may change `steps` beside its reward.
 """
 
+import argparse
+import ast
 import contextlib
 import dataclasses
 import dis
 import functools
 import hashlib
+import importlib.util
 import inspect
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from jaxrl_llm.config.definitions import Definitions, definitions_in
 from jaxrl_llm.config.names import resolve
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.parts import name_of, unbind
-from jaxrl_llm.redaction import masked
+from jaxrl_llm.redaction import masked, may_name_a_secret
 
 KEYS = ("reward", "method", "judge", "tools", "environment")  # those whose code decides what a step learns
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _CONSTANT = (str, bytes, int, float, complex, type(None), re.Pattern)
 _DEEPEST = 64
+# A launch on another machine may be given other addresses, which change nothing that is learned.
+_ADDRESS_NAME = re.compile(r"(^|_)(url|uri|host|port|address|endpoint|server|device|rank)s?$", re.IGNORECASE)
+_ADDRESS = re.compile(r"\w+://\S*|[\w.-]+:\d{4,5}")
 
 
 def code_digests(keys: Mapping[str, Any]) -> dict[str, str]:
@@ -36,10 +46,9 @@ def code_digests(keys: Mapping[str, Any]) -> dict[str, str]:
         for function in _users_own(keys.get(key), 0):
             name = name_of(function)
             counts[name] = counts.get(name, 0) + 1
-            facts = "\n".join(_facts(function, {}, follow=True))
-            digest = hashlib.sha256(facts.encode(errors="backslashreplace")).hexdigest()[:16]
+            code, values = (_Reader(as_written).digest(function) for as_written in (True, False))
             numbered = name if counts[name] == 1 else f"{name} {counts[name]}"
-            digests[f"{key} {numbered}"] = f"{sys.implementation.cache_tag}:{digest}"
+            digests[f"{key} {numbered}"] = f"{sys.implementation.cache_tag}:{code}:{values}"
     return digests
 
 
@@ -65,65 +74,179 @@ def _users_own(value: Any, depth: int) -> Iterator[Any]:
         yield from _users_own(item, depth + 1)
 
 
-def _facts(value: Any, seen: dict[int, Any], follow: bool = False) -> Iterator[str]:
-    """Yield what decides how a value behaves. Installed code is only named, unless `follow` is set."""
-    if isinstance(value, _CONSTANT):
-        yield repr(value)
-        return
-    if id(value) in seen:
-        return
-    seen[id(value)] = value  # The reference keeps its id from being used again.
-    if isinstance(value, set | frozenset):
-        yield repr(sorted(repr(item) for item in value if isinstance(item, _CONSTANT)))
-    elif isinstance(value, dict):
-        for name, item in value.items():
-            yield from _facts(name, seen)
-            yield from _facts(_without_secret(item, str(name)), seen)
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _facts(item, seen)
-    elif isinstance(value, functools.partial):
-        yield from _facts(value.func, seen, follow)
-        yield from _facts([value.args, value.keywords], seen)
-    elif isinstance(value, MethodType):
-        yield from _facts(value.__func__, seen, follow)
-        yield from _facts(type(value.__self__), seen)
-    elif isinstance(value, property):
-        yield from _facts(value.fget, seen)
-    elif isinstance(value, FunctionType) and (follow or _is_local(value)):
-        yield from _function_facts(value, seen)
-    elif isinstance(value, type):
-        for kind in (kind for kind in value.__mro__ if _is_local(kind) or (follow and kind is value)):
-            for name, member in vars(kind).items():
-                if isinstance(member, FunctionType) or (not name.startswith("__") and _is_fixed(member, name)):
-                    yield from _facts(_without_secret(member, name), seen, follow)
-    elif (wrapped := _wrapped(value)) is not None:  # as by jax.jit, a cache or staticmethod
-        yield from _facts(wrapped, seen, follow)
-    elif not isinstance(value, FunctionType | ModuleType):
-        yield from _facts(type(value), seen, follow)
+class _Scope(NamedTuple):
+    """Where a variable is defined: the module, a class or a function, by its qualified `name`."""
+
+    file: Definitions
+    name: str
+    module: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, owner: FunctionType | type | ModuleType) -> "_Scope":
+        if isinstance(owner, FunctionType):
+            file, name, module = owner.__code__.co_filename, owner.__code__.co_qualname, owner.__globals__
+        elif isinstance(owner, ModuleType):
+            file, name, module = getattr(owner, "__file__", None), "", vars(owner)
+        else:
+            name, module = owner.__qualname__, getattr(sys.modules.get(owner.__module__), "__dict__", {})
+            methods = (each.__code__ for each in vars(owner).values() if isinstance(each, FunctionType))
+            files = (code.co_filename for code in methods if code.co_qualname.startswith(f"{name}."))
+            file = next(files, module.get("__file__"))  # In a notebook, only a method tells the cell.
+        return cls(definitions_in(file or "", module), name.replace(".<locals>", ""), module)
+
+    def around(self, variable: str) -> "_Scope":
+        """Return the nearest scope, this one or one around it, that defines the variable. The last is the module."""
+        name = self.name
+        while name and (name, variable) not in self.file.assigned and (name, variable) not in self.file.parameters:
+            name = name.rpartition(".")[0]
+        return self._replace(name=name)
 
 
-def _function_facts(function: FunctionType, seen: dict[int, Any]) -> Iterator[str]:
-    instructions = list(_instructions(function.__code__))
-    for each in instructions:
-        is_plain = not isinstance(each.argval, CodeType | frozenset)
-        yield f"{each.opname} {each.argval!r}" if is_plain else each.opname
-        yield from _facts(each.argval, {}) if isinstance(each.argval, frozenset) else ()
+class _Reader:
+    """Lists the facts that decide how a function behaves. With `as_written`, a variable counts by its definition."""
 
-    names = dict.fromkeys(each.argval for each in instructions if each.opcode in dis.hasname)
-    read = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
-    counters = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    used = {name: function.__globals__[name] for name in names if name in read and name in function.__globals__}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            used[name] = cell.cell_contents
-    for module in [value for value in used.values() if isinstance(value, ModuleType) and _is_local(value)]:
-        used |= {name: vars(module)[name] for name in names if name in vars(module)}
-    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
-    defaults = zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
-    for name, value in [*used.items(), *defaults, *(function.__kwdefaults__ or {}).items()]:
-        if name not in counters and _is_fixed(value, name):
-            yield from _facts(_without_secret(value, name), seen)
+    def __init__(self, as_written: bool) -> None:
+        self.as_written = as_written
+        self.seen: dict[Any, Any] = {}
+
+    def digest(self, function: Any) -> str:
+        facts = "\n".join(self.facts(function, follow=True))
+        return hashlib.sha256(facts.encode(errors="backslashreplace")).hexdigest()[:16]
+
+    def facts(self, value: Any, follow: bool = False) -> Iterator[str]:
+        """Yield the facts of a value. Installed code is only named, unless `follow` is set."""
+        if isinstance(value, _CONSTANT):
+            yield repr(value)
+            return
+        if id(value) in self.seen:
+            return
+        self.seen[id(value)] = value  # The reference keeps its id from being used again.
+        if isinstance(value, set | frozenset):
+            yield repr(sorted(repr(item) for item in value if isinstance(item, _CONSTANT)))
+        elif isinstance(value, dict):
+            for name, item in value.items():
+                yield from self.facts(name)
+                yield from self.facts(_without_secret(item, str(name)))
+        elif isinstance(value, list | tuple):
+            for item in value:
+                yield from self.facts(item)
+        elif isinstance(value, functools.partial):
+            yield from self.facts(value.func, follow)
+            for name, item in [*enumerate(value.args), *value.keywords.items()]:
+                yield from self._argument(str(name), item, is_shared=True)
+        elif isinstance(value, MethodType):
+            yield from self.facts(value.__func__, follow)
+            yield from self.facts(value.__self__)
+        elif isinstance(value, property):
+            yield from self.facts(value.fget)
+        elif isinstance(value, FunctionType) and (follow or _is_local(value)):
+            yield from self._function(value)
+        elif isinstance(value, type):
+            for kind in (kind for kind in value.__mro__ if _is_local(kind) or (follow and kind is value)):
+                yield from self._class(kind, follow)
+        elif (wrapped := _wrapped(value)) is not None:  # as by jax.jit, a cache or staticmethod
+            yield from self.facts(wrapped, follow)
+        elif not isinstance(value, FunctionType | ModuleType):
+            yield from self.facts(type(value), follow)
+            yield from self._attributes(value) if follow or _is_local(type(value)) else ()
+
+    def _function(self, function: FunctionType) -> Iterator[str]:
+        code, scope = function.__code__, _Scope.of(function)
+        instructions = list(_instructions(code))
+        for each in instructions:
+            is_plain = not isinstance(each.argval, CodeType | frozenset)
+            yield f"{each.opname} {each.argval!r}" if is_plain else each.opname
+            yield from _Reader(False).facts(each.argval) if isinstance(each.argval, frozenset) else ()
+
+        names = [each.argval for each in instructions if each.opcode in dis.hasname]
+        for name in dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"):
+            yield from self._variable(name, function.__globals__.get(name), scope._replace(name=""), names)
+        outer = scope._replace(name=scope.name.rpartition(".")[0])
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                yield from self._variable(name, cell.cell_contents, outer.around(name), names)
+        defaults = zip(
+            reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+        )
+        for name, value in [*defaults, *(function.__kwdefaults__ or {}).items()]:
+            if self.as_written:
+                yield from self._written(name, scope.file.defaults.get((scope.name, name), []), outer)
+            elif _is_fixed(value, name):
+                yield from self.facts(_without_secret(value, name))
+
+    def _class(self, kind: type, follow: bool) -> Iterator[str]:
+        scope = _Scope.of(kind)
+        for name, member in vars(kind).items():
+            if isinstance(member, FunctionType):
+                yield from self.facts(member, follow)
+            elif not name.startswith("__"):
+                yield from self._variable(name, member, scope, [])
+
+    def _attributes(self, instance: Any) -> Iterator[str]:
+        """Yield the facts of what an object was made with, leaving out what it counts or caches as it runs."""
+        scopes = [_Scope.of(kind) for kind in type(instance).__mro__[:-1]]
+        kept = [name for scope in scopes for name in scope.file.kept.get(f"{scope.name}.__init__", [])]
+        for name in kept if self.as_written else list(getattr(instance, "__dict__", ())):
+            if not any(f".{name}" in scope.file.rebound for scope in scopes):
+                value = inspect.getattr_static(instance, name, None)
+                value = getattr(instance, name, None) if inspect.ismemberdescriptor(value) else value  # a slot
+                yield from self._argument(name, value, any(f".{name}" in scope.file.shared for scope in scopes))
+
+    def _argument(self, name: str, value: Any, is_shared: bool) -> Iterator[str]:
+        """Yield the facts of an argument. A list, dict or set that other code may change counts for nothing."""
+        if isinstance(value, list | dict | set) and (is_shared or type(value) not in (list, dict, set)):
+            return
+        is_address = _ADDRESS_NAME.search(name) or (isinstance(value, str) and _ADDRESS.fullmatch(value))
+        is_secret = isinstance(value, str) and masked(value, name) != value
+        is_unset_secret = value is None and may_name_a_secret(name)
+        if not (is_secret or is_unset_secret or (self.as_written and is_address)):
+            yield from self.facts(value)
+
+    def _variable(self, name: str, value: Any, scope: _Scope, attributes: list[str]) -> Iterator[str]:
+        """Yield the facts of a variable. If it is a module of the user's, those of its `attributes`."""
+        file, key = scope.file, (scope.name, name)
+        if isinstance(value, ModuleType):
+            for each in dict.fromkeys(attributes) if _is_local(value) else ():
+                if each in vars(value) and f".{each}" not in file.rebound:
+                    inner = [other for other in attributes if other != each]
+                    yield from self._variable(each, vars(value)[each], _Scope.of(value), inner)
+            return
+        identity = id(file), key, id(value) if scope.name else 0  # Each closure of a function has its own variables.
+        if identity in self.seen:
+            return
+        self.seen[identity] = value
+        is_rebound = name in file.rebound or (bool(scope.name) and f".{name}" in file.rebound)
+        if not self.as_written:
+            yield from self.facts(_without_secret(value, name)) if _is_fixed(value, name) and not is_rebound else ()
+            return
+        if key in file.parameters and key not in file.assigned:
+            yield from () if is_rebound else self._argument(name, value, name in file.shared)
+            return
+        if is_rebound or _is_fixed(value, name):
+            yield from self._written(name, file.assigned.get(key, []), scope)
+        if not scope.name and name in file.imported:
+            yield from self._imported(*file.imported[name], scope)
+        if (callable(value) or isinstance(value, property | classmethod)) and not is_rebound:
+            yield from self.facts(value)
+
+    def _written(self, name: str, expressions: list[ast.expr], scope: _Scope) -> Iterator[str]:
+        """Yield the expressions that define a variable, and the facts of the variables that they name."""
+        for expression in expressions:
+            try:
+                yield from _Reader(False).facts({name: ast.literal_eval(expression)})
+            except (ValueError, TypeError):
+                yield masked(ast.unparse(expression), "")
+            nodes = list(ast.walk(expression))
+            attributes = [node.attr for node in nodes if isinstance(node, ast.Attribute)]
+            for other in (node.id for node in nodes if isinstance(node, ast.Name)):
+                home = scope.around(other)
+                yield from self._variable(other, None if home.name else scope.module.get(other), home, attributes)
+
+    def _imported(self, source: str, name: str, scope: _Scope) -> Iterator[str]:
+        with contextlib.suppress(ImportError):
+            module = sys.modules.get(importlib.util.resolve_name(source, scope.module.get("__package__")))
+            if module is not None and _is_local(module):
+                yield from self._variable(name, vars(module).get(name), _Scope.of(module), [])
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -135,8 +258,8 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def _is_fixed(value: Any, name: str) -> bool:
-    """A list, dict or set may be a cache or a tally. It counts only if its name is in capitals, like a constant's."""
-    return name.isupper() or not isinstance(value, list | dict | set)
+    """A list, dict or set may be a cache, or hold other settings too. It counts only if its name is in capitals."""
+    return name.isupper() or not isinstance(value, list | dict | set | argparse.Namespace)
 
 
 def _without_secret(value: Any, name: str) -> Any:
@@ -162,4 +285,4 @@ def _is_local(value: FunctionType | type | ModuleType) -> bool:
         return False
     module = value if isinstance(value, ModuleType) else sys.modules.get(name)
     file = value.__code__.co_filename if isinstance(value, FunctionType) else getattr(module, "__file__", None)
-    return name == "__main__" if file is None else not file.startswith(_INSTALLED)
+    return (name == "__main__" or module is None) if file is None else not file.startswith(_INSTALLED)

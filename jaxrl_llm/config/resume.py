@@ -3,10 +3,11 @@
 import datetime
 import importlib.metadata
 import json
+import math
 import platform
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +16,12 @@ from jaxrl_llm import hosts
 from jaxrl_llm.config.defaults import defaults_of
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.updates import updates_per_step
-from jaxrl_llm.data.examples import digest
+from jaxrl_llm.data.examples import Example, digest
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.redaction import HIDDEN, redacted
 from jaxrl_llm.storage import Location
 from jaxrl_llm.train import commits
-from jaxrl_llm.train.extras import EXTRAS, Extras
+from jaxrl_llm.train.extras import EXTRAS, Extras, warn_of_other_values
 from jaxrl_llm.train.folder import FORMAT, is_exported, saved_config, saved_steps
 from jaxrl_llm.train.job import Job
 from jaxrl_llm.train.origins import Origin
@@ -60,13 +61,15 @@ class Outset(NamedTuple):
         return cls(settings.steps * hosts.agreed(lambda: updates_per_step(settings)), now)
 
 
-def record(outset: Outset, job: Job, models: dict[str, Origin], code: dict[str, str]) -> dict[str, Any]:
-    """Return what config.yaml holds beside the settings."""
+def record(
+    outset: Outset, job: Job, models: dict[str, Origin], code: dict[str, str], mixes: Collection[str] = ()
+) -> dict[str, Any]:
+    """Return what config.yaml holds beside the settings. `mixes` names the held-out sets that have several sources."""
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
     source = job.task.model
     base = {"base": source.address and source.address._asdict()} if source.decoder.lora else {}
     data = digest(job.examples) + ("" if job.corpus is None else f"+{zlib.crc32(job.corpus.tobytes()):08x}")
-    held_out = {name: {"rows": len(rows), "digest": digest(rows)} for name, rows in job.task.eval_sets.items()}
+    held_out = {name: _held_out_record(rows, name in mixes) for name, rows in job.task.eval_sets.items()}
     stands_on = {"data": data, "held_out": held_out, "models": models, **base, "code": code}
     return outset._asdict() | stands_on | {"versions": versions}
 
@@ -105,16 +108,47 @@ def check_foundations(run: Location, saved: dict[str, Any], config: dict[str, An
                     f"The {what} of {name} have changed since the run in {run} began. Put the old ones back, or "
                     "choose another output folder."
                 )
-    same_limit = (saved.get("eval") or {}).get("limit") == config["eval"]["limit"]
+    old_limit, limit = ((each.get("eval") or {}).get("limit") or math.inf for each in (saved, config))
     for name, before in old.get("held_out", {}).items():
         rows = job.task.eval_sets.get(name, [])
-        comparable = rows if same_limit else rows[: before["rows"]]
-        if (same_limit or len(comparable) == before["rows"]) and digest(comparable) != before["digest"]:
+        if limit > old_limit:
+            is_changed = not _extends(rows, before)
+        else:  # Rows that a lower limit has left out cannot be compared.
+            is_changed = (limit == old_limit or len(rows) >= before["rows"]) and digest(rows) != before["digest"]
+        if is_changed:
             raise ConfigError(
                 f"data.eval: the rows of {name!r}, or their tokens, have changed since the run in {run} began, so its "
                 "scores could not be compared. Put them back, or choose another output folder. To score the model on "
                 "other rows, use `jaxrl-llm eval`."
             )
+
+
+def _held_out_record(rows: list[Example], mixed: bool) -> dict[str, Any]:
+    """Return the size and digest of a held-out set, and of a mix's parts, since `eval.limit` applies to each."""
+    whole: dict[str, Any] = {"rows": len(rows), "digest": digest(rows)}
+    return whole | {"parts": [_held_out_record(part, False) for part in _parts(rows)]} if mixed else whole
+
+
+def _extends(rows: list[Example], before: dict[str, Any]) -> bool:
+    """Return whether each recorded part of a held-out set is, in order, the beginning of one of its parts now."""
+    remaining = iter(_parts(rows) if "parts" in before else [rows])
+    return all(
+        any(digest(part[: old["rows"]]) == old["digest"] for part in remaining) for old in before.get("parts", [before])
+    )
+
+
+def _parts(rows: list[Example]) -> list[list[Example]]:
+    """Split examples where their place, such as "a.jsonl, line 3", names another source or starts one again."""
+    parts: list[list[Example]] = []
+    last_source, last_number = None, 0
+    for example in rows:
+        source = example.where.rstrip("0123456789")
+        number = int(example.where.removeprefix(source) or 0)
+        if source != last_source or number < last_number:
+            parts.append([])
+        parts[-1].append(example)
+        last_source, last_number = source, number
+    return parts
 
 
 def check_finished_code(run: Location, steps: int, code: dict[str, str]) -> None:
@@ -124,10 +158,12 @@ def check_finished_code(run: Location, steps: int, code: dict[str, str]) -> None
     extras = Extras.read(run, steps)
     if not extras.unfinished and (edited := extras.edited(code)) and not commits.damage(run, steps):
         raise ConfigError(
-            f"{run} holds a finished run, but the code of {' and '.join(edited)} has been edited since, so its result "
-            "is not this code's. Choose another output folder to train with it, raise steps to go on from there, or "
-            "undo the edit."
+            f"{run} holds a finished run, but the code of {' and '.join(edited)} has been edited since, or given other "
+            "arguments, so its result is not this code's. Choose another output folder to train with it, raise steps "
+            "to go on from there, or undo the edit."
         )
+    if not extras.unfinished:
+        warn_of_other_values(extras.code, code, f"the run in {run} was finished")
 
 
 def check_hosts(config: dict[str, Any]) -> None:

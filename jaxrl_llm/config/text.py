@@ -10,6 +10,7 @@ import yaml
 from jaxrl_llm.data.decoding import read_text
 from jaxrl_llm.data.limits import CONFIG_FILE, DEPTH, TOO_DEEP, read_yaml
 from jaxrl_llm.errors import ConfigError, missing_path, suggest
+from jaxrl_llm.redaction import masked, may_name_a_secret
 
 _PACKAGE = Path(__file__).parent.parent
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # or a checkout
@@ -59,8 +60,10 @@ def read_config(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
         raise ConfigError(f"{path} must hold `key: value` lines, such as `model: NAME`.")
     for override in overrides:
         key, equals, text = override.partition("=")
-        if not equals or not all(key.split(".")):
-            raise ConfigError(f"{override!r} is not an override. Write key=value, such as rollout.group_size=8.")
+        start = re.split(r"[^\w.-]", key)[0]  # What follows may be a secret, and even one with an = in it.
+        if not equals or not all(key.split(".")) or (start != key and may_name_a_secret(start.split(".")[-1])):
+            shown = masked(start, "key") + ("" if start == override else "...")
+            raise ConfigError(f"{shown!r} is not an override. Write key=value, such as rollout.group_size=8.")
         if key.count(".") >= DEPTH:
             raise ConfigError(f"The override of {key[:40]}... {TOO_DEEP}. Flatten it.")
         config = _set(config, key.split("."), _value(text, key), key)

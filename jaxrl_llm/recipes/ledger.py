@@ -20,10 +20,10 @@ from jaxrl_llm.data.limits import check_row
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.files import read_json
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.redaction import HIDDEN, redacted
+from jaxrl_llm.redaction import HIDDEN, hidden_notice, redacted
 from jaxrl_llm.storage import publish
 from jaxrl_llm.storage.checksums import checksums
-from jaxrl_llm.train.extras import edited
+from jaxrl_llm.train.extras import edited, warn_of_other_values
 from jaxrl_llm.train.folder import is_used
 from jaxrl_llm.train.run import Run
 
@@ -83,9 +83,13 @@ class Entry:
             )
         if self.stamp and (names := edited(self.saved.get("code", {}), self.code)):
             raise ConfigError(
-                f"{self.folder} was finished before the code of {names[0]} was edited, so its result is not this "
-                f"code's. Undo the edit, or {again}."
+                f"{self.folder} was finished before the code of {names[0]} was edited or given other arguments, so "
+                f"its result is not this code's. Undo the edit, or {again}."
             )
+        if self.stamp:
+            warn_of_other_values(self.saved.get("code", {}), self.code, f"{self.folder} was finished")
+            if notice := hidden_notice(self.settings):
+                hosts.warn("In %s: %s", self.folder, notice)
 
     def save(self, finished: bool) -> None:
         stamp = hosts.broadcast(uuid.uuid4().hex) if finished else None

@@ -6,6 +6,7 @@ load, whatever its cause, can cost a good checkpoint.
 
 import itertools
 import json
+import os
 import shutil
 import time
 from collections.abc import Callable, Collection
@@ -14,7 +15,7 @@ from pathlib import Path
 from jaxrl_llm.errors import Error, summary
 from jaxrl_llm.storage import Location, bucket, disk, lease
 from jaxrl_llm.storage.checksums import checksums
-from jaxrl_llm.train.folder import CONFIG, DRAFT, SEAL, read, saved_steps
+from jaxrl_llm.train.folder import CONFIG, DRAFT, SEAL, SPARE, read, saved_steps, steps_named
 
 HOST = "host.json"
 EVERYTHING = ("",)  # as the beginnings of files' names
@@ -22,12 +23,23 @@ _STRAGGLERS = 0.25  # seconds in which a failed save's last writes may still lan
 
 
 def home(run: Location, step: int) -> Location:
+    """Return the folder of a step's checkpoint. That is its spare, for as long as there is a whole one."""
+    spare = _spare(run, step)
+    is_whole = os.path.isdir(spare) if isinstance(spare, Path) else SEAL in bucket.listing(spare)
+    return spare if is_whole else _usual(run, step)
+
+
+def _usual(run: Location, step: int) -> Location:
     return run / "checkpoints" / str(step)
+
+
+def _spare(run: Location, step: int) -> Location:
+    return run / "checkpoints" / f"{step}{SPARE}"
 
 
 def draft(run: Location, step: int) -> Location:
     """Where a step is written. A store cannot rename, so there it is in place, and counts once it has its checksums."""
-    return run / "checkpoints" / f"{step}{DRAFT}" if isinstance(run, Path) else home(run, step)
+    return run / "checkpoints" / f"{step}{DRAFT}" if isinstance(run, Path) else _usual(run, step)
 
 
 def commit(run: Location, step: int, files: dict[str, bytes]) -> None:
@@ -45,17 +57,21 @@ def commit(run: Location, step: int, files: dict[str, bytes]) -> None:
         for path in folder.rglob("*"):
             disk.sync(path)
         disk.sync(folder)
-        final, replaced = Path(home(run, step)), folder.with_name(f"{folder.name}-old")
-        if final.exists():  # It was saved when the step failed, and the step is now finished.
-            final.rename(replaced)
-        disk.sync(folder.rename(final).parent)
-        shutil.rmtree(replaced, ignore_errors=True)
+        disk.sync(folder.rename(_usual(run, step)).parent)
+    _discard(_spare(run, step))
 
 
 def make_room(run: Location, step: int) -> None:
-    """In a bucket a step is written in place, so one that was saved unfinished must go before it is saved again."""
-    if not isinstance(run, Path) and step in saved_steps(run):
-        _remove(run, step)
+    """Keep a step that was saved unfinished as a spare, which counts until the step has been committed again."""
+    usual, spare = _usual(run, step), _spare(run, step)
+    if step not in saved_steps(run):
+        return
+    if home(run, step) == usual:
+        if isinstance(usual, Path):
+            usual.rename(spare)
+        else:
+            _copy(usual, spare)
+    _discard(usual)
 
 
 def prune(run: Location, keep: int, best: int | None) -> None:
@@ -66,10 +82,16 @@ def prune(run: Location, keep: int, best: int | None) -> None:
 
 
 def _remove(run: Location, step: int) -> None:
-    """It stops counting first, so that half of it cannot pass for a checkpoint."""
-    if isinstance(folder := home(run, step), Path):
-        shutil.rmtree(folder.rename(draft(run, step)))
-    else:
+    _discard(_usual(run, step))
+    _discard(_spare(run, step))
+
+
+def _discard(folder: Location) -> None:
+    """Remove a checkpoint's folder, if there is one. It stops counting first, so that half cannot pass for it all."""
+    if isinstance(folder, Path):
+        if folder.exists():
+            shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}{DRAFT}-old")))
+    elif bucket.listing(folder):
         bucket.remove(folder / SEAL)
         bucket.remove_folder(folder)
 
@@ -96,9 +118,9 @@ def clear_drafts(run: Location) -> None:
             time.sleep(_STRAGGLERS)
         return
     lease.confirm(run)
-    present = [name for name in bucket.listing(run / "checkpoints") if name.isdecimal()]
-    for name in set(present) - set(map(str, saved_steps(run))):
-        bucket.remove_folder(run / "checkpoints" / name)
+    for name in steps_named(bucket.listing(run / "checkpoints")):
+        if SEAL not in bucket.listing(folder := run / "checkpoints" / name):
+            bucket.remove_folder(folder)
 
 
 def set_aside(run: Location, step: int) -> Location:
@@ -111,10 +133,15 @@ def set_aside(run: Location, step: int) -> Location:
     target = folder.parent / next(name for name in names if name not in taken)
     with bucket.writing(target):
         lease.confirm(run)
-        for name in bucket.files(folder):
-            bucket.client().cp_file(str(folder / name), str(target / name))
+        _copy(folder, target)
         _remove(run, step)
     return target
+
+
+def _copy(folder: bucket.Remote, target: bucket.Remote) -> None:
+    """Copy a checkpoint within its bucket. The checksums go last, so that half a copy does not count."""
+    for name in sorted(bucket.files(folder), key=lambda name: name == SEAL):
+        bucket.client().cp_file(str(folder / name), str(target / name))
 
 
 def damage(

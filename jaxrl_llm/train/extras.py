@@ -4,6 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
+from jaxrl_llm import hosts
 from jaxrl_llm.storage import Location
 from jaxrl_llm.train import commits, folder
 
@@ -61,6 +62,21 @@ class Extras:
 
 
 def edited(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    """Return the names whose digests differ. One starts with Python's version, and compares only within a version."""
-    comparable = (name for name in new if name in old and old[name].split(":")[0] == new[name].split(":")[0])
-    return [name for name in comparable if old[name] != new[name]]
+    """Return the names of the functions whose code or arguments differ."""
+    return _differing(old, new, 1)
+
+
+def warn_of_other_values(old: dict[str, str], new: dict[str, str], when: str) -> None:
+    """Name the unedited functions that read other values than `when`. A timestamp and a threshold look alike here."""
+    if names := [name for name in _differing(old, new, 2) if name not in edited(old, new)]:
+        message = (
+            "The code of %s is the same, but a value that it reads is not what it was when %s. That work is kept. If "
+            "the value changes what is learned, choose another output folder."
+        )
+        hosts.warn(message, " and ".join(names), when)
+
+
+def _differing(old: dict[str, str], new: dict[str, str], part: int) -> list[str]:
+    """Compare one part of digests, which read PYTHON:CODE:VALUES. Those of two versions of Python do not compare."""
+    pairs = {name: (old[name].split(":"), new[name].split(":")) for name in new if name in old}
+    return [name for name, (a, b) in pairs.items() if a[0] == b[0] and len(a) == len(b) and a[part] != b[part]]

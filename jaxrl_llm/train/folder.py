@@ -10,7 +10,7 @@ import logging
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -30,6 +30,7 @@ ENDS = (":low", ":high")  # of a metric's interval; no function's name has a col
 DISCARDED = "discarded"  # the folder for the lines that a resume cuts from the logs
 SEAL = "checksums.json"  # the last file of a checkpoint
 DRAFT = ".partial"  # ends the local name of one that is being written or removed
+SPARE = ".spare"  # ends the name of one that stands in for its step while the step is saved again
 _PUBLISHED = ("tokenizer", "model", "adapter", "rater", "base")
 _OURS = (CONFIG, *LOGS, EVALUATIONS, "checkpoints", *_PUBLISHED)
 _RECORD = {"format": int, "horizon": int, "started": datetime.datetime, "data": str}
@@ -63,14 +64,19 @@ def saved_config(run: Location) -> dict[str, Any] | None:
 def saved_steps(run: Location) -> list[int]:
     """Steps with a committed checkpoint."""
     if not isinstance(run, Path):
-        steps = [name for name in bucket.listing(run / "checkpoints") if name.isdecimal()]
-        return sorted(int(step) for step in steps if SEAL in bucket.listing(run / "checkpoints" / step))
+        named = steps_named(bucket.listing(run / "checkpoints"))
+        return sorted({step for name, step in named.items() if SEAL in bucket.listing(run / "checkpoints" / name)})
     try:  # a folder that cannot be listed must not pass for an empty one
-        return sorted(int(name) for name in os.listdir(run / "checkpoints") if name.isdecimal())
+        return sorted(set(steps_named(os.listdir(run / "checkpoints")).values()))
     except OSError as error:
         if not os.path.isdir(run / "checkpoints"):
             return []
         raise ConfigError(f"{run / 'checkpoints'} cannot be read ({summary(error)}). Check its permissions.") from None
+
+
+def steps_named(names: Iterable[str]) -> dict[str, int]:
+    """Return the step of each name in `checkpoints/` that is a checkpoint's."""
+    return {name: int(step) for name in names if (step := name.removesuffix(SPARE)).isdecimal()}
 
 
 def is_exported(run: Location) -> bool:

@@ -1,6 +1,5 @@
 """The one loop: draw prompts, generate, score, update."""
 
-import copy
 import dataclasses
 import functools
 import math
@@ -30,7 +29,7 @@ from jaxrl_llm.train.checkpoint import Checkpoints, read_sampler
 from jaxrl_llm.train.display import Display
 from jaxrl_llm.train.evaluation.losses import HeldOutLoss
 from jaxrl_llm.train.evaluation.rewarded import HeldOutReward
-from jaxrl_llm.train.extras import Extras, Unfinished
+from jaxrl_llm.train.extras import Extras, Unfinished, warn_of_other_values
 from jaxrl_llm.train.health import Health
 from jaxrl_llm.train.job import Job
 from jaxrl_llm.train.kernel_choices import describe_kernels
@@ -43,7 +42,7 @@ from jaxrl_llm.train.pretraining import Mix
 from jaxrl_llm.train.profile import Profile
 from jaxrl_llm.train.rater import RaterLearner
 from jaxrl_llm.train.reference import Remembered
-from jaxrl_llm.train.rescue import SafePoint, rescue
+from jaxrl_llm.train.rescue import SafePoint, rescue, snapshot
 from jaxrl_llm.train.run import Run
 from jaxrl_llm.train.signals import StopSignals
 from jaxrl_llm.train.state import Frozen
@@ -68,13 +67,13 @@ def run_job(job: Job, output: Location | None, code: dict[str, str]) -> Run:
         first = job.task.model.files.tokenizer.decode([*example.ids, *(example.given[0].ids if example.given else ())])
         display.say(f"The first example, as the model sees it:\n{first}\n")
         if output is None:
-            loop = Loop(job, None, display, compiler, compilations)
-            loop.train(signals, logs, None)
+            loop = Loop(job, None, display, compiler, compilations, signals)
+            loop.train(logs, None)
         else:
             checkpoints = Checkpoints(output, settings.checkpoint.keep, logs.flush, code)
             if not hosts.agreed(lambda: settings.steps in folder.saved_steps(output)):
                 checkpoints.try_writing()
-            loop = Loop(job, output, display, compiler, compilations)
+            loop = Loop(job, output, display, compiler, compilations, signals)
             with signals, abandon_waits_when(lambda: signals.received is not None), checkpoints:
                 _train_or_rescue(loop, signals, logs, checkpoints)
             _export(loop, output, display)
@@ -86,7 +85,7 @@ def run_job(job: Job, output: Location | None, code: dict[str, str]) -> Run:
 def _train_or_rescue(loop: "Loop", signals: StopSignals, logs: Logs, checkpoints: Checkpoints) -> None:
     """If training fails, save the last step before the error goes on."""
     try:
-        loop.train(signals, logs, checkpoints)
+        loop.train(logs, checkpoints)
     except BaseException as error:
         saved = hosts.fails_everywhere(error) and rescue(loop.safe_point, loop.state, checkpoints, logs)
         if not (saved and isinstance(error, Error) and signals.agree()):
@@ -106,10 +105,17 @@ def _export(loop: "Loop", output: Location, display: Display) -> None:
 
 class Loop:
     def __init__(
-        self, job: Job, output: Location | None, display: Display, compiler: Compiler, compilations: Callable[[], int]
+        self,
+        job: Job,
+        output: Location | None,
+        display: Display,
+        compiler: Compiler,
+        compilations: Callable[[], int],
+        signals: StopSignals,
     ) -> None:
         self.job, self.output, self.display = job, output, display
         self.compilations = compilations
+        self.signals = signals
         self.task, self.settings, self.source = job.task, job.task.settings, job.task.model
         decoder, seed, critic = self.source.decoder, self.settings.seed, job.critic
         self.learner = Learner(decoder, job.method, job.optimizers, job.updates, critic.decoder if critic else None)
@@ -144,7 +150,7 @@ class Loop:
         episodes = self.task.rollout if isinstance(self.task.rollout, Episodes) else None
         self.run = Run(self._result(), hosts.broadcast(history), step, self.task.chat, self.task.inference, episodes)
 
-    def train(self, signals: StopSignals, logs: Logs, checkpoints: Checkpoints | None) -> None:
+    def train(self, logs: Logs, checkpoints: Checkpoints | None) -> None:
         settings, host = self.settings, self.state.host
         logs.resume(self.run.metrics)
         unfinished = self.extras.unfinished
@@ -152,8 +158,9 @@ class Loop:
             if checkpoints:
                 checkpoints.start_from(self.state)
                 self._note_edits(checkpoints.code)
-            self.precompilation.wait_for_start()
-        if unfinished and self._finish_resumed(unfinished, signals, logs, checkpoints):
+            with self.signals.interruptible():
+                self.precompilation.wait_for_start()
+        if unfinished and self._finish_resumed(unfinished, logs, checkpoints):
             return
         if host.step == 0 and self.task.eval_sets:
             self.run.metrics.append({"step": 0} | self._evaluate(logs))
@@ -161,26 +168,25 @@ class Loop:
         with Profile(self.output if settings.profile else None, host.step, settings.steps) as profile:
             while host.step < settings.steps:
                 with profile.step(host.step + 1):
-                    if self._advance(signals, logs, checkpoints):
+                    if self._advance(logs, checkpoints):
                         return
 
     def _note_edits(self, code: dict[str, str]) -> None:
         self.edited = self.extras.edited(code)
+        warn_of_other_values(self.extras.code, code, f"step {self.state.host.step} ran")
         if self.edited:
             message = "The code of %s has been edited since step %d. The run goes on with it, and its log says so."
             hosts.warn(message, " and ".join(self.edited), self.state.host.step)
 
-    def _advance(self, signals: StopSignals, logs: Logs, checkpoints: Checkpoints | None) -> bool:
+    def _advance(self, logs: Logs, checkpoints: Checkpoints | None) -> bool:
         """Do a step and all that follows it. Return whether it is the last."""
         step, batch = self._step()
         if checkpoints and not self.state.host.skipped_in_a_row:
             checkpoints.trust_newest()
         self.display.step(step.metrics, batch)
-        return self._finish(step, batch, signals, logs, checkpoints)
+        return self._finish(step, batch, logs, checkpoints)
 
-    def _finish_resumed(
-        self, step: Unfinished, signals: StopSignals, logs: Logs, checkpoints: Checkpoints | None
-    ) -> bool:
+    def _finish_resumed(self, step: Unfinished, logs: Logs, checkpoints: Checkpoints | None) -> bool:
         """Do the rest of the step that the last launch failed in. Return whether it is the last."""
         host = self.state.host
         if step.kernels is not None and self.output:
@@ -190,11 +196,9 @@ class Loop:
             host.step, host.kernels = number - 1, step.kernels  # as the collection first saw them
             self._collect(policy, number + self.job.rollouts.lag)
             host.step, host.kernels = number, kernels
-        return self._finish(Unfinished(step.metrics, step.samples), None, signals, logs, checkpoints)
+        return self._finish(Unfinished(step.metrics, step.samples), None, logs, checkpoints)
 
-    def _finish(
-        self, step: Unfinished, batch: Batch | None, signals: StopSignals, logs: Logs, checkpoints: Checkpoints | None
-    ) -> bool:
+    def _finish(self, step: Unfinished, batch: Batch | None, logs: Logs, checkpoints: Checkpoints | None) -> bool:
         """Do all that follows an update: evaluate, reset, call back, log and save. Return whether to leave."""
         settings, host = self.settings, self.state.host
         metrics = step.metrics | ({"edited": self.edited} if self.edited else {})
@@ -218,7 +222,7 @@ class Loop:
             self._mark_safe()
         if checkpoints:
             checkpoints.check()
-        leaving = signals.agree() or last or stop
+        leaving = self.signals.agree() or last or stop
         if checkpoints and (improved or leaving or _due(host.step, settings.checkpoint.every)):
             with TraceAnnotation("save"):
                 host.queue = [collected.text() for collected in self.queue]
@@ -278,12 +282,13 @@ class Loop:
         """Queue the batch of `step`. One past the last is for a longer run, and its failure must not cost this."""
         host, spare = self.state.host, step > self.settings.steps
         drawing = host.prompts, host.memory, host.surplus, host.drawn
-        before = copy.deepcopy(drawing) if self.job.rollouts.lag else drawing  # Without a lag, `safe_point` has a copy.
+        before = snapshot(drawing) if self.job.rollouts.lag else lambda: drawing  # Without a lag, `safe_point` has one.
         try:
-            with exhaustion.generation(self.task.sampling, self.settings.batch_size):
-                self.queue.append(self.acting.collect(self.state, policy, step, update))
+            with self.signals.interruptible(), exhaustion.generation(self.task.sampling, self.settings.batch_size):
+                collected = self.acting.collect(self.state, policy, step, update)
+            self.queue.append(collected)
         except BaseException as error:
-            host.prompts, host.memory, host.surplus, host.drawn = before
+            host.prompts, host.memory, host.surplus, host.drawn = before()
             if not (spare and isinstance(error, Error)):
                 raise
             self.needed = self.settings.steps
@@ -339,7 +344,11 @@ class Loop:
             return {}
         step, settings = self.state.host.step, self.settings.eval
         progress = trainer_state(self.job, self.state.host, step)
-        with TraceAnnotation("evaluate"), exhaustion.evaluation(settings.batch_size, self.task.sampling):
+        with (
+            self.signals.interruptible(),
+            TraceAnnotation("evaluate"),
+            exhaustion.evaluation(settings.batch_size, self.task.sampling),
+        ):
             if isinstance(self.held_out, HeldOutLoss):
                 state = dataclasses.replace(self.state, params=self.run.model.params)
                 evaluation = self.held_out(self.run.model, state, self.frozen, progress)

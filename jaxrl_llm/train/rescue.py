@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import pickle
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +17,16 @@ from jaxrl_llm.train.checkpoint import Checkpoints
 from jaxrl_llm.train.extras import Unfinished
 from jaxrl_llm.train.logs import Logs
 from jaxrl_llm.train.state import State
+
+
+def snapshot[T](value: T) -> Callable[[], T]:
+    """Return a function that gives the value as it is now. Most snapshots are never read, so taking one is cheap."""
+    try:
+        content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)  # These bytes never leave the process's memory.
+    except (pickle.PicklingError, AttributeError, TypeError):  # such as for a defaultdict of a lambda
+        copied = copy.deepcopy(value)
+        return lambda: copied
+    return lambda: pickle.loads(content)
 
 
 class SafePoint:
@@ -31,7 +43,8 @@ class SafePoint:
     def __init__(
         self, state: State, queue: list[Collected], unfinished: Unfinished | None = None, sampler: Params | None = None
     ) -> None:
-        self.host = copy.deepcopy(state.host)
+        self.step = state.host.step
+        self._host = snapshot(state.host)
         self.queue = list(queue)
         self.unfinished = unfinished
         self.sampler = sampler
@@ -44,8 +57,9 @@ class SafePoint:
             return None
         if any(array.is_deleted() or array is not then() for array, then in zip(now, self._arrays, strict=True)):
             return None
-        self.host.queue = [collected.text() for collected in self.queue]
-        return dataclasses.replace(state, host=self.host)
+        host = self._host()
+        host.queue = [collected.text() for collected in self.queue]
+        return dataclasses.replace(state, host=host)
 
 
 def rescue(point: SafePoint | None, state: State, checkpoints: Checkpoints, logs: Logs) -> bool:
@@ -56,16 +70,16 @@ def rescue(point: SafePoint | None, state: State, checkpoints: Checkpoints, logs
     if checkpoints.failed:
         return False
     try:
-        if point and point.host.step > checkpoints.newest:
+        if point and point.step > checkpoints.newest:
             if (restored := point.restored(state)) is None:
                 message = "Step %d cannot be saved, since the next update had begun to change its weights."
-                hosts.warn(message, point.host.step)
+                hosts.warn(message, point.step)
                 return False
             if point.unfinished:
                 logs.write(point.unfinished.metrics, point.unfinished.samples)
             checkpoints.save(restored, point.unfinished, point.sampler)
             checkpoints.wait()
-            hosts.warn("Step %d is saved. The same command resumes from it.", point.host.step)
+            hosts.warn("Step %d is saved. The same command resumes from it.", point.step)
         checkpoints.wait()
     except Exception as error:
         hosts.warn("The last step could not be saved. %s", summary(error))

@@ -43,13 +43,37 @@ def array_sums(arrays: Any) -> dict[str, list[Any]]:
         for path, leaf in jax.tree.leaves_with_path(arrays)
         if not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     }
-    by_host = hosts.gather([_sum_on_this_host(leaf) for leaf in leaves.values()])
+    by_host = hosts.gather(_sums_on_this_host(list(leaves.values())))
     return {
-        name: [leaf.dtype.name, sum(parts) % 2**64]
+        name: [leaf.dtype.name, sum(parts) % 2**32]
         for (name, leaf), *parts in zip(leaves.items(), *by_host, strict=True)
     }
 
 
-def _sum_on_this_host(array: jax.Array) -> int:
-    shards = (np.asarray(shard.data) for shard in array.addressable_shards if shard.replica_id == 0)
-    return sum(int(shard.view(f"u{shard.itemsize}").sum(dtype=np.uint64)) for shard in shards)
+def _sums_on_this_host(arrays: list[jax.Array]) -> list[int]:
+    """Sum each shard where it is, with one call for each device, since the arrays may be on several meshes."""
+    totals = [0] * len(arrays)
+    by_device: dict[Any, list[tuple[int, jax.Array]]] = {}
+    for place, array in enumerate(arrays):
+        for shard in (shard for shard in array.addressable_shards if shard.replica_id == 0):
+            if array.sharding.memory_kind == shard.device.default_memory().kind:
+                by_device.setdefault(shard.device, []).append((place, shard.data))
+            else:  # It is offloaded, and the device may have no room for it.
+                bits = np.asarray(shard.data).reshape(-1).view(_bits_of(array))
+                totals[place] += int(bits.sum(dtype=np.uint32))
+    groups = list(by_device.values())
+    results = jax.device_get([_sums([data for _, data in group]) for group in groups])
+    for group, sums in zip(groups, results, strict=True):
+        for (place, _), total in zip(group, sums, strict=True):
+            totals[place] += int(total)
+    return totals
+
+
+@jax.jit
+def _sums(shards: list[jax.Array]) -> jax.Array:
+    numbers = [shard.astype(jnp.uint8) if shard.dtype == bool else shard for shard in shards]
+    return jnp.stack([jax.lax.bitcast_convert_type(x, _bits_of(x)).sum(dtype=jnp.uint32) for x in numbers])
+
+
+def _bits_of(array: jax.Array) -> np.dtype[Any]:
+    return np.dtype(f"u{min(array.dtype.itemsize, 4)}")

@@ -1,6 +1,7 @@
 """A run records what it stands on, and resumes on that or refuses. It records no secret."""
 
 import json
+import runpy
 import shutil
 
 import pytest
@@ -10,11 +11,15 @@ import yaml
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
 from jaxrl_llm.config.code import code_digests
+from jaxrl_llm.config.text import read_config
 from jaxrl_llm.recipes.ledger import Entry
-from jaxrl_llm.redaction import redacted
+from jaxrl_llm.redaction import redacted, scrubbed
+from jaxrl_llm.train import extras
 from jaxrl_llm.train.folder import saved_config
 
 KEY = "k3y-of-the-judge"
+RANDOM = "9f8e7d6c5b4a39281706f5e4d3c2b1a0"
+HIDDEN = "<hidden-secret>"
 
 
 @pytest.fixture
@@ -55,14 +60,16 @@ def test_a_changed_reward_model_config_or_held_out_row_is_refused(job, tmp_path)
 
 SOURCE = """
 import jax
-SCALE = {"a": 2}
+BASE = 1
+SCALE = {"a": 2, "b": BASE}
+API_KEY = "old-key"
 calls = []
 
 def helper(text):
     return len(text) * SCALE["a"]
 
 def score(responses, floor=0):
-    calls.append(1)
+    calls.append(API_KEY)
     return [max(helper(r), floor) for r in responses]
 
 @jax.jit
@@ -84,6 +91,8 @@ STEPS = 1
         ("    calls.append", '    """A docstring."""\n    # A comment.\n    calls.append', []),
         ("STEPS = 1", "STEPS = 2", []),
         ("calls = []", "calls = [1]", []),
+        ("BASE = 1", "BASE = 2", ["reward score"]),
+        ('"old-key"', '"new-key"', []),
     ],
 )
 def test_a_digest_changes_with_what_a_function_does_and_with_nothing_else(tmp_path, old, new, edited):
@@ -92,7 +101,77 @@ def test_a_digest_changes_with_what_a_function_does_and_with_nothing_else(tmp_pa
         return code_digests({"reward": [f"{file}:score"], "method": {"name": "grpo", "surrogate": f"{file}:kernel"}})
 
     before, after = digests(SOURCE), digests(SOURCE.replace(old, new))
-    assert [name for name in before if before[name] != after[name]] == edited
+    assert extras.edited(before, after) == edited
+
+
+PROGRAM = """
+import os, time
+URL = os.environ["GRADER"]
+START = time.time()
+CACHE = {}
+LOADED = None
+
+def load():
+    global LOADED
+    LOADED = LOADED or Contains("z", URL, [])
+
+class Contains:
+    calls = 0
+
+    def __init__(self, letters, url, log):
+        self.wanted = letters
+        self.url = url
+        self.log = log
+        self.began = time.time()
+        self.own_calls = 0
+
+    def __call__(self, responses, now=time.time()):
+        Contains.calls += 1
+        self.own_calls += 1
+        self.log.append(START)
+        load()
+        CACHE[URL] = LOADED
+        return [float(self.wanted[0] in r) for r in responses]
+
+def containing(letter):
+    began = time.time()
+    return lambda responses: [float(letter in r) + 0 * began for r in responses]
+
+REWARDS = [Contains(LETTERS, URL, []), Contains(LETTERS, URL, []).__call__, containing(LETTERS[0])]
+"""
+
+
+@pytest.mark.parametrize(("letters", "others"), [("a", "e"), (["a"], ["e"])])
+def test_arguments_count_as_code_and_what_a_launch_computes_does_not(tmp_path, monkeypatch, caplog, letters, others):
+    def launch(letters, url):
+        monkeypatch.setenv("GRADER", url)
+        return {"reward": runpy.run_path(str(file), {"LETTERS": letters})["REWARDS"]}
+
+    (file := tmp_path / "program.py").write_text(PROGRAM)
+    first = launch(letters, "first")
+    before = code_digests(first)
+    Entry(tmp_path / "stage", first, {}, {}).save(finished=True)
+    for reward in first["reward"]:
+        reward(["a response"])
+    assert extras.edited(before, code_digests(first)) == []
+    Entry(tmp_path / "stage", launch(letters, "second"), {}, {}).check()
+    assert "a value that it reads is not what it was" in caplog.text
+    assert len(extras.edited(before, code_digests(launch(others, "first")))) == 3
+
+
+def test_the_limit_of_a_held_out_mix_may_be_raised(job, tmp_path):
+    def write(name, word):
+        (tmp_path / name).write_text("".join(json.dumps({"prompt": f"{word} {n}"}) + "\n" for n in range(3)))
+        return {"name": str(tmp_path / name)}
+
+    job["data"] = {"train": tiny.ROWS, "eval": {"auth": [write("x.jsonl", "x"), write("y.jsonl", "y")]}}
+    jr.train(**job, eval={"limit": 1})
+    write("y.jsonl", "z")
+    with pytest.raises(jr.ConfigError, match="the rows of 'auth'"):
+        jr.train(**job, eval={"limit": 2})
+    write("y.jsonl", "y")
+    jr.train(**job, eval={"limit": 2})
+    assert saved_config(job["output"])["record"]["held_out"]["auth"]["rows"] == 4
 
 
 def test_an_edit_is_refused_by_a_finished_run_and_recorded_by_a_longer_one(job, tmp_path):
@@ -124,7 +203,7 @@ def test_a_finished_stage_refuses_changed_data_or_code_and_records_no_secret(tmp
         Entry(tmp_path / "stage", settings, {}, {}).check()
 
 
-def test_a_secret_reaches_the_reward_and_nothing_else(job, tmp_path):
+def test_a_secret_reaches_the_reward_and_nothing_else(job, tmp_path, caplog):
     def reward(responses, trainer_state, *, api_key):
         if trainer_state.global_step == 2:
             raise PermissionError(f"Incorrect API key: {api_key}")
@@ -133,6 +212,7 @@ def test_a_secret_reaches_the_reward_and_nothing_else(job, tmp_path):
 
     keys = []
     jr.train(**job | {"reward": {"name": reward, "api_key": KEY}})
+    assert caplog.text.count("a resume does not compare them: reward.api_key.") == 1
     with pytest.raises(jr.RewardError, match="Incorrect API key: <hidden-secret>") as caught:
         jr.train(**job | {"reward": {"name": reward, "api_key": f"new-{KEY}"}, "steps": 3})
     assert (keys, KEY in str(caught.value)) == ([KEY, f"new-{KEY}"], False)
@@ -162,9 +242,34 @@ def test_a_secret_reaches_the_reward_and_nothing_else(job, tmp_path):
         ({"anything": "from-the-environment"}, {"anything": "<hidden-secret>"}),
         ({"api_key_env": "OPENAI_API_KEY", "eos_token": "</s>", "answer_key": "solution", "max_tokens": 9}, None),
         ({"data": {"train": [{"prompt": "Guess.", "secret": "banana"}]}}, None),
+        ({"secret": "apples", "answer_key": "gsm8k_solution", "token": "end_of_turn", "auth": "none"}, None),
+        ({"secret": RANDOM, "auth": {"id": RANDOM}}, {"secret": HIDDEN, "auth": {"id": HIDDEN}}),
+        ({"api_key_judge": "x", "api_key2": "y"}, {"api_key_judge": HIDDEN, "api_key2": HIDDEN}),
+        ({"headers": [["x-api-key", "x"], ["Accept", "y"]]}, {"headers": [["x-api-key", HIDDEN], ["Accept", "y"]]}),
+        ({"url": f"https://{RANDOM}@host/x"}, {"url": f"https://{HIDDEN}@host/x"}),
+        ({"cmd": f"grade {KEY} -v", "api_key": KEY}, {"cmd": f"grade {HIDDEN} -v", "api_key": HIDDEN}),
+        ({"cmd": f"grade --key {RANDOM}"}, {"cmd": f"grade --key {HIDDEN}"}),
+        ({"cmd": ["grade", "--password", "x"]}, {"cmd": ["grade", "--password", HIDDEN]}),
+        ({"anything": f"sk-proj-{RANDOM}"}, {"anything": HIDDEN}),
+        ({"anything": "sk-llama-3-8b-instruct", "stop": ["password", "end"]}, None),
+        ({"model": {"name": f"sk-{RANDOM}"}, "output": f"sk-{RANDOM}"}, None),
+        ({"data": {"eval": {"password": "a.jsonl", "api_key": {"name": "b", "split": "test"}}}}, None),
+        ({"data": {"rename": {"password": "answer"}}}, None),
+        ({"data": {"train": "https://me:pw@host/a"}}, {"data": {"train": f"https://me:{HIDDEN}@host/a"}}),
+        ({"password": "banana", "output": "runs/banana"}, {"password": HIDDEN, "output": "runs/banana"}),
+        ({"record": {"held_out": {"password": {"rows": 2}}, "models": {"me/secret": {"commit": RANDOM}}}}, None),
     ],
 )
 def test_what_counts_as_a_secret(monkeypatch, settings, expected):
     monkeypatch.setenv("MY_API_KEY", "from-the-environment")
     monkeypatch.setattr("jaxrl_llm.redaction._known", set())
-    assert redacted(settings) == (expected or settings)
+    assert redacted(settings) == redacted(redacted(settings)) == (expected or settings)
+    assert scrubbed("apples, end_of_turn") == "apples, end_of_turn"
+
+
+@pytest.mark.parametrize("override", [f"reward.api_key:{KEY}", f"reward.api_key:{KEY}==", f"reward {KEY}", RANDOM])
+def test_a_mistyped_override_is_not_quoted_with_its_value(override):
+    with pytest.raises(jr.ConfigError, match="is not an override") as caught:
+        read_config("quickstart", [override])
+    assert KEY not in caught.value.args[0]
+    assert RANDOM not in caught.value.args[0]

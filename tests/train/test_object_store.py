@@ -372,6 +372,28 @@ def test_a_checkpoints_arrays_are_compared_with_what_was_sent(job, store, monkey
         jr.load(RUN)
 
 
+def test_a_rescued_checkpoint_outlives_a_save_of_its_step_that_is_cut_off(job, store):
+    def reward(responses, trainer_state):
+        if trainer_state.global_step == 1 and faults:
+            raise faults.pop()
+        return tiny.vowels(responses)
+
+    faults = [KeyError("in the last evaluation")]
+    job |= {"reward": reward, "steps": 1, "data": {"train": tiny.ROWS, "eval": tiny.ROWS[:2]}, "output": RUN}
+    job["checkpoint"] = {"export": False}
+    with pytest.raises(jr.RewardError):
+        jr.train(**job)
+    store.before_write = refuse("checkpoints/1/checksums.json")
+    with pytest.raises(jr.TrainingError, match="checkpoint could not be written"):
+        jr.train(**job)
+    assert run_folder.saved_steps(locate(RUN)) == [1]
+    rescued = tiny.flat(jr.load(RUN).params)
+    store.before_write = lambda name: None
+    np.testing.assert_array_equal(tiny.flat(jr.train(**job).params), rescued)
+    assert steps_present(store) == [1]
+    assert "eval/reward" in logged(store)[-1]
+
+
 def test_a_failed_upload_of_a_log_costs_no_step_and_no_line(job, store):
     def refuse_logs(metrics):
         store.before_write = refuse(".jsonl")

@@ -1,5 +1,6 @@
 """However a run ends, its last step is saved, and a resume equals an unbroken run."""
 
+import collections
 import contextlib
 import io
 import logging
@@ -8,6 +9,7 @@ import signal
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
@@ -15,10 +17,12 @@ import tiny
 import jaxrl_llm as jr
 from jaxrl_llm import waiting
 from jaxrl_llm.cli.main import _Warnings
+from jaxrl_llm.train import checkpoint, commits, soundness
 from jaxrl_llm.train import folder as run_folder
 from jaxrl_llm.train.display import Display
 from jaxrl_llm.train.folder import saved_steps
 from jaxrl_llm.train.learner import Learner
+from jaxrl_llm.train.rescue import snapshot
 from jaxrl_llm.train.settings import Logging
 
 faults = {}  # what the reward does, by the steps that are finished and the number of responses
@@ -84,6 +88,62 @@ def test_a_failed_or_stopped_run_saves_its_last_step(job, tmp_path, monkeypatch,
     assert saved_steps(tmp_path / "run") == [saved]
     assert tiny.lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == saved
     assert_resumes_exactly(job, tmp_path)
+
+
+@pytest.mark.parametrize(("where", "lag"), [("update", 0), ("update", 1), ("save", 0)])
+def test_a_second_signal_cuts_no_update_and_no_save_short(job, tmp_path, monkeypatch, where, lag):
+    def interrupted(*given):
+        result = original(*given)
+        calls.append(where)
+        if len(calls) == (2 if where == "update" else 1):
+            for _ in range(2):
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(0.2)  # for the main thread to handle it
+        return result
+
+    owner, name = (Learner, "step") if where == "update" else (checkpoint.ocp, "save_checkpointables_async")
+    calls, original = [], getattr(owner, name)
+    job["rollout"] |= {"lag": lag}
+    job["checkpoint"] |= {"every": 2 if where == "save" else 50}
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            jr.train(**job, output=tmp_path / "run")
+    assert saved_steps(tmp_path / "run") == [2]
+    assert_resumes_exactly(job, tmp_path)
+
+
+def test_a_step_that_is_saved_again_counts_throughout(tmp_path):
+    def save(content):
+        commits.draft(tmp_path, 2).mkdir(parents=True)
+        commits.commit(tmp_path, 2, {commits.HOST: content})
+
+    save(b"unfinished")
+    for _ in range(2):  # as after a kill
+        commits.make_room(tmp_path, 2)
+        assert (saved_steps(tmp_path), commits.damage(tmp_path, 2)) == ([2], None)
+    save(b"finished")
+    assert os.listdir(tmp_path / "checkpoints") == ["2"]
+    assert (commits.home(tmp_path, 2) / commits.HOST).read_bytes() == b"finished"
+
+
+@pytest.mark.parametrize("counts", [{"a": [1]}, collections.defaultdict(lambda: [0], a=[1])])
+def test_a_snapshot_keeps_the_value_as_it_was(counts):
+    then = snapshot(counts)
+    counts["a"].append(2)
+    assert then() == {"a": [1]}
+
+
+def test_an_arrays_sum_is_that_of_its_bits_wherever_it_is():
+    mesh = jax.sharding.Mesh(jax.devices(), ["x"])
+    ones = np.ones(9 * mesh.size, np.float32)
+    split = jax.NamedSharding(mesh, jax.P("x"))
+    places = {"split": split, "whole": jax.NamedSharding(mesh, jax.P()), "host": split.with_memory_kind("pinned_host")}
+    arrays = {name: jax.device_put(ones, place) for name, place in places.items()}
+    arrays |= {"half": jnp.ones(3, jnp.bfloat16), "flag": jnp.array(True), "count": jnp.array(-1)}
+    expected = {name: ["float32", ones.size * 0x3F800000 % 2**32] for name in places}
+    expected |= {"half": ["bfloat16", 3 * 0x3F80], "flag": ["bool", 1], "count": ["int32", 2**32 - 1]}
+    assert soundness.array_sums(arrays) == expected
 
 
 def test_a_checkpoint_carries_the_lines_that_could_not_be_logged(job, tmp_path, monkeypatch):
