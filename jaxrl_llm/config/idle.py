@@ -98,9 +98,11 @@ def _idle_at_one_update(method: Method, part: Part) -> list[str]:
     function, settings = unbind(part)
     if function is kernels.value_loss:
         return ["clip"] if settings.get("clip") is not None else []
-    if unbind(method.ratio)[0] not in _OWN_RATIOS or settings.get("cap", 1) < 1 or settings.get("least", 0) > 1:
+    idle = [key for kernel, keys in _NEED_A_RATIO if kernel is function for key in keys if key in settings]
+    if not idle or unbind(method.ratio)[0] not in _OWN_RATIOS:
         return []
-    return [key for kernel, keys in _NEED_A_RATIO if kernel is function for key in keys if key in settings]
+    excludes_one = (settings.get("cap") or 1) < 1 or (settings.get("least") or 0) > 1
+    return [] if excludes_one else idle
 
 
 def _at_one_update(method: Method) -> Method:

@@ -105,6 +105,8 @@ class Health:
 
     def _disagreeing(self, history: History) -> str | None:
         rollouts, decoder = self.job.rollouts, self.job.task.model.decoder
+        if self.job.task.sampling.truncation != self.job.updates.truncation:  # The gap is then that of top-k or top-p.
+            return None
         if not self.declared.on_policy or not (gap := _mean(history[-WINDOW:], "sampler_gap")) > WIDE_GAP:
             return None
         own_rollout = self.method.rollout is not independent  # which may keep samples from earlier steps

@@ -29,6 +29,16 @@ faults = {}  # what the reward does, by the steps that are finished and the numb
 TRAINING, EVALUATION = 8, 2  # responses
 
 
+@pytest.fixture(autouse=True)
+def usual_signals():
+    """A run leaves a signal alone if its process ignores that, as one under nohup or in the background does."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
 def reward(responses, trainer_state):
     faults.pop((trainer_state.global_step, len(responses)), lambda: None)()
     return tiny.vowels(responses)

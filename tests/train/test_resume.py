@@ -195,7 +195,7 @@ def test_an_optimizer_or_schedule_object_with_other_settings_is_refused(job, tmp
 def test_a_setting_that_is_newer_than_the_run_counts_as_its_default(job, used):
     config = yaml.safe_load((used / "config.yaml").read_text())
     del config["moe"], config["tools"], config["method"]["beta"], config["model"]["lora"], config["episode"]
-    del config["data"]["shuffle"], config["rollout"]["correction"], config["passes"]
+    del config["data"]["shuffle"], config["rollout"]["correction"], config["microbatch_tokens"]
     (used / "config.yaml").write_text(yaml.safe_dump(config))
     assert jr.train(**job | {"steps": 3}).step == 3
 
