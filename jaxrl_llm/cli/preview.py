@@ -49,13 +49,12 @@ def preview(config: Config, show: int) -> str:
 
 def _marked(tokenizer: Any, example: Example, response: Response) -> str:
     """Return a response with its trained tokens in brackets, and a line before each further branch of it."""
-    forks = [] if response.positions is None else (np.flatnonzero(np.diff(response.positions) != 1) + 1).tolist()
     labels = iter(() if response.labels is None else response.labels.tolist())
     pieces = []
-    for start, stop in itertools.pairwise([0, *forks, len(response.ids)]):
+    for start, stop in itertools.pairwise([0, *response.forks, len(response.ids)]):
         if start and response.positions is not None:
             shared = len(example.ids) + response.positions[start]
-            pieces.append(f"\n─ the template rewrites that, so a branch follows its first {shared} tokens\n")
+            pieces.append(f"\n─ the next turn's prompt differs from that, so it branches off after {shared} tokens\n")
         for trained, run in itertools.groupby(range(start, stop), response.trained.__getitem__):
             ids = response.ids[list(run)]
             text = tokenizer.decode(ids)

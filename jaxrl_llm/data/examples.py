@@ -24,6 +24,15 @@ class Response(NamedTuple):
     positions: np.ndarray | None = None  # of the tokens, if it has branches (see `Batch`)
 
     @property
+    def forks(self) -> list[int]:
+        """Where each branch after the first starts."""
+        return [] if self.positions is None else (np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist()
+
+    @property
+    def first_branch(self) -> np.ndarray:
+        return self.ids[: next(iter(self.forks), None)]
+
+    @property
     def length(self) -> int:
         """The tokens of its longest branch."""
         return len(self.ids) if self.positions is None else int(self.positions.max()) + 1

@@ -64,7 +64,8 @@ def run_job(job: Job, output: Location | None, code: dict[str, str]) -> Run:
         Compiler() as compiler,
     ):
         example = job.examples[0]
-        first = job.task.model.files.tokenizer.decode([*example.ids, *(example.given[0].ids if example.given else ())])
+        response = example.given[0].first_branch if example.given else ()
+        first = job.task.model.files.tokenizer.decode([*example.ids, *response])
         display.say(f"The first example, as the model sees it:\n{first}\n")
         if output is None:
             loop = Loop(job, None, display, compiler, compilations, signals)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from chats import turns
 
 from jaxrl_llm.cli.main import main
 
@@ -89,3 +90,11 @@ def test_it_shows_each_set_of_a_mix_with_lengths_and_what_was_dropped(command, t
 def test_a_doubt_names_the_file_the_line_and_the_cause(command, tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     assert message in command(f"method: kto\ndata: {{train: {name}}}", status=1).err
+
+
+def test_it_shows_where_a_row_branches(command, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([{"messages": turns("q", "a", "r", "b")}]))
+    shown = (
+        "<s><user>q\n<bot>⟦a\n</s>⟧\n─ the next turn's prompt differs from that, so it branches off after 7 tokens\n"
+    )
+    assert shown + "<user>r\n<bot>⟦b\n</s>⟧" in command("method: sft\ndata: a.json").out
