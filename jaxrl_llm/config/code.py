@@ -83,6 +83,7 @@ class _Scope(NamedTuple):
 
     @classmethod
     def of(cls, owner: FunctionType | type | ModuleType) -> "_Scope":
+        file: str | None
         if isinstance(owner, FunctionType):
             file, name, module = owner.__code__.co_filename, owner.__code__.co_qualname, owner.__globals__
         elif isinstance(owner, ModuleType):

@@ -65,7 +65,7 @@ def as_recorded(
     if saved is None or saved["record"]["format"] == FORMAT:
         return config, saved
     saved = _with_implied(saved, config)
-    stated = dict.fromkeys(_ALWAYS_PRESENT) | normalised(keys)
+    stated: dict[str, Any] = dict.fromkeys(_ALWAYS_PRESENT) | normalised(keys)
     stated["method"] = _earlier_method(config.method, saved.get("method"))
     stated["optimizer"] = config.optimizer
     rewards = stated["reward"] = list(config.reward)
