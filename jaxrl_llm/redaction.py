@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-type Names = tuple[str, ...]  # those that lead to a setting, outermost first
+Names = tuple[str, ...]  # those that lead to a setting, outermost first
 
 HIDDEN = "<hidden-secret>"
 _SHORTEST = 6  # characters of a secret that is looked for in other text, where a shorter one would match by chance
