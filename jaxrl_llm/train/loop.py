@@ -121,12 +121,13 @@ class Loop:
         decoder, seed, critic = self.source.decoder, self.settings.seed, job.critic
         self.learner = Learner(decoder, job.method, job.optimizers, job.updates, critic.decoder if critic else None)
         display.say(describe_kernels(job, self.learner.networks.pack.shapes.lengths))
+        # This imports grain, which replaces Python's `__import__` meanwhile. No other thread may be tracing then.
+        order, size = Order(job.examples, job.shuffle, seed, job.shares), self.settings.batch_size
         self.precompilation = Precompilation(job, self.learner, compiler)
         if job.method.pretraining and job.corpus is not None:
             self.learner.mix = Mix(
                 job.method.pretraining, job.corpus, Reader(decoder, ("logp",)), self.learner.limit, seed
             )
-        order, size = Order(job.examples, job.shuffle, seed, job.shares), self.settings.batch_size
         self.remembered = Remembered(self.learner, order, size)
         self.rater = RaterLearner(job.rater) if job.rater else None
         self.held_out = self._held_out()  # first, since a rival answers now and then leaves the devices

@@ -179,7 +179,8 @@ def test_r1s_student_gets_the_third_stages_data_whose_traces_are_right(seen):
     made, stages = seen("r1")
     traces = rows(made["rejection"])
     assert stages["distill"]["rows"] == stages["sft"]["rows"] == traces + toy.rows("chats")
-    assert all(int(row["completion"].split("</think>")[1]) == int(row["prompt"][-2]) + 1 for row in traces)
+    answers = [re.sub("</?answer>", "", row["completion"].split("</think>")[1]) for row in traces]
+    assert list(map(int, answers)) == [int(row["prompt"][-2]) + 1 for row in traces]
 
 
 def test_qwen3s_fusion_data_has_both_modes(seen):
@@ -234,6 +235,9 @@ def said(*texts):
     return [{"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=False)]
 
 
+SPLITS = ("train", "test", "train_sft", "train_prefs", "30k_test", "330k_train")
+
+
 def hub_row(name):
     """With the columns that the full configs take each dataset to have."""
     chat, pair = {"prompt": name, "messages": said(name, "b")}, {"chosen": said(name, "b"), "rejected": said(name, "c")}
@@ -265,7 +269,9 @@ def test_the_full_config_passes_the_checks_with_stand_ins_for_the_hub(name, tmp_
     model = tiny.write_model(tmp_path / "model", max_position_embeddings=2**16)
     rater = tiny.write_reward_model(tmp_path / "rater")
     monkeypatch.setattr("jaxrl_llm.models.hub.small_files", lambda name, _: Path(rater if "-RM-" in name else model))
-    monkeypatch.setattr("jaxrl_llm.data.sources._load_dataset", lambda name, *_: [hub_row(name)] * 2)
+    monkeypatch.setattr(
+        "jaxrl_llm.data.sources._load_dataset", lambda name, *_: dict.fromkeys(SPLITS, [hub_row(name)] * 2)
+    )
     monkeypatch.setattr("jaxrl_llm.recipes.running.folder.claim", claim)
     with pytest.raises(Checked):
         run_file(name, "full", [f"output={tmp_path / 'out'}", "mesh.fsdp=1"])

@@ -138,3 +138,19 @@ def test_the_output_is_plain_lines_in_which_text_cannot_command_the_terminal(job
         assert expected in out
     jr.train(**job)
     assert capsys.readouterr().out == ""
+
+
+def test_grain_is_imported_before_any_thread_traces(job, monkeypatch):
+    """While it loads, an import in any thread gets a lazy stand-in, which breaks JAX's tracing."""
+
+    class Started(Exception):
+        pass
+
+    def start(*_):
+        raise Started(bool(orders))
+
+    orders = []
+    monkeypatch.setattr("jaxrl_llm.train.loop.Order", lambda *arguments: orders.append(arguments))
+    monkeypatch.setattr("jaxrl_llm.train.loop.Precompilation", start)
+    with pytest.raises(Started, match="True"):
+        jr.train(**job)
