@@ -6,6 +6,7 @@ import pytest
 import tiny
 
 import jaxrl_llm as jr
+from jaxrl_llm.train import loop
 
 
 @pytest.mark.parametrize("method", [pytest.param("grpo", marks=pytest.mark.quick), "dr_grpo", "rloo"])
@@ -150,7 +151,7 @@ def test_grain_is_imported_before_any_thread_traces(job, monkeypatch):
         raise Started(bool(orders))
 
     orders = []
-    monkeypatch.setattr("jaxrl_llm.train.loop.Order", lambda *arguments: orders.append(arguments))
-    monkeypatch.setattr("jaxrl_llm.train.loop.Precompilation", start)
+    monkeypatch.setattr(loop, "Order", lambda *arguments: orders.append(arguments))
+    monkeypatch.setattr(loop, "Precompilation", start)
     with pytest.raises(Started, match="True"):
         jr.train(**job)
