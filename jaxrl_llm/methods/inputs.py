@@ -45,7 +45,7 @@ def loss_inputs(method: Method) -> frozenset[str]:
         names |= _REWARDS
     if "sampler_logp" in names:  # which stand in for it where it is missing, and on demonstrations
         names |= {"old_logp", "origin"}
-    if method.critic:
+    if method.critic or "values" in names:
         names |= {"values", "old_values"}
     if method.form == "prompts":  # for the metric `kl`
         names.add("ref_logp")

@@ -159,7 +159,10 @@ def smol(tmp_path_factory):
     ],
 )
 def test_smollm2s_ids_and_trained_tokens_are_trls(kind, form, smol):
-    (files, folder), rows = smol, forms(REAL)[form]
+    """In a chat, TRL also trains on the line's end after a turn, and lets a token span the start of the turn."""
+    files, folder = smol
+    as_generated = form.startswith("chat") and kind != "Reward"
+    rows = forms([(p, a.lstrip(), b.lstrip()) for p, a, b in REAL] if as_generated else REAL)[form]
     peer = trainer(kind, folder, rows, {"assistant_only_loss": True} if "messages" in form else {})
     pad = files.tokenizer.pad_token_id
     encoder = Encoder(
@@ -181,5 +184,8 @@ def test_smollm2s_ids_and_trained_tokens_are_trls(kind, form, smol):
                 ids = ids[: batch["attention_mask"][number].sum()]
                 marks = batch["labels"][number] != -100 if kind == "SFT" else batch["completion_mask"][number]
                 trained = (np.flatnonzero(marks[1:].numpy()) + 1).tolist()
+            if as_generated:
+                trained = [place for place in trained if ids[place - 1] != files.tokenizer.eos_token_id]
+                ids = ids[:-1]
             assert [*example.ids, *response.ids] == ids.tolist()
             assert (len(example.ids) + np.flatnonzero(response.trained)).tolist() == trained
