@@ -20,6 +20,7 @@ from jaxrl_llm.data.chat import Prompt, Renderer
 from jaxrl_llm.data.conversations import Message
 from jaxrl_llm.data.encoding import Encoder, Marked
 from jaxrl_llm.data.examples import digest
+from jaxrl_llm.data.markers import STAND_IN
 from jaxrl_llm.data.passages import Passage, Tokenised, conversation_of
 from jaxrl_llm.data.records import Record
 from jaxrl_llm.data.responses import as_turns, is_unfinished, plain_passage, whole_passage
@@ -29,7 +30,6 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.methods import demands
 from jaxrl_llm.train.job import Job
 
-_STAND_IN = "\ue000turn\ue000"
 _REREAD = ("tool_call", "function_call", "'tools'", "'developer'", "kto_tag", "rejected_", "'enable_thinking'")
 
 
@@ -103,8 +103,8 @@ class _FirstEncoder(Encoder):
     def _span(self, messages: list[Message], turn: int, text: str, arguments: Mapping[str, Any]) -> tuple[int, int]:
         head = self.render.opened(messages[:turn], arguments)
         if not text.startswith(head):
-            stand_in = [*messages[:turn], {"role": "assistant", "content": _STAND_IN}, *messages[turn + 1 :]]
-            head = self.render.apply(stand_in, arguments).partition(_STAND_IN)[0]
+            stand_in = [*messages[:turn], {"role": "assistant", "content": STAND_IN}, *messages[turn + 1 :]]
+            head = self.render.apply(stand_in, arguments).partition(STAND_IN)[0]
         start = common_length(text, head)
         so_far = self.render.apply(messages[: turn + 1], arguments)
         if text.startswith(so_far):

@@ -16,6 +16,7 @@ from jaxrl_llm.data.passages import Passage, Tokenised, prompt_passage, step_pas
 from jaxrl_llm.data.records import COLUMNS, Answer, Record, read_record
 from jaxrl_llm.data.responses import as_one_text, response_passage, whole_passage
 from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.models.packing import common_prefix
 
 
 class Draft(NamedTuple):
@@ -106,7 +107,7 @@ class Encoder:
         if self.classifier:
             start = min(start, *(max(each.spans[0][0], 1) for each in sequences))
         for other in marked[1:]:
-            start = _common(first.ids[:start], other.ids)
+            start = common_prefix(first.ids[:start], other.ids)
         if start == 0:
             raise ConfigError("has responses that share no first token. Give them a prompt.")
         if len(first.ids) > self.limit and self.splits(draft):
@@ -128,7 +129,7 @@ class Encoder:
             before = ids
             spans = [(own.offset + start, own.offset + stop) for start, stop in own.spans]
             ids, trained = self._trained(branch, Tokenised(np.concatenate([before[: own.offset], own.ids]), spans))
-            shared = _common(before, ids[: trained.argmax()])
+            shared = common_prefix(before, ids[: trained.argmax()])
             parts.append((ids[shared:].copy(), trained[shared:].copy(), np.arange(shared, len(ids))))
         ids, trained, positions = map(np.concatenate, zip(*parts, strict=True))
         return Marked(ids, trained, None if positions[-1] == len(ids) - 1 else positions.astype(np.int32))
@@ -160,12 +161,6 @@ class Encoder:
         ids, text = sequence.ids[start : max(labels) + 1], self.separator.join(map(_text, draft.answers))
         trained, marks = np.isin(start + np.arange(len(ids)), list(labels)), np.array(list(labels.values()), np.float32)
         return sequence.ids[:start], (Response(ids, trained, float(marks.min()), text, marks),)
-
-
-def _common(a: np.ndarray, b: np.ndarray) -> int:
-    """Return how many ids both start with."""
-    length = min(len(a), len(b))
-    return int(np.append(a[:length] != b[:length], True).argmax())
 
 
 def read(row: Row, form: str, column: str, chat: bool) -> tuple[Record, list[Answer]]:

@@ -4,12 +4,11 @@ from typing import Any
 
 from jaxrl_llm.data.chat import Renderer
 from jaxrl_llm.data.conversations import Message
-from jaxrl_llm.data.markers import BREAK, continuing_ids, escaped
+from jaxrl_llm.data.markers import BREAK, STAND_IN, continuing_ids, escaped
+from jaxrl_llm.data.templates import CALL_ID
 from jaxrl_llm.errors import ConfigError
 
-_SAID = "\ue000turn\ue000"  # for the policy's turn
 _GAP = " [...] "
-_ID = "call00000"  # some templates want nine letters and digits
 
 
 def inline_ids(tokenizer: Any, text: str) -> list[int]:
@@ -22,16 +21,16 @@ def reply_ids(render: Renderer, messages: list[Message], ended: bool, arguments:
     tokenizer = render.tokenizer
     if not render.wraps:
         return inline_ids(tokenizer, "".join(f"\n{message['content']}" for message in messages) + "\n")
-    said: Message = {"role": "assistant", "content": _SAID}
+    said: Message = {"role": "assistant", "content": STAND_IN}
     replies = [message | {"content": _broken(tokenizer, message["content"])} for message in messages]
     writes_calls = render.template({**render.settings.template_args, **(arguments or {})}).call_style is not None
     results = [reply for reply in replies if reply["role"] == "tool" and writes_calls]
     for result in results:  # such a template may refuse a result that follows no call
-        function = {"name": _broken(tokenizer, result.get("name") or "tool"), "arguments": {_SAID: 0}}
-        result |= {"name": function["name"], "tool_call_id": _ID}
-        said["tool_calls"] = [{"type": "function", "id": _ID, "function": function}]
-    start = [{"role": "user", "content": _SAID}]
-    text = render.apply([*start, said, *replies], arguments, opening=True).rpartition(_SAID)[2]
+        function = {"name": _broken(tokenizer, result.get("name") or "tool"), "arguments": {STAND_IN: 0}}
+        result |= {"name": function["name"], "tool_call_id": CALL_ID}
+        said["tool_calls"] = [{"type": "function", "id": CALL_ID, "function": function}]
+    start = [{"role": "user", "content": STAND_IN}]
+    text = render.apply([*start, said, *replies], arguments, opening=True).rpartition(STAND_IN)[2]
     place, end = min(((text.find(end), end) for end in render.ends if end in text), default=(0, ""))
     if results and not end:
         raise ConfigError("The chat template does not mark where a turn ends. Set data.template.")
@@ -52,4 +51,4 @@ def shortened(tokenizer: Any, text: str, tokens: int) -> str:
 
 def _broken(tokenizer: Any, text: str) -> str:
     """Return text that can pass neither for one of the tokenizer's markers nor for the policy's turn."""
-    return escaped(tokenizer, text).replace(_SAID, _SAID[0] + BREAK + _SAID[1:])
+    return escaped(tokenizer, text).replace(STAND_IN, STAND_IN[0] + BREAK + STAND_IN[1:])

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 BREAK = "\ufdd0"  # No token may span it, and it is not tokenised. Unicode keeps this character for such uses.
+STAND_IN = "\ue000turn\ue000"  # It takes the place of a turn's text, to show where a template puts that.
 _TAG = re.compile(r"<.+>|\[.+\]")
 
 

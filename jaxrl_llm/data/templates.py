@@ -14,7 +14,7 @@ _MARK = "Zq{}qZ"  # Text that no template writes, escapes or trims.
 _MARKS = re.compile(r"Zq([\d.]+)qZ")
 _ASKED: Message = {"role": "user", "content": "Hello"}
 _SHOWN = _MARK.format(0)
-_CALL_ID = "call00000"  # Some templates want nine letters and digits.
+CALL_ID = "call00000"  # Some templates want nine letters and digits.
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "A word."}}, "required": ["x"]}
 _TOOL = {"type": "function", "function": {"name": "probe", "description": _SHOWN, "parameters": _SCHEMA}}
 
@@ -87,13 +87,13 @@ class Template:
         calling = _styled(_calling(), self.call_style)
         result = {"role": "tool", "content": _SHOWN}
         if self.call_style:
-            return _SHOWN in self._tried([_ASKED, calling, result | {"name": "probe", "tool_call_id": _CALL_ID}])
+            return _SHOWN in self._tried([_ASKED, calling, result | {"name": "probe", "tool_call_id": CALL_ID}])
         return _SHOWN in self._tried([_ASKED, calling, result, result | {"content": "1"}])
 
     @functools.cached_property
     def _encodes_results(self) -> bool:
         """Whether it writes every result as JSON, so that text is quoted."""
-        result = {"role": "tool", "content": f'"{_SHOWN}"', "name": "probe", "tool_call_id": _CALL_ID}
+        result = {"role": "tool", "content": f'"{_SHOWN}"', "name": "probe", "tool_call_id": CALL_ID}
         return f'\\"{_SHOWN}' in self._tried([_ASKED, _styled(_calling(), self.call_style), result])
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
@@ -132,7 +132,7 @@ def _calling() -> Message:
     return {
         "role": "assistant",
         "content": "",
-        "tool_calls": [{"type": "function", "id": _CALL_ID, "function": function}],
+        "tool_calls": [{"type": "function", "id": CALL_ID, "function": function}],
     }
 
 

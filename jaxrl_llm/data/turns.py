@@ -13,10 +13,9 @@ from typing import Any
 from jaxrl_llm.data.cells import common_length
 from jaxrl_llm.data.chat import Renderer
 from jaxrl_llm.data.conversations import REASONING, Message
-from jaxrl_llm.data.markers import marker_pattern
+from jaxrl_llm.data.markers import STAND_IN, marker_pattern
 from jaxrl_llm.errors import ConfigError
 
-_STAND_IN = "\ue000turn\ue000"  # It takes the place of a turn's text, to show where the template puts that.
 _OPEN = "<think>"
 _CLOSE = "</think>"
 _INLINE = re.compile(rf".*?{_CLOSE}\s*", re.DOTALL)
@@ -88,7 +87,7 @@ class Conversation:
         said = {"role": "assistant", "content": text}
         written = whole[len(prompt) :]
         if not (whole.startswith(prompt) and _holds(written, said)):
-            written = text + self._ending_with(turn, said | {"content": _STAND_IN}).partition(_STAND_IN)[2]
+            written = text + self._ending_with(turn, said | {"content": STAND_IN}).partition(STAND_IN)[2]
         return self._to_its_end(written, said)
 
     def _opening_in_finished(self, turn: int, prompt: str) -> str:
@@ -105,7 +104,7 @@ class Conversation:
 
     def _head(self, turn: int) -> str:
         """Return all that the template writes before the text of a plain turn, when that is the last."""
-        return self._ending_with(turn, {"role": "assistant", "content": _STAND_IN}).partition(_STAND_IN)[0]
+        return self._ending_with(turn, {"role": "assistant", "content": STAND_IN}).partition(STAND_IN)[0]
 
     def _assembled(self, turn: int, prompt: str) -> str:
         """Return a turn that the template does not write behind its prompt: the row's own words, in its markers."""
@@ -114,14 +113,14 @@ class Conversation:
         answer = message["content"][len(inline) :]
         bare = {key: value for key, value in message.items() if key != REASONING}
         head = self._head(turn)
-        whole = self._ending_with(turn, bare | {"content": _STAND_IN if answer.strip() else ""})
+        whole = self._ending_with(turn, bare | {"content": STAND_IN if answer.strip() else ""})
         start = common_length(whole, head)
         if start < len(head):
             start = len(_HALF_MARKER.sub("", whole[:start]))
         earlier = self.messages[turn - 1]["content"].strip()
         if earlier in head and earlier not in whole[:start]:
             raise self._refusal(turn, "does not show where it starts", _OTHER_TEMPLATE)
-        body = whole[start:].replace(_STAND_IN, answer)
+        body = whole[start:].replace(STAND_IN, answer)
 
         reasoning = (message.get(REASONING) or "").strip()
         closing = re.search(rf"\n?{_CLOSE}\s*$", head[-32:])

@@ -178,11 +178,11 @@ def _tally(rows: Rows) -> tuple[int, int, int, int]:
 
 def _shared(paths: list[_Path]) -> list[int]:
     """How many tokens each has in common with the one before."""
-    return [0, *(_common(a.ids, b.ids) for a, b in itertools.pairwise(paths))]
+    return [0, *(common_prefix(a.ids, b.ids) for a, b in itertools.pairwise(paths))]
 
 
-def _common(a: np.ndarray, b: np.ndarray) -> int:
-    """The length of the common prefix."""
+def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    """Return how many ids both start with."""
     length = min(len(a), len(b))
     return int(np.append(a[:length] != b[:length], True).argmax())
 
