@@ -69,7 +69,7 @@ benchmark-uneven: $(VENV)/.has-parity
 benchmark-scaling: $(VENV)/.has-parity
 	$(BIN)/python benchmarks/scaling.py $(GSM8K) $(BENCHMARK_ARGS)
 
-# The two experiments of docs/reproduction.md. The first takes SNIPPETS=path/to/movieReviewSnippets_GroundTruth.txt.
+# The two experiments of docs/explanation/reproduction.md. The first takes SNIPPETS=path/to/movieReviewSnippets_GroundTruth.txt.
 sentiment: $(VENV)/.has-parity
 	$(BIN)/python benchmarks/sentiment.py $(SNIPPETS) $(BENCHMARK_ARGS)
 

@@ -1,4 +1,4 @@
-"""Draw our GRPO learning curve over TRL's, on the quick start's task, for docs/reproduction.md. Linux only."""
+"""Draw our GRPO learning curve over TRL's, on the quick start's task, for docs/explanation/reproduction.md. Linux only."""
 
 import argparse
 import json

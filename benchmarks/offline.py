@@ -1,4 +1,4 @@
-"""Time SFT and DPO beside TRL's, each in its own process, and print the table of docs/performance.md. Linux only."""
+"""Time SFT and DPO beside TRL's, each in its own process, and print the table of docs/explanation/performance.md. Linux only."""
 
 import argparse
 import statistics

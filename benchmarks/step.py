@@ -1,4 +1,4 @@
-"""Time a GRPO step beside TRL, Tunix and the floor, each in its own process, for docs/performance.md. Linux only."""
+"""Time a GRPO step beside TRL, Tunix and the floor, each in its own process, for docs/explanation/performance.md. Linux only."""
 
 import argparse
 import contextlib

@@ -1,6 +1,6 @@
 """Train a Flax NNX model of your own: this one starts from noise and learns to write digits.
 
-Run it with `python examples/nnx_model.py`. docs/models.md has the contract that the module keeps.
+Run it with `python examples/nnx_model.py`. docs/reference/models.md has the contract that the module keeps.
 """
 
 from collections.abc import Callable

@@ -50,7 +50,7 @@ from jaxrl_llm.train.source import open_model
 
 @reused_heap()
 def train(**keys: Any) -> Run:
-    """Train a model. The keywords are the config's keys (docs/reference.md), and may hold Python objects.
+    """Train a model. The keywords are the config's keys (docs/reference/config-keys.md), and may hold Python objects.
 
     With `output`, the run is logged, checkpointed and exported there, and the same call resumes it. Without, it
     starts fresh and writes nothing.
@@ -103,7 +103,7 @@ def _train(stated: Config, keys: Mapping[str, Any]) -> Run:
 
 
 def evaluate(*, into: str | os.PathLike[str] | None = None, **keys: Any) -> dict[str, float]:
-    """Score `model` on `data.eval`, and return the `eval/...` metrics with their intervals (docs/evaluation.md).
+    """Score `model` on `data.eval`, and return the `eval/...` metrics with their intervals (docs/how-to/evaluation.md).
 
     Without a `reward` they are the method's loss and accuracy. A run folder's own reference is then the default.
 
@@ -146,7 +146,7 @@ def load(
 def from_nnx(
     module: Any, tokenizer: Any, *, context: int, dtype: str | None = None, mesh: Mapping[str, int] | None = None
 ) -> Model:
-    """A Flax NNX module of your own as a model, with a copy of its parameters. docs/models.md has the contract.
+    """A Flax NNX module of your own as a model, with a copy of its parameters. docs/reference/models.md has the contract.
 
     Args:
         module: Has `__call__(tokens, positions, attend)`, which returns hidden states, and `logits(hidden)`.

@@ -30,4 +30,4 @@ def test_the_readme_lists_every_page_and_every_block_has_a_known_language():
 def test_the_page_of_methods_is_what_the_presets_generate():
     if not (script := ROOT / "tools/methods_page.py").exists():
         pytest.skip("the tests are not in a checkout")
-    assert (ROOT / "docs/methods.md").read_text() == runpy.run_path(str(script))["page"](), "Run `make docs`."
+    assert (ROOT / "docs/reference/methods.md").read_text() == runpy.run_path(str(script))["page"](), "Run `make docs`."

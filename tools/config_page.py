@@ -1,4 +1,4 @@
-"""Write docs/reference.md from the config's dataclasses. Each key's meaning is its line under `Attributes:`."""
+"""Write docs/reference/config-keys.md from the config's dataclasses. Each key's meaning is its line under `Attributes:`."""
 
 import dataclasses
 import inspect
@@ -106,4 +106,4 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    (Path(__file__).parent.parent / "docs/reference.md").write_text(page())
+    (Path(__file__).parent.parent / "docs/reference/config-keys.md").write_text(page())

@@ -4,7 +4,7 @@
 #   tools/launch_tpu.sh NAME ZONE CONFIG [key=value ...]
 #
 # It returns once the job has started. On each host the job runs apart from ssh, and logs to ~/.jaxrl-llm/train.log.
-# Each host needs jaxrl-llm on its login PATH, and the config with its data at the same path. docs/scale.md shows how.
+# Each host needs jaxrl-llm on its login PATH, and the config with its data at the same path. docs/how-to/scale.md shows how.
 set -euo pipefail
 if [ $# -lt 3 ]; then
   echo "usage: $0 NAME ZONE CONFIG [key=value ...]" >&2

@@ -1,4 +1,4 @@
-"""Write docs/methods.md from the presets' docstrings, signatures and parts."""
+"""Write docs/reference/methods.md from the presets' docstrings, signatures and parts."""
 
 import itertools
 from pathlib import Path
@@ -72,4 +72,4 @@ def page() -> str:
 
 
 if __name__ == "__main__":
-    (Path(__file__).parent.parent / "docs/methods.md").write_text(page())
+    (Path(__file__).parent.parent / "docs/reference/methods.md").write_text(page())

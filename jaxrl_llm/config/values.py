@@ -18,7 +18,7 @@ from jaxrl_llm.data.limits import check_setting
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.parts import Part, parameters, takes_anything, unbind
 
-# What a key takes, where no type says it. docs/reference.md shows the words.
+# What a key takes, where no type says it. docs/reference/config-keys.md shows the words.
 Name = Annotated[Any, "name"]
 Source = Annotated[Any, "source"]
 

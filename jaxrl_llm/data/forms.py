@@ -1,4 +1,4 @@
-"""What each kind of method takes from a row. A method names one of these as its `form`; docs/data.md lists them."""
+"""What each kind of method takes from a row. A method names one of these as its `form`; docs/how-to/data.md lists them."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""How large and how deep a row or a config may be. docs/trust.md states these limits.
+"""How large and how deep a row or a config may be. docs/explanation/trust.md states these limits.
 
 Each check takes time in proportion to what is stored, however often that refers to itself.
 """

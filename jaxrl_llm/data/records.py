@@ -1,4 +1,4 @@
-"""What a row says, in whichever published form it says it. docs/data.md lists them."""
+"""What a row says, in whichever published form it says it. docs/how-to/data.md lists them."""
 
 import dataclasses
 import itertools

@@ -1,4 +1,4 @@
-"""What a policy acts in, turn by turn: a class with `reset` and `step`. docs/tools.md is the reference."""
+"""What a policy acts in, turn by turn: a class with `reset` and `step`. docs/how-to/tools.md is the reference."""
 
 from jaxrl_llm.environments.correction import SelfCorrection
 from jaxrl_llm.environments.games import Game, KuhnPoker

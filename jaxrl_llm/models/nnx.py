@@ -1,4 +1,4 @@
-"""A user's Flax NNX module as a network. docs/models.md says what the module must offer."""
+"""A user's Flax NNX module as a network. docs/reference/models.md says what the module must offer."""
 
 import dataclasses
 import functools

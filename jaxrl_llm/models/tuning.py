@@ -1,6 +1,6 @@
 """Every choice that depends on the hardware. None changes a result beyond rounding.
 
-The CPU's figures are measured (docs/performance.md). The accelerators' have not been timed.
+The CPU's figures are measured (docs/explanation/performance.md). The accelerators' have not been timed.
 """
 
 import dataclasses

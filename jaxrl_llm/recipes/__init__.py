@@ -1,4 +1,4 @@
-"""Published pipelines, each a short script whose stages hand over and resume. docs/recipes.md is their reference.
+"""Published pipelines, each a short script whose stages hand over and resume. docs/how-to/recipes.md is their reference.
 
 A stage's folder records the functions that it was given, so the scripts name theirs by the paths that they have here.
 """

@@ -27,7 +27,7 @@ from jaxrl_llm.train.extras import edited, warn_of_other_values
 from jaxrl_llm.train.folder import is_used
 from jaxrl_llm.train.run import Run
 
-FORMAT = 1  # of a stage's record, parts and rows; docs/recipes.md describes it
+FORMAT = 1  # of a stage's record, parts and rows; docs/how-to/recipes.md describes it
 RECORD, PARTS = "stage.json", "parts"
 _LENGTH = ("steps", "epochs")
 _FREE = tuple(key for key in (*MAY_CHANGE, "distributed") if key not in _LENGTH)

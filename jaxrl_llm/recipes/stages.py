@@ -101,7 +101,7 @@ class Recipe:
         Args:
             name: Of the stage and its folder.
             section: The user's keys, with the keyword-only settings of `make`.
-            make: Yields the rows for a chunk of prompts. docs/recipes.md lists what it may take.
+            make: Yields the rows for a chunk of prompts. docs/how-to/recipes.md lists what it may take.
             model: What samples, and what `policy` means. By default the config's `model`.
             data: Files of earlier stages, to pool with the section's.
             like: A row of the kind that it yields, to check later stages with. Without, the check runs `make` too.

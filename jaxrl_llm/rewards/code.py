@@ -1,4 +1,4 @@
-"""Rewards for generated Python, which runs in the sandbox. docs/sandbox.md is their reference."""
+"""Rewards for generated Python, which runs in the sandbox. docs/reference/sandbox.md is their reference."""
 
 import dataclasses
 import inspect

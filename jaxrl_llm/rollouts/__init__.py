@@ -1,7 +1,7 @@
 """How responses are made and scored.
 
 A rollout is `(actor, examples) -> Batch`. If it names them it also gets `reference`, an actor for the frozen reference,
-and `memory`, a dict of JSON that is its own to change and that checkpoints keep. docs/rollouts.md is the reference.
+and `memory`, a dict of JSON that is its own to change and that checkpoints keep. docs/reference/rollouts.md is the reference.
 """
 
 from jaxrl_llm.rollouts.budgets import with_budget

@@ -1,4 +1,4 @@
-"""One policy on both sides of a game. docs/self-play.md is the reference."""
+"""One policy on both sides of a game. docs/how-to/self-play.md is the reference."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Absolute Zero's rollout: the policy proposes tasks, and solves them. docs/self-play.md is its reference."""
+"""Absolute Zero's rollout: the policy proposes tasks, and solves them. docs/how-to/self-play.md is its reference."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Running generated Python where it can do no harm. docs/sandbox.md has the threat model."""
+"""Running generated Python where it can do no harm. docs/reference/sandbox.md has the threat model."""

@@ -22,7 +22,7 @@ from jaxrl_llm.redaction import scrubbed
 from jaxrl_llm.storage import Location, bucket, disk, is_published, lease
 from jaxrl_llm.train.cutting import size_until, step_of
 
-FORMAT = 2  # of the folder and its checkpoints; docs/runs.md describes it
+FORMAT = 2  # of the folder and its checkpoints; docs/how-to/runs.md describes it
 CONFIG = "config.yaml"
 LOGS = ("metrics.jsonl", "samples.jsonl")
 EVALUATIONS = "evaluations.jsonl"  # a third, which only some runs have

@@ -16,7 +16,7 @@ def tool():
 
 
 def test_the_reference_is_what_the_dataclasses_generate(tool):
-    assert (ROOT / "docs/reference.md").read_text() == tool["page"](), "Run `make docs`."
+    assert (ROOT / "docs/reference/config-keys.md").read_text() == tool["page"](), "Run `make docs`."
 
 
 def test_a_key_is_listed_with_its_type_default_and_meaning_or_stops_the_page(tool):

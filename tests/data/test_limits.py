@@ -1,4 +1,4 @@
-"""The limits that docs/trust.md states. The numbers here are that page's."""
+"""The limits that docs/explanation/trust.md states. The numbers here are that page's."""
 
 import dataclasses
 import functools

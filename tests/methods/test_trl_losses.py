@@ -1,4 +1,4 @@
-"""From rewards to gradients, against TRL's own trainers with no model. docs/peers.md lists the results."""
+"""From rewards to gradients, against TRL's own trainers with no model. docs/explanation/peers.md lists the results."""
 
 import collections
 import dataclasses

@@ -26,7 +26,7 @@ AUTO = {
 }
 LABELS = {"response": {"num_labels": 1, "pad_token_id": tiny.EOS}, "step": {"num_labels": 2}}
 SETTINGS = {"qwen3_moe": tiny.EXPERTS, "smollm3": {"pad_token_id": 0}, "qwen2": {"vocab_size": 49}}
-NO_CLASS = {("gemma3_text", "step"), ("olmo2", "step")}  # docs/peers.md names them
+NO_CLASS = {("gemma3_text", "step"), ("olmo2", "step")}  # docs/explanation/peers.md names them
 KINDS = [(family, rates) for family in FAMILIES if family != "gemma3" for rates in LABELS]
 
 

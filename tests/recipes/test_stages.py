@@ -170,7 +170,7 @@ def test_by_default_the_stages_own_model_is_the_writer(folder, model, tmp_path):
 
 
 def test_the_pages_own_recipe_passes_the_checks(run):
-    if not (page := Path(__file__).parents[2] / "docs/recipes.md").exists():
+    if not (page := Path(__file__).parents[2] / "docs/how-to/recipes.md").exists():
         pytest.skip("the tests are not in a checkout")
     exec(page.read_text().split("```python\n")[1].split("```")[0], names := {})
 

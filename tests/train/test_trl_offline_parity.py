@@ -1,4 +1,4 @@
-"""Five steps beside TRL's trainers, from the same weights and raw rows. docs/peers.md lists the results."""
+"""Five steps beside TRL's trainers, from the same weights and raw rows. docs/explanation/peers.md lists the results."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Methods that guide exploration, by a demonstration or a rubric. docs/demonstrations.md is their manual."""
+"""Methods that guide exploration, by a demonstration or a rubric. docs/how-to/demonstrations.md is their manual."""
 
 from typing import Any
 
