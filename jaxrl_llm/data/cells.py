@@ -14,6 +14,10 @@ from typing import Any
 from jaxrl_llm.data.limits import TEXT
 from jaxrl_llm.errors import ConfigError
 
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han, of which a character counts as a word
+# Of any other script. The ranges are of combining accents and the Indic scripts, whose vowels are not \w.
+SPACED_WORD = rf"(?:[^\W{UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])++"
+WORD = re.compile(rf"{SPACED_WORD}|\S")  # or a punctuation mark
 _LABELS = dict.fromkeys(("true", "t", "yes", "y", "good", "1", "1.0"), True)
 _LABELS |= dict.fromkeys(("false", "f", "no", "n", "bad", "0", "0.0"), False)
 _PLAIN = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")

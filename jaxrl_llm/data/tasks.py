@@ -5,13 +5,11 @@ import itertools
 import random
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from jaxrl_llm.data import gym
+from jaxrl_llm.data.cells import WORD
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.rewards import gym
-from jaxrl_llm.rewards.corpus import WORD
-from jaxrl_llm.rewards.pool import Pool
 
 __all__ = ["gym_environments", "gym_tasks", "right_city", "split_text", "who_lives_where"]  # configs name these
 
@@ -21,7 +19,6 @@ _HELD_OUT = 128
 _MOST_TASKS = 2**21  # of a seed and split
 _CONTINUE = "Predict the next words of this text, and put them between <answer> and </answer>.\n\n{text}"
 _ANSWER = "Put your final answer between <answer> and </answer>."
-_curricula = Pool(Path(__file__).with_name("gym_levels.py"))
 
 
 def who_lives_where(split: str = "train") -> list[dict[str, Any]]:
@@ -94,7 +91,7 @@ def gym_problem(task: str, level: int, seed: int) -> dict[str, Any] | None:
 @functools.cache
 def _gym_level(task: str, level: int) -> dict[str, Any]:
     gym_tasks(task, size=1)  # which explains a wrong name, or a missing extra
-    settings = _curricula.call("settings", (task, level), 0)[0]
+    settings = gym.workers.call("settings", (task, level), 0)[0]
     if settings is None:
         raise ConfigError(f"reasoning-gym has no usable curriculum for the task {task}. Choose another.")
     return settings

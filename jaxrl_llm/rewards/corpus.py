@@ -1,13 +1,10 @@
 """A reward from plain text: the response predicts how it goes on."""
 
-import re
 from typing import Any
 
-from jaxrl_llm.data.cells import common_length, is_blank
+from jaxrl_llm.data.cells import WORD, common_length, is_blank
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.rewards.text import SPACED_WORD, answer_part, last_block, last_box
-
-WORD = re.compile(rf"{SPACED_WORD}|\S")  # or a punctuation mark
+from jaxrl_llm.rewards.text import answer_part, last_block, last_box
 
 
 def continuation(

@@ -1,19 +1,15 @@
 """Tasks from reasoning-gym (Stojanovski et al. 2025, arXiv:2505.24760), scored by their own checkers."""
 
-import functools
-import importlib.util
 import re
 import reprlib
-from pathlib import Path
 from typing import Any
 
+from jaxrl_llm.data import gym
 from jaxrl_llm.data.cells import is_blank
-from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards.notes import Noted
-from jaxrl_llm.rewards.pool import Pool, check_timeout
+from jaxrl_llm.rewards.pool import check_timeout
 from jaxrl_llm.rewards.text import conclusion
-
-_pool = Pool(Path(__file__).with_name("gym_worker.py"))
 
 
 def gym_answer(responses: list[str], gym_task: list[Any], *, partial: bool = True, timeout: float = 5.0) -> Noted:
@@ -29,7 +25,7 @@ def gym_answer(responses: list[str], gym_task: list[Any], *, partial: bool = Tru
     _check(gym_task, timeout)
     jobs = list(zip(gym_task, map(conclusion, responses), strict=True))
     asked = [(task, answer) for task, answer in jobs if answer and not is_blank(task)]
-    replies = dict(zip(asked, _pool.map("score", asked, timeout), strict=True))
+    replies = dict(zip(asked, gym.workers.map("score", asked, timeout), strict=True))
 
     def score(task: Any, answer: str) -> tuple[float | None, str]:
         if is_blank(task):
@@ -47,42 +43,12 @@ def gym_answer(responses: list[str], gym_task: list[Any], *, partial: bool = Tru
     return Noted(score(*job) for job in jobs)
 
 
-def generate(task: str, settings: dict[str, Any], seed: int, size: int) -> list[tuple[str, Any, str]]:
-    """Each question, its answer if it has but one, and what its checker needs."""
-    _check_task(task)
-    known = [name for name in _catalogue()[task]["settings"] if name not in ("seed", "size")]
-    if unknown := [name for name in settings if name not in known]:
-        raise ConfigError(f"The task {task} has no setting {unknown[0]!r}. {suggest(unknown[0], known)}".strip())
-    reply, note = _pool.call("generate", (task, settings, seed, size), 0)
-    rows, complaint = reply or ([], note)
-    if complaint:
-        raise ConfigError(f"reasoning-gym cannot make the task {task} ({complaint}). Check its settings.")
-    return rows
-
-
-@functools.cache
-def _catalogue() -> dict[str, dict[str, Any]]:
-    if importlib.util.find_spec("reasoning_gym") is None:
-        raise ConfigError("reasoning-gym is not installed. Run: pip install 'jaxrl-llm[gym]'")
-    catalogue, note = _pool.call("catalogue", (), 0)
-    if note:
-        raise ConfigError("This version of reasoning-gym cannot be read. Run: pip install 'jaxrl-llm[gym]'")
-    return catalogue
-
-
-def _check_task(task: str) -> None:
-    if task not in (tasks := _catalogue()):
-        raise ConfigError(f"reasoning-gym has no task {task!r}. {suggest(task, tasks)}")
-    if refusal := tasks[task]["refusal"]:
-        raise ConfigError(f"reasoning-gym's task {task} is refused: {refusal}. Choose another.")
-
-
 def _check(gym_task: list[Any], timeout: float) -> None:
     check_timeout(timeout)
     for task in (task for task in gym_task if not is_blank(task)):
         if not (found := isinstance(task, str) and re.match(r"\('(\w+)', \{", task)):
             raise ConfigError(f"gym_task has {reprlib.repr(task)}. Make the rows with jaxrl_llm.data.tasks:gym_tasks.")
-        _check_task(found[1])
+        gym.check_task(found[1])
 
 
 vars(gym_answer).update(parallel=True, check=_check)

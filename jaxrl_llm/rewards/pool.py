@@ -15,7 +15,11 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.sandbox.running import cores
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
 
 _WORKERS = min(cores(), 8)
 _turns = threading.Semaphore(_WORKERS)  # of all callers together: crowded workers would time out on sound answers

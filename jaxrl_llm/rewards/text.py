@@ -8,9 +8,6 @@ import unicodedata
 
 THINK = "<think>"
 AFTERWORD = "<post-completion>"
-UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, kana and Han, of which a character counts as a word
-# Of any other script. The ranges are of combining accents and the Indic scripts, whose vowels are not \w.
-SPACED_WORD = rf"(?:[^\W{UNSPACED}]|[\u0300-\u036f\u0900-\u0963\u0966-\u0dff])++"
 _LABELLED = re.compile(r"[ \t*#>]*+(?:(?i:(?:final )?answer)|A)\**:(.*)")
 
 

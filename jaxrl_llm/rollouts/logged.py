@@ -1,6 +1,7 @@
 """What the rewards reported beside their scores, as metrics and as columns of the logs."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,3 +38,37 @@ def logged_field(texts: Sequence[str]) -> dict[str, Any]:
     rows = [json.loads(text or "{}") for text in texts]
     names = dict.fromkeys(name for row in rows for name in row)
     return {"logged": {name: [row.get(name) for row in rows] for name in names}} if names else {}
+
+
+def mean(values: np.ndarray) -> float:
+    """Over those that are not NaN."""
+    present = values[~np.isnan(values)]
+    return float(present.mean(dtype=np.float64)) if present.size else float("nan")
+
+
+def response_metrics(batches: list[Batch]) -> dict[str, float]:
+    """Those that training and evaluation share."""
+
+    def joined(arrays: Any) -> np.ndarray:
+        return np.concatenate([array.ravel() for array in arrays])
+
+    rewards = joined(batch.rewards for batch in batches)
+    notes = ((name, joined(batch.notes[name] for batch in batches).tolist()) for name in batches[0].notes)
+    return {
+        "reward": mean(rewards),
+        **{f"reward/{name}": mean(joined(batch.scores[name] for batch in batches)) for name in batches[0].scores},
+        **logged_means(batches),
+        **{f"reward/{name}/{note}": n for name, own in notes for note, n in sorted(Counter(own).items()) if note},
+        **{
+            f"rollout/{name}": mean(joined(b.metrics[name] for b in batches).astype(float))
+            for name in batches[0].metrics
+        },
+        "unscored": int(np.isnan(rewards).sum()),
+        "completion_length": mean(joined(batch.lengths for batch in batches)),
+        "truncated": mean(joined(batch.truncated for batch in batches)),
+    }
+
+
+def spread(batch: Batch) -> np.ndarray:
+    """[P] whether a group's rewards differ."""
+    return np.fmax.reduce(batch.rewards, -1) > np.fmin.reduce(batch.rewards, -1)

@@ -1,7 +1,6 @@
 """Running many jobs in sandboxes, on all cores."""
 
 import contextlib
-import os
 import signal
 import threading
 from collections.abc import Callable, Sequence
@@ -9,14 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.rewards.pool import cores
 from jaxrl_llm.sandbox import box
 from jaxrl_llm.sandbox.box import Box, Limits, Result
 
 _MOST_WORKERS = 32
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def checked_limits(owner: str, timeout: float, memory: int, packages: tuple[str, ...], sandbox: str) -> Limits:

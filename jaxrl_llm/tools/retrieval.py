@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_llm.data.cells import is_blank
+from jaxrl_llm.data.cells import SPACED_WORD, UNSPACED, is_blank
 from jaxrl_llm.data.sources import read_rows
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.rewards.text import SPACED_WORD, UNSPACED, composed
+from jaxrl_llm.rewards.text import composed
 
 _WORD = re.compile(f"{SPACED_WORD}|[{UNSPACED}]")
 _MOST_WORDS = 256  # of a query

@@ -1,6 +1,5 @@
 """What is logged about a step."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from jaxrl_llm.methods.demands import declared, named, samples_reference
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.flops import peak
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.logged import logged_columns, logged_means
+from jaxrl_llm.rollouts.logged import logged_columns, mean, response_metrics, spread
 from jaxrl_llm.sampler.engine import Usage
 from jaxrl_llm.train.evaluation.results import held_out_names
 from jaxrl_llm.train.job import Task
@@ -38,40 +37,6 @@ def metric_names(method: Method, updates: Updates, of_loss: list[str], task: Tas
     }
     training = [name for names, present in logged.items() if present for name in names.split()]
     return [*of_loss, *training, *state_metrics(method.init()), *held_out_names(task, of_loss)]
-
-
-def mean(values: np.ndarray) -> float:
-    """Over those that are not NaN."""
-    present = values[~np.isnan(values)]
-    return float(present.mean(dtype=np.float64)) if present.size else float("nan")
-
-
-def response_metrics(batches: list[Batch]) -> dict[str, float]:
-    """Those that training and evaluation share."""
-
-    def joined(arrays: Any) -> np.ndarray:
-        return np.concatenate([array.ravel() for array in arrays])
-
-    rewards = joined(batch.rewards for batch in batches)
-    notes = ((name, joined(batch.notes[name] for batch in batches).tolist()) for name in batches[0].notes)
-    return {
-        "reward": mean(rewards),
-        **{f"reward/{name}": mean(joined(batch.scores[name] for batch in batches)) for name in batches[0].scores},
-        **logged_means(batches),
-        **{f"reward/{name}/{note}": n for name, own in notes for note, n in sorted(Counter(own).items()) if note},
-        **{
-            f"rollout/{name}": mean(joined(b.metrics[name] for b in batches).astype(float))
-            for name in batches[0].metrics
-        },
-        "unscored": int(np.isnan(rewards).sum()),
-        "completion_length": mean(joined(batch.lengths for batch in batches)),
-        "truncated": mean(joined(batch.truncated for batch in batches)),
-    }
-
-
-def spread(batch: Batch) -> np.ndarray:
-    """[P] whether a group's rewards differ."""
-    return np.fmax.reduce(batch.rewards, -1) > np.fmin.reduce(batch.rewards, -1)
 
 
 def batch_metrics(method: Method, batch: Batch, sampled: Batch) -> dict[str, float]:
