@@ -9,7 +9,7 @@ from typing import Any
 import step_trl
 import workload
 
-from jaxrl_llm.config.text import read_config
+from jaxrl_llm.config.yaml_text import read_config
 from jaxrl_llm.data.tasks import right_city, who_lives_where
 
 QUICKSTART = read_config("quickstart")

@@ -8,8 +8,8 @@ import jax
 import workload
 
 import jaxrl_llm as jr
-from jaxrl_llm.doctor.random_model import random_model
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.doctor.model_checks import random_model
+from jaxrl_llm.models.sharding import MeshShape
 
 SIZES = {"vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536, "tie_word_embeddings": True}
 SIZES |= {"model_type": "llama", "num_attention_heads": 9, "num_key_value_heads": 3}

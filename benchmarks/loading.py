@@ -24,9 +24,9 @@ def write_pairs(folder: str, path: Path, count: int) -> None:
 
 def load(path: str) -> tuple[float, float, int]:
     """Seconds, the process's peak memory in GiB, and the examples: read, checked, rendered and tokenised."""
+    from jaxrl_llm.config.build_task import build_task
     from jaxrl_llm.config.resume import Outset
     from jaxrl_llm.config.schema import parse
-    from jaxrl_llm.config.task import build_task
 
     config, start = parse({"model": workload.MODEL, "method": "dpo", "data": path}), time.perf_counter()
     examples = build_task(config, Outset(1, datetime.datetime.now()), training=True).examples

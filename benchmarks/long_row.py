@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from shapes import SHAPES, write_config
 
-from jaxrl_llm.models.compute import Compute
+from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.files import ModelFiles
-from jaxrl_llm.models.head import token_outputs
-from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.packing import pack
+from jaxrl_llm.models.sharding import MeshShape
+from jaxrl_llm.models.token_outputs import token_outputs
 
 SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 32_768}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}

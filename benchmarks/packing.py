@@ -16,11 +16,11 @@ import offline_workload
 from transformers import AutoTokenizer
 
 from jaxrl_llm.data.examples import Example, Response
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.bin_packing import RowShapes
 from jaxrl_llm.models.packing import lay_out
-from jaxrl_llm.models.row_shapes import RowShapes
+from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
-from jaxrl_llm.train.lengths import Responses, expected_lengths
+from jaxrl_llm.training.lengths import Responses, expected_lengths
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU_LIMIT, ACCELERATOR_LIMIT = 1400, 16_384  # about the default microbatch_tokens for that model

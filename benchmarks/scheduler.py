@@ -12,17 +12,16 @@ from typing import NamedTuple
 import numpy as np
 from shapes import SHAPES, write_config
 
-from jaxrl_llm.models.compute import Compute
+from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.files import ModelFiles
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
-from jaxrl_llm.sampler.layout import decoding_mesh
-from jaxrl_llm.sampler.paged.batch import PagedBatch
-from jaxrl_llm.sampler.pool import PoolLayout
+from jaxrl_llm.sampler.kv_cache import PoolLayout
+from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch
 from jaxrl_llm.sampler.programs import Samples, Slots
-from jaxrl_llm.sampler.schedule import Scheduler
-from jaxrl_llm.sampler.sizes import Demand, Sizes, fitting_tokens, sampler_sizes
-from jaxrl_llm.sampler.stops import STOPPED
+from jaxrl_llm.sampler.scheduler import Scheduler
+from jaxrl_llm.sampler.sizes import Demand, Sizes, decoding_mesh, fitting_tokens, sampler_sizes
+from jaxrl_llm.sampler.stop_strings import STOPPED
 
 GROUP = 8
 V5E_MEMORY = int(15.75 * 2**30)

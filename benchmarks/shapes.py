@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxrl_llm.doctor.random_model import QWEN3_0_6B, write_config
+from jaxrl_llm.doctor.model_checks import QWEN3_0_6B, write_config
 
 __all__ = ["SHAPES", "write_config"]
 

@@ -13,7 +13,7 @@ import workload
 
 
 def config(work: workload.Workload, overrides: list[str]) -> dict[str, Any]:
-    from jaxrl_llm.config.text import read_config
+    from jaxrl_llm.config.yaml_text import read_config
 
     keys = {
         "model": {"name": workload.MODEL, "dtype": "float32"},

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.text import read_config
+from jaxrl_llm.config.yaml_text import read_config
 
 
 def row(label: str, metrics: dict[str, Any]) -> None:

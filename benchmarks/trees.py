@@ -17,11 +17,11 @@ import numpy as np
 import workload
 
 import jaxrl_llm as jr
-from jaxrl_llm.data.chat import Chat, Renderer
+from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.rewards.entries import Reward
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
+from jaxrl_llm.rewards.specification import Reward
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.sampler.engine import Engine

@@ -19,7 +19,9 @@ from typing import Any
 from jaxrl_llm import rewards
 from jaxrl_llm.data.tasks import gym_tasks
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.rewards import gym, ifeval, text
+from jaxrl_llm.rewards import response_text
+from jaxrl_llm.rewards.verifiers import generated_tasks
+from jaxrl_llm.rewards.verifiers import instructions as ifeval
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 
@@ -50,7 +52,9 @@ def math(folder: Path) -> None:
         wrong = [(case, score) for case, score in zip(cases, scores, strict=True) if score != case[2]]
         print(f"{name}: {len(labels) - len(wrong)} of {len(labels)} agree, {len(labels) / seconds:,.0f} a second")
         for (response, gold, label), score in wrong:
-            print(f"    {score} for {text.last_box(response) or response[-60:]!r}, gold {gold[-30:]!r}, label {label}")
+            print(
+                f"    {score} for {response_text.last_box(response) or response[-60:]!r}, gold {gold[-30:]!r}, label {label}"
+            )
 
 
 def replies(folder: Path) -> list[str]:
@@ -120,7 +124,7 @@ def language(folder: Path) -> None:
 
 def tasks(_: Path) -> None:
     """Four rows of each task, answered rightly and with nonsense."""
-    for name in sorted(gym._catalogue()):
+    for name in sorted(generated_tasks._catalogue()):
         try:
             rows = gym_tasks(name, size=4)
         except ConfigError as error:
@@ -178,7 +182,7 @@ def hostile(_: Path) -> None:
         ),
         "constraints": lambda x: rewards.constraints([x], [list(ifeval.INSTRUCTIONS)], [kwargs]),
         "continuation": lambda x: rewards.continuation([x], ["a"]),
-        "self_evaluation": lambda x: rewards.self_evaluation([f"{text.AFTERWORD}{x}</reward>"], [{"a": 1}]),
+        "self_evaluation": lambda x: rewards.self_evaluation([f"{response_text.AFTERWORD}{x}</reward>"], [{"a": 1}]),
     }
     for name, reader in readers.items():
         reader("a")

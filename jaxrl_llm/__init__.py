@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jaxrl_llm.api import evaluate, from_nnx, generate, load, logprobs, merge, score, to_nnx, train
     from jaxrl_llm.methods import Method, gradient_coefficient
     from jaxrl_llm.models.model import Model
-    from jaxrl_llm.train.run import Run
+    from jaxrl_llm.runs.run import Run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -56,11 +56,7 @@ _PACKAGES = (
     "search",
     "tools",
 )
-_HOMES = {"Method": "methods", "gradient_coefficient": "methods", "Model": "models.model", "Run": "train.run"}
-
-# Python binds a subpackage to its parent when it is first imported. Doing that now leaves `train` to the function.
-importlib.import_module("jaxrl_llm.train")
-del globals()["train"]
+_HOMES = {"Method": "methods", "gradient_coefficient": "methods", "Model": "models.model", "Run": "runs.run"}
 
 
 def __getattr__(name: str) -> Any:

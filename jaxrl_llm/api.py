@@ -8,13 +8,13 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxrl_llm import hosts, runtime
-from jaxrl_llm.config.assessment import assess
-from jaxrl_llm.config.build import build_job, describe_models
-from jaxrl_llm.config.code import code_digests
-from jaxrl_llm.config.first_reading import accept_rows_of_format_1
-from jaxrl_llm.config.merging import merge_models
-from jaxrl_llm.config.recorded import as_recorded
+from jaxrl_llm.config.build_evaluation import assess
+from jaxrl_llm.config.build_job import build_job, describe_models
+from jaxrl_llm.config.code_digests import code_digests
+from jaxrl_llm.config.data_config import is_mix
+from jaxrl_llm.config.episode_config import check_template, offering, open_episodes
+from jaxrl_llm.config.format_1 import accept_rows_of_format_1, as_recorded
+from jaxrl_llm.config.model_config import merge_models
 from jaxrl_llm.config.resume import (
     Outset,
     check_finished_code,
@@ -25,27 +25,25 @@ from jaxrl_llm.config.resume import (
     record,
 )
 from jaxrl_llm.config.schema import Config, ModelConfig, parse
-from jaxrl_llm.config.sources import is_mix
-from jaxrl_llm.config.turns import check_template, offering, open_episodes
 from jaxrl_llm.config.values import build, convert
-from jaxrl_llm.data.chat import Chat, Renderer, is_prompt
-from jaxrl_llm.environments.stepping import Limits
+from jaxrl_llm.data.chat_templates import Chat, Renderer, is_prompt
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.heap import reused_heap
-from jaxrl_llm.models.compute import Compute
+from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.families import USERS_OWN
 from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, load_tokenizer, small_files
-from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.redaction import hidden_keys, hidden_notice, redacted, remember
-from jaxrl_llm.rewards.learned import RewardModel
-from jaxrl_llm.rewards.prompting import trained_prompting
+from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
+from jaxrl_llm.rollouts.environment_pool import Limits
+from jaxrl_llm.runs import commits, folder, model_pinning, run
+from jaxrl_llm.runs.model_source import open_model
+from jaxrl_llm.runs.run import Run
+from jaxrl_llm.runtime import hosts, process_settings
+from jaxrl_llm.runtime.process_settings import reused_heap
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.storage import locate, publish
-from jaxrl_llm.storage.programs import kept_programs, kept_with_run
-from jaxrl_llm.train import commits, folder, inference, origins
-from jaxrl_llm.train.run import Run
-from jaxrl_llm.train.source import open_model
+from jaxrl_llm.storage.compilation_cache import kept_programs, kept_with_run
 
 
 @reused_heap()
@@ -65,11 +63,11 @@ def _train(stated: Config, keys: Mapping[str, Any]) -> Run:
     config, saved = hosts.agreed(lambda: as_recorded(stated, keys, stored))
     outset = Outset.of(config, saved)
     resumes = hosts.agreed(lambda: bool(output and folder.saved_steps(output)))
-    opened = origins.Origins(saved["record"].get("models", {}) if saved and resumes else None, config.model)
-    with origins.noting(opened):
+    opened = model_pinning.Origins(saved["record"].get("models", {}) if saved and resumes else None, config.model)
+    with model_pinning.noting(opened):
         job, description = hosts.agreed(lambda: build_job(config, outset))
     code = code_digests(keys) if output else {}
-    from jaxrl_llm.train.loop import run_job  # Orbax takes seconds to import, which an error should not wait for
+    from jaxrl_llm.training.loop import run_job  # Orbax takes seconds to import, which an error should not wait for
 
     if output is not None or jax.process_count() > 1:
         mixes = [name for name, source in config.data.eval_sources().items() if is_mix(source)]
@@ -136,7 +134,7 @@ def load(
         lora: Adds a new adapter, with the settings of `model.lora`.
         like: For the folders of a Flax NNX module: what `from_nnx` returns for a module built the same way.
     """
-    runtime.configure()
+    process_settings.configure()
     keys = {"name": name, "dtype": dtype, "revision": revision, "checkpoint": checkpoint, "lora": lora}
     model = build(ModelConfig, keys, "model")
     return model.open(build(MeshShape, mesh, "mesh").build(), like=None if like is None else _model(like)).model()
@@ -157,7 +155,7 @@ def from_nnx(
     """
     from jaxrl_llm.models.nnx import Blueprint, Wrapped
 
-    runtime.configure()
+    process_settings.configure()
     compute, placed = build(Compute, {"dtype": dtype}, ""), build(MeshShape, mesh, "mesh").build()
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(os.fspath(tokenizer), small_files(os.fspath(tokenizer), None))
@@ -204,7 +202,7 @@ def generate(
     loaded, rendering = _model(model), offering(Chat(chat, system, template_args or {}), played)
     if played:
         check_template(played, Renderer(loaded.tokenizer, rendering, loaded.files.stop_ids))
-    return inference.generate(loaded, prompt, rendering, settings, seed, played, columns, episodes)
+    return run.generate(loaded, prompt, rendering, settings, seed, played, columns, episodes)
 
 
 @kept_programs()
@@ -235,7 +233,7 @@ def logprobs(
         `logp` and `mask`, both [P, G, T]. Where the mask is false, `logp` is 0.
     """
     settings = Chat(chat, system, template_args or {})
-    return inference.logprobs(_model(model), prompts, responses, settings, temperature, add_eos)
+    return run.logprobs(_model(model), prompts, responses, settings, temperature, add_eos)
 
 
 @kept_programs()
@@ -286,13 +284,13 @@ def merge(
         scale: Of the merged change.
         weights: One for each model, summing to 1, for their plain average in place of TIES: a rewarded soup.
     """
-    runtime.configure()
+    process_settings.configure()
     return merge_models(models, base, density, scale, weights)
 
 
 def joined_config(keys: Mapping[str, Any]) -> Config:
     """Only here, and only if it is asked for, does a run look for other processes."""
-    runtime.configure()
+    process_settings.configure()
     remember(keys)
     config = parse(keys)
     if hidden := hidden_keys(keys):

@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from jaxrl_llm.config.data import DataConfig
-from jaxrl_llm.data.chat import Chat, Renderer
+from jaxrl_llm.config.data_config import DataConfig
+from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.encoding import Encoder
-from jaxrl_llm.models.turn_end import with_turn_end
+from jaxrl_llm.models.files import with_turn_end
 
 CHATML = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"

@@ -38,7 +38,7 @@ from jax.experimental.compilation_cache import compilation_cache  # noqa: E402
 import jaxrl_llm as jr  # noqa: E402
 from jaxrl_llm.models import tuning  # noqa: E402
 from jaxrl_llm.sampler.engine import Engine  # noqa: E402
-from jaxrl_llm.train import gradient  # noqa: E402
+from jaxrl_llm.training import gradient  # noqa: E402
 
 collect_ignore = ["without_torch"]  # which the search for doctests would import
 

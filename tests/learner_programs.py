@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import tiny
 
-from jaxrl_llm.models.compute import Compute
+from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.families import read_architecture, text_config
-from jaxrl_llm.models.head import token_outputs
 from jaxrl_llm.models.network import joined
 from jaxrl_llm.models.packing import Microbatch, Rows
 from jaxrl_llm.models.sharding import row_shards, sharding, shardings_of
+from jaxrl_llm.models.token_outputs import token_outputs
 
 VOCAB = 1408  # no other axis has this size, or a share of it
 SIZES = {"vocab_size": VOCAB, "hidden_size": 256, "intermediate_size": 512, "head_dim": 128}

@@ -21,11 +21,11 @@ from manual import ROOT, blocks
 
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import _parser, main
-from jaxrl_llm.config import text
-from jaxrl_llm.config.build import build_job
+from jaxrl_llm.config import yaml_text
+from jaxrl_llm.config.build_job import build_job
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.sharding import MeshShape
 
 pytestmark = pytest.mark.examples
 ELSEWHERE = re.compile(r"gs://|log\.wandb|--hardware")  # a bucket, an account or a compiler: these are only parsed
@@ -69,7 +69,7 @@ def home(tmp_path_factory):
     for name, rows in FILES.items():
         lines = rows if isinstance(rows, str) else "\n".join(map(json.dumps, [rows] if name[-5:] == ".json" else rows))
         (home / name).write_bytes(gzip.compress(lines.encode()) if name.endswith(".gz") else lines.encode())
-    shutil.copy(text.SHIPPED / "recipes/rlhf-small.yaml", home / "my.yaml")
+    shutil.copy(yaml_text.SHIPPED / "recipes/rlhf-small.yaml", home / "my.yaml")
     shutil.copytree(ROOT / "examples", home / "examples")
     common = {"model": str(model), "steps": 1, "mesh": {"fsdp": 1}, "log": {"quiet": True}}
     jr.train(**common, method="reward_model", data=PAIRS, output=str(home / "earlier/rm"))
@@ -111,7 +111,7 @@ def check_yaml(code, home):
         if "sft" in yaml.safe_load(source):
             assert main(["recipe", "rlhf", "example.yaml", "ppo.steps=1", "rollout.max_new_tokens=8"]) == 0
             continue
-        keys = text.read_config("example.yaml")
+        keys = yaml_text.read_config("example.yaml")
         given = {"model": str(home / "tiny"), "data": {"train": ROWS, "eval": ROWS}}
         rewarded = not {"data", "environment"} & keys.keys()
         config = parse(given | ({"reward": "exact_match"} if rewarded else {}) | keys)
@@ -123,7 +123,7 @@ def run_shell(code, home):
         program, *words = shlex.split(shortened(shrunk(line, home)), comments=True) or [""]
         if program == "jaxrl-llm" and ELSEWHERE.search(line):
             parsed = _parser()[0].parse_args(words)
-            assert "config" not in parsed or parse(text.read_config(parsed.config, parsed.overrides))
+            assert "config" not in parsed or parse(yaml_text.read_config(parsed.config, parsed.overrides))
         elif program == "jaxrl-llm":
             supply_runs(line.partition("#")[0], home)
             assert main(words) == 0, line
@@ -139,8 +139,8 @@ def test_a_pages_examples_run(page, home, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "mine", raising=False)
-    read, build, names = text.read_text, MeshShape.build, {}
-    monkeypatch.setattr(text, "read_text", lambda *path: shortened(shrunk(read(*path), home)))
+    read, build, names = yaml_text.read_text, MeshShape.build, {}
+    monkeypatch.setattr(yaml_text, "read_text", lambda *path: shortened(shrunk(read(*path), home)))
     for language, code in page:
         with monkeypatch.context() as patch:
             if language == "yaml":

@@ -10,25 +10,33 @@ import jaxrl_llm as jr
 
 pytestmark = pytest.mark.quick
 ROOT = Path(jr.__file__).parent
+# Each line may import only from the lines above it, so packages form no cycle.
+# A public namespace, such as `judges`, shares a line with the package whose names it lists.
 LAYERS = [
-    [
-        "errors",
-        "parts",
-        "storage",
-        "hosts",
-        "waiting",
-        "redaction",
-        "heap",
-        "runtime",
-        "compilation",
-        "sandbox",
-        "kernels",
-    ],
-    ["models", "sampler"],
-    ["prompts", "rollouts", "rewards", "judges", "data", "environments", "tools"],
+    ["redaction"],
+    ["errors"],
+    ["parts"],
+    ["runtime"],
+    ["storage"],
+    ["kernels"],
+    ["models"],
+    ["sampler"],
+    ["data"],
+    ["rewards", "judges"],
+    ["rollouts", "prompts", "environments", "tools"],
     ["methods"],
-    ["train", "search"],
-    ["config", "plan", "doctor", "api", "cli", "report", "recipes", "__init__", "__main__"],
+    ["runs"],
+    ["evaluation", "search"],
+    ["training"],
+    ["config"],
+    ["api"],
+    ["__init__"],
+    ["report"],
+    ["plan"],
+    ["doctor"],
+    ["recipes"],
+    ["cli"],
+    ["__main__"],
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
@@ -47,14 +55,16 @@ def test_imports_point_only_downward():
         for name in imports(path):
             package, target, *_ = [*name.split("."), "__init__"]
             assert package not in ("torch", "trl"), path
-            if package == "jaxrl_llm":
+            if package == "jaxrl_llm" and home != "__init__":
                 assert LEVEL.get(target, LEVEL["__init__"]) <= LEVEL[home], f"{path} imports {name}"
             if home == "kernels":
-                assert package in {"jax", *sys.stdlib_module_names} or name.startswith("jaxrl_llm.kernels"), path
+                assert package in {"jax", *sys.stdlib_module_names} or name.startswith(
+                    ("jaxrl_llm.kernels", "jaxrl_llm.parts")
+                ), path
 
 
 def test_the_loop_knows_no_methods_name():
-    source = "".join(path.read_text().lower() for path in (ROOT / "train").glob("*.py"))
+    source = "".join(path.read_text().lower() for path in (ROOT / "training").glob("*.py"))
     assert not set(jr.methods.PRESETS) & {*re.findall(r"\w+", source), *re.findall(r"[a-z]+", source)}
 
 
@@ -71,8 +81,3 @@ def test_the_loop_knows_no_methods_name():
 def test_light_uses_import_nothing_heavy(code, absent):
     listing = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
     assert not absent & set(listing.split())
-
-
-def test_train_is_the_function_whatever_was_imported_first():
-    code = "import jaxrl_llm.train.state; from jaxrl_llm import *; print(train.__module__)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "jaxrl_llm.api\n"

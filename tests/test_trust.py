@@ -12,8 +12,8 @@ import yaml
 
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
-from jaxrl_llm.config.text import read_config
-from jaxrl_llm.storage import programs
+from jaxrl_llm.config.yaml_text import read_config
+from jaxrl_llm.storage import compilation_cache
 
 ONE = {"mesh": {"fsdp": 1}}
 CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoImageProcessor", "AutoProcessor")
@@ -229,6 +229,6 @@ def test_a_rows_values_are_never_names_or_code(canary, job, tmp_path, no_weights
 
 def test_compiled_programs_are_not_taken_from_a_folder_that_others_can_write(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert programs._user_folder() == tmp_path / "jaxrl-llm/programs"
-    programs._user_folder().chmod(0o770)
-    assert programs._user_folder() is None
+    assert compilation_cache._user_folder() == tmp_path / "jaxrl-llm/programs"
+    compilation_cache._user_folder().chmod(0o770)
+    assert compilation_cache._user_folder() is None

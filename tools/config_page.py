@@ -10,18 +10,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from jaxrl_llm.config import entries, judge, optimizer, sources
+from jaxrl_llm.config import data_config, judge_config, optimizer_config, reward_config
 from jaxrl_llm.config.schema import Config, ModelConfig
 from jaxrl_llm.judges import Endpoint
 from jaxrl_llm.methods import Method
 
 # The keys that take more than their annotation says: each section's title, and its class.
 FORMS: dict[str, dict[str, type]] = {
-    "data.train": {"data.train": sources.SourceConfig},
-    "reward": {"reward": entries.Use, "reward: a model": entries.ModelReward},
-    "judge": {"judge: policy": judge.PolicyJudge, "judge: a model": judge.ModelJudge, "judge: an endpoint": Endpoint},
+    "data.train": {"data.train": data_config.SourceConfig},
+    "reward": {"reward": reward_config.Use, "reward: a model": reward_config.ModelReward},
+    "judge": {
+        "judge: policy": judge_config.PolicyJudge,
+        "judge: a model": judge_config.ModelJudge,
+        "judge: an endpoint": Endpoint,
+    },
     "method": {"method": Method},
-    "optimizer": {"optimizer": optimizer.OptimizerConfig},
+    "optimizer": {"optimizer": optimizer_config.OptimizerConfig},
 }
 WORDS = {int: "integer", float: "number", bool: "boolean", str: "text", dict: "mapping", Any: "any"}
 HEAD = """<!-- `make docs` writes this page from the config's dataclasses. Edit their docstrings. -->

@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 
 import jaxrl_llm as jr
+from jaxrl_llm.runs.folder import FORMAT, SEAL
 from jaxrl_llm.storage.checksums import checksums
-from jaxrl_llm.train.folder import FORMAT, SEAL
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
 sys.path.insert(0, str(TESTS))

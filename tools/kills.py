@@ -31,7 +31,7 @@ from jaxrl_llm.recipes import toy
 
 PHASES = {"start-up": 2, "step": 3, "save": 4, "export": 1}  # and how often each is aimed at
 DRAFTS = {"save": "checkpoints/*.partial*", "export": ".model.*"}  # what each leaves behind when it is cut off
-SLOW_IMPORTS = ("jaxrl_llm.api", "jaxrl_llm.train.loop", "transformers.models.auto.tokenization_auto", "grain")
+SLOW_IMPORTS = ("jaxrl_llm.api", "jaxrl_llm.training.loop", "transformers.models.auto.tokenization_auto", "grain")
 EVERY, PATIENCE = 2, 600  # steps between checkpoints; seconds for a launch
 FORK = multiprocessing.get_context("fork")
 
@@ -162,7 +162,7 @@ def draw(chance: random.Random, steps: int) -> Moment:
 
 def main(options: argparse.Namespace, scratch: Path) -> int:
     os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")  # so the compilation cache is under fire too
-    logging.getLogger("jaxrl_llm.train.health").disabled = True  # the task is not meant to be learned
+    logging.getLogger("jaxrl_llm.training.health").disabled = True  # the task is not meant to be learned
     warnings.filterwarnings("ignore", "Sharding info not provided")
     for name in SLOW_IMPORTS:
         importlib.import_module(name)

@@ -13,7 +13,7 @@ from typing import Any
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import _parser
 from jaxrl_llm.config.names import describe
-from jaxrl_llm.config.text import SHIPPED
+from jaxrl_llm.config.yaml_text import SHIPPED
 from jaxrl_llm.data.examples import Example, Order
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from jaxrl_llm.config.method import build_method, describe_method
+from jaxrl_llm.config.method_config import build_method, describe_method
 from jaxrl_llm.config.names import resolve
 from jaxrl_llm.methods import PRESETS
 

@@ -13,7 +13,7 @@ from jaxrl_llm.storage import locate
 
 def train(config: str, overrides: list[str]) -> None:
     """Train a model. The same command again resumes."""
-    from jaxrl_llm.config.text import read_config
+    from jaxrl_llm.config.yaml_text import read_config
 
     keys = read_config(config, overrides)
     if not keys.get("output"):
@@ -24,12 +24,11 @@ def train(config: str, overrides: list[str]) -> None:
 def evaluate(config: str, overrides: list[str], into: str | None) -> None:
     """Score the config's model on data.eval, and print JSON. Add model=RUN to score what a run has learned."""
     from jaxrl_llm.api import joined_config
-    from jaxrl_llm.config.assessment import assess
-    from jaxrl_llm.config.text import read_config
-    from jaxrl_llm.hosts import is_first
-    from jaxrl_llm.train.evaluation.file import default_file
-    from jaxrl_llm.train.evaluation.wording import table
-    from jaxrl_llm.train.folder import json_line, saved_steps
+    from jaxrl_llm.config.build_evaluation import assess
+    from jaxrl_llm.config.yaml_text import read_config
+    from jaxrl_llm.evaluation.summaries import default_file, table
+    from jaxrl_llm.runs.folder import json_line, saved_steps
+    from jaxrl_llm.runtime.hosts import is_first
 
     parsed = joined_config(read_config(config, overrides))
     chosen = any(override.startswith(("model=", "model.name=")) for override in overrides)
@@ -60,7 +59,7 @@ def data(config: str, overrides: list[str], show: int) -> None:
 
     from jaxrl_llm.cli.preview import preview
     from jaxrl_llm.config.schema import parse
-    from jaxrl_llm.config.text import read_config
+    from jaxrl_llm.config.yaml_text import read_config
 
     jax.config.update("jax_platforms", "cpu")  # it must not claim an accelerator that this machine has
     print(printable(preview(parse(read_config(config, overrides)), show)))
@@ -71,9 +70,9 @@ def plan(config: str, overrides: list[str], hardware: str, prompt_tokens: int | 
     import jax
 
     from jaxrl_llm.config.schema import parse
-    from jaxrl_llm.config.text import read_config
+    from jaxrl_llm.config.yaml_text import read_config
     from jaxrl_llm.plan.hardware import Hardware
-    from jaxrl_llm.plan.report import Plan
+    from jaxrl_llm.plan.verdict import Plan
     from jaxrl_llm.plan.workload import Workload
 
     jax.config.update("jax_platforms", "cpu")  # it must not claim an accelerator that this machine has
@@ -85,8 +84,8 @@ def plan(config: str, overrides: list[str], hardware: str, prompt_tokens: int | 
 
 def doctor(into: str, distributed: bool, **connection: Any) -> int:
     """Check this machine's kernels and determinism, time it, and write a report. The exit status is 1 on a failure."""
-    from jaxrl_llm.doctor.run import run_doctor
-    from jaxrl_llm.hosts import Distributed
+    from jaxrl_llm.doctor.runner import run_doctor
+    from jaxrl_llm.runtime.hosts import Distributed
 
     several = distributed or any(value is not None for value in connection.values())
     return 0 if run_doctor(into, Distributed(**connection) if several else None) else 1
@@ -96,9 +95,9 @@ def generate(
     model: str, prompt: str, system: str | None, no_chat: bool, seed: int, tools: list[str], **sampling: Any
 ) -> None:
     """Print a model's response to a prompt."""
-    from jaxrl_llm.rewards.text import AFTERWORD
+    from jaxrl_llm.rewards.response_text import AFTERWORD
+    from jaxrl_llm.runs.folder import saved_config
     from jaxrl_llm.sampler.sampling import Sampling
-    from jaxrl_llm.train.folder import saved_config
 
     Sampling(**sampling)  # checked before the weights load
     saved = saved_config(locate(model)) or {}

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_llm.config.method import build_method
+from jaxrl_llm.config.build_task import build_task
+from jaxrl_llm.config.episode_config import in_episodes, with_episodes
+from jaxrl_llm.config.method_config import build_method
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import Config
-from jaxrl_llm.config.task import build_task
-from jaxrl_llm.config.turns import in_episodes, with_episodes
 from jaxrl_llm.data.examples import Example, Response
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.sharding import MeshShape
 
 _PERCENTILES = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
 _BAR = 40

@@ -16,7 +16,7 @@ from jaxrl_llm.data.limits import DEPTH, TOO_DEEP
 from jaxrl_llm.errors import ConfigError, missing_path, suggest, summary
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.parts import Part, bind, unbind
-from jaxrl_llm.train.run import Run
+from jaxrl_llm.runs.run import Run
 
 _PUBLIC = ("environments", "judges", "kernels", "methods", "prompts", "rewards", "rollouts", "tools")
 _FILES: dict[str, str] = {}  # by the name of the module that a file was run as, its path as the config gave it

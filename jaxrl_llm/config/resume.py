@@ -1,31 +1,88 @@
-"""Whether a config may continue the run that a folder holds."""
+"""The defaults of any mapping in config.yaml, for a run that is older than one of its keys.
 
+Whether a config may continue the run that a folder holds.
+"""
+
+import contextlib
+import dataclasses
 import datetime
 import importlib.metadata
+import inspect
 import json
 import math
 import platform
 import re
+import sys
 import zlib
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxrl_llm import hosts
-from jaxrl_llm.config.defaults import defaults_of
-from jaxrl_llm.config.schema import Config
-from jaxrl_llm.config.updates import updates_per_step
+from jaxrl_llm import environments, kernels, methods, prompts, rewards, rollouts, tools
+from jaxrl_llm.config import judge_config, reward_config
+from jaxrl_llm.config.method_config import PARTS, updates_per_step
+from jaxrl_llm.config.names import describe
+from jaxrl_llm.config.optimizer_config import OptimizerConfig
+from jaxrl_llm.config.schema import Config, ModelConfig
 from jaxrl_llm.data.examples import Example, digest
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.judges import Endpoint
+from jaxrl_llm.methods.method import Method
+from jaxrl_llm.methods.records import RECORDS
+from jaxrl_llm.models.lora import Lora
+from jaxrl_llm.parts import parameters
 from jaxrl_llm.redaction import HIDDEN, redacted
+from jaxrl_llm.rewards.specification import Gate
+from jaxrl_llm.runs import commits
+from jaxrl_llm.runs.folder import FORMAT, is_exported, saved_config, saved_steps
+from jaxrl_llm.runs.model_pinning import Origin
+from jaxrl_llm.runs.recovery import EXTRAS, Extras, reaches_beyond, warn_of_other_values
+from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location
-from jaxrl_llm.train import commits
-from jaxrl_llm.train.extras import EXTRAS, Extras, warn_of_other_values
-from jaxrl_llm.train.folder import FORMAT, is_exported, saved_config, saved_steps
-from jaxrl_llm.train.job import Job
-from jaxrl_llm.train.origins import Origin
-from jaxrl_llm.train.recovery import reaches_beyond
+from jaxrl_llm.training.job import Job
+
+_BY_KEY = {"model": ModelConfig, "reference": ModelConfig, "lora": Lora, "gate": Gate} | RECORDS
+_BY_KEY |= {"optimizer": OptimizerConfig}
+_PACKAGES_DEFAULTS = (environments, kernels, methods, prompts, rewards, rollouts, tools)
+
+
+def defaults_of(path: tuple[Any, ...], section: dict[Any, Any]) -> dict[str, Any]:
+    """For the described `section` at a path of keys. Nothing is imported on its word."""
+    return {name: value for maker in _makers(path, section) for name, value in _defaults(maker).items()}
+
+
+def _makers(path: tuple[Any, ...], section: dict[Any, Any]) -> Iterator[Any]:
+    """The classes and functions whose arguments the section may spell out."""
+    name = str(section.get("name"))
+    if not path:
+        yield Config
+    elif path == ("method",):
+        yield Method if set(PARTS) <= section.keys() else methods.PRESETS.get(name) or _loaded(name)
+    elif path[-1] == "judge" and ":" not in name.partition("://")[0]:
+        yield (
+            Endpoint if "url" in section else judge_config.PolicyJudge if name == "policy" else judge_config.ModelJudge
+        )
+    else:
+        yield from (getattr(package, name) for package in _PACKAGES_DEFAULTS if name in package.__all__)
+        yield _loaded(name)
+        yield reward_config.Use if path[:-1] == ("reward",) else _BY_KEY.get(path[-1])
+        yield from (field.default_factory for field in dataclasses.fields(Config) if path == (field.name,))
+
+
+def _loaded(name: str) -> Any:
+    module, _, attribute = name.rpartition(":")
+    return getattr(sys.modules.get(module), attribute, None)
+
+
+def _defaults(maker: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    with contextlib.suppress(TypeError, ValueError):  # it has no signature
+        found = {name: p.default for name, p in parameters(maker).items() if p.default is not inspect.Parameter.empty}
+    if dataclasses.is_dataclass(maker):
+        found |= {f.name: f.default_factory() for f in dataclasses.fields(maker) if callable(f.default_factory)}
+    return describe(found)
+
 
 MAY_CHANGE = (
     *("steps", "checkpoint", "eval", "log", "profile", "callbacks", "output"),
@@ -35,7 +92,17 @@ MAY_CHANGE = (
     *("episode.threads", "episode.timeout", "data.encoding"),
 )
 _SHARE = "Set output to gs://, or to a file system that every host mounts."
-_PACKAGES = ("jaxrl-llm", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "datasets", "grain", "numpy")
+_PACKAGES_RESUME = (
+    "jaxrl-llm",
+    "jax",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "transformers",
+    "datasets",
+    "grain",
+    "numpy",
+)
 
 
 class Outset(NamedTuple):
@@ -65,7 +132,7 @@ def record(
     outset: Outset, job: Job, models: dict[str, Origin], code: dict[str, str], mixes: Collection[str] = ()
 ) -> dict[str, Any]:
     """Return what config.yaml holds beside the settings. `mixes` names the held-out sets that have several sources."""
-    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES_RESUME}
     source = job.task.model
     base = {"base": source.address and source.address._asdict()} if source.decoder.lora else {}
     data = digest(job.examples) + ("" if job.corpus is None else f"+{zlib.crc32(job.corpus.tobytes()):08x}")

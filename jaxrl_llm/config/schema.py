@@ -7,22 +7,22 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxrl_llm.config.data import DataConfig
+from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.config.names import describe
 from jaxrl_llm.config.values import Name, build
-from jaxrl_llm.environments.stepping import Limits
 from jaxrl_llm.errors import ConfigError, at_least
-from jaxrl_llm.hosts import Distributed
-from jaxrl_llm.models.compute import Compute
+from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.lora import Lora
-from jaxrl_llm.models.mesh import MeshShape
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.models.weights import fingerprint
-from jaxrl_llm.sampler.layout import DecodingShape
+from jaxrl_llm.rollouts.environment_pool import Limits
+from jaxrl_llm.runs.model_source import ModelSource, open_model
+from jaxrl_llm.runs.run import Run
+from jaxrl_llm.runs.settings import Settings
+from jaxrl_llm.runtime.hosts import Distributed
 from jaxrl_llm.sampler.sampling import Sampling
-from jaxrl_llm.train.run import Run
-from jaxrl_llm.train.settings import Settings
-from jaxrl_llm.train.source import ModelSource, open_model
+from jaxrl_llm.sampler.sizes import DecodingShape
 
 
 @dataclasses.dataclass(frozen=True)

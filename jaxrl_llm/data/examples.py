@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxrl_llm.data.chat import Prompt
-from jaxrl_llm.data.files import Row
+from jaxrl_llm.data.chat_templates import Prompt
+from jaxrl_llm.data.readers import Row
 
 
 class Response(NamedTuple):

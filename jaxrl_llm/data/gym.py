@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.rewards.pool import Pool
+from jaxrl_llm.runtime.worker_pool import Pool
 
 workers = Pool(Path(__file__).with_name("gym_worker.py"))
 

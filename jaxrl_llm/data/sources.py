@@ -1,18 +1,53 @@
-"""Rows from wherever the user keeps them."""
+"""Taking a split of a source, in the notation of `datasets`: `train`, `train[90%:]` or `train[:100]+test`.
 
+Rows from wherever the user keeps them.
+"""
+
+import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxrl_llm.data.conversations import is_message
-from jaxrl_llm.data.decoding import read_text
-from jaxrl_llm.data.files import Located, parse_json, parse_lines
 from jaxrl_llm.data.limits import check_row
-from jaxrl_llm.data.splits import ONLY_SPLIT, take_split
-from jaxrl_llm.data.tables import parse_table
-from jaxrl_llm.errors import ConfigError, missing_path, summary
+from jaxrl_llm.data.readers import Located, parse_json, parse_lines, parse_table, read_text
+from jaxrl_llm.errors import ConfigError, missing_path, suggest, summary
 from jaxrl_llm.models.files import looks_local
+
+ONLY_SPLIT = "train"  # The name that `datasets` gives to all the rows of a file.
+
+
+def take_split(split: str, key: str, names: Collection[str], rows_of: Callable[[str], Located]) -> Located:
+    """Return the rows that `split` selects from a source whose splits have these `names`."""
+    parts = [part.strip() for part in split.split("+")]
+    for part in parts:
+        name = part.partition("[")[0]
+        if name not in names and list(names) == [ONLY_SPLIT]:
+            raise ConfigError(
+                f"{key} has no split {name!r}. {suggest(name, names)} All its rows are in that split, and "
+                "'train[90%:]' takes a share of them."
+            )
+        if name not in names:
+            raise ConfigError(f"{key} has no split {name!r}. {suggest(name, names)}")
+    return itertools.chain(*(_sliced(part, key, rows_of) if "[" in part else rows_of(part) for part in parts))
+
+
+def _sliced(part: str, key: str, rows_of: Callable[[str], Located]) -> Located:
+    import datasets
+
+    name = part.partition("[")[0]
+    try:
+        instruction = datasets.ReadInstruction.from_spec(part)
+    except ValueError as error:
+        raise ConfigError(
+            f"{key} has the split {part!r}, which cannot be read ({summary(error)}). Write it as '{name}[:100]' or "
+            f"'{name}[90%:]'."
+        ) from None
+    rows = list(rows_of(name))
+    (bounds,) = instruction.to_absolute({name: len(rows)})
+    return iter(rows[bounds.from_ : bounds.to])
+
 
 _FORMATS = (".jsonl", ".json", ".csv", ".tsv", ".txt", ".parquet")
 _RENDERED_COLUMNS = ("tools", "functions", "chat_template_kwargs")

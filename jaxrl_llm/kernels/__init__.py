@@ -4,63 +4,87 @@ Axes are P prompts, G responses per prompt and T tokens. Arrays are positional, 
 names from `VOCABULARY`; hyperparameters are keyword-only.
 """
 
-from jaxrl_llm.kernels.adjustments import (
-    batch_zscore,
-    by_difficulty,
-    discounted,
-    imitating,
-    minibatch_zscore,
-    minus_kl,
-    over_group_std,
-    plus_entropy,
-    plus_margin,
-    token_credited,
-    whiten,
-)
 from jaxrl_llm.kernels.advantages import (
+    AdaptiveConcise,
+    RoleBaseline,
     batch_scaled,
+    batch_zscore,
     beta_normalised,
+    by_difficulty,
     centre,
     component_zscores,
+    concise_zscore,
+    discounted,
+    imitating,
     length_baseline,
     loo,
+    minibatch_zscore,
     minus_baseline,
+    minus_kl,
+    over_group_std,
     pass_at_k,
+    plus_entropy,
+    plus_margin,
     preferred,
+    role_zscore,
     signed,
     signed_if_mixed,
+    split_zscore,
+    token_credited,
+    whiten,
+    zero_if_truncated,
     zscore,
 )
-from jaxrl_llm.kernels.checks import kernel
-from jaxrl_llm.kernels.confidence import (
-    less_when_unsure,
-    surprisal_cost,
-    token_entropy,
-    uncertainty_cost,
-    undecided_groups,
-)
-from jaxrl_llm.kernels.corrections import fresh_negatives, masked_is, normalised_is, truncated_is, within_divergence
-from jaxrl_llm.kernels.covariance import covariance_drop, covariance_kl
-from jaxrl_llm.kernels.credit import (
+from jaxrl_llm.kernels.credit_assignment import (
+    earlier_is_better,
     gae,
     gae_targets,
+    implicit_credit,
+    implicit_outcome_loss,
     length_adaptive_gae,
     on_last_token,
     optimal_token_baseline,
     returns,
+    step_zscores,
+    subtree_centre,
+    summed_k3,
+    turn_advantage,
+    turn_edges,
+    turn_sum,
+    turn_targets,
+    value_gains,
+    worst_step_credit,
 )
-from jaxrl_llm.kernels.demonstrations import (
+from jaxrl_llm.kernels.imitation import (
+    chosen_nll,
     demonstration_nll,
     entropy_balanced,
     imitate_if_failing,
+    jensen_shannon,
+    nll,
     origin_means,
     policy_shaped,
     sampled_centre,
     sampled_constant,
+    step_logistic,
+    token_divergence,
     uncertain_prefix,
 )
-from jaxrl_llm.kernels.fitting import outcome_loss, value_loss
-from jaxrl_llm.kernels.lists import (
+from jaxrl_llm.kernels.importance_ratios import (
+    clipped_geometric_ratio,
+    fresh_negatives,
+    geometric_ratio,
+    geometric_token_ratio,
+    group_expectation_ratio,
+    masked_is,
+    normalised_is,
+    sampler_ratio,
+    sequence_ratio,
+    token_ratio,
+    truncated_is,
+    within_divergence,
+)
+from jaxrl_llm.kernels.listwise import (
     against_last,
     best_nll,
     lambda_logistic,
@@ -70,15 +94,23 @@ from jaxrl_llm.kernels.lists import (
     pair_logistic,
     wide_pair_logistic,
 )
-from jaxrl_llm.kernels.pairs import (
+from jaxrl_llm.kernels.pairwise import (
     DynamicLogistic,
     anchored,
+    anchored_reward,
     blended,
     bradley_terry,
     classified,
+    divergence_reward,
     drawn_logistic,
     exponential,
+    f_reward,
     hinge,
+    implicit_reward,
+    last_value,
+    length_reward,
+    likelihood,
+    log_odds,
     logistic,
     noise_contrastive,
     noisy_logistic,
@@ -89,6 +121,7 @@ from jaxrl_llm.kernels.pairs import (
     reward_aware,
     savage,
     score_centring,
+    shared_length_reward,
     signed_bradley_terry,
     soft_bradley_terry,
     squared,
@@ -96,6 +129,10 @@ from jaxrl_llm.kernels.pairs import (
     unbiased_logistic,
 )
 from jaxrl_llm.kernels.penalties import (
+    AdaptiveEntropy,
+    AdaptiveKL,
+    Lagrangian,
+    RunningZscore,
     absolute_kl,
     correct_nll,
     entropy_bonus,
@@ -103,80 +140,16 @@ from jaxrl_llm.kernels.penalties import (
     k2,
     k3,
     kl_cost,
+    less_when_unsure,
     mean_k3,
     squared_drift,
+    surprisal_cost,
+    token_entropy,
+    uncertainty_cost,
+    undecided_groups,
     weighted_k3,
 )
-from jaxrl_llm.kernels.process import implicit_credit, implicit_outcome_loss, step_zscores, worst_step_credit
-from jaxrl_llm.kernels.protocol import (
-    VOCABULARY,
-    Origin,
-    off_policy,
-    per_group,
-    per_minibatch,
-    per_response,
-    scales_with_advantage,
-)
-from jaxrl_llm.kernels.q_learning import (
-    conservative,
-    expectile_loss,
-    greedy_bellman,
-    step_bellman,
-    step_expectile,
-    twin_bellman,
-)
-from jaxrl_llm.kernels.ratios import (
-    clipped_geometric_ratio,
-    geometric_ratio,
-    geometric_token_ratio,
-    group_expectation_ratio,
-    sampler_ratio,
-    sequence_ratio,
-    token_ratio,
-)
-from jaxrl_llm.kernels.regressions import (
-    centred_regression,
-    mirror_descent,
-    standardised_regression,
-    trajectory_balance,
-)
-from jaxrl_llm.kernels.roles import RoleBaseline, role_zscore
-from jaxrl_llm.kernels.scores import (
-    anchored_reward,
-    divergence_reward,
-    f_reward,
-    implicit_reward,
-    last_value,
-    length_reward,
-    likelihood,
-    log_odds,
-    shared_length_reward,
-)
-from jaxrl_llm.kernels.selection import (
-    above,
-    best_and_worst,
-    best_of_group,
-    component_above,
-    finished,
-    leading,
-    mixed_groups,
-    mixed_outcomes,
-    one_of_each,
-    pass_rate_within,
-    widest_spread,
-)
-from jaxrl_llm.kernels.shaping import (
-    cosine_length,
-    exact_length,
-    length_decay,
-    only_kept,
-    rarer_is_better,
-    shorter_is_better,
-    shorter_when_easy,
-    soft_overlong,
-    within_length,
-)
-from jaxrl_llm.kernels.singles import (
+from jaxrl_llm.kernels.pointwise import (
     forgetting,
     point_brier,
     point_logistic,
@@ -186,23 +159,17 @@ from jaxrl_llm.kernels.singles import (
     utility,
     win_regression,
 )
-from jaxrl_llm.kernels.stateful import AdaptiveEntropy, AdaptiveKL, Lagrangian, RunningZscore
-from jaxrl_llm.kernels.subsets import AdaptiveConcise, concise_zscore, split_zscore, zero_if_truncated
-from jaxrl_llm.kernels.supervised import chosen_nll, jensen_shannon, nll, step_logistic, token_divergence
-from jaxrl_llm.kernels.surrogates import (
-    capped,
-    clipped,
-    clone_or_push,
-    divergence_bounded,
-    gamma_weighted,
-    plain,
-    soft_gated,
-    tapered,
-    unclipped,
+from jaxrl_llm.kernels.protocol import (
+    VOCABULARY,
+    Origin,
+    kernel,
+    off_policy,
+    per_group,
+    per_minibatch,
+    per_response,
+    scales_with_advantage,
 )
-from jaxrl_llm.kernels.trees import earlier_is_better, subtree_centre, summed_k3, value_gains
-from jaxrl_llm.kernels.turns import turn_advantage, turn_edges, turn_sum, turn_targets
-from jaxrl_llm.kernels.weights import (
+from jaxrl_llm.kernels.reductions import (
     constant,
     list_sum,
     mixed_token_mean,
@@ -216,6 +183,55 @@ from jaxrl_llm.kernels.weights import (
     token_sum,
     top_entropy_mean,
     wrong_mean,
+)
+from jaxrl_llm.kernels.shaping import (
+    above,
+    best_and_worst,
+    best_of_group,
+    component_above,
+    cosine_length,
+    exact_length,
+    finished,
+    leading,
+    length_decay,
+    mixed_groups,
+    mixed_outcomes,
+    one_of_each,
+    only_kept,
+    pass_rate_within,
+    rarer_is_better,
+    shorter_is_better,
+    shorter_when_easy,
+    soft_overlong,
+    widest_spread,
+    within_length,
+)
+from jaxrl_llm.kernels.surrogates import (
+    capped,
+    centred_regression,
+    clipped,
+    clone_or_push,
+    covariance_drop,
+    covariance_kl,
+    divergence_bounded,
+    gamma_weighted,
+    mirror_descent,
+    plain,
+    soft_gated,
+    standardised_regression,
+    tapered,
+    trajectory_balance,
+    unclipped,
+)
+from jaxrl_llm.kernels.value_losses import (
+    conservative,
+    expectile_loss,
+    greedy_bellman,
+    outcome_loss,
+    step_bellman,
+    step_expectile,
+    twin_bellman,
+    value_loss,
 )
 
 __all__ = [

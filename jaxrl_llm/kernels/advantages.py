@@ -1,13 +1,33 @@
-"""From rewards [..., G] to one advantage a response. A NaN reward is missing: it joins no statistic and gets 0."""
+"""From rewards [..., G] to one advantage a response. A NaN reward is missing: it joins no statistic and gets 0.
 
+Advantages that are taken over only some of a group's responses.
+
+Advantages for a policy that plays several parts, each with a baseline of its own. A NaN reward gets 0.
+
+From an advantage, [..., T] or [..., 1], to a new one.
+"""
+
+import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import builtin_kernel
-from jaxrl_llm.kernels.statistics import centred, check_group, differ, divisor, gaps, mean, scored, variance
+from jaxrl_llm.kernels.protocol import Origin, builtin_kernel, check_settings, per_minibatch
+from jaxrl_llm.kernels.shaping import ranks, share_of_group
+from jaxrl_llm.kernels.statistics import (
+    centred,
+    check_group,
+    differ,
+    divisor,
+    gaps,
+    mean,
+    scored,
+    tokens_after,
+    variance,
+)
 
 
 @builtin_kernel
@@ -153,3 +173,218 @@ def win_rates(rewards: Array) -> Array:
 def preferred(win_rate: Array) -> Array:
     """The win rate less one half (Munos et al. 2023, arXiv:2312.00886)."""
     return jnp.nan_to_num(win_rate - 0.5)
+
+
+State = dict[str, Array]
+_BY_QUARTILE = (1.0, 1.0, 0.75, 0.5)  # of the responses that the hardest prompts keep
+
+
+@builtin_kernel
+def concise_zscore(rewards: Array, mask: Array, *, fraction: float = 0.5, efficiency: bool = False) -> Array:
+    """`zscore` among each group's shortest `fraction`, and 0 for the rest (Shrivastava et al. 2025, arXiv:2508.09726).
+
+    With `efficiency`, they are those with the most reward for a token. At least two are kept, and of equals the first.
+
+    >>> concise_zscore([1, 1, 0, 0], [[1, 1], [1, 0], [1, 0], [1, 1]]).round(2).tolist()  # doctest: +NUMBER
+    [0.0, 0.71, -0.71, 0.0]
+    """
+    return _among_first(rewards, mask, share_of_group(rewards, fraction), efficiency)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdaptiveConcise:
+    """For `advantage`: `concise_zscore` that keeps fewer responses to an easier prompt (arXiv:2508.09726).
+
+    A group's mean reward is placed among the last `window` groups', with ties counting half. In the lower two
+    quartiles it keeps `fraction`, in the third 3/4 of that, and in the top half of it: 8, 8, 6 and 4 of 16. Until
+    `warmup` groups have been seen, all keep `fraction`.
+    """
+
+    fraction: float = 0.5
+    efficiency: bool = False
+    window: int = 1024
+    warmup: int = 16
+
+    def __post_init__(self) -> None:
+        check_settings("AdaptiveConcise", vars(self))
+        if self.warmup > self.window:
+            raise ValueError(f"AdaptiveConcise's warmup is {self.warmup}. It must be at most window, {self.window}.")
+
+    def init(self) -> dict[str, Any]:
+        return {"count": 0.0, "means": jnp.zeros(self.window)}
+
+    @builtin_kernel
+    def __call__(self, rewards: Array, mask: Array, state: State) -> Array:
+        signs = jnp.sign(mean(rewards, scored(rewards), -1) - state["means"])
+        halves = jnp.where(self._filled(state), signs + 1, 0).sum(-1, keepdims=True)
+        quartile = jnp.minimum(2 * halves // jnp.maximum(state["count"], 1), 3) * (state["count"] >= self.warmup)
+        counts = jnp.array([share_of_group(rewards, self.fraction * share) for share in _BY_QUARTILE])
+        return _among_first(rewards, mask, counts[quartile.astype(jnp.int32)], self.efficiency)
+
+    @builtin_kernel
+    def update(self, rewards: Array, state: State) -> State:
+        live = jnp.concatenate([self._filled(state), scored(rewards).any(-1).ravel()])
+        means = jnp.concatenate([state["means"], mean(rewards, scored(rewards), -1).ravel()])
+        last = jnp.argsort(live, stable=True)[-self.window :]
+        return {"count": live[last].sum().astype(jnp.float32), "means": means[last]}
+
+    def _filled(self, state: State) -> Array:
+        return jnp.arange(self.window) >= self.window - state["count"]
+
+
+@builtin_kernel
+def split_zscore(rewards: Array, roles: Array | None = None) -> Array:
+    """`zscore` among a group's responses of role 0, and apart among the others (Li et al. 2025, arXiv:2506.09340)."""
+    if roles is None:
+        return zscore(rewards)
+    return zscore(jnp.where(roles == 0, rewards, jnp.nan)) + zscore(jnp.where(roles == 0, jnp.nan, rewards))
+
+
+@builtin_kernel
+def zero_if_truncated(advantage: Array, truncated: Array | None = None) -> Array:
+    """For `adjustments`: 0 for a response that the limit cut. It stays in its group's baseline and the denominators."""
+    return advantage if truncated is None else jnp.where(truncated[..., None], 0.0, advantage)
+
+
+def _among_first(rewards: Array, mask: Array, count: Array | int, efficiency: bool) -> Array:
+    length = mask.sum(-1)
+    live, cost = scored(rewards) & (length > 0), -rewards / jnp.maximum(length, 1) if efficiency else length
+    return zscore(jnp.where(live & (ranks(cost, live) < count), rewards, jnp.nan))
+
+
+_SIDES = ("first", "second")
+
+
+@builtin_kernel
+def role_zscore(rewards: Array, roles: Array, *, eps: float = 1e-6) -> Array:
+    """TRR++ (Zhao et al. 2025, arXiv:2505.03335): reward standardised among the batch's responses of the same role.
+
+    >>> role_zscore(jnp.array([1.0, 0.0, 2.0, 9.0]), jnp.array([0, 0, 0, 1]), eps=0.0).tolist()
+    [0.0, -1.0, 1.0, 0.0]
+    """
+    live, size = scored(rewards).ravel(), rewards.size
+    sets = jnp.unique(roles.ravel(), return_inverse=True, size=size)[1]
+
+    def total(x: Array) -> Array:
+        return jax.ops.segment_sum(jnp.where(live, x, 0.0), sets, size)[sets]
+
+    top = jax.ops.segment_max(jnp.where(live, rewards.ravel(), -jnp.inf), sets, size)[sets]
+    gap, count = rewards.ravel() - top, total(jnp.ones(size))  # so that equal rewards give exactly 0
+    gap = jnp.where(live, gap - total(gap) / jnp.maximum(count, 1), 0.0)
+    return (gap / divisor(total(gap**2) / jnp.maximum(count - 1, 1), eps)).reshape(rewards.shape)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RoleBaseline:
+    """For `advantage`: SPIRAL's (Liu et al. 2025, arXiv:2506.24119), for roles 0 and 1. Game after game, from b = 0,
+
+    A = R - b[role],   and then   b[role] = decay * b[role] + (1 - decay) * R
+    """
+
+    decay: float = 0.95
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.decay <= 1:
+            raise ValueError(f"RoleBaseline's decay is {self.decay}. It must be from 0 to 1.")
+
+    def init(self) -> dict[str, float]:
+        return dict.fromkeys(_SIDES, 0.0)
+
+    @builtin_kernel
+    def __call__(self, rewards: Array, roles: Array, state: dict[str, Array]) -> Array:
+        return self._played(rewards, roles, state)[1].reshape(rewards.shape)
+
+    @builtin_kernel
+    def update(self, rewards: Array, roles: Array, state: dict[str, Array]) -> dict[str, Array]:
+        return dict(zip(_SIDES, self._played(rewards, roles, state)[0], strict=True))
+
+    def _played(self, rewards: Array, roles: Array, state: dict[str, Array]) -> tuple[Array, Array]:
+        def one(baselines: Array, game: tuple[Array, Array]) -> tuple[Array, Array]:
+            reward, role = game
+            advantage = jnp.where(scored(reward), reward - baselines[role], 0.0)
+            return baselines.at[role].add((1 - self.decay) * advantage), advantage
+
+        return jax.lax.scan(
+            one, jnp.array([state[side] for side in _SIDES], jnp.float32), (rewards.ravel(), roles.ravel())
+        )
+
+
+@builtin_kernel
+def whiten(advantage: Array, mask: Array) -> Array:
+    """Standardised over all the batch's tokens, so that long responses count more: (A - mean) / sqrt(var + 1e-8)."""
+    return centred(advantage, mask) * jax.lax.rsqrt(variance(advantage, mask) + 1e-8)
+
+
+@builtin_kernel
+def batch_zscore(advantage: Array, mask: Array, *, eps: float = 1e-6) -> Array:
+    """Standardised over the batch's responses, each counted once. Those with no token to train on are left out."""
+    if advantage.shape[-1:] != (1,):
+        raise ValueError(
+            f"advantage has shape {advantage.shape}, but must be one per response. For tokens, use whiten."
+        )
+    live = mask.any(-1, keepdims=True)
+    return centred(advantage, live) / divisor(variance(advantage, live), eps)
+
+
+@per_minibatch
+@builtin_kernel
+def minibatch_zscore(advantage: Array, mask: Array, *, eps: float = 1e-6) -> Array:
+    """`batch_zscore` within each minibatch (Mistral AI 2025, arXiv:2506.10910)."""
+    return batch_zscore(advantage, mask, eps=eps)
+
+
+@builtin_kernel
+def over_group_std(advantage: Array, rewards: Array, *, eps: float = 1e-6) -> Array:
+    """Divided by the standard deviation of the group's rewards."""
+    return advantage / divisor(variance(rewards, scored(rewards), -1), eps)[..., None]
+
+
+@builtin_kernel
+def plus_margin(advantage: Array, rewards: Array, baseline: Array, *, low: float = 0.2, high: float = 0.28) -> Array:
+    """A + clip(R - baseline, -low, high), which equal rewards do not silence (Xiong et al. 2025, arXiv:2505.14264)."""
+    return advantage + jnp.clip(jnp.nan_to_num(rewards - baseline), -low, high)[..., None]
+
+
+@builtin_kernel
+def plus_entropy(advantage: Array, entropy: Array, *, alpha: float = 0.4, kappa: float = 2.0) -> Array:
+    """A + min(alpha * H, |A| / kappa) (Cheng et al. 2025, arXiv:2506.14758). With kappa above 1, A keeps its sign."""
+    return advantage + jnp.minimum(alpha * jax.lax.stop_gradient(entropy), jnp.abs(advantage) / kappa)
+
+
+@builtin_kernel
+def minus_kl(advantage: Array, old_logp: Array, ref_logp: Array, *, beta: float = 1.0) -> Array:
+    """Each token pays for its own log-ratio to the reference, and not for those that follow it."""
+    return advantage - beta * (old_logp - ref_logp)
+
+
+@builtin_kernel
+def discounted(advantage: Array, mask: Array, *, gamma: float = 1.0) -> Array:
+    """Shrunk by `gamma` for each token that follows."""
+    return advantage * gamma ** tokens_after(mask)
+
+
+@builtin_kernel
+def imitating(advantage: Array, origin: Array | None = None, *, weight: float = 1.0) -> Array:
+    """A fixed advantage on demonstration tokens, which makes `plain` their negative log-likelihood."""
+    return advantage if origin is None else jnp.where(origin == Origin.DEMONSTRATION, weight, advantage)
+
+
+@builtin_kernel
+def token_credited(advantage: Array, values: Array, correct: Array, mask: Array) -> Array:
+    """Scaled by how far a token scorer already believes the outcome (Lyu et al. 2025, arXiv:2502.06781).
+
+    With p the sigmoid of the mean of `values` so far, the scale is max(2p - 1, 0) if correct, else max(1 - 2p, 0).
+    """
+    belief = 2 * jax.nn.sigmoid(jax.lax.stop_gradient(values).cumsum(-1) / jnp.maximum(mask.cumsum(-1), 1)) - 1
+    return advantage * jnp.maximum(jnp.where(correct[..., None], belief, -belief), 0.0)
+
+
+@builtin_kernel
+def by_difficulty(advantage: Array, correct: Array, rewards: Array) -> Array:
+    """Success weighs more on hard prompts, and failure on easy ones (Zhang and Zuo 2025, arXiv:2504.09696).
+
+    With p the group's pass rate, a positive A is multiplied by w(p) and any other by w(1 - p), where
+    w(x) = 0.4 + 1.1 * sig(10 * (0.75 - x)).
+    """
+    rate = mean(correct, scored(rewards), -1)[..., None]
+    return advantage * (0.4 + 1.1 * jax.nn.sigmoid(10 * (0.75 - jnp.where(advantage > 0, rate, 1 - rate))))

@@ -1,12 +1,27 @@
-"""Per-token losses whose gradient is a policy gradient. None is masked or reduced. With r = exp(log_ratio)."""
+"""Per-token losses whose gradient is a policy gradient. None is masked or reduced. With r = exp(log_ratio).
+
+Surrogates that regress a response's log-ratio on its advantage. Arrays are [..., G, T], and results [..., G, 1].
+
+Those for `response_sum` give each token an equal share of its response's loss.
+
+Restraining the few tokens that spend the most entropy (Cui et al. 2025, arXiv:2505.22617).
+
+Those are the tokens of large cov = (A - mean A) * (log pi - mean log pi), with means over the whole batch's tokens.
+"""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.checks import builtin_kernel, check_choice
-from jaxrl_llm.kernels.protocol import per_response, scales_with_advantage
-from jaxrl_llm.kernels.statistics import bounded
+from jaxrl_llm.kernels.protocol import (
+    builtin_kernel,
+    check_choice,
+    check_positive,
+    off_policy,
+    per_response,
+    scales_with_advantage,
+)
+from jaxrl_llm.kernels.statistics import bounded, centred, check_group, largest, lengths, magnitude, mean, variance
 
 
 @per_response
@@ -134,3 +149,106 @@ def gamma_weighted(
 def clone_or_push(logp: Array, log_ratio: Array, advantage: Array, correct: Array, *, weight: float = 0.5) -> Array:
     """`plain` on correct responses, and `weight` times `unclipped` on the rest (Lyu et al. 2025, arXiv:2502.06781)."""
     return jnp.where(correct[..., None], plain(logp, advantage), weight * unclipped(log_ratio, advantage))
+
+
+@per_response
+@off_policy
+@builtin_kernel
+def mirror_descent(log_ratio: Array, advantage: Array, mask: Array, *, beta: float = 0.1) -> Array:
+    """(A - beta * log_ratio)^2 / (2 beta), for `response_sum` (Kimi Team 2025, arXiv:2501.12599)."""
+    check_positive("beta", beta)
+    return jnp.square(advantage - beta * log_ratio) / (2 * beta * lengths(mask))
+
+
+@off_policy
+@builtin_kernel
+def centred_regression(log_ratio: Array, advantage: Array, mask: Array, *, beta: float = 0.1) -> Array:
+    """Half the group's variance of beta * log_ratio - A, for `response_sum` (Zhang et al. 2025, arXiv:2504.19599)."""
+    check_positive("beta", beta)
+    check_group(mask, "mask", -2)
+    live, residual = mask.any(-1, keepdims=True), beta * log_ratio - advantage
+    count = live.sum(-2, keepdims=True)
+    return jnp.square(residual - mean(residual, live, -2)) * count / jnp.maximum(count - 1, 1) / (2 * lengths(mask))
+
+
+@off_policy
+@builtin_kernel
+def standardised_regression(
+    logp: Array, ref_logp: Array, advantage: Array, mask: Array, *, floor: float = 1.0
+) -> Array:
+    """(A - z)^2, for `response_sum` (Wang 2025, arXiv:2510.23868).
+
+    z is the response's log-ratio to the reference, standardised within its group by a mean and a standard deviation
+    that take no gradient. The latter is 0 at the reference, so it is at least `floor`. Above the floor nothing
+    asks for a larger spread, so the floor is also about how far, in nats, the policy will move.
+    """
+    check_group(mask, "mask", -2)
+    live, implicit = mask.any(-1, keepdims=True), (logp - ref_logp).sum(-1, keepdims=True)
+    fixed = jax.lax.stop_gradient(implicit)
+    z = (implicit - mean(fixed, live, -2)) / jnp.maximum(jnp.sqrt(variance(fixed, live, -2)), floor)
+    return jnp.square(advantage - z) / lengths(mask)
+
+
+@per_response
+@off_policy
+@builtin_kernel
+def trajectory_balance(
+    logp: Array,
+    ref_logp: Array,
+    values: Array,
+    log_ratio: Array,
+    advantage: Array,
+    mask: Array,
+    *,
+    scale: float = 15.0,
+    low: float = 0.2,
+    high: float = 0.28,
+) -> Array:
+    """w * (log Z + mean(log pi - log pi_ref) - scale * A)^2, for `response_mean` (Zhu et al. 2025, arXiv:2509.15207).
+
+    log Z is `values` at the response's first token, and w = clip(r, 1 - low, 1 + high) takes no gradient.
+    """
+    log_z = jnp.where(mask.cumsum(-1) == 1, values, 0.0).sum(-1, keepdims=True)
+    weight = jnp.clip(jnp.exp(bounded(jax.lax.stop_gradient(log_ratio))), 1 - low, 1 + high)
+    return weight * jnp.square(log_z + mean(logp - ref_logp, mask, -1) - scale * advantage)
+
+
+def _covariance(logp: Array, advantage: Array, mask: Array) -> Array:
+    return centred(advantage, mask) * centred(jax.lax.stop_gradient(logp), mask)
+
+
+def _count(fraction: float, mask: Array) -> Array:
+    return jnp.maximum(jnp.floor(fraction * mask.sum() * (1 + 1e-6)), 1)  # 0.29 * 100 is just under 29 in float32
+
+
+@builtin_kernel
+def covariance_drop(
+    logp: Array,
+    log_ratio: Array,
+    advantage: Array,
+    mask: Array,
+    key: Array,
+    *,
+    fraction: float = 2e-4,
+    least: float = 1.0,
+    most: float = 5.0,
+    low: float = 1.0,
+    high: float = 1.0,
+) -> Array:
+    """For `corrections`: 0 on a random `fraction` of the tokens, and at least one, else 1.
+
+    They are drawn from those with least < cov < most that `clipped(low, high)` has not already stopped.
+    """
+    cov, ratio = _covariance(logp, advantage, mask), jnp.exp(bounded(log_ratio))
+    stopped = advantage * (ratio - jnp.where(advantage > 0, 1 + high, 1 - low)) > 0
+    luck = jnp.moveaxis(jax.random.uniform(key, (mask.shape[-1], *mask.shape[:-1])), 0, -1)  # padding moves no draw
+    return 1.0 - largest(luck, mask & (least < cov) & (cov < most) & ~stopped, _count(fraction, mask))
+
+
+@builtin_kernel
+def covariance_kl(
+    logp: Array, log_ratio: Array, advantage: Array, mask: Array, *, fraction: float = 2e-3, weight: float = 1.0
+) -> Array:
+    """For `penalties`: weight * |log_ratio| on the `fraction` of tokens with the largest cov, and at least one."""
+    chosen = largest(_covariance(logp, advantage, mask), mask, _count(fraction, mask))
+    return weight * chosen * magnitude(log_ratio)

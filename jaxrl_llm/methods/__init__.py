@@ -2,7 +2,124 @@
 
 from jaxrl_llm.methods.coefficient import gradient_coefficient
 from jaxrl_llm.methods.method import Method
-from jaxrl_llm.methods.presets.basics import (
+from jaxrl_llm.methods.presets.dpo_family import (
+    alphapo,
+    aot,
+    apo,
+    bco,
+    beta_dpo,
+    cpo,
+    d2o,
+    discopop,
+    dpo,
+    dpo_nll,
+    dpop,
+    dro,
+    exo,
+    f_dpo,
+    gpo,
+    ipo,
+    kto,
+    ld_dpo,
+    lipo,
+    mpo,
+    nca,
+    npo,
+    orpo,
+    pro,
+    r_dpo,
+    robust_dpo,
+    rpo,
+    rrhf,
+    sdpo,
+    simpo,
+    slic_hf,
+    sppo_hard,
+    tdpo,
+    token_dpo,
+    udpo,
+    uft,
+    una,
+    wpo,
+)
+from jaxrl_llm.methods.presets.grpo_family import (
+    aapo,
+    bnpo,
+    cispo,
+    dapo,
+    dppo,
+    dr_grpo,
+    gdpo,
+    grpo,
+    lite_ppo,
+    magistral,
+    olmorl,
+    oreal,
+    prorl,
+    sapo,
+    scalerl,
+    token_dro,
+)
+from jaxrl_llm.methods.presets.grpo_steering import (
+    ada_grpo,
+    adarft,
+    bread,
+    clip_cov,
+    entropy_shaping,
+    gfpo,
+    grpo_lambda,
+    grpo_lead,
+    high_entropy,
+    hpt,
+    kl_cov,
+    lcpo,
+    luffy,
+    magic,
+    pods,
+    prefix_rft,
+    repo,
+    ruscarl,
+    srft,
+    srpo,
+)
+from jaxrl_llm.methods.presets.label_free import (
+    absolute_zero,
+    debate,
+    em_ft,
+    em_rl,
+    empo,
+    intuitor,
+    seed_grpo,
+    spiral,
+    ttrl,
+)
+from jaxrl_llm.methods.presets.online_preferences import (
+    bilevel_rlhf,
+    co_optimized,
+    dno,
+    iterative_dpo,
+    nash_md,
+    online_dpo,
+    online_una,
+    rlaif,
+    rlmt,
+    safe_rlhf,
+    self_rewarding,
+    sppo,
+)
+from jaxrl_llm.methods.presets.ppo_family import (
+    actor_critic,
+    hierarchical_tools,
+    orz,
+    ppo,
+    ppo_max,
+    rlhf,
+    trpo,
+    vapo,
+    vc_ppo,
+)
+from jaxrl_llm.methods.presets.process_rewards import cot_ro, prime, pure, s_grpo, treepo, vineppo
+from jaxrl_llm.methods.presets.reinforce_family import (
     gpg,
     mixer,
     nsr,
@@ -22,63 +139,7 @@ from jaxrl_llm.methods.presets.basics import (
     spo,
     w_reinforce,
 )
-from jaxrl_llm.methods.presets.critics import actor_critic, orz, ppo, ppo_max, rlhf, trpo, vapo, vc_ppo
-from jaxrl_llm.methods.presets.curricula import adarft, gfpo, pods, repo, srpo
-from jaxrl_llm.methods.presets.dense import cot_ro, prime, pure
-from jaxrl_llm.methods.presets.entropy import clip_cov, entropy_shaping, high_entropy, kl_cov, magic
-from jaxrl_llm.methods.presets.feedback import bilevel_rlhf, co_optimized, rlaif, rlmt, safe_rlhf, self_rewarding
-from jaxrl_llm.methods.presets.groups import (
-    aapo,
-    bnpo,
-    cispo,
-    dapo,
-    dppo,
-    dr_grpo,
-    gdpo,
-    grpo,
-    lite_ppo,
-    magistral,
-    olmorl,
-    oreal,
-    prorl,
-    sapo,
-    scalerl,
-    token_dro,
-)
-from jaxrl_llm.methods.presets.guided import bread, hpt, luffy, prefix_rft, ruscarl, srft
-from jaxrl_llm.methods.presets.lengths import ada_grpo, grpo_lambda, grpo_lead, lcpo
-from jaxrl_llm.methods.presets.lists import lipo, pro, rrhf
-from jaxrl_llm.methods.presets.online import dno, iterative_dpo, nash_md, online_dpo, online_una, sppo
-from jaxrl_llm.methods.presets.pairs import (
-    aot,
-    apo,
-    bco,
-    beta_dpo,
-    discopop,
-    dpo,
-    dpo_nll,
-    dpop,
-    exo,
-    f_dpo,
-    gpo,
-    ipo,
-    ld_dpo,
-    mpo,
-    nca,
-    r_dpo,
-    robust_dpo,
-    rpo,
-    sdpo,
-    sppo_hard,
-    tdpo,
-    token_dpo,
-    udpo,
-    wpo,
-)
-from jaxrl_llm.methods.presets.q_learning import cql, ilql, verifier_q
-from jaxrl_llm.methods.presets.referenceless import alphapo, cpo, orpo, simpo, slic_hf
-from jaxrl_llm.methods.presets.selfplay import absolute_zero, debate, spiral
-from jaxrl_llm.methods.presets.sequences import (
+from jaxrl_llm.methods.presets.sequence_level import (
     flowrl,
     gepo,
     gift,
@@ -91,13 +152,17 @@ from jaxrl_llm.methods.presets.sequences import (
     topr,
     vespo,
 )
-from jaxrl_llm.methods.presets.singles import d2o, dro, kto, npo, uft, una
-from jaxrl_llm.methods.presets.supervised import distill, mle, process_reward_model, reward_model, sft
-from jaxrl_llm.methods.presets.trees import s_grpo, treepo, vineppo
-from jaxrl_llm.methods.presets.turns import hierarchical_tools
-from jaxrl_llm.methods.presets.unlabelled import em_ft, em_rl, empo, intuitor, seed_grpo, ttrl
-from jaxrl_llm.methods.records import Critic, Divergence, Pretraining, Rater, Refill, Resets
-from jaxrl_llm.methods.steps import trust_region
+from jaxrl_llm.methods.presets.supervised import (
+    cql,
+    distill,
+    ilql,
+    mle,
+    process_reward_model,
+    reward_model,
+    sft,
+    verifier_q,
+)
+from jaxrl_llm.methods.records import Critic, Divergence, Pretraining, Rater, Refill, Resets, trust_region
 from jaxrl_llm.models.heads import Heads
 
 __all__ = [

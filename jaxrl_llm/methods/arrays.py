@@ -10,8 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import VOCABULARY
-from jaxrl_llm.kernels.checks import converted
-from jaxrl_llm.kernels.protocol import is_setting
+from jaxrl_llm.kernels.protocol import converted, is_setting
 from jaxrl_llm.parts import Part, call, name_of, parameters, required
 
 _FROM_REWARDS = ("components", "token_rewards", "correct", "win_rate")

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxrl_llm.kernels import Origin, on_last_token
 from jaxrl_llm.kernels.advantages import win_rates
-from jaxrl_llm.kernels.process import on_steps
+from jaxrl_llm.kernels.credit_assignment import on_steps
 from jaxrl_llm.methods.arrays import apply, array_names, only_scored, per_token, prepare
 from jaxrl_llm.parts import Part, name_of
 

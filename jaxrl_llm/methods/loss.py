@@ -1,4 +1,7 @@
-"""A method's loss and its next state, from arrays of which it may read only some. The loop offers all that it has."""
+"""How well a model's scores agree with the labels, whatever the loss.
+
+A method's loss and its next state, from arrays of which it may read only some. The loop offers all that it has.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,47 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.kernels import k3, token_mean
-from jaxrl_llm.methods.accuracy import preference_metrics
+from jaxrl_llm.kernels.statistics import gaps, mean, ordered_pairs
 from jaxrl_llm.methods.arrays import apply, is_stateful, only_scored, per_token
 from jaxrl_llm.methods.derived import derive
+from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.parts import Part, name_of
+
+
+def preference_metrics(known: dict[str, Any], heads: Heads | None) -> dict[str, Array]:
+    return {name: (x * n).sum() / jnp.maximum(n.sum(), 1) for name, (x, n) in preferences_by_row(known, heads).items()}
+
+
+def preferences_by_row(known: dict[str, Any], heads: Heads | None) -> dict[str, tuple[Array, Array]]:
+    """Each metric's value in each group [P], and the group's weight in its mean, which is 0 if it has no value.
+
+    `accuracy` is the share of pairs that are ranked rightly or, in a batch of single responses, of right signs.
+    A tie counts a half. Without rewards, a group is taken to be in order, best first.
+    """
+
+    def over(x: Array, live: Array) -> tuple[Array, Array]:
+        axes = tuple(range(1, live.ndim))
+        return mean(x, live, axes).ravel(), live.sum(axes)
+
+    if heads and heads.rates == "step" and "token_rewards" in known:
+        logits = known["q"] if "q" in known else known["values"]
+        return {"accuracy": over(_right(logits, known["token_rewards"] > 0.5), known["mask"])}
+    if "score" not in known:
+        return {}
+    score, live = known["score"], known["mask"].any(-1)
+    metrics = {"score": over(score, live)}
+    if score.shape[-1] > 1:
+        pairs = ordered_pairs(known.get("rewards", -jnp.arange(score.shape[-1])), live)
+        right, count = over(_right(gaps(score), True), pairs)
+        metrics |= {"accuracy": (right, jnp.minimum(count, 1)), "margin": over(gaps(score), pairs)}
+    elif "correct" in known:
+        metrics["accuracy"] = over(_right(score, known["correct"]), live)
+    return metrics
+
+
+def _right(score: Array, positive: Any) -> Array:
+    return jnp.heaviside(jnp.where(positive, score, -score), 0.5)
+
 
 if TYPE_CHECKING:
     from jaxrl_llm.methods.method import Method

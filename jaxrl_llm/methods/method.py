@@ -7,10 +7,10 @@ from typing import Any
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_llm.data.forms import FORMS
+from jaxrl_llm.data.row_formats import FORMS
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import VOCABULARY, above, token_ratio
-from jaxrl_llm.kernels.checks import check_settings
+from jaxrl_llm.kernels.protocol import check_settings
 from jaxrl_llm.methods.arrays import check_signature, is_stateful
 from jaxrl_llm.methods.derived import derive
 from jaxrl_llm.methods.inputs import check_inputs, loss_inputs
@@ -19,7 +19,7 @@ from jaxrl_llm.methods.records import RECORDS, Critic, Divergence, Pretraining, 
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.parts import Part, check_names, name_of
 from jaxrl_llm.prompts import Epochs, PromptSource
-from jaxrl_llm.rewards.entries import READS
+from jaxrl_llm.rewards.specification import READS
 from jaxrl_llm.rollouts import independent
 
 # The fields that hold several kernels.

@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxrl_llm.models.architecture import Dimensions
-from jaxrl_llm.models.blockwise import blockwise_attention
+from jaxrl_llm.models.blockwise_attention import blockwise_attention
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import per_device, sharding
 from jaxrl_llm.models.tuning import default_attention, first_device, is_hopper, platform, tuning
@@ -75,9 +75,11 @@ def packed_attention(
             from jaxrl_llm.models import flash_gpu  # Pallas is slow to import
 
             return flash_gpu.flash_attention(*operands, cap=cap)
-        from jaxrl_llm.models import flash
+        from jaxrl_llm.models import flash_tpu
 
-        return flash.flash_attention(*operands, cap=cap, blocks=tuning(mesh).flash, interpret=platform(mesh) == "cpu")
+        return flash_tpu.flash_attention(
+            *operands, cap=cap, blocks=tuning(mesh).flash, interpret=platform(mesh) == "cpu"
+        )
 
     def attend(q: Array, k: Array, v: Array, window: Array | None) -> Array:
         queries, keys, rows = (

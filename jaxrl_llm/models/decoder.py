@@ -1,7 +1,11 @@
-"""The decoder of every family: pure functions of a plain pytree of weights. A step runs if its weight is there."""
+"""The decoder of every family: pure functions of a plain pytree of weights. A step runs if its weight is there.
+
+How a model is computed: choices that change speed, memory and rounding, and not what it means.
+"""
 
 import dataclasses
 import functools
+import logging
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -12,19 +16,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
 
-from jaxrl_llm.models import experts, memory, routing
-from jaxrl_llm.models.architecture import Architecture
-from jaxrl_llm.models.attention import grouped, key_heads, packed_attention
-from jaxrl_llm.models.blockwise import NO_WINDOW
-from jaxrl_llm.models.grouped import GPU_KERNEL, experts_choice
+from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.models import costs, experts
+from jaxrl_llm.models import experts as routing
+from jaxrl_llm.models.architecture import JOINED, Architecture, Dimensions, Table, weight_table
+from jaxrl_llm.models.array_ops import Tokens, contract, soft_cap, take_rows
+from jaxrl_llm.models.attention import KERNELS, grouped, key_heads, packed_attention
+from jaxrl_llm.models.blockwise_attention import NO_WINDOW
+from jaxrl_llm.models.costs import capacity
+from jaxrl_llm.models.experts import GPU_KERNEL, experts_choice
 from jaxrl_llm.models.network import Attend, Network, Params, Pass, Run, run_now
-from jaxrl_llm.models.products import Tokens, contract, soft_cap
 from jaxrl_llm.models.rope import Rotation, rotate
-from jaxrl_llm.models.scatter import take_rows
 from jaxrl_llm.models.sharding import GATHERED, constrain
-from jaxrl_llm.models.tables import JOINED, Table, weight_table
-from jaxrl_llm.models.tuning import platform, tuning
+from jaxrl_llm.models.tuning import default_attention, platform, tuning
 
 # Beside each layer's input, "light" keeps the products' results and recomputes only the cheap steps between them.
 REMAT = {
@@ -70,7 +76,7 @@ class Decoder(Network):
         windows = np.array([window or NO_WINDOW for window in a.windows]) if any(a.windows) else None
         which = np.array([ropes.index(rope) for rope in a.ropes]) if ropes else None
         inputs = weights["layers"], windows, which, None if routes is None else jnp.moveaxis(routes, -2, 0), load
-        layer = jax.checkpoint(layer, policy=REMAT[memory.remat(self, tokens.shape)], prevent_cse=False)
+        layer = jax.checkpoint(layer, policy=REMAT[costs.remat(self, tokens.shape)], prevent_cse=False)
         x, (chosen, balance) = jax.lax.scan(
             layer, self._embed(weights, tokens, positions, self._look_up_stored), inputs
         )
@@ -207,3 +213,63 @@ class Decoder(Network):
         flat *= jax.lax.rsqrt(jnp.square(flat).mean(-1, keepdims=True) + self.architecture.norm_eps)
         flat *= 1 + scale if kind == "shifted" else scale
         return (flat + weights[f"{name}_bias"] if kind == "layer" else flat).astype(self.dtype).reshape(x.shape)
+
+
+_CHOICES = {"dtype": ("float32", "bfloat16"), "attention": KERNELS, "remat": tuple(REMAT)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Compute:
+    """How a model computes. None takes the hardware's default.
+
+    Attributes:
+        dtype: Of computation: `float32`, the default on a CPU, or `bfloat16`, the default elsewhere. See
+            [precision](models.md#precision).
+        attention: `flash`, the chip's [kernels](accelerator-kernels.md), the default on TPUs and Hopper GPUs; or
+            `blockwise`, plain XLA, for a GPU's experts too. Both skip what the mask hides.
+        remat: `light`, the default if it fits, keeps the products' results; `full` keeps each layer's input alone,
+            for a third more arithmetic. See [memory](scale.md#memory).
+    """
+
+    dtype: str | None = None
+    attention: str | None = None
+    remat: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ConfigError(f"{name} is {value!r}, which is not supported. {suggest(value, choices)}")
+
+    def settings(self, dimensions: Dimensions, mesh: Mesh) -> dict[str, Any]:
+        """A network's fields."""
+        check_mesh(dimensions, mesh, "mesh")
+        return {
+            "architecture": dimensions,
+            "mesh": mesh,
+            "capacity": capacity(mesh),
+            "dtype": self.dtype or tuning(mesh).dtype,
+            "attention": self.attention or default_attention(mesh),
+            "remat": self.remat,
+        }
+
+    def decoder(self, architecture: Dimensions, mesh: Mesh) -> Decoder:
+        return Decoder(**self.settings(architecture, mesh))
+
+    def place(self, network: Network, mesh: Mesh) -> Network:
+        """A loaded model's network on another mesh. It keeps what is not set here."""
+        if self.remat and not isinstance(network, Decoder):
+            raise ConfigError("model.remat is set, but a Flax NNX module's layers are its own. Leave it out.")
+        kept = {name: getattr(self, name) or getattr(network, name) for name in _CHOICES}
+        return dataclasses.replace(network, **self.settings(network.architecture, mesh) | kept)
+
+
+def check_mesh(dimensions: Dimensions, mesh: Mesh, key: str) -> None:
+    experts, tensor = mesh.shape["expert"], mesh.shape["tensor"]
+    if (dimensions.experts or 1) % experts:
+        raise ConfigError(
+            f"{key}.expert is {experts}, but the model has {dimensions.experts or 'no'} experts. "
+            f"Set it to {'a divisor of that' if dimensions.experts else 1}."
+        )
+    if dimensions.heads % tensor:
+        message = "%s.tensor is %d, which does not divide the model's %d heads, so its devices will repeat attention."
+        logging.getLogger(__name__).warning(message, key, tensor, dimensions.heads)

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError, suggest, summary
-from jaxrl_llm.kernels.checks import check_settings
-from jaxrl_llm.models.architecture import Architecture
-from jaxrl_llm.models.tables import Table, Weight
+from jaxrl_llm.kernels.protocol import check_settings
+from jaxrl_llm.models.architecture import Architecture, Table, Weight
 
 KEY = "jaxrl_llm_heads"  # in a config file, for what transformers' own keys cannot say
 TARGET = "target_"  # before the name of a weight's slow copy

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.models.products import contract
-from jaxrl_llm.models.tables import Table, Weight
+from jaxrl_llm.models.architecture import Table, Weight
+from jaxrl_llm.models.array_ops import contract
 
 _PRODUCTS = ("q", "k", "v", "qkv", "o", "gate", "up", "down")
 

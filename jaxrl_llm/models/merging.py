@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_llm.models.architecture import Weight
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.models.tables import Weight
 
 
 def ties(changes: Array, density: float) -> Array:

@@ -9,14 +9,14 @@ from typing import Any
 from flax import struct
 from jax import Array
 
-from jaxrl_llm import hosts
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.files import MODEL_FILES, ModelFiles
 from jaxrl_llm.models.network import Network, Params, joined
 from jaxrl_llm.models.peft import Address, adapter_writers
 from jaxrl_llm.models.weights import fingerprint, host_tensors, weight_writers
+from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location, locate, publish
-from jaxrl_llm.storage.programs import kept_programs
+from jaxrl_llm.storage.compilation_cache import kept_programs
 
 
 class Model(struct.PyTreeNode):

@@ -11,14 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxrl_llm import hosts
-from jaxrl_llm.models.architecture import Dimensions
+from jaxrl_llm.models.architecture import Dimensions, Table, Weight
+from jaxrl_llm.models.array_ops import Tokens
 from jaxrl_llm.models.heads import NAMES, Heads
 from jaxrl_llm.models.lora import Lora
-from jaxrl_llm.models.products import Tokens
 from jaxrl_llm.models.sharding import GATHERED, STORED, Rules, constrain, sharding, shardings_of
-from jaxrl_llm.models.tables import Table, Weight
 from jaxrl_llm.models.truncation import EXCLUDED
+from jaxrl_llm.runtime import hosts
 
 Params = dict[str, Any]  # a plain pytree of arrays, laid out as the network's table says
 Attend = Callable[[Array, Array, Array], tuple[Array, Any]]  # (q, k, v), `grouped` -> (attended, whatever it caches)

@@ -12,11 +12,10 @@ from flax import nnx
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.models.architecture import Dimensions
+from jaxrl_llm.models.architecture import Dimensions, Table, Weight
 from jaxrl_llm.models.attention import grouped, key_heads, packed_attention
 from jaxrl_llm.models.network import Attend, Network, Params, Pass, Run, run_now
 from jaxrl_llm.models.sharding import constrain
-from jaxrl_llm.models.tables import Table, Weight
 
 
 class Blueprint:

@@ -17,11 +17,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from jaxrl_llm import hosts
 from jaxrl_llm.errors import ConfigError, summary
+from jaxrl_llm.models.architecture import Table, Weight
 from jaxrl_llm.models.files import shard_names
 from jaxrl_llm.models.network import Params
-from jaxrl_llm.models.tables import Table, Weight
+from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Writer
 
 INDEX = "model.safetensors.index.json"

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from jaxrl_llm import runtime
 from jaxrl_llm.errors import ConfigError, suggest, summary
-from jaxrl_llm.models.flops import PEAKS, Peak
-from jaxrl_llm.models.mesh import MeshShape, resolve
+from jaxrl_llm.models.costs import PEAKS, Peak
+from jaxrl_llm.models.sharding import MeshShape, resolve
+from jaxrl_llm.runtime import process_settings
 
 
 class Chip(NamedTuple):
@@ -77,7 +77,7 @@ class Hardware:
 
     @property
     def gpu_capacity(self) -> int:
-        return int(runtime.gpu_share() * self.chip.memory)
+        return int(process_settings.gpu_share() * self.chip.memory)
 
     @property
     def domain(self) -> int | None:

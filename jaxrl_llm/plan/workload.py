@@ -5,7 +5,7 @@ import functools
 import itertools
 from typing import Any
 
-from jaxrl_llm.config.build import (
+from jaxrl_llm.config.build_job import (
     build_optimizers,
     build_updates,
     checked_group_size,
@@ -14,32 +14,30 @@ from jaxrl_llm.config.build import (
     sampled_responses,
     sampler_reserve,
 )
-from jaxrl_llm.config.companions import open_critic, open_reference
-from jaxrl_llm.config.method import build_method
+from jaxrl_llm.config.build_task import build_task, chosen_layout, open_policy
+from jaxrl_llm.config.device_config import check_rollout, corrected
+from jaxrl_llm.config.episode_config import in_episodes, with_episodes
+from jaxrl_llm.config.method_config import build_method, update_counts
+from jaxrl_llm.config.model_config import open_critic, open_reference
 from jaxrl_llm.config.resume import Outset
-from jaxrl_llm.config.reward import reward_model_bytes
-from jaxrl_llm.config.rollout import check_rollout, corrected
+from jaxrl_llm.config.reward_config import reward_model_bytes
 from jaxrl_llm.config.schema import Config
-from jaxrl_llm.config.task import build_task, chosen_layout, open_policy
-from jaxrl_llm.config.turns import in_episodes, with_episodes
-from jaxrl_llm.config.updates import update_counts
-from jaxrl_llm.data.forms import FORMS
+from jaxrl_llm.data.row_formats import FORMS
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.methods import demands
-from jaxrl_llm.models.arranging import arrange
-from jaxrl_llm.models.memory import remat
+from jaxrl_llm.models.bin_packing import arrange
+from jaxrl_llm.models.costs import remat
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes, row_shards
+from jaxrl_llm.models.transfers import host_bytes
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.rollouts.batch import room_for
 from jaxrl_llm.sampler.generate import Sampler
-from jaxrl_llm.sampler.layout import decoding_mesh
-from jaxrl_llm.sampler.sizes import Demand, decoding_bytes
-from jaxrl_llm.train.learner import Learner, extra_gradients
-from jaxrl_llm.train.lengths import expected_lengths, uniform_lengths
-from jaxrl_llm.train.offload import host_bytes
-from jaxrl_llm.train.resets import abstract_snapshot
+from jaxrl_llm.sampler.sizes import Demand, decoding_bytes, decoding_mesh
+from jaxrl_llm.training.learner import Learner, extra_gradients
+from jaxrl_llm.training.lengths import expected_lengths, uniform_lengths
+from jaxrl_llm.training.reference import abstract_snapshot
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl_llm.hosts import divided
 from jaxrl_llm.judges import Judge, Reply
-from jaxrl_llm.judges.judge import Conversation
-from jaxrl_llm.judges.questions import Question
-from jaxrl_llm.rewards.text import answer_part
+from jaxrl_llm.rewards.judges.judge import Conversation
+from jaxrl_llm.rewards.judges.questions import Question
+from jaxrl_llm.rewards.response_text import answer_part
+from jaxrl_llm.runtime.hosts import divided
 from jaxrl_llm.sampler.sampling import Sampling
 
 

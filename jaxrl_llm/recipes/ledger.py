@@ -10,22 +10,22 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxrl_llm import hosts
-from jaxrl_llm.config.code import code_digests
-from jaxrl_llm.config.judge import describe_judge
+from jaxrl_llm.config.code_digests import code_digests
+from jaxrl_llm.config.data_config import is_mix
+from jaxrl_llm.config.judge_config import describe_judge
 from jaxrl_llm.config.names import describe
 from jaxrl_llm.config.resume import MAY_CHANGE
-from jaxrl_llm.config.sources import is_mix
 from jaxrl_llm.data.limits import check_row
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.files import read_json
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.redaction import HIDDEN, hidden_notice, redacted
+from jaxrl_llm.runs.folder import is_used
+from jaxrl_llm.runs.recovery import edited, warn_of_other_values
+from jaxrl_llm.runs.run import Run
+from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import publish
 from jaxrl_llm.storage.checksums import checksums
-from jaxrl_llm.train.extras import edited, warn_of_other_values
-from jaxrl_llm.train.folder import is_used
-from jaxrl_llm.train.run import Run
 
 FORMAT = 1  # of a stage's record, parts and rows; docs/how-to/recipes.md describes it
 RECORD, PARTS = "stage.json", "parts"

@@ -6,25 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl_llm import hosts, runtime
 from jaxrl_llm.api import joined_config
 from jaxrl_llm.config.names import resolve
 from jaxrl_llm.config.schema import Config
-from jaxrl_llm.config.text import SHIPPED, read_config
 from jaxrl_llm.config.values import checked, convert
+from jaxrl_llm.config.yaml_text import SHIPPED, read_config
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.parts import parameters, required
-from jaxrl_llm.recipes.break_fix import break_fix
-from jaxrl_llm.recipes.constitutional import constitutional
-from jaxrl_llm.recipes.qwen3 import qwen3
-from jaxrl_llm.recipes.r1 import r1, r1_zero
-from jaxrl_llm.recipes.rleif import rleif
-from jaxrl_llm.recipes.rlhf import iterated_dpo, iterated_rlhf, rlhf
-from jaxrl_llm.recipes.sections import Section, spelled_out
-from jaxrl_llm.recipes.selfcodealign import selfcodealign
+from jaxrl_llm.recipes.alignment import break_fix, constitutional, iterated_dpo, iterated_rlhf, rlhf, tulu3
+from jaxrl_llm.recipes.reasoning import qwen3, r1, r1_zero
+from jaxrl_llm.recipes.rows import Section, spelled_out
+from jaxrl_llm.recipes.self_instruct import rleif, selfcodealign
 from jaxrl_llm.recipes.stages import Recipe
-from jaxrl_llm.recipes.tulu3 import tulu3
-from jaxrl_llm.train import folder
+from jaxrl_llm.runs import folder
+from jaxrl_llm.runtime import hosts, process_settings
 
 _SCRIPTS = (rlhf, iterated_rlhf, iterated_dpo, r1_zero, r1, qwen3, tulu3, constitutional, break_fix, rleif)
 RECIPES = {script.__name__: script for script in (*_SCRIPTS, selfcodealign)}
@@ -39,7 +34,7 @@ def run(recipe: Any, /, **keys: Any) -> dict[str, str]:
         recipe: A name such as "rlhf", `file.py:function`, or the function.
         keys: Those of its config.
     """
-    runtime.configure()  # before the user's file is imported, which may start JAX's backend
+    process_settings.configure()  # before the user's file is imported, which may start JAX's backend
     if not callable(script := resolve(recipe, "recipe", RECIPES)) or not parameters(script):
         raise ConfigError(f"recipe is {recipe!r}. It must be a function that takes a Recipe.")
     own = list(parameters(script))[1:]

@@ -3,9 +3,9 @@
 import itertools
 import re
 
-from jaxrl_llm.judges.judge import Conversation
 from jaxrl_llm.recipes.toy import FORBIDDEN, FRUITS, POLITE
-from jaxrl_llm.rewards.text import answer_part, last_block
+from jaxrl_llm.rewards.judges.judge import Conversation
+from jaxrl_llm.rewards.response_text import answer_part, last_block
 
 __all__ = ["harmless", "judge", "polite", "writer"]  # which configs name
 

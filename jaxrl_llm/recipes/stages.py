@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import jaxrl_llm as jr
-from jaxrl_llm import hosts
-from jaxrl_llm.config.build import build_job
+from jaxrl_llm.config.build_job import build_job
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.config.values import convert
-from jaxrl_llm.data.files import Row
+from jaxrl_llm.data.readers import Row
 from jaxrl_llm.errors import ConfigError, Error, printable
 from jaxrl_llm.parts import Part
 from jaxrl_llm.recipes import toy
 from jaxrl_llm.recipes.ledger import Entry, put
-from jaxrl_llm.recipes.sections import WEIGHTS, Section, listed, merged, pooled, spelled_out
+from jaxrl_llm.recipes.rows import WEIGHTS, Section, listed, merged, pooled, spelled_out
 from jaxrl_llm.recipes.writing import ROWS, Writing, lines, writing_keys
+from jaxrl_llm.runtime import hosts
 
 _UNKNOWN_STEPS = 10**6  # stands in for the epochs of rows that are not written yet
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_llm.data.files import Row
+from jaxrl_llm.data.readers import Row
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.storage import publish
 

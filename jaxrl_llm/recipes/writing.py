@@ -13,26 +13,26 @@ from typing import Any
 import jax
 
 import jaxrl_llm as jr
-from jaxrl_llm import hosts
-from jaxrl_llm.config.judge import describe_judge, open_judge
+from jaxrl_llm.config.build_task import build_task
+from jaxrl_llm.config.judge_config import describe_judge, open_judge
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import ModelConfig, parse
-from jaxrl_llm.config.task import build_task
 from jaxrl_llm.config.values import build, checked
 from jaxrl_llm.data.examples import Example, Order
-from jaxrl_llm.data.files import Row
+from jaxrl_llm.data.readers import Row
 from jaxrl_llm.errors import ConfigError, TrainingError, at_least, suggest
 from jaxrl_llm.parts import Part, call, parameters, required
 from jaxrl_llm.recipes.asking import Writer, shared_out
 from jaxrl_llm.recipes.ledger import PARTS, put
-from jaxrl_llm.recipes.sections import Section
+from jaxrl_llm.recipes.rows import Section
 from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.rollouts import independent, unscored
 from jaxrl_llm.rollouts.actor import Actor
+from jaxrl_llm.runs.folder import json_line
+from jaxrl_llm.runtime import hosts
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.sampler.sizes import Demand
 from jaxrl_llm.storage import publish
-from jaxrl_llm.train.folder import json_line
 
 ROWS = "rows.jsonl"
 _SAMPLED = ("responses", "truncated", "rewards")

@@ -13,11 +13,9 @@ from typing import Any
 from jaxrl_llm import __version__
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.report.curves import Metrics
-from jaxrl_llm.report.groups import read_groups
-from jaxrl_llm.report.runs import Found, find_runs, settings
-from jaxrl_llm.report.text import shown
+from jaxrl_llm.report.run_logs import Found, find_runs, read_groups, settings, shown
+from jaxrl_llm.runs.folder import open_file
 from jaxrl_llm.storage import disk
-from jaxrl_llm.train.folder import open_file
 
 SAMPLE_BYTES = 16_000_000  # over all runs
 _SCRIPTS = ("common", "scales", "chart", "curves", "scaling", "tables", "groups", "main")

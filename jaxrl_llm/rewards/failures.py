@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from jaxrl_llm.errors import RewardError
 from jaxrl_llm.parts import unbind
 from jaxrl_llm.rewards.calling import Verdict
-from jaxrl_llm.rewards.entries import Reward
+from jaxrl_llm.rewards.specification import Reward
 
 # The judge's server broke, or the row's tests are at fault.
 NOT_THE_RESPONSES_FAULT = ("failed", "rate_limited", "untestable")

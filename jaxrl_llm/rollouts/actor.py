@@ -1,10 +1,13 @@
-"""What a rollout part acts through: it may generate and score as often as it likes."""
+"""Thinking that the prompt opened and the response never closed, which by its text alone looks like an answer.
+
+What a rollout part acts through: it may generate and score as often as it likes.
+"""
 
 import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,20 +15,46 @@ import numpy as np
 from jax import Array
 from jax.profiler import TraceAnnotation
 
-from jaxrl_llm.data.chat import Chat, Prompt, Renderer, with_note
+from jaxrl_llm.data.chat_templates import Chat, Prompt, Renderer, with_note
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.passages import prompt_ids
-from jaxrl_llm.data.records import read_record
-from jaxrl_llm.hosts import Aside
+from jaxrl_llm.data.row_formats import read_record
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.packing import Routes
-from jaxrl_llm.models.reader import logp
+from jaxrl_llm.models.passes import logp
+from jaxrl_llm.rewards.judges.judge import is_still_thinking
+from jaxrl_llm.rewards.response_text import THINK
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
-from jaxrl_llm.rewards.thinking import opens_thinking, reopened
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.verdicts import with_verdicts
+from jaxrl_llm.rollouts.reward_arrays import with_verdicts
+from jaxrl_llm.runtime.hosts import Aside
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
+
+_LAST_TOKENS = 32  # enough for the tag spelled in single bytes, and the space after it
+
+
+def opens_thinking(tokenizer: Any, example: Example) -> bool:
+    """Return whether the response starts inside a think block. A prompt that only mentions the tag opens none."""
+    last = example.prompt[-1] if isinstance(example.prompt, list) and example.prompt else {}
+    if last.get("role") == "assistant" and is_still_thinking(str(last.get("content"))):
+        return True
+    ending = tokenizer.decode(list(example.ids[-_LAST_TOKENS:]), skip_special_tokens=False)
+    return bool(ending.rstrip().endswith(THINK))
+
+
+def reopened(tokenizer: Any, response: str, ids: Sequence[int], opened: bool) -> str:
+    """Return the response with `<think>` in front if it ends inside thinking and its own text does not show that.
+
+    `opened` says whether the prompt opened the block. A tokenizer that has the tags as special tokens leaves them out
+    of the text, and an episode's text is only its last turn, so the tags are looked for in `ids`.
+    """
+    if THINK in response or "</think>" in response:
+        return response
+    if opened or THINK in tokenizer.all_special_tokens:
+        whole = THINK * opened + tokenizer.decode(list(ids), skip_special_tokens=False)
+        return THINK + response if is_still_thinking(whole) else response
+    return response
 
 
 @dataclasses.dataclass

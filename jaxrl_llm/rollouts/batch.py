@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.environments.protocol import Episode
+from jaxrl_llm.data.transcripts import Episode
 from jaxrl_llm.kernels import VOCABULARY, Origin
-from jaxrl_llm.kernels.checks import dtype_of
+from jaxrl_llm.kernels.protocol import dtype_of
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.tuning import bucket
 

@@ -12,14 +12,14 @@ from jaxrl_llm.errors import ConfigError, whole_numbers
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.tuning import bucket
-from jaxrl_llm.rewards.steps import characters_written, step_ends
+from jaxrl_llm.rewards.response_text import characters_written, step_ends
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.declarations import declare
 
 if TYPE_CHECKING:
     from jaxrl_llm.data.examples import Example
     from jaxrl_llm.rollouts.actor import Actor
-    from jaxrl_llm.sampler.paths import Paths
+    from jaxrl_llm.sampler.forking import Paths
 
 INTERRUPTION = "\n\nThat is enough thinking, so I will answer now.\n</think>\n\n"
 _LONGEST_INTERRUPTION = 128  # bytes, and so at most as many tokens

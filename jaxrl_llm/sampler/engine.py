@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxrl_llm import hosts
-from jaxrl_llm.compilation import Program, abstract
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.sharding import sharding
+from jaxrl_llm.runtime import hosts
+from jaxrl_llm.runtime.compilation import Program, abstract
 from jaxrl_llm.sampler import programs
-from jaxrl_llm.sampler.paged.batch import PagedBatch
-from jaxrl_llm.sampler.pool import PoolLayout, blank_layer, copy_pages
+from jaxrl_llm.sampler.kv_cache import PoolLayout, blank_layer, copy_pages
+from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch
 from jaxrl_llm.sampler.programs import Hook, Samples, Settings, Slots
 from jaxrl_llm.sampler.sizes import Sizes
 

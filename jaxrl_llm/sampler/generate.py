@@ -12,24 +12,22 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxrl_llm import hosts
-from jaxrl_llm.compilation import Program
+from jaxrl_llm.models.experts import UNROUTED, route_dtype
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Run, run_now
-from jaxrl_llm.models.routing import UNROUTED, route_dtype
 from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.tuning import bucket
-from jaxrl_llm.sampler.blend import Blend
+from jaxrl_llm.runtime import hosts
+from jaxrl_llm.runtime.compilation import Program
 from jaxrl_llm.sampler.engine import Engine, Usage, engine_programs
-from jaxrl_llm.sampler.layout import decoding_mesh
-from jaxrl_llm.sampler.paths import Paths
-from jaxrl_llm.sampler.pool import PoolLayout
+from jaxrl_llm.sampler.forking import Paths
+from jaxrl_llm.sampler.kv_cache import PoolLayout
+from jaxrl_llm.sampler.logit_processors import Blend, sharpened
 from jaxrl_llm.sampler.programs import Hook, Samples, Settings
 from jaxrl_llm.sampler.sampling import Sampling
-from jaxrl_llm.sampler.schedule import Scheduler
-from jaxrl_llm.sampler.sharpen import sharpened
-from jaxrl_llm.sampler.sizes import Demand, Sizes, fitting_tokens, sampler_sizes
-from jaxrl_llm.sampler.stops import stop_table
+from jaxrl_llm.sampler.scheduler import Scheduler
+from jaxrl_llm.sampler.sizes import Demand, Sizes, decoding_mesh, fitting_tokens, sampler_sizes
+from jaxrl_llm.sampler.stop_strings import stop_table
 
 _KEYS_AT_ONCE = 1024  # So that one program derives any number of keys.
 _STOP_STATES = 32  # Rows of the table of stops, so that the usual stop strings need no program of their own.

@@ -1,4 +1,6 @@
-"""The sampler's two large programs: `feed` runs given tokens through the model, and `decode` draws new ones.
+"""Drawing one token from one row of log-probs, without a sort and with two random numbers.
+
+The sampler's two large programs: `feed` runs given tokens through the model, and `decode` draws new ones.
 
 Both write to the pool in place. Page tables, lengths and the settings of sampling are values, so none of them
 causes a compilation.
@@ -16,15 +18,45 @@ import numpy as np
 from flax import struct
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
+from jax.typing import ArrayLike
 
-from jaxrl_llm.models.head import entropy
+from jaxrl_llm.models.experts import route_dtype
 from jaxrl_llm.models.network import Network, Params, Pass
-from jaxrl_llm.models.routing import route_dtype
 from jaxrl_llm.models.sharding import constrain, per_device, row_shards, sharding
-from jaxrl_llm.sampler.draw import draw, truncated
-from jaxrl_llm.sampler.paged.batch import PagedBatch
-from jaxrl_llm.sampler.pool import Pool, PoolLayout, paged_attention
-from jaxrl_llm.sampler.stops import STOPPED
+from jaxrl_llm.models.token_outputs import entropy
+from jaxrl_llm.models.truncation import kept_tokens
+from jaxrl_llm.sampler.kv_cache import Pool, PoolLayout, paged_attention
+from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch
+from jaxrl_llm.sampler.stop_strings import STOPPED
+
+_BLOCK = 256
+
+
+def truncated(log_probs: Array, top_k: ArrayLike, top_p: ArrayLike) -> Array:
+    """Return the log-probs [..., V] of the distribution that top-k and top-p leave. Both settings may be traced."""
+
+    def renormalised() -> Array:
+        return jax.nn.log_softmax(jnp.where(kept_tokens(log_probs, top_k, top_p), log_probs, -jnp.inf))
+
+    cuts = (jnp.asarray(top_k) > 0) | (jnp.asarray(top_p) < 1)
+    return jax.lax.cond(cuts, renormalised, lambda: log_probs)
+
+
+def draw(key: Array, log_probs: Array) -> Array:
+    """Sample from log-probs [V]: pick a block of ids by its mass, and then an id inside it."""
+    mass = jnp.exp(log_probs)
+    blocks = jnp.pad(mass, (0, -len(mass) % _BLOCK)).reshape(-1, _BLOCK)
+    outer, inner = jax.random.uniform(key, (2,))
+    block = _pick(blocks.sum(-1), outer)
+    return _BLOCK * block + _pick(blocks[block], inner)
+
+
+def _pick(mass: Array, point: Array) -> Array:
+    """The last entry with mass that starts at or before `point`. Rounding can never choose an empty one."""
+    total = mass.cumsum()
+    reached = (mass > 0) & (total - mass <= point * total[-1])
+    return jnp.maximum(jnp.where(reached, jnp.arange(len(mass)), 0).max(), jnp.argmax(mass > 0))
+
 
 Hook = Callable[[Array, Array], Array]  # (logits [D, W, V], hidden [D, W, width]) -> logits; a jax.tree_util.Partial
 

@@ -6,7 +6,7 @@ import numbers
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.truncation import Truncation
-from jaxrl_llm.sampler.pool import CACHE_DTYPES
+from jaxrl_llm.sampler.kv_cache import CACHE_DTYPES
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
 from jaxrl_llm.errors import ConfigError, missing_path
-from jaxrl_llm.storage import bucket, cache
+from jaxrl_llm.storage import bucket, downloads
 from jaxrl_llm.storage.publishing import MARKERS, Writer, publish
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def local_copy(folder: Location, patterns: Sequence[str]) -> Path:
         raise ConfigError(f"The folder {folder} does not exist. Check its name.")
     if fnmatch.filter(listing, "*.safetensors") and listing.keys().isdisjoint(MARKERS):
         raise ConfigError(f"{folder} has weights but no config.json, as when an upload is unfinished. Export it again.")
-    return cache.download(folder, patterns)
+    return downloads.download(folder, patterns)
 
 
 def is_published(folder: Location) -> bool:

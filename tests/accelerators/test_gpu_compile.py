@@ -12,11 +12,11 @@ from jax.experimental import topologies
 from learner_programs import VOCAB, gradient, network
 
 from jaxrl_llm.config.schema import parse
+from jaxrl_llm.models.experts import grouped_mlp
 from jaxrl_llm.models.flash_gpu import flash_attention
-from jaxrl_llm.models.grouped import grouped_mlp
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.sharding import MeshShape
+from jaxrl_llm.plan.estimates import Programs
 from jaxrl_llm.plan.hardware import Hardware
-from jaxrl_llm.plan.programs import Programs
 from jaxrl_llm.plan.workload import Workload
 
 if not all(list(distributions(name=name)) for name in ("jax-cuda13-plugin", "jax-cuda13-pjrt", "nvidia-cuda-nvcc")):

@@ -9,8 +9,8 @@ from accelerators.test_gpu_compile import mesh_of  # Skips this file too if the 
 
 from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.sampler.paged.batch import PagedBatch, PageShape
 from jaxrl_llm.sampler.paged.choice import paged_kernel
+from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, PageShape
 
 LAYERS = 2
 

@@ -12,11 +12,11 @@ from learner_programs import VOCAB, gradient, network
 
 from jaxrl_llm.models import tuning
 from jaxrl_llm.models.attention import attention_choice
-from jaxrl_llm.models.grouped import experts_choice
+from jaxrl_llm.models.experts import experts_choice
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.models.lora import Lora
-from jaxrl_llm.models.mesh import MeshShape
-from jaxrl_llm.models.probe import Probe
+from jaxrl_llm.models.sharding import MeshShape
+from jaxrl_llm.models.token_outputs import Probe
 from jaxrl_llm.plan.hardware import Hardware
 
 ATTENTION = {"attention", "attention_dq", "attention_dkv"}

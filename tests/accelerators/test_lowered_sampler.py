@@ -6,15 +6,14 @@ import pytest
 import tiny
 
 import jaxrl_llm as jr
-from jaxrl_llm.compilation import compiled_results
-from jaxrl_llm.models.compute import Compute
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.decoder import Compute
+from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
+from jaxrl_llm.runs.model_source import open_model
+from jaxrl_llm.runtime.compilation import compiled_results
 from jaxrl_llm.sampler.generate import Sampler
-from jaxrl_llm.sampler.layout import DecodingShape
 from jaxrl_llm.sampler.sampling import Sampling
-from jaxrl_llm.sampler.sizes import Demand
-from jaxrl_llm.train.source import open_model
+from jaxrl_llm.sampler.sizes import DecodingShape, Demand
 
 SIZES = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
 EXPERTS = tiny.EXPERTS | {"moe_intermediate_size": 256}

@@ -9,7 +9,7 @@ import tiny
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.plan.workload import Workload
-from jaxrl_llm.train.abstract import update_programs
+from jaxrl_llm.training.abstract_inputs import update_programs
 
 SIZES = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
 EXPERTS = tiny.EXPERTS | {"moe_intermediate_size": 128}

@@ -11,8 +11,8 @@ import yaml
 
 from jaxrl_llm.cli.main import main
 from jaxrl_llm.config.schema import parse
+from jaxrl_llm.plan.estimates import Programs
 from jaxrl_llm.plan.hardware import Hardware
-from jaxrl_llm.plan.programs import Programs
 from jaxrl_llm.plan.workload import Workload
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="the tpu extra is not installed")

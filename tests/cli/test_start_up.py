@@ -13,8 +13,8 @@ import jax
 import pytest
 import yaml
 
-from jaxrl_llm.storage import programs, upkeep
-from jaxrl_llm.storage.programs import kept_programs
+from jaxrl_llm.storage import compilation_cache
+from jaxrl_llm.storage.compilation_cache import kept_programs
 
 UNUSED = {"datasets", "grain", "orbax", "pandas", "sympy", "openai", "gcsfs", "jax.experimental.pallas"}
 COMMANDS = """
@@ -162,12 +162,12 @@ def pod(monkeypatch):
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    monkeypatch.setattr("jaxrl_llm.hosts.gather", lambda value: [value, value])
+    monkeypatch.setattr("jaxrl_llm.runtime.hosts.gather", lambda value: [value, value])
 
 
 def test_a_pod_keeps_its_programs_in_the_run_folder_if_nobody_else_can_write_there(kept, pod, tmp_path, caplog):
     def launch():
-        with kept_programs(), programs.kept_with_run(tmp_path / "run"):
+        with kept_programs(), compilation_cache.kept_with_run(tmp_path / "run"):
             return compiled()
 
     assert [launch(), launch()] == [True, False]
@@ -181,7 +181,7 @@ def test_a_pod_keeps_its_programs_in_the_run_folder_if_nobody_else_can_write_the
 def test_several_processes_on_cpus_use_no_cache_at_all(kept, pod, tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     jax.config.update("jax_compilation_cache_dir", str(tmp_path / "chosen"))
-    with kept_programs(), programs.kept_with_run(tmp_path / "run"):
+    with kept_programs(), compilation_cache.kept_with_run(tmp_path / "run"):
         assert [compiled(), compiled()] == [True, True]
     assert jax.config.jax_compilation_cache_dir == str(tmp_path / "chosen")
     assert not list(tmp_path.iterdir())
@@ -192,16 +192,16 @@ def test_the_least_recently_used_make_room(tmp_path):
     for name, read, written in [("cpu/a", 5, 1), ("cpu/b", 2, 2), ("c", 3, 3), ("cpu/d", 0, 4)]:
         (tmp_path / name).write_bytes(bytes(100_000))
         os.utime(tmp_path / name, (read, written))
-    upkeep.trim(tmp_path, 200_000)
+    compilation_cache.trim(tmp_path, 200_000)
     assert sorted(path.name for path in tmp_path.rglob("?")) == ["a", "d"]
 
 
 def test_another_processor_or_number_of_cores_does_not_get_the_program(kept, tmp_path, monkeypatch):
-    monkeypatch.setattr(programs, "_processor", programs._processor.__wrapped__)
-    monkeypatch.setattr(programs, "_CPU_INFO", Path(tmp_path, "cpuinfo"))
+    monkeypatch.setattr(compilation_cache, "_processor", compilation_cache._processor.__wrapped__)
+    monkeypatch.setattr(compilation_cache, "_CPU_INFO", Path(tmp_path, "cpuinfo"))
 
     def compiled_on(model=85, flags="avx2 avx512f", megahertz=2000, cores=2):
-        programs._CPU_INFO.write_text(f"model\t\t: {model}\ncpu MHz\t\t: {megahertz}\nflags\t\t: {flags}\n")
+        compilation_cache._CPU_INFO.write_text(f"model\t\t: {model}\ncpu MHz\t\t: {megahertz}\nflags\t\t: {flags}\n")
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
         return compiled()
 

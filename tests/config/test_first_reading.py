@@ -4,8 +4,8 @@ import datasets
 import pytest
 from chats import turns
 
-from jaxrl_llm.config.build import build_job
-from jaxrl_llm.config.first_reading import accept_rows_of_format_1, without_ignored_keys
+from jaxrl_llm.config.build_job import build_job
+from jaxrl_llm.config.format_1 import accept_rows_of_format_1, without_ignored_keys
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data.examples import digest

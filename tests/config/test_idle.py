@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.build import build_job
-from jaxrl_llm.config.idle import warn_of_idle_settings
-from jaxrl_llm.config.method import build_method
+from jaxrl_llm.config.build_job import build_job
+from jaxrl_llm.config.method_checks import warn_of_idle_settings
+from jaxrl_llm.config.method_config import build_method, update_counts
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.config.updates import update_counts
 
 pytestmark = pytest.mark.quick
 

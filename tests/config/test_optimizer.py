@@ -8,8 +8,8 @@ import optax
 import pytest
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.build import build_optimizers
-from jaxrl_llm.config.optimizer import build_optimizer, with_default_rate
+from jaxrl_llm.config.build_job import build_optimizers
+from jaxrl_llm.config.optimizer_config import build_optimizer, with_default_rate
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
 

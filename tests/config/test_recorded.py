@@ -7,9 +7,9 @@ import tiny
 import yaml
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.build import build_job, describe_models
-from jaxrl_llm.config.method import build_method, describe_method
-from jaxrl_llm.config.recorded import as_recorded
+from jaxrl_llm.config.build_job import build_job, describe_models
+from jaxrl_llm.config.format_1 import as_recorded
+from jaxrl_llm.config.method_config import build_method, describe_method
 from jaxrl_llm.config.resume import Outset, check_resume, record
 from jaxrl_llm.config.schema import parse
 

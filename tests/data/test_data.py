@@ -7,9 +7,9 @@ import pytest
 import tiny
 
 import jaxrl_llm as jr
+from jaxrl_llm.config.build_task import build_task
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.config.task import build_task
 from jaxrl_llm.data.examples import Order
 from jaxrl_llm.data.tasks import right_city, who_lives_where
 

@@ -8,8 +8,8 @@ import transformers
 from chats import trained_runs
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.data import DataConfig
-from jaxrl_llm.data.chat import Chat, Renderer
+from jaxrl_llm.config.data_config import DataConfig
+from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.data.examples import Order, digest
 

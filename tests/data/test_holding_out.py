@@ -7,9 +7,9 @@ import datasets
 import pytest
 
 import jaxrl_llm as jr
+from jaxrl_llm.config.build_task import build_task
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.config.task import build_task
 
 pytestmark = pytest.mark.quick
 ROWS = [{"prompt": str(number)} for number in range(20)]

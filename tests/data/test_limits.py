@@ -12,11 +12,11 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.config.text import read_config
+from jaxrl_llm.config.yaml_text import read_config
 from jaxrl_llm.data import limits
 from jaxrl_llm.data.cells import as_number
 from jaxrl_llm.data.sources import read_rows
-from jaxrl_llm.train.folder import saved_config
+from jaxrl_llm.runs.folder import saved_config
 
 DEEP = "nested over 64 levels deep"
 

@@ -7,13 +7,13 @@ import tiny
 import transformers
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.data import DataConfig
-from jaxrl_llm.config.glance import glance
+from jaxrl_llm.config.data_checks import glance
+from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.data import loading
-from jaxrl_llm.data.chat import Chat, Renderer
+from jaxrl_llm.data import dataset
+from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.encoding import Encoder
-from jaxrl_llm.rewards.entries import Reward
+from jaxrl_llm.rewards.specification import Reward
 
 
 @pytest.fixture(scope="module")
@@ -22,14 +22,14 @@ def tokenizer(folder):
 
 
 def test_rows_keep_their_order_and_count_over_many_chunks(tokenizer, monkeypatch, caplog):
-    monkeypatch.setattr(loading, "_ROWS_AT_ONCE", 3)
+    monkeypatch.setattr(dataset, "_ROWS_AT_ONCE", 3)
     rows = [(f"row {n}", {"prompt": "x" * (n + 1), "completion": "y" * (n % 4 != 2)}) for n in range(11)]
     encoder = Encoder(Renderer(tokenizer, Chat(False), (tiny.EOS,)), "demonstrations")
-    examples = loading.build_examples(iter(rows), "data", encoder, 99)
+    examples = dataset.build_examples(iter(rows), "data", encoder, 99)
     assert [len(example.ids) for example in examples] == [2, 3, 5, 6, 7, 9, 10, 11]  # with BOS
     assert "Dropped 3 of the 11 rows of data for having an empty response; the first is row 2" in caplog.text
     with pytest.raises(jr.ConfigError, match="last has no response"):
-        loading.build_examples(iter([*rows, ("last", {"prompt": "x"})]), "data", encoder, 99)
+        dataset.build_examples(iter([*rows, ("last", {"prompt": "x"})]), "data", encoder, 99)
     assert gc.isenabled()
 
 

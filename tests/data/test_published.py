@@ -8,8 +8,8 @@ import pytest
 import tiny
 import transformers
 
-from jaxrl_llm.config.data import DataConfig
-from jaxrl_llm.data.chat import Chat, Renderer
+from jaxrl_llm.config.data_config import DataConfig
+from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.encoding import Encoder
 
 MAPS = Path(__file__).parents[2] / "examples/published.py"

@@ -13,10 +13,11 @@ import pytest
 
 from jaxrl_llm import api
 from jaxrl_llm.cli.main import main
-from jaxrl_llm.doctor import checks, machine, run, sizes
-from jaxrl_llm.doctor.privacy import scrubbed
-from jaxrl_llm.models import attention, experts, flops, memory
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.doctor import machine, runner
+from jaxrl_llm.doctor import model_checks as sizes
+from jaxrl_llm.doctor.machine import scrubbed
+from jaxrl_llm.models import attention, costs, experts
+from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.sampler import generate
 from jaxrl_llm.sampler.paged import choice
 from jaxrl_llm.sampler.sizes import Demand
@@ -36,10 +37,10 @@ def doctor(tmp_path, monkeypatch):
 
     def call(*names, **more):
         def chosen(sizes):
-            every = checks.all_checks(sizes)
+            every = runner.all_checks(sizes)
             return more | {name: every[name] for name in names} if names or more else every
 
-        monkeypatch.setattr(run, "all_checks", chosen)
+        monkeypatch.setattr(runner, "all_checks", chosen)
         status = main(["doctor"])
         return status, json.loads(Path("doctor.json").read_text())
 
@@ -64,7 +65,7 @@ def test_every_check_passes_here_and_the_report_is_the_only_file(doctor, tmp_pat
 
 
 def test_shares_are_of_the_chips_peaks(doctor, monkeypatch):
-    monkeypatch.setitem(flops.PEAKS, "cpu", flops.Peak(2e12, 50e9, "cpu"))
+    monkeypatch.setitem(costs.PEAKS, "cpu", costs.Peak(2e12, 50e9, "cpu"))
     _, report = doctor("update speed", "decoding speed")
     update, decoding = report["checks"].values()
     assert update["mfu"] == pytest.approx(update["tflops"] / 2)
@@ -148,7 +149,7 @@ def test_the_update_is_timed_at_the_longest_length_that_fits(doctor, monkeypatch
 
     right, tried = api.train, []
     monkeypatch.setattr(api, "train", train)
-    monkeypatch.setattr(memory, "most_tokens", lambda network, reserved: 200)
+    monkeypatch.setattr(costs, "most_tokens", lambda network, reserved: 200)
     monkeypatch.setattr(sizes, "CPU", dataclasses.replace(TINY, update_lengths=(256, 128, 64, 32)))
     status, report = doctor("update speed")
     assert (status, tried) == (0, [128, 64])

@@ -6,21 +6,17 @@ import jax
 import pytest
 from lowered import described, kernel_names, lower
 
-from jaxrl_llm.compilation import abstract
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.doctor.checks import comparisons
-from jaxrl_llm.doctor.random_model import write_config
-from jaxrl_llm.doctor.sampling import sampler_for
-from jaxrl_llm.doctor.sizes import ACCELERATOR, CPU
-from jaxrl_llm.doctor.training import update_settings
+from jaxrl_llm.doctor.model_checks import ACCELERATOR, CPU, sampler_for, update_settings, write_config
+from jaxrl_llm.doctor.runner import comparisons
 from jaxrl_llm.models import tuning
-from jaxrl_llm.models.compute import Compute
-from jaxrl_llm.models.mesh import MeshShape
-from jaxrl_llm.models.sharding import sharding
+from jaxrl_llm.models.decoder import Compute
+from jaxrl_llm.models.sharding import MeshShape, sharding
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.plan.workload import Workload
-from jaxrl_llm.train.abstract import update_programs
-from jaxrl_llm.train.source import open_model
+from jaxrl_llm.runs.model_source import open_model
+from jaxrl_llm.runtime.compilation import abstract
+from jaxrl_llm.training.abstract_inputs import update_programs
 
 # The timed programs below have the plain forms of attention.
 KERNELS = ["attention, window and cap", "experts", "paged feed, window and cap", "paged decode, 8-bit cache"]

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl_llm import bind, kernels, methods
-from jaxrl_llm.methods.steps import conjugate_gradient, trust_region
+from jaxrl_llm.methods.records import conjugate_gradient, trust_region
 from jaxrl_llm.parts import call, required
 
 pytestmark = pytest.mark.quick
@@ -251,7 +251,7 @@ EVERY_KERNEL = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)
 
 
 def group_of(kernel):
-    return 2 if kernel.__module__ == "jaxrl_llm.kernels.pairs" else G
+    return 2 if kernel.__module__ == "jaxrl_llm.kernels.pairwise" else G
 
 
 def arrays_for(kernel):

@@ -10,12 +10,12 @@ import pytest
 
 import jaxrl_llm as jr
 from jaxrl_llm.cli import catalogue
+from jaxrl_llm.config.method_config import update_counts, warn_if_uncorrected
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.config.updates import update_counts, warn_if_uncorrected
 from jaxrl_llm.methods import scoring
 from jaxrl_llm.methods.derived import credit
 from jaxrl_llm.methods.loss import loss_of
-from jaxrl_llm.train.minibatches import Updates, share_of
+from jaxrl_llm.training.minibatches import Updates, share_of
 
 DEFAULTS = parse({"model": "unused"})
 # What decides a batch's rows and scores, or acts between steps, and so is no part of the update.

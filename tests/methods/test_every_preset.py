@@ -1,4 +1,4 @@
-"""What every preset's loss owes its caller. tests/train/test_every_preset_trains.py takes each through the loop."""
+"""What every preset's loss owes its caller. tests/training/test_every_preset_trains.py takes each through the loop."""
 
 import functools
 
@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.method import build_method, describe_method
-from jaxrl_llm.config.text import read_config
+from jaxrl_llm.config.method_config import build_method, describe_method
+from jaxrl_llm.config.yaml_text import read_config
 from jaxrl_llm.kernels.protocol import Q_OUTPUTS
 from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.derived import credit

@@ -11,7 +11,7 @@ import tiny
 import yaml
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.method import PARTS, build_method
+from jaxrl_llm.config.method_config import PARTS, build_method
 
 DOCS = Path(__file__).parents[2] / "docs"
 pytestmark = pytest.mark.skipif(not DOCS.is_dir(), reason="the tests are not in a checkout")

@@ -15,7 +15,7 @@ import yaml
 from peers import BATCH, MASK, WITH_TOOLS, T, assert_same, theirs
 
 from jaxrl_llm import kernels
-from jaxrl_llm.config.method import build_method
+from jaxrl_llm.config.method_config import build_method
 
 pytestmark = pytest.mark.parity
 torch = pytest.importorskip("torch", reason="the parity extra is not installed")

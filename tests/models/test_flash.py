@@ -11,10 +11,10 @@ from jax.sharding import Mesh
 from numpy.testing import assert_allclose
 
 from jaxrl_llm.models import flash_gpu
-from jaxrl_llm.models.flash import flash_attention
-from jaxrl_llm.models.live_blocks import full_blocks, live_blocks
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.blockwise_attention import full_blocks, live_blocks
+from jaxrl_llm.models.flash_tpu import flash_attention
 from jaxrl_llm.models.packing import pack
+from jaxrl_llm.models.sharding import MeshShape
 
 KERNELS = {
     "tpu": partial(flash_attention, blocks=(128, 256), interpret=True),

@@ -7,8 +7,8 @@ import numpy as np
 import tiny
 from jax.experimental.pallas import mosaic_gpu
 
-from jaxrl_llm.models.grouped import grouped_mlp
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.experts import grouped_mlp
+from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
 
 

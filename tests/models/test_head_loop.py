@@ -7,10 +7,10 @@ import lowered
 import pytest
 from learner_programs import SIZES, VOCAB, gradient, network
 
+from jaxrl_llm.models.costs import scratch_bytes
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.models.lora import Lora
-from jaxrl_llm.models.memory import scratch_bytes
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.models.tuning import tuning
 
 WIDTH = SIZES["hidden_size"]

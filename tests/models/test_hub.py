@@ -12,8 +12,8 @@ from huggingface_hub import constants
 
 import jaxrl_llm as jr
 from jaxrl_llm.models import weights
-from jaxrl_llm.models.compute import Compute
-from jaxrl_llm.train.source import open_model
+from jaxrl_llm.models.decoder import Compute
+from jaxrl_llm.runs.model_source import open_model
 
 ONE = {"fsdp": 1}
 

@@ -9,12 +9,12 @@ from numpy.testing import assert_allclose
 
 import jaxrl_llm as jr
 from jaxrl_llm.models.attention import packed_attention
-from jaxrl_llm.models.compute import Compute
-from jaxrl_llm.models.head import token_outputs
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.packing import pack
-from jaxrl_llm.models.reader import Net, Reader, Trained, programs
-from jaxrl_llm.train.source import open_model
+from jaxrl_llm.models.passes import Net, Reader, Trained, programs
+from jaxrl_llm.models.sharding import MeshShape
+from jaxrl_llm.models.token_outputs import token_outputs
+from jaxrl_llm.runs.model_source import open_model
 
 
 def random_batch(seed=0, prompts=3, group=4, tokens=90):

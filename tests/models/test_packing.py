@@ -5,11 +5,11 @@ import pytest
 
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.models import packing
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.bin_packing import RowShapes
 from jaxrl_llm.models.packing import Routes, pack
-from jaxrl_llm.models.row_shapes import RowShapes
+from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
-from jaxrl_llm.train.lengths import Responses, expected_lengths
+from jaxrl_llm.training.lengths import Responses, expected_lengths
 
 
 def devices(shards, sequence=1):

@@ -9,9 +9,9 @@ import pytest
 import tiny
 
 import jaxrl_llm as jr
-from jaxrl_llm.models.head import token_outputs
+from jaxrl_llm.models.array_ops import contract
 from jaxrl_llm.models.packing import Microbatch, Rows
-from jaxrl_llm.models.products import contract
+from jaxrl_llm.models.token_outputs import token_outputs
 
 
 def test_the_backward_products_round_the_gradient_and_sum_in_float32():

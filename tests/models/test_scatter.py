@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxrl_llm.models.scatter import add_rows, add_sorted, take_rows
+from jaxrl_llm.models.array_ops import add_rows, add_sorted, take_rows
 
 pytestmark = pytest.mark.quick
 

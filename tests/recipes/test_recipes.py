@@ -14,7 +14,7 @@ import jaxrl_llm as jr
 from jaxrl_llm.models.weights import fingerprint
 from jaxrl_llm.recipes import scripted, toy, writing
 from jaxrl_llm.recipes.running import RECIPES, run_file
-from jaxrl_llm.train.loop import Loop
+from jaxrl_llm.training.loop import Loop
 
 pytestmark = pytest.mark.presets
 # For each stage that trains or samples, whose weights it starts from or samples with.

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import tiny
 
+from jaxrl_llm.config.build_task import build_task
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.config.task import build_task
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.judges import Function, Judge, Reply
-from jaxrl_llm.recipes import break_fix, constitutional, qwen3, r1, rleif, rows, scripted, selfcodealign, tulu3
+from jaxrl_llm.recipes import alignment, rows, scripted, self_instruct
+from jaxrl_llm.recipes import reasoning as qwen3
+from jaxrl_llm.recipes import reasoning as r1
 from jaxrl_llm.recipes.asking import Writer
 from jaxrl_llm.rewards.scoring import Occasion, Sample, TrainerState
 from jaxrl_llm.sampler.sampling import Sampling
@@ -65,7 +67,7 @@ def test_a_base_models_reply_counts_only_if_it_reaches_its_end():
 
 def test_r1s_helpfulness_model_sees_only_the_answer_and_its_safety_model_everything(folder, tmp_path, monkeypatch):
     model, seen = tiny.write_reward_model(tmp_path / "rater"), []
-    monkeypatch.setattr("jaxrl_llm.rewards.learned.RewardModel.__call__", lambda _, p, r: seen.append(r) or [0.5])
+    monkeypatch.setattr("jaxrl_llm.rewards.reward_model.RewardModel.__call__", lambda _, p, r: seen.append(r) or [0.5])
     data = [{"prompt": "a", "scored_by": scorer} for scorer in ("rules", "helpfulness", "safety")]
     found = scores(folder, r1.model_rewards(model, model), data, [f"<think>so</think>{n}" for n in range(3)])
     assert seen == [["1"], ["<think>so</think>2"]]
@@ -87,7 +89,7 @@ def test_tulus_pairs_set_the_best_of_the_models_and_the_datas_responses_against_
     stars = {"sampled": "9", "weak": "2", "given": "9", "other": "5"}
     rater = judge(lambda question: next(n for text, n in stars.items() if f"\n{text}\n" in question))
     asked = examples(*["p"] * 30, chosen="given", rejected="other")
-    made = list(tulu3.rated_pairs(asked, [["sampled", "weak"]] * 30, [[False] * 2] * 30, rater, Random(0)))
+    made = list(alignment.rated_pairs(asked, [["sampled", "weak"]] * 30, [[False] * 2] * 30, rater, Random(0)))
     assert {(row["chosen"], row["rejected"]) for row in made} == {("sampled", "weak"), ("sampled", "other")}
 
 
@@ -101,7 +103,7 @@ def test_no_critique_appears_in_the_sft_data():
             return f"CRITIQUE of {response}"
         return f"CRITIQUE of {response}, so: no" if response == "y+" else f"<think>CRITIQUE</think>{response}+"
 
-    made = constitutional.critiqued(examples("p", "q"), [["x"], ["y"]], writer(reply), Random(0), principles=("A", "B"))
+    made = alignment.critiqued(examples("p", "q"), [["x"], ["y"]], writer(reply), Random(0), principles=("A", "B"))
     expected = [("p", "x+"), ("q", "y+"), ("p", "x++"), ("p", "x+++"), ("p", "x++++")]
     assert list(made) == [{"prompt": prompt, "completion": text} for prompt, text in expected]
     assert set(principles) == {"A", "B"}
@@ -118,7 +120,7 @@ def test_a_constitutional_label_is_the_judges_chance_and_is_clamped_if_it_reason
             return [Reply([0.9, 0.1] if "1>\ngood" in turns[0]["content"] else [0.3, 0.7]) for turns in conversations]
 
     sampled = examples("p"), [["bad", "good"]], [[False] * 2]
-    (row,) = constitutional.soft_pairs(*sampled, Leaning(), Random(0), principles=("Be kind.",), reasoning=reasoning)
+    (row,) = alignment.soft_pairs(*sampled, Leaning(), Random(0), principles=("Be kind.",), reasoning=reasoning)
     assert row == {"prompt": "p", "chosen": "good", "rejected": "bad", "chance": pytest.approx(chance)}
 
 
@@ -129,23 +131,23 @@ def test_failures_become_pairs_unless_their_prompt_is_held_out(tmp_path):
     ]
     asked = examples("fails", "passes", "kept BACK", later)
     rewards = [[1, 0], [1, math.nan], [0, 0], [0, 0]]
-    made = break_fix.fixed_failures(
+    made = alignment.fixed_failures(
         asked, [["pear", "banana"]] * 4, rewards, writer(lambda _: "fig"), held_out=held_out
     )
     assert list(made) == [{"prompt": "fails", "chosen": "fig", "rejected": "banana"}]
-    assert [row["prompt"] for row in break_fix.screened(asked, held_out=held_out)] == ["fails", "passes"]
+    assert [row["prompt"] for row in alignment.screened(asked, held_out=held_out)] == ["fails", "passes"]
 
 
 def test_each_rewrite_of_a_problem_is_of_the_last_in_its_direction():
     rewrite = writer(lambda question: question.split("\n")[1] + ("-" if "easier" in question else "+"))
-    made = [row["prompt"] for row in rleif.rewritten(examples("p"), rewrite)]
+    made = [row["prompt"] for row in self_instruct.rewritten(examples("p"), rewrite)]
     assert made == ["p", "p-", "p--", "p+", "p++", "p+++"]
-    made = [row["prompt"] for row in rleif.rewritten(examples("p"), rewrite, easier=1, harder=0, lines=2)]
+    made = [row["prompt"] for row in self_instruct.rewritten(examples("p"), rewrite, easier=1, harder=0, lines=2)]
     assert made == ["p", "p-"] * 2
 
 
 def test_steps_are_labelled_one_by_one():
-    (row,) = rleif.label_steps(examples("Count 3 from 1."), [["2\n7\n4"]], Function(scripted.judge))
+    (row,) = self_instruct.label_steps(examples("Count 3 from 1."), [["2\n7\n4"]], Function(scripted.judge))
     assert (row["steps"], row["labels"]) == (["2", "7", "4"], [True, False, True])
 
 
@@ -154,8 +156,8 @@ def test_one_zero_step_zeroes_rleifs_reward(folder, tmp_path, monkeypatch):
         """Every step has the chance 0.8, but for one that ends in z."""
         return np.where(np.roll(tokens, 1, -1) == tiny.VOCAB.index("z"), -np.inf, math.log(4))
 
-    monkeypatch.setattr("jaxrl_llm.rewards.learned.read", read)
-    reward = rleif.rewards(tiny.write_reward_model(tmp_path / "steps", labels=2))
+    monkeypatch.setattr("jaxrl_llm.rewards.reward_model.read", read)
+    reward = self_instruct.rewards(tiny.write_reward_model(tmp_path / "steps", labels=2))
     found = scores(folder, reward, [{"prompt": "a", "quality": 0.5}] * 2, ["b\nc\nd", "b\nz\nd"])
     assert found["quality_times_worst_step"] == pytest.approx([0.5 * 0.8, 0])
 
@@ -168,5 +170,5 @@ def test_a_task_with_no_passing_solution_is_dropped():
     solved = [attempt(2), attempt(1), attempt(3), None]
     unsolved = [attempt(2), attempt(1, "assert True"), attempt(1, "assert f( =="), attempt(1).split("=== Tests")[0]]
     script = Writer(Function(lambda conversations: solved + unsolved), Sampling())
-    made = selfcodealign.passing(examples("solved", "unsolved"), script, Random(0), samples=4)
+    made = self_instruct.passing(examples("solved", "unsolved"), script, Random(0), samples=4)
     assert list(made) == [{"prompt": "solved", "completion": "```python\ndef f():\n    return 1\n```"}]

@@ -10,8 +10,8 @@ import tiny
 import jaxrl_llm as jr
 from jaxrl_llm import recipes
 from jaxrl_llm.cli.main import main
+from jaxrl_llm.recipes.rows import Section
 from jaxrl_llm.recipes.running import run_file
-from jaxrl_llm.recipes.sections import Section
 
 PROMPTS = {"train": [{"prompt": f"say {n}"} for n in range(5)], "shuffle": False}
 CALLS, FAILING = [], set()

@@ -14,7 +14,7 @@ from reports import RECORD, embedded, group, learning, lines, sigmoid, write_run
 
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
-from jaxrl_llm.report.groups import read_groups
+from jaxrl_llm.report.run_logs import read_groups
 
 
 @pytest.fixture(autouse=True)

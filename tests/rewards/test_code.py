@@ -9,8 +9,8 @@ import tiny
 import jaxrl_llm as jr
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards import io_tests, unit_tests
-from jaxrl_llm.rewards.code_grading import same_output
-from jaxrl_llm.rewards.code_text import program
+from jaxrl_llm.rewards.verifiers.code import same_output
+from jaxrl_llm.rewards.verifiers.code_tests import program
 
 isolated = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 DOUBLE = {

@@ -10,11 +10,11 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.rewards.entries import Gate, Reward
-from jaxrl_llm.rewards.notes import Noted
+from jaxrl_llm.rewards.reporting import Noted
+from jaxrl_llm.rewards.response_text import step_ends
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
-from jaxrl_llm.rewards.steps import step_ends
-from jaxrl_llm.train.learner import Learner
+from jaxrl_llm.rewards.specification import Gate, Reward
+from jaxrl_llm.training.learner import Learner
 
 PATIENCE = 20  # seconds, which only a failing test waits
 

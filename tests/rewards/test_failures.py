@@ -6,13 +6,13 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.environments.protocol import Episode, Turn
+from jaxrl_llm.data.transcripts import Episode, Turn
 from jaxrl_llm.judges import Function
 from jaxrl_llm.rewards import Noted, rating
-from jaxrl_llm.rewards.entries import Gate, Reward
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
+from jaxrl_llm.rewards.specification import Gate, Reward
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.verdicts import with_verdicts
+from jaxrl_llm.rollouts.reward_arrays import with_verdicts
 
 EXAMPLE = Example(0, "hi", [1], {"prompt": "hi"}, "")
 

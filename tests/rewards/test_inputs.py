@@ -8,9 +8,9 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.rewards.entries import Reward
+from jaxrl_llm.rewards.calling import adapted
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
-from jaxrl_llm.rewards.verl import adapted
+from jaxrl_llm.rewards.specification import Reward
 
 VERL_ROW = {"data_source": "sums", "reward_model": {"style": "rule", "ground_truth": "4"}, "extra_info": {"hint": None}}
 
@@ -85,7 +85,7 @@ def limited(responses, *, limit=64):
 
 
 def test_a_column_never_replaces_a_setting_wherever_the_function_is_defined(caplog):
-    ours = types.FunctionType(limited.__code__, {"__name__": "jaxrl_llm.rewards.form"})
+    ours = types.FunctionType(limited.__code__, {"__name__": "jaxrl_llm.rewards.verifiers.format_and_language"})
     ours.__kwdefaults__ = {"limit": 64}
     assert scores(limited, limit=3) == scores(ours, limit=3) == [64, 64]
     assert "has a setting named limit, so it is not given the data's column" in caplog.text

@@ -4,7 +4,7 @@ import pytest
 
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards import constraints
-from jaxrl_llm.rewards.ifeval import INSTRUCTIONS
+from jaxrl_llm.rewards.verifiers.instructions import INSTRUCTIONS
 
 ENGLISH, GERMAN = "this is what we would like to say about the weather", "das ist alles, was wir über das wetter sagen"
 FEW, MANY = {"relation": "less than"}, {"relation": "at least"}

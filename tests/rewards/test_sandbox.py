@@ -16,8 +16,8 @@ import pytest
 import jaxrl_llm
 from jaxrl_llm.errors import ConfigError, RewardError
 from jaxrl_llm.rewards import io_tests
-from jaxrl_llm.sandbox import box
-from jaxrl_llm.sandbox.box import Box, Limits
+from jaxrl_llm.rewards.sandbox import box
+from jaxrl_llm.rewards.sandbox.box import Box, Limits
 
 isolated = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

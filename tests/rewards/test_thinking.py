@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.rewards import math_answer
-from jaxrl_llm.rewards.entries import Reward
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
+from jaxrl_llm.rewards.specification import Reward
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.sampler.generate import Sampler

@@ -13,7 +13,7 @@ import tiny
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.build import build_job
+from jaxrl_llm.config.build_job import build_job
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.errors import ConfigError

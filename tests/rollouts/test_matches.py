@@ -10,8 +10,8 @@ import tiny
 from numpy.testing import assert_allclose
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.judge import JudgeSource
-from jaxrl_llm.config.method import build_method
+from jaxrl_llm.config.judge_config import JudgeSource
+from jaxrl_llm.config.method_config import build_method
 from jaxrl_llm.environments import KuhnPoker, Step
 from jaxrl_llm.errors import ConfigError, TrainingError
 from jaxrl_llm.judges import Function, Local

@@ -10,8 +10,8 @@ import tiny
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_llm as jr
-from jaxrl_llm.compilation import counting_compilations
 from jaxrl_llm.models import tuning
+from jaxrl_llm.runtime.compilation import counting_compilations
 from jaxrl_llm.sampler.engine import Engine
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
 from jaxrl_llm.sampler.sampling import Sampling

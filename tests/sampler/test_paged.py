@@ -13,11 +13,12 @@ from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.models.mesh import MeshShape
+from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
-from jaxrl_llm.sampler.paged import gpu, hopper, tpu
-from jaxrl_llm.sampler.paged.batch import SPARE_PAGE, PagedBatch, PageShape
+from jaxrl_llm.sampler.paged import gpu, tpu
+from jaxrl_llm.sampler.paged import gpu as hopper
 from jaxrl_llm.sampler.paged.choice import TPU, XLA, paged_kernel
+from jaxrl_llm.sampler.paged.ragged_batch import SPARE_PAGE, PagedBatch, PageShape
 
 BF16, F32, F8 = "bfloat16", "float32", "float8_e4m3fn"
 

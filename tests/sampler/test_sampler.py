@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_llm as jr
 from jaxrl_llm.models.files import ModelFiles
-from jaxrl_llm.sampler.draw import draw, truncated
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
+from jaxrl_llm.sampler.programs import draw, truncated
 from jaxrl_llm.sampler.sampling import Sampling
-from jaxrl_llm.sampler.stops import STOPPED, stop_table
+from jaxrl_llm.sampler.stop_strings import STOPPED, stop_table
 
 PROMPTS = [[1, 9, 10, 11, 12, 13, 14], [1]]
 KEYS = sample_keys(jax.random.key(0), np.arange(2), 4)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from jaxrl_llm.sampler.programs import Samples
-from jaxrl_llm.sampler.schedule import Scheduler
+from jaxrl_llm.sampler.scheduler import Scheduler
 from jaxrl_llm.sampler.sizes import Sizes
-from jaxrl_llm.sampler.stops import STOPPED
+from jaxrl_llm.sampler.stop_strings import STOPPED
 
 PAGE, CHUNK, LIMIT = 4, 3, 30
 

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec
 
 from jaxrl_llm import kernels
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.kernels.checks import check_settings
+from jaxrl_llm.kernels.protocol import check_settings
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import Part, bind, check_names
 

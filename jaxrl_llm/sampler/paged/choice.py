@@ -9,7 +9,7 @@ from jax import Array
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.tuning import first_device, platform
 from jaxrl_llm.sampler.paged import tpu, xla
-from jaxrl_llm.sampler.paged.batch import Pages, PageShape
+from jaxrl_llm.sampler.paged.ragged_batch import Pages, PageShape
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,17 +1,223 @@
-"""Paged attention on a Hopper GPU: XLA writes the new tokens and cuts the batch into tasks for the kernel in hopper.py.
+"""The Mosaic GPU kernel for Hopper that attends with tiles of queries to runs of cached keys.
+
+A thread block takes one task and one key head at a time. The next blocks of keys and values are copied to shared memory
+asynchronously while the tensor cores work on the current one. Nothing is summed across thread blocks.
+
+Axes: N tasks, K key heads, R rows of a tile, H head size, P pages of B tokens.
+
+Paged attention on a Hopper GPU: XLA writes the new tokens and cuts the batch into tasks for the kernel in hopper.py.
 
 Axes: T new tokens, S sequences, K key heads, Q query heads per key head, H head size, N tasks.
 """
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax import pallas as pl
+from jax.pallas import mosaic_gpu as plgpu
 
-from jaxrl_llm.sampler.paged.batch import PagedBatch, Pages, PageShape, to_cache_dtype
-from jaxrl_llm.sampler.paged.hopper import KEYS, ROWS, Tasks, run_tasks
+from jaxrl_llm.models.array_ops import soft_cap
+from jaxrl_llm.models.blockwise_attention import HIDDEN
+from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape, to_cache_dtype
+
+ROWS = 64  # The rows of a tensor-core product.
+KEYS = 64  # The keys of a block.
+_THREAD_BLOCKS = 2048  # Several for each place on the chip, so that the GPU's scheduler evens out their work.
+_BYTES_IN_FLIGHT = 64 * 1024  # For each thread block. With heads of 128, two such blocks share a multiprocessor.
+_LOG2_E = math.log2(math.e)
+
+
+class Tasks(NamedTuple):
+    """Each task attends with one tile of queries to a run of one sequence's blocks of keys.
+
+    Attributes:
+        count: [1] how many of the N tasks are real. They come first, and the others' results are never written.
+        tile: [N] the tile of queries.
+        sequence: [N] the row of the page table.
+        position: [N] the position of the tile's first token.
+        first: [N] the first block of keys.
+        blocks: [N] the number of blocks, which is at least 1.
+    """
+
+    count: Any
+    tile: Any
+    sequence: Any
+    position: Any
+    first: Any
+    blocks: Any
+
+
+@jax.jit(static_argnames=("group", "window", "cap"))  # Layers that are alike then share one lowering of the kernel.
+def run_tasks(
+    tiles: Array, cache: Array, table: Array, tasks: Tasks, *, group: int, window: int | None, cap: float | None
+) -> tuple[Array, Array]:
+    """Return each task's attention [N, K, R, H], and the base-2 logarithm of its softmax's denominator [N, K, 64].
+
+    Args:
+        tiles: [tiles, K, R, H] scaled queries, in which each token has `group` rows. R is a multiple of 8 up to 64.
+        cache: [P, K, 2, B, H] keys and values. B and H are multiples of 64.
+        table: [S, J] the pages of each sequence.
+        tasks: What to compute.
+        group: The query heads of a key head.
+        window: How many tokens a query sees, itself included, or None for all.
+        cap: The soft cap on scores, or None.
+    """
+    _, heads, rows, head_size = tiles.shape
+    most = len(tasks.tile)
+    stages = max(2, min(4, _BYTES_IN_FLIGHT // (2 * KEYS * head_size * cache.dtype.itemsize)))
+    thread_blocks = min(most * heads, _THREAD_BLOCKS)
+    scratch = {
+        "tile_smem": _shared((ROWS, head_size), tiles.dtype),
+        "key_smem": _shared((stages, KEYS, head_size), cache.dtype),
+        "value_smem": _shared((stages, KEYS, head_size), cache.dtype),
+        "log_mass_smem": plgpu.SMEM((ROWS,), jnp.float32),
+        "tile_ready": plgpu.Barrier(),
+        "keys_ready": plgpu.Barrier(num_barriers=stages),
+        "values_ready": plgpu.Barrier(num_barriers=stages),
+    }
+    if cache.dtype != tiles.dtype:
+        scratch["widened_smem"] = _shared((KEYS, head_size), tiles.dtype)
+    return plgpu.kernel(
+        functools.partial(_thread_block, stride=thread_blocks, group=group, window=window, cap=cap),
+        out_type=(
+            jax.ShapeDtypeStruct((most, heads, rows, head_size), tiles.dtype),
+            jax.ShapeDtypeStruct((most, heads, ROWS), jnp.float32),
+        ),
+        scratch_types=scratch,
+        grid=(thread_blocks,),
+        grid_names=("thread_block",),
+        kernel_name="paged_attention",
+        compiler_params=plgpu.CompilerParams(approx_math=cap is None),  # The fast tanh is too coarse for a soft cap.
+    )(tiles, cache, table, tasks)
+
+
+def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Describe shared memory in the tiled and swizzled layout that the tensor cores read."""
+    swizzle = plgpu.find_swizzle(8 * shape[-1] * dtype.itemsize)
+    tiling = plgpu.TilingTransform((8, swizzle // dtype.itemsize))  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))  # type: ignore[abstract]
+
+
+def _thread_block(
+    tiles: Any,
+    cache: Any,
+    table: Any,
+    tasks: Tasks,
+    outs: Any,
+    log_masses: Any,
+    *,
+    tile_smem: Any,
+    key_smem: Any,
+    value_smem: Any,
+    log_mass_smem: Any,
+    tile_ready: Any,
+    keys_ready: Any,
+    values_ready: Any,
+    widened_smem: Any = None,
+    stride: int,
+    group: int,
+    window: int | None,
+    cap: float | None,
+) -> None:
+    """Run every `stride`-th pair of a task and a key head."""
+    _, heads, rows, head_size = tiles.shape
+    stages = key_smem.shape[0]
+    blocks_per_page = cache.shape[3] // KEYS
+    buffers = ((key_smem, keys_ready), (value_smem, values_ready))
+    used_rows = tile_smem.at[pl.ds(0, rows)]  # The other rows hold anything: no row of a product affects another.
+    index = lax.axis_index("thread_block")
+
+    @pl.loop(0, lax.div(tasks.count[0] * heads - index + stride - 1, stride))
+    def run_task(turn: Array) -> None:
+        task = lax.div(index + turn * stride, heads)
+        head = lax.rem(index + turn * stride, heads)
+        sequence = tasks.sequence[task]
+        position = tasks.position[task]
+        first = tasks.first[task]
+        blocks = tasks.blocks[task]
+
+        def fetch(side: int, step: Array) -> None:
+            """Start to copy the keys (side 0) or values (side 1) of a step, if the task has that step."""
+
+            @pl.when(step < blocks)
+            def start_copy() -> None:
+                smem, ready = buffers[side]
+                stage = lax.rem(step, stages)
+                page = table[sequence, lax.div(first + step, blocks_per_page)]
+                tokens = pl.ds(KEYS * lax.rem(first + step, blocks_per_page), KEYS)
+                plgpu.copy_gmem_to_smem(cache.at[page, head, side, tokens], smem.at[stage], ready.at[stage])
+
+        def receive(side: int, step: Array) -> Any:
+            """Wait for the keys or values of a step, and return them in shared memory in the queries' dtype."""
+            smem, ready = buffers[side]
+            stage = lax.rem(step, stages)
+            plgpu.barrier_wait(ready.at[stage])
+            if widened_smem is None:
+                return smem.at[stage]
+            narrow = plgpu.load(smem.at[stage], layout=plgpu.Layout.WGMMA)
+            widened_smem[...] = narrow.astype(jnp.float32).astype(widened_smem.dtype)
+            plgpu.commit_smem()
+            return widened_smem
+
+        def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            out, top, mass = state
+            keys = receive(0, step)
+
+            def score(accumulator: Any) -> Array:
+                plgpu.wgmma(accumulator, tile_smem, keys.transpose((1, 0)))
+                return accumulator[...]
+
+            scores = pl.run_scoped(score, plgpu.ACC((ROWS, KEYS), jnp.float32))
+            fetch(0, step + stages)
+
+            # A row's token is row // group, so comparing in multiples of `group` needs no division.
+            behind = _iota(0) - group * (_iota(1) + (KEYS * (first + step) - position))
+            visible = behind >= 0
+            if window:
+                visible &= behind < group * window
+            scores = jnp.where(visible, soft_cap(scores, cap) * _LOG2_E, HIDDEN)
+            new_top = jnp.maximum(top, scores.max(1))
+            weights = jnp.exp2(scores - _across(new_top, KEYS))
+            fade = jnp.exp2(top - new_top)
+            mass = fade * mass + weights.sum(1)
+            out *= _across(fade, head_size)
+            weights = weights.astype(tile_smem.dtype)
+
+            values = receive(1, step)
+            out = pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, weights, values))(plgpu.ACC.init(out))
+            fetch(1, step + stages)
+            return out, new_top, mass
+
+        plgpu.copy_gmem_to_smem(tiles.at[tasks.tile[task], head], used_rows, tile_ready)
+        for step in range(stages):
+            fetch(0, jnp.int32(step))
+            fetch(1, jnp.int32(step))
+        plgpu.barrier_wait(tile_ready)
+
+        out = plgpu.layout_cast(jnp.zeros((ROWS, head_size), jnp.float32), plgpu.Layout.WGMMA)
+        top = plgpu.layout_cast(jnp.full(ROWS, HIDDEN, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+        mass = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+        out, top, mass = lax.fori_loop(0, blocks, visit, (out, top, mass))
+
+        tile_smem[...] = (out * _across(1 / mass, head_size)).astype(tile_smem.dtype)
+        log_mass_smem[...] = top + jnp.log(mass) * _LOG2_E
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(used_rows, outs.at[task, head])
+        plgpu.copy_smem_to_gmem(log_mass_smem, log_masses.at[task, head])
+        plgpu.wait_smem_to_gmem(0)
+
+
+def _iota(axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (ROWS, KEYS), axis, layout=plgpu.Layout.WGMMA)
+
+
+def _across(by_row: Array, columns: int) -> Array:
+    return lax.broadcast_in_dim(by_row, (ROWS, columns), [0])
+
 
 _HOPPER_NAMES = ("H100", "H200", "H800")
 _MOST_PARTS = 16  # Into which decoding cuts a sequence. With 8 key heads, one sequence then nearly fills the chip.

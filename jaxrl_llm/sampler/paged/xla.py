@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.models.blockwise import HIDDEN
-from jaxrl_llm.models.products import contract, soft_cap
-from jaxrl_llm.sampler.paged.batch import PagedBatch, Pages, PageShape, to_cache_dtype
+from jaxrl_llm.models.array_ops import contract, soft_cap
+from jaxrl_llm.models.blockwise_attention import HIDDEN
+from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape, to_cache_dtype
 
 
 def page_arrays(count: int, page: PageShape) -> tuple[jax.ShapeDtypeStruct, ...]:

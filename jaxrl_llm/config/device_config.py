@@ -1,0 +1,101 @@
+"""The keys that make the sampler differ from the learner: `rollout.lag`, `devices`, `dtype` and `correction`.
+
+Which parts of a run gain from being held in host memory.
+"""
+
+import jax
+from jax.sharding import Mesh
+
+from jaxrl_llm import kernels
+from jaxrl_llm.config.schema import Config
+from jaxrl_llm.errors import ConfigError, summary
+from jaxrl_llm.methods.method import Method
+from jaxrl_llm.models.network import Network
+from jaxrl_llm.models.sharding import MeshShape
+from jaxrl_llm.parts import unbind
+from jaxrl_llm.training.optimizer import Optimizer
+
+_MASKS = (kernels.within_divergence, kernels.fresh_negatives)  # which read `sampler_logp`, and weigh nothing by it
+
+
+def check_rollout(config: Config, method: Method) -> None:
+    rollout = config.rollout
+    if (rollout.lag or rollout.dtype) and not demands.declared(method).samples:
+        key = "lag" if rollout.lag else "dtype"
+        raise ConfigError(f"rollout.{key} is set, but {method.name} takes its responses from the data. Leave it out.")
+    if rollout.lag and (method.rater or demands.samples_reference(method)):
+        why = "trains its reward model between steps" if method.rater else "samples from the reference"
+        raise ConfigError(f"rollout.lag is set, but {method.name} {why}, which cannot lag. Leave it out.")
+
+
+def split_devices(config: Config) -> tuple[Mesh, Mesh | None]:
+    """The learner's mesh, and any that is the actors' alone."""
+    count, devices = config.rollout.devices, jax.devices()
+    if count is None:
+        return config.mesh.build(), None
+    if jax.process_count() > 1:
+        raise ConfigError(
+            "rollout.devices is set, but JAX cannot reshard weights between two sets of devices that span several "
+            "processes. Leave it out: rollout.lag works on shared devices too."
+        )
+    if count >= len(devices):
+        raise ConfigError(
+            f"rollout.devices is {count}, which leaves none of the {len(devices)} device(s) to train on. Lower it, or "
+            "leave it out."
+        )
+    try:
+        return config.mesh.build(devices[:-count]), MeshShape().build(devices[-count:])
+    except ConfigError as error:
+        raise ConfigError(f"rollout.devices takes {count} of the {len(devices)} devices. {error}") from None
+    except (AssertionError, NotImplementedError, ValueError) as error:  # a TPU's mesh must be a block of its torus
+        raise ConfigError(
+            f"rollout.devices is {count}, but JAX makes no mesh of such a part of these devices ({summary(error)}). "
+            "Try half of them."
+        ) from error
+
+
+def corrected(config: Config, method: Method, policy: Network) -> Method:
+    """With `truncated_is`, if the sampler is not the learner and the loss is a policy gradient that ignores that."""
+    rollout = config.rollout
+    if (rollout.dtype, policy.dtype) == ("float32", "bfloat16"):
+        raise ConfigError("rollout.dtype is float32, but the model computes in bfloat16. Set model.dtype instead.")
+    differs = rollout.lag or rollout.cache_dtype or rollout.dtype not in (None, policy.dtype)
+    parts = [part for part in (method.surrogate, *method.corrections) if unbind(part)[0] not in _MASKS]
+    parts += [method.ratio] * ("log_ratio" in demands.named(parts))
+    corrects_itself = demands.is_off_policy(method) or "sampler_logp" in demands.named(parts)
+    if not (rollout.correction and differs and method.advantage) or corrects_itself:
+        return method
+    if demands.declared(method).on_policy:
+        return method.replace(corrections=(*method.corrections, kernels.truncated_is))
+    if demands.samples_reference(method):
+        return method
+    key = next(key for key in ("lag", "cache_dtype", "dtype") if getattr(rollout, key))
+    raise ConfigError(
+        f"rollout.{key} is set, but {method.name} samples from other prompts than it "
+        "trains on, so the mismatch cannot be measured. Leave it out, or set rollout.correction to false."
+    )
+
+
+def check_offload(config: Config, method: Method, policy: Network, optimizer: Optimizer) -> None:
+    """Refuse to offload a part where that would free no memory."""
+    for part in config.offload:
+        if reason := why_useless(part, config, method, policy, optimizer):
+            raise ConfigError(f"offload has {part}, but {reason}. Leave it out.")
+
+
+def why_useless(part: str, config: Config, method: Method, policy: Network, optimizer: Optimizer) -> str | None:
+    """Return why offloading `part` would free no memory, or None if it would free some."""
+    if part == "optimizer":
+        if method.step:
+            return f"{method.name} takes its own steps and uses no optimizer for the policy"
+        state = jax.eval_shape(optimizer.init, policy.abstract_params())
+        return None if any(x.size > 1 for x in jax.tree.leaves(state)) else "this optimizer keeps no arrays"
+    if not demands.needs_reference(method):
+        return f"{method.name} reads no reference with these settings"
+    if policy.lora and config.reference is None:
+        return "with LoRA the reference shares the policy's frozen weights, which must stay on the devices"
+    if "divergence" in demands.named(method.kernels):
+        return f"{method.name} runs the reference inside the gradient, so it must be beside the activations"
+    if demands.samples_reference(method):
+        return f"{method.name} samples from the reference, so it must be beside the KV cache"
+    return None

@@ -1,0 +1,19 @@
+"""What a policy acts in, turn by turn: a class with `reset` and `step`. docs/how-to/tools.md is the reference."""
+
+from jaxrl_llm.data.transcripts import Call, Environment, Episode, Step, Turn
+from jaxrl_llm.rollouts.builtin_environments import Game, KuhnPoker, SelfCorrection
+from jaxrl_llm.rollouts.tool_calls import InlineCalculator, Tagged, ToolCalls
+
+__all__ = [
+    "Call",
+    "Environment",
+    "Episode",
+    "Game",
+    "InlineCalculator",
+    "KuhnPoker",
+    "SelfCorrection",
+    "Step",
+    "Tagged",
+    "ToolCalls",
+    "Turn",
+]

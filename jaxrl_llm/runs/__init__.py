@@ -1,0 +1,1 @@
+"""What a run stores and reads back: its folder, settings, state, checkpoints and logs."""
