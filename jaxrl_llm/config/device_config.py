@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxrl_llm import kernels
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.methods.method import Method
+from jaxrl_llm.methods import Method, demands
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.parts import unbind
