@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 import jaxrl_llm as jr
-from jaxrl_llm.methods import demands
-from jaxrl_llm.parts import parameters
+from jaxrl_llm.parts import spec_of
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import toy
@@ -45,15 +44,17 @@ def family(name: str) -> dict[str, Any]:
 def train(name: str, seed: int, **changes: Any) -> list[dict[str, Any]]:
     """The preset with its defaults, but for its group and its updates: two if it has a ratio, and else one."""
     preset = jr.methods.PRESETS[name]
-    settings = {key: changes.pop(key) for key in parameters(preset) if key in changes}
-    method = preset(**settings).replace(**{key: changes.pop(key) for key in parameters(jr.Method) if key in changes})
-    offline = not demands.declared(method).samples
+    settings = {key: changes.pop(key) for key in spec_of(preset).parameters if key in changes}
+    method = preset(**settings).replace(
+        **{key: changes.pop(key) for key in spec_of(jr.Method).parameters if key in changes}
+    )
+    offline = not method.needs.rollout.samples
     group = 1 if method.group_size == 1 else LARGEST_GROUP
     with tempfile.TemporaryDirectory() as folder:
         job = toy.job(folder, seed, 512 if offline else 128) | {"method": method, "batch_size": RESPONSES // group}
         job["rollout"]["group_size"] = group
         job["passes"] = 1
-        job["minibatches"] = 2 if "log_ratio" in parameters(method.surrogate) and not method.step else 1
+        job["minibatches"] = 2 if "log_ratio" in spec_of(method.surrogate).parameters and not method.step else 1
         job["steps"] = STEPS + (method.critic.warmup if method.critic else 0)
         data = job["data"] = job["data"] | {"train": toy.with_responses(job["data"]["train"], method.form, seed)}
         if offline:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.rewards import io_tests, unit_tests
 
 REPEATS, PROGRAMS, CASES = 3, 32, 20
@@ -35,7 +36,7 @@ def humaneval(rows: list[dict[str, Any]]) -> None:
     columns = {name: [row[name] for row in rows] for name in ("prompt", "test", "entry_point")}
     solutions = [row["canonical_solution"] for row in rows]
     start = time.perf_counter()
-    vars(unit_tests)["check"](**columns)
+    traits_of(unit_tests).check(**columns)
     print(f"The check before training: {time.perf_counter() - start:.2f} s")
     measure("HumanEval, canonical", unit_tests, solutions, **columns)
     measure("HumanEval, canonical, one worker", unit_tests, solutions, **columns, workers=1)

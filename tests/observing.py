@@ -5,7 +5,7 @@ import inspect
 import tiny
 
 import jaxrl_llm as jr
-from jaxrl_llm.parts import parameters
+from jaxrl_llm.parts import spec_of
 
 SGD = {"optimizer": {"name": "sgd", "learning_rate": 1.0, "max_grad_norm": None}, "steps": 1}
 ONE_UPDATE = {"passes": 1, "minibatches": 1}
@@ -20,7 +20,7 @@ def observed(job, method, **keys):
         batches.append(method.rollout(actor, examples, **more))
         return batches[-1]
 
-    rollout.__signature__ = inspect.Signature(list(parameters(method.rollout).values()))
+    rollout.__signature__ = inspect.Signature(list(spec_of(method.rollout).parameters.values()))
     return jr.train(**ONE_UPDATE | job | SGD | keys | {"method": method.replace(rollout=rollout)}), batches
 
 

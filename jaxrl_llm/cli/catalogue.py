@@ -6,6 +6,7 @@ from typing import Any
 from jaxrl_llm.config.method_config import build_method, describe_method
 from jaxrl_llm.config.names import resolve
 from jaxrl_llm.methods import PRESETS
+from jaxrl_llm.parts import name_of, traits_of
 
 Entry = dict[str, Any]
 
@@ -17,11 +18,12 @@ def entry(name: str) -> Entry:
     parts = {key: part for key, part in describe_method(method).items() if key not in ("name", "group_size")}
     parts |= {key: None for key in ("paired", "sparsity") if not parts[key]}
     parts["reads"] = None if method.reads == "response" else method.reads
+    lineage = traits_of(preset)
     return {
         "about": about,
         "notes": " ".join(notes.split()),
-        "parent": getattr(getattr(preset, "parent", None), "__name__", None),
-        "alias": getattr(preset, "alias", False),
+        "parent": name_of(lineage.parent) if lineage.parent else None,
+        "alias": lineage.alias,
         "settings": {key: value for key, value in settings.items() if key not in ("name", "group_size")},
         "group_size": method.group_size,
         "parts": parts,

@@ -19,7 +19,7 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.evaluation.held_out_rewards import HeldOutReward
 from jaxrl_llm.evaluation.results import Evaluation
 from jaxrl_llm.evaluation.summaries import check_file, write_file
-from jaxrl_llm.methods import Method, demands
+from jaxrl_llm.methods import Method
 from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.runs import oom
 from jaxrl_llm.runs.folder import saved_config
@@ -55,10 +55,10 @@ def assess(config: Config, into: str | os.PathLike[str] | None) -> Evaluation:
 
 
 def _by_loss(config: Config, outset: Outset, method: Method, progress: TrainerState) -> Evaluation:
-    if method.critic and not demands.declared(method).scores:
+    if method.critic and not method.needs.rollout.scores:
         fix = "Use jr.score" if method.heads and method.heads.classifies else "Set reward, to score its responses"
         raise ConfigError(f"{method.name}'s loss needs its critic, so only its run can evaluate that. {fix}.")
-    if config.reference is None and demands.needs_reference(method):
+    if config.reference is None and method.needs.reference:
         config = dataclasses.replace(config, reference=_reference_of_run(config.model))
     group_size = checked_group_size(config, method)[0]
     task = hosts.agreed(lambda: build_task(config, outset, training=False, method=method)).task

@@ -31,14 +31,13 @@ from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.row_formats import FORMS
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.evaluation.held_out_rewards import evaluation_demand
-from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.bin_packing import Lengths
 from jaxrl_llm.models.costs import COPIES, beside_trained
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes
 from jaxrl_llm.models.transfers import freed_bytes
-from jaxrl_llm.parts import name_of, required
+from jaxrl_llm.parts import name_of, spec_of
 from jaxrl_llm.rollouts.batch import room_for
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.sampler.sizes import Demand, decoding_mesh
@@ -67,7 +66,7 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
         method = method.replace(resets={"every": math.ceil(steps / resets.rounds)})
     callbacks = tuple(resolve_part(callback, "callbacks", {}) for callback in config.callbacks)
     for callback in callbacks:
-        if len(required(callback)) > 2:
+        if len(spec_of(callback).required) > 2:
             raise ConfigError(f"Callback {name_of(callback)} must take (metrics) or (metrics, run).")
     mesh, apart = split_devices(config)
     task, examples, shares = build_task(config, outset, True, mesh, method, episodes, apart)
@@ -82,7 +81,11 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
     check_host_parts(method, examples, bool(shares), config.rollout.max_new_tokens)
     check_steps(method, task.training.rewards)
     check_resets(method, bool(task.eval_sets and config.eval.every and task.scorer.rewards))
-    if (declared := demands.declared(method)).scores and group_size + declared.extra == 1 and not declared.blends:
+    if (
+        (declared := method.needs.rollout).scores
+        and group_size + declared.extra_responses == 1
+        and not declared.blends_reference
+    ):
         task.training.check_rivals([examples])
     critic, corpus = open_critic(config, method, task.model), read_corpus(config, method, task.model)
     crowded = beside_trained(decoder, critic.decoder if critic else None, extra_gradients(method), updates.reserved)
@@ -152,7 +155,7 @@ def describe_models(config: Config, job: Job) -> dict[str, Any]:
 
 def checked_group_size(config: Config, method: Method) -> tuple[int, list[str]]:
     """How many responses are sampled for a prompt, and the names of the loss's metrics."""
-    declared, group_size = demands.declared(method), config.rollout.group_size or method.group_size
+    declared, group_size = method.needs.rollout, config.rollout.group_size or method.group_size
     if not declared.samples and group_size != method.group_size:
         raise ConfigError(
             f"rollout.group_size is set, but {method.name} takes its responses from the data. Leave it out."
@@ -162,7 +165,7 @@ def checked_group_size(config: Config, method: Method) -> tuple[int, list[str]]:
             "rollout.temperature is 0 or rollout.top_k is 1, so a group's responses would all be the same. "
             "Raise it. Evaluation is greedy already."
         )
-    group = group_size + declared.extra if declared.samples else FORMS[method.form].fewest
+    group = group_size + declared.extra_responses if declared.samples else FORMS[method.form].fewest
     shape = config.batch_size // update_counts(config, method).minibatches, group, config.rollout.max_new_tokens
     return group_size, check_method(method, shape, count_rewards(config, method))
 
@@ -218,7 +221,7 @@ def build_updates(
         raise ConfigError(
             f"moe.{'replay' if moe.replay else 'balance'} is set, but the model has no experts. Leave it out."
         )
-    routed = "routes" in demands.declared(method).gives
+    routed = "routes" in method.needs.rollout_arrays
     if (moe.replay or moe.balance) and not routed:
         raise ConfigError(
             f"moe.{'replay' if moe.replay else 'balance'} needs the experts that the sampler chose, which "
@@ -232,7 +235,7 @@ def build_updates(
     if not config.rollout.devices:  # the actors' models share the learner's devices
         reserved += reward_model_bytes(config, method, decoder.mesh)
         reserved += device_bytes(abstract_snapshot(decoder)) if config.rollout.lag else 0
-    temperature = (demands.declared(method).samples and config.rollout.temperature) or 1.0
+    temperature = (method.needs.rollout.samples and config.rollout.temperature) or 1.0
     return Updates(
         *update_counts(config, method),
         config.microbatch_tokens,
@@ -240,7 +243,7 @@ def build_updates(
         replay,
         moe.balance,
         reserved,
-        config.rollout.truncation if demands.declared(method).samples and method.advantage else None,
+        config.rollout.truncation if method.needs.rollout.samples and method.advantage else None,
         lengths,
     )
 
@@ -252,22 +255,22 @@ def sampler_reserve(updates: Updates, critic: Network | None) -> int:
 
 def sampled_responses(config: Config, method: Method, group_size: int) -> Responses:
     """Return what the method's rollout adds to each example that an update holds."""
-    declared = demands.declared(method)
+    declared = method.needs.rollout
     count = 2 if method.paired else group_size
-    return Responses(count * declared.samples, config.rollout.max_new_tokens, declared.adds)
+    return Responses(count * declared.samples, config.rollout.max_new_tokens, declared.added_prompt_tokens)
 
 
 def minibatch_shape(config: Config, method: Method, group_size: int, given: tuple[int, int]) -> tuple[int, int, int]:
     """Return [P, G, T] of an update. `given` is [G, T] of the responses that the data has."""
-    declared = demands.declared(method)
+    declared = method.needs.rollout
     prompts = config.batch_size // update_counts(config, method).minibatches
     if not declared.samples:
         return prompts, 2 if method.paired else given[0], given[1]
-    tokens = max(config.rollout.max_new_tokens, given[1] * bool(declared.extra))
-    return prompts, 2 if method.paired else group_size + declared.extra, tokens
+    tokens = max(config.rollout.max_new_tokens, given[1] * bool(declared.extra_responses))
+    return prompts, 2 if method.paired else group_size + declared.extra_responses, tokens
 
 
 def demand(config: Config, method: Method, group_size: int, longest_prompt: int) -> Demand:
     """Return what a step of training decodes."""
-    prompt_tokens = longest_prompt + demands.declared(method).adds
+    prompt_tokens = longest_prompt + method.needs.rollout.added_prompt_tokens
     return Demand(config.batch_size, group_size, prompt_tokens, config.rollout.max_new_tokens)

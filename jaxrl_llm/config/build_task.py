@@ -19,11 +19,10 @@ from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.data.examples import Example, Share
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.evaluation.task import Task
-from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.decoder import check_mesh
 from jaxrl_llm.models.network import Network
-from jaxrl_llm.parts import parameters, unbind
+from jaxrl_llm.parts import spec_of, unbind
 from jaxrl_llm.rewards.reward_model import Prompting
 from jaxrl_llm.rewards.scoring import Scorer
 from jaxrl_llm.rewards.specification import IF_NAMED
@@ -49,12 +48,12 @@ def build_task(
 ) -> Built:
     """The task and, if `training`, its training examples. Reward models and judges go `apart`, if that is given."""
     method, data = method or in_episodes(build_method(config.method)[0], episodes), config.data
-    declared, mesh = demands.declared(method), mesh or config.mesh.build()
+    declared, mesh = method.needs.rollout, mesh or config.mesh.build()
     _check_rewards(config, method)
     chat = offering(Chat(data.chat, data.system, data.template_args, outset.started), episodes)
     listed, its_own, judge = build_rewards(config, method, chat, apart or mesh)
     scoring, every = listed or its_own, (*listed, *its_own)
-    read = [name for reward in every for name in parameters(reward.function) if name not in IF_NAMED]
+    read = [name for reward in every for name in reward.spec.parameters if name not in IF_NAMED]
     golds = [reward.model.gold for reward in every if reward.model and reward.model.gold]
     columns = unbind(method.rollout)[1].get("column"), getattr(method.prompts, "column", None)
     wanted = (*read, *golds, *filter(None, columns), *(episodes.takes if episodes else ()))
@@ -114,7 +113,7 @@ def open_policy(config: Config, method: Method, mesh: Mesh, training: bool, with
     model = config.model.open(mesh, config.seed, with_tokenizer=with_tokenizer)
     if training:
         model = model.with_heads(method.heads, config.seed)
-    if model.decoder.classifies and (config.reward or demands.declared(method).samples):
+    if model.decoder.classifies and (config.reward or method.needs.rollout.samples):
         raise ConfigError(
             f"A reward model writes nothing, so it cannot be sampled from or scored. Leave reward out, or name "
             f"{model.files.name} as the reward of another model."
@@ -143,14 +142,14 @@ def _warn_of_unread_variables(variables: dict[str, Any], render: Renderer) -> No
 
 
 def _check_rewards(config: Config, method: Method) -> None:
-    scores = demands.declared(method).scores
+    scores = method.needs.rollout.scores
     if (method.reward or method.rater) and not scores:
         raise ConfigError(f"{method.name}'s rollout scores nothing. Leave method.reward and method.rater out.")
     if (
         method.reward
         and not config.reward
         and config.data.eval is not None
-        and "group_ids" in parameters(method.reward)
+        and "group_ids" in spec_of(method.reward).parameters
     ):
         raise ConfigError(
             f"{method.name}'s own reward compares a group's responses, but evaluation draws one. Set reward, which "
@@ -177,7 +176,7 @@ def training_encoder(data: DataConfig, method: Method, model: ModelSource, rende
 
 def prompt_room(config: Config, model: ModelSource, method: Method) -> int:
     """Return the most tokens that a prompt to sample from may have, before the method's rollout adds to it."""
-    added = demands.declared(method).adds
+    added = method.needs.rollout.added_prompt_tokens
     architecture, new_tokens = model.decoder.architecture, config.rollout.max_new_tokens
     if new_tokens + added >= architecture.context:
         raise ConfigError(

@@ -22,7 +22,6 @@ from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.row_formats import read_record
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.evaluation.task import MOST_COUNTED, Census
-from jaxrl_llm.parts import required
 from jaxrl_llm.rewards.specification import IF_NAMED, SUPPLIED, Reward, check_columns
 
 
@@ -32,7 +31,7 @@ def glance(
     """For columns that the method or a reward needs. It reads on only while one has not been seen."""
     for each in train:
         check_first(copy.copy(each.rows), form, config.data.prompt)
-    needed = {name for reward in rewards for name in required(reward.function)} - {*SUPPLIED, *IF_NAMED}
+    needed = {name for reward in rewards for name in reward.spec.required} - {*SUPPLIED, *IF_NAMED}
     evaluated = (itertools.islice(copy.copy(each.rows), config.eval.limit) for sets in held_out for each in sets)
     columns: dict[str, None] = {}
     for _, row in itertools.chain(*(copy.copy(each.rows) for each in train), *evaluated):

@@ -9,21 +9,18 @@ from jax.sharding import Mesh
 from jaxrl_llm import kernels
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.methods import Method, demands
+from jaxrl_llm.methods import Method
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import MeshShape
-from jaxrl_llm.parts import unbind
 from jaxrl_llm.training.optimizer import Optimizer
-
-_MASKS = (kernels.within_divergence, kernels.fresh_negatives)  # which read `sampler_logp`, and weigh nothing by it
 
 
 def check_rollout(config: Config, method: Method) -> None:
     rollout = config.rollout
-    if (rollout.lag or rollout.dtype) and not demands.declared(method).samples:
+    if (rollout.lag or rollout.dtype) and not method.needs.rollout.samples:
         key = "lag" if rollout.lag else "dtype"
         raise ConfigError(f"rollout.{key} is set, but {method.name} takes its responses from the data. Leave it out.")
-    if rollout.lag and (method.rater or demands.samples_reference(method)):
+    if rollout.lag and (method.rater or method.needs.samples_reference):
         why = "trains its reward model between steps" if method.rater else "samples from the reference"
         raise ConfigError(f"rollout.lag is set, but {method.name} {why}, which cannot lag. Leave it out.")
 
@@ -60,14 +57,11 @@ def corrected(config: Config, method: Method, policy: Network) -> Method:
     if (rollout.dtype, policy.dtype) == ("float32", "bfloat16"):
         raise ConfigError("rollout.dtype is float32, but the model computes in bfloat16. Set model.dtype instead.")
     differs = rollout.lag or rollout.cache_dtype or rollout.dtype not in (None, policy.dtype)
-    parts = [part for part in (method.surrogate, *method.corrections) if unbind(part)[0] not in _MASKS]
-    parts += [method.ratio] * ("log_ratio" in demands.named(parts))
-    corrects_itself = demands.is_off_policy(method) or "sampler_logp" in demands.named(parts)
-    if not (rollout.correction and differs and method.advantage) or corrects_itself:
+    if not (rollout.correction and differs and method.advantage) or method.needs.corrects_for_sampler:
         return method
-    if demands.declared(method).on_policy:
+    if method.needs.rollout.on_policy:
         return method.replace(corrections=(*method.corrections, kernels.truncated_is))
-    if demands.samples_reference(method):
+    if method.needs.samples_reference:
         return method
     key = next(key for key in ("lag", "cache_dtype", "dtype") if getattr(rollout, key))
     raise ConfigError(
@@ -90,12 +84,12 @@ def why_useless(part: str, config: Config, method: Method, policy: Network, opti
             return f"{method.name} takes its own steps and uses no optimizer for the policy"
         state = jax.eval_shape(optimizer.init, policy.abstract_params())
         return None if any(x.size > 1 for x in jax.tree.leaves(state)) else "this optimizer keeps no arrays"
-    if not demands.needs_reference(method):
+    if not method.needs.reference:
         return f"{method.name} reads no reference with these settings"
     if policy.lora and config.reference is None:
         return "with LoRA the reference shares the policy's frozen weights, which must stay on the devices"
-    if "divergence" in demands.named(method.kernels):
+    if "divergence" in method.needs.arrays:
         return f"{method.name} runs the reference inside the gradient, so it must be beside the activations"
-    if demands.samples_reference(method):
+    if method.needs.samples_reference:
         return f"{method.name} samples from the reference, so it must be beside the KV cache"
     return None

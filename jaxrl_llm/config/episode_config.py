@@ -16,11 +16,9 @@ from jaxrl_llm.data.conversations import arguments_of
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.environments import Environment, SelfCorrection, ToolCalls
 from jaxrl_llm.errors import ConfigError, Error, suggest, summary
-from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.method import Method
-from jaxrl_llm.parts import Part, bind, call, name_of, parameters, required, unbind
+from jaxrl_llm.parts import Part, bind, name_of, run_check, spec_of, traits_of
 from jaxrl_llm.rewards.specification import Reward
-from jaxrl_llm.rollouts import independent
 from jaxrl_llm.rollouts.environment_pool import Limits
 from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.rollouts.tool_calls import awaited, read_calls
@@ -38,7 +36,7 @@ def with_episodes(config: Config) -> tuple[Config, Episodes | None]:
     if episodes is None or not episodes.rewarded:
         return config, episodes
     method, names = build_method(config.method)[0], [named(entry, "reward")[0] for entry in config.reward]
-    unread = (method.reward or not demands.declared(method).scores) and config.data.eval is None
+    unread = (method.reward or not method.needs.rollout.scores) and config.data.eval is None
     if unread or any(name in ("turn_rewards", rewards.turn_rewards) for name in names):
         return config, episodes
     return dataclasses.replace(config, reward=(*config.reward, "turn_rewards")), episodes
@@ -46,9 +44,9 @@ def with_episodes(config: Config) -> tuple[Config, Episodes | None]:
 
 def in_episodes(method: Method, episodes: Episodes | None) -> Method:
     """One that samples nothing stays as it is. Its prompts offer the tools, and its evaluation can call them."""
-    if episodes is None or not demands.declared(method).samples:
+    if episodes is None or not method.needs.rollout.samples:
         return method
-    if method.rollout is not independent:
+    if not method.needs.rollout.plain_sampling:
         raise ConfigError(
             f"tools or environment is set, but {method.name} samples in a way of its own, {name_of(method.rollout)}. "
             "Choose a method whose rollout is independent, such as grpo or ppo."
@@ -62,10 +60,10 @@ def open_episodes(listed: Sequence[Any], environment: Any, limits: Limits) -> Ep
             raise ConfigError("episode is set, but neither tools nor environment is. Set one, or leave it out.")
         return None
     make = _maker(ToolCalls if environment is None else environment)
-    if listed and "tools" not in parameters(make):
+    if listed and "tools" not in spec_of(make).parameters:
         raise ConfigError(f"tools is set, but the environment {name_of(make)} takes none. Give it a parameter `tools`.")
     make = bind(make, tools=list(map(_tool, listed))) if listed else make
-    if missing := required(make):
+    if missing := spec_of(make).required:
         key = "tools" if missing[0] == "tools" else f"environment.{missing[0]}"
         raise ConfigError(f"The environment {name_of(make)} takes {missing[0]!r}. Set {key}.")
     try:
@@ -95,13 +93,11 @@ def _maker(value: Any) -> Part:
 
 def _tool(value: Any) -> Part:
     tool = resolve_part(value, "tools", exports(tools))
-    if unset := [name for name in required(tool) if name not in arguments_of(tool)]:
+    if unset := [name for name in spec_of(tool).required if name not in arguments_of(tool)]:
         raise ConfigError(
             f"Tool {name_of(tool)}'s {unset[0]} is keyword-only, so it is a setting of the run's. Set it."
         )
-    function, settings = unbind(tool)
-    if check := getattr(function, "check", None):
-        call(check, settings)
+    run_check(tool, {})
     return tool
 
 
@@ -126,7 +122,7 @@ def check_template(episodes: Episodes | None, render: Renderer) -> None:
     reply_ids(render, [{"role": "tool", "name": "probe", "content": "1"}], True)
     asked = {"type": "function", "id": "call00000", "function": {"name": "probe", "arguments": {"x": "a"}}}
     text = render.apply([{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [asked]}])
-    if unbind(episodes.make)[0] is ToolCalls and ("probe", {"x": "a"}) not in read_calls(text, ["probe"]):
+    if traits_of(episodes.make).parses_tool_calls and ("probe", {"x": "a"}) not in read_calls(text, ["probe"]):
         raise ConfigError(
             "The chat template writes calls neither as JSON nor as <function=...>, so they cannot be read. "
             "Set data.template."
@@ -135,7 +131,7 @@ def check_template(episodes: Episodes | None, render: Renderer) -> None:
 
 def check_rows(episodes: Episodes | None, every: Sequence[Reward], sets: Sequence[list[Example]]) -> None:
     for reward in every:
-        if episodes is None and "episodes" in required(reward.function):
+        if episodes is None and "episodes" in reward.spec.required:
             raise ConfigError(f"Reward {reward.name} reads episodes, and this run has none. Set tools or environment.")
         if episodes and reward.model and reward.stepwise:
             raise ConfigError(f"Reward {reward.name} has steps: each, but an episode's steps are its turns. Set min.")

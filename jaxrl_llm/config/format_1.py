@@ -43,7 +43,6 @@ from jaxrl_llm.data.passages import Passage, Tokenised, conversation_of
 from jaxrl_llm.data.row_formats import Record
 from jaxrl_llm.data.sources import without_nulls
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import bind, unbind
 from jaxrl_llm.runs.folder import FORMAT
@@ -136,7 +135,7 @@ def _first_digests(config: Config, job: Job) -> Iterator[str]:
     """Yield the digests that format 1 could have recorded. It dropped Arrow's nulls, and knew no end of a turn."""
     task, data = job.task, config.data
     context = task.model.decoder.architecture.context
-    room = prompt_room(config, task.model, job.method) if demands.declared(job.method).samples else context
+    room = prompt_room(config, task.model, job.method) if job.method.needs.rollout.samples else context
     columns = tuple({name: None for example in job.examples for name in example.row})
     stop_ids = task.model.files.stop_ids
     for stops, keeps_nulls in itertools.product((stop_ids, stop_ids[:-1]), (True, False)):

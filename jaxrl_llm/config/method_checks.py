@@ -10,23 +10,21 @@ from typing import Any
 
 import jax
 
-from jaxrl_llm import kernels, methods, rollouts
+from jaxrl_llm import methods
 from jaxrl_llm.config.method_config import UpdateCounts
-from jaxrl_llm.config.names import exports, resolve
+from jaxrl_llm.config.names import resolve
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.values import checked, named
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.kernels import token_ratio
 from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS, Q_OUTPUTS, check_settings
 from jaxrl_llm.kernels.statistics import check_group
-from jaxrl_llm.methods import Method, demands, trust_region
+from jaxrl_llm.methods import Method
 from jaxrl_llm.methods.loss import loss_of, next_state
 from jaxrl_llm.methods.method import CHAINS
-from jaxrl_llm.parts import Part, bind, call, name_of, parameters, required, unbind
-from jaxrl_llm.prompts import Failing, Levels, Uncertain
+from jaxrl_llm.methods.needs import VALUES, arrays_named, loss_parts
+from jaxrl_llm.parts import Part, bind, name_of, run_check, spec_of, traits_of, unbind
 from jaxrl_llm.rewards.specification import Reward
-from jaxrl_llm.rollouts import independent
 from jaxrl_llm.training.abstract_inputs import OF_STEPS, model_outputs, scored_arrays
 
 _REWARDS = {"rewards", "token_rewards", "win_rate"}
@@ -61,9 +59,7 @@ def check_method(method: Method, shape: tuple[int, int, int], rewards: int) -> l
         reason = str(error).partition(": pass ")[0] if isinstance(error, ValueError) else summary(error)
         advice = next((fix for name, fix in _ADVICE.items() if name in reason), "Change that part.")
         if group == 1 and "group" in reason:
-            advice = (
-                "Set rollout.group_size to 2 or more." if demands.declared(method).samples else "Change method.form."
-            )
+            advice = "Set rollout.group_size to 2 or more." if method.needs.rollout.samples else "Change method.form."
         raise ConfigError(
             f"Method {method.name} cannot train on minibatches of {prompts} prompt(s) with rollout.group_size {group}. "
             f"{reason.rstrip('.')}. {advice}"
@@ -74,8 +70,8 @@ def check_method(method: Method, shape: tuple[int, int, int], rewards: int) -> l
 
 def _check_supplied(method: Method, prompts: int) -> None:
     """What the parts need of one another, beyond the arrays that a trace would miss."""
-    heads, declared = method.heads, demands.declared(method)
-    named = demands.named(part for part in method.kernels if part is not token_ratio)
+    heads, declared = method.heads, method.needs.rollout
+    named = arrays_named(part for part in method.kernels if part != Method.ratio)
     of_logits = named & {*POLICY_OUTPUTS, "old_logp", "ref_logp", "log_ratio"} - set(Q_OUTPUTS)
     lacking, given = named & set(Q_OUTPUTS) - set(heads.outputs if heads else ()), method.form != "prompts"
     problems = {
@@ -89,9 +85,10 @@ def _check_supplied(method: Method, prompts: int) -> None:
             method.step and (heads or "divergence" in named)
         ),
         "sets each prompt with another's response. Raise batch_size": "mismatched" in named and prompts < 2,
-        "takes responses from the data. Set method.form": not given and (not declared.samples or declared.extra),
+        "takes responses from the data. Set method.form": not given
+        and (not declared.samples or declared.extra_responses),
         f"samples, and would not read the data's {method.form}. Set method.rollout to given, or form to prompts": (
-            given and unbind(method.rollout)[0] is independent
+            given and declared.plain_sampling
         ),
         "has adjustments, but no advantage. Leave them out": method.advantage is None and method.adjustments,
     }
@@ -101,16 +98,16 @@ def _check_supplied(method: Method, prompts: int) -> None:
 
 def _check_read(method: Method) -> None:
     """A part whose result nothing reads would do nothing, in silence."""
-    credit = demands.named(filter(None, (method.advantage, *method.adjustments)))
-    loss = demands.named(part for part in demands.loss_parts(method) if part is not method.ratio)
+    credit = arrays_named(filter(None, (method.advantage, *method.adjustments)))
+    loss = arrays_named(part for part in loss_parts(method) if part is not method.ratio)
     unread = {
         "costs": method.costs and not (credit if method.advantage else loss) & _REWARDS,
         "score": method.score and "score" not in loss,
         "shaping": method.shaping and not (credit | loss) & _REWARDS,
-        "critic": method.critic and not (credit | loss) & demands.VALUES,
-        "ratio": method.ratio is not token_ratio and "log_ratio" not in loss,
+        "critic": method.critic and not (credit | loss) & VALUES,
+        "ratio": method.ratio != Method.ratio and "log_ratio" not in loss,
     }
-    if demands.reads_anything(method):
+    if method.needs.reads_anything:
         return
     for field in filter(unread.get, unread):
         result = {"critic": "values", "ratio": "log_ratio", "score": "score"}.get(field, "rewards")
@@ -124,7 +121,7 @@ def _check_read(method: Method) -> None:
 
 
 def check_steps(method: Method, rewards: Sequence[Reward]) -> None:
-    if demands.named(method.kernels) & OF_STEPS - set(demands.declared(method).gives) and not any(
+    if method.needs.arrays & OF_STEPS - set(method.needs.rollout_arrays) and not any(
         reward.stepwise and reward.weight for reward in rewards
     ):
         raise ConfigError(
@@ -137,7 +134,7 @@ def check_resets(method: Method, evaluated: bool) -> None:
     """`evaluated` says whether the run has a held-out reward every so many steps."""
     if (resets := method.resets) is None:
         return
-    if not (resets.optimizer and not method.step) and not (resets.reference and demands.needs_reference(method)):
+    if not (resets.optimizer and not method.step) and not (resets.reference and method.needs.reference):
         raise ConfigError(f"method.resets is set, but {method.name} has nothing that it would reset. Leave it out.")
     if resets.patience and not evaluated:
         message = "method.resets.patience counts evaluations, but data.eval, eval.every or reward is not set"
@@ -148,54 +145,29 @@ def check_resets(method: Method, evaluated: bool) -> None:
 
 def check_host_parts(method: Method, examples: list[Example], weighted: bool, max_new_tokens: int) -> None:
     """The parts that cannot be traced. `weighted` says whether the data is a mix with weights."""
-    if weighted and isinstance(method.prompts, Failing | Uncertain):
+    if weighted and traits_of(method.prompts).has_own_weights:
         raise ConfigError(f"data.train has weights, but {name_of(method.prompts)} draws by its own. Leave them out.")
     if check := getattr(method.prompts, "check", None):
         check(examples)
-    if isinstance(method.prompts, Levels) and method.rollout is independent:
+    if traits_of(method.prompts).needs_generated_problems and method.needs.rollout.plain_sampling:
         raise ConfigError(
             "method.prompts is Levels, but nothing makes problems at them. Set method.rollout to generated."
         )
     for field, supplied in (("rollout", 2), ("step", 1)):
         if (part := getattr(method, field)) is None:
             continue
-        function, bound = unbind(part)
+        bound = spec_of(part).bound
         if wrong := [
-            name for name in required(part)[supplied:] if field == "step" or name not in ("reference", "memory")
+            name for name in spec_of(part).required[supplied:] if field == "step" or name not in ("reference", "memory")
         ]:
             raise ConfigError(
                 f"method.{field} takes {wrong[0]!r}, which the loop does not supply. Set it, or use bind."
             )
-        if any(function is ours for ours in (trust_region, *exports(rollouts).values())):
+        if traits_of(part).standard_ranges:
             check_settings(f"method.{field}", bound, ConfigError)
-        if field == "rollout" and (check := demands.declared(method).check):
-            defaults = {name: p.default for name, p in parameters(part).items()}
-            call(check, defaults | bound | {"examples": examples, "max_new_tokens": max_new_tokens})
+    run_check(method.rollout, {"examples": examples, "max_new_tokens": max_new_tokens})
 
 
-# The ratios that compare the policy with itself before the batch's updates. They are 1 in the first update.
-_OWN_RATIOS = (
-    kernels.token_ratio,
-    kernels.sequence_ratio,
-    kernels.geometric_ratio,
-    kernels.geometric_token_ratio,
-    kernels.clipped_geometric_ratio,
-)
-# The settings that leave a kernel's gradient as it is while the ratio is 1.
-_NEED_A_RATIO: tuple[tuple[Part, tuple[str, ...]], ...] = (
-    (kernels.clipped, ("low", "high", "dual")),
-    (kernels.capped, ("cap", "least")),
-    (kernels.soft_gated, ("tau_positive", "tau_negative")),
-    (kernels.divergence_bounded, ("kind", "low", "high", "cap")),
-    (kernels.gamma_weighted, ("power_positive", "decay_positive", "power_negative", "decay_negative")),
-    (kernels.clipped_geometric_ratio, ("low", "high")),
-    (kernels.covariance_drop, ("low", "high")),
-    (kernels.covariance_kl, ("fraction", "weight")),
-    (kernels.squared_drift, ("weight",)),
-    (kernels.mirror_descent, ("beta",)),
-    (kernels.trajectory_balance, ("low", "high")),
-    (kernels.policy_shaped, ("clip",)),
-)
 _ONE_UPDATE = "a batch gets one update, so the policy is always compared with itself"
 
 
@@ -218,7 +190,7 @@ def _of_method(config: Config, method: Method, counts: UpdateCounts) -> Iterator
     was_cut = single and method.passes * method.minibatches > 1
     name, stated = named(config.method, "method", default="grpo")
     preset = resolve(name, "method", methods.PRESETS) if name in methods.PRESETS or ":" in str(name) else name
-    own = parameters(preset) if callable(preset) else {}
+    own = spec_of(preset).parameters if callable(preset) else {}
     settings = checked(preset, {key: stated[key] for key in own if key in stated}, "method") if own else {}
     for key in own if was_cut else settings:
         if (other := _varied(preset, settings, key)) is None:
@@ -237,9 +209,9 @@ def _of_method(config: Config, method: Method, counts: UpdateCounts) -> Iterator
 
 def _varied(preset: Part, settings: Mapping[str, Any], key: str) -> Method | None:
     """Return the preset with another value for one setting, or None if no other valid value is known."""
-    default = parameters(preset)[key].default
+    default = spec_of(preset).parameters[key].default
     value = settings.get(key, default)
-    if value != default and default is not parameters(preset)[key].empty:
+    if value != default and default is not spec_of(preset).parameters[key].empty:
         other = default
     elif isinstance(value, float):
         other = value / 2 or 0.25
@@ -253,11 +225,12 @@ def _varied(preset: Part, settings: Mapping[str, Any], key: str) -> Method | Non
 
 def _idle_at_one_update(method: Method, part: Part) -> list[str]:
     """Return the settings bound to a part that need several updates a batch to act."""
-    function, settings = unbind(part)
-    if function is kernels.value_loss:
-        return ["clip"] if settings.get("clip") is not None else []
-    idle = [key for kernel, keys in _NEED_A_RATIO if kernel is function for key in keys if key in settings]
-    if not idle or unbind(method.ratio)[0] not in _OWN_RATIOS:
+    spec = spec_of(part)
+    settings = spec.bound
+    idle = [key for key in spec.traits.multi_update_settings if key in settings]
+    if "old_values" in spec.parameters:  # A critic's loss compares values, whatever the policy's ratio is.
+        return [key for key in idle if settings[key] is not None]
+    if not traits_of(method.ratio).starts_at_one:
         return []
     excludes_one = (settings.get("cap") or 1) < 1 or (settings.get("least") or 0) > 1
     return [] if excludes_one else idle
@@ -279,7 +252,7 @@ def _at_one_update(method: Method) -> Method:
 
 def _of_run(config: Config, method: Method) -> Iterator[tuple[str, str]]:
     """Yield the keys that are not at their defaults, although what they govern does not happen in this run."""
-    rollout, samples = config.rollout, demands.declared(method).samples
+    rollout, samples = config.rollout, method.needs.rollout.samples
     if not samples and not config.reward:
         for key in _changed(
             config, "rollout", "temperature", "top_k", "top_p", "slots", "cache_tokens", "cache_dtype", "mesh"

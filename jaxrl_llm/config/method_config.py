@@ -14,11 +14,9 @@ from jaxrl_llm.config.reward_config import reward_function
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.values import checked, convert, named
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.methods import demands
-from jaxrl_llm.methods.inputs import loss_inputs
 from jaxrl_llm.methods.method import CHAINS, Method
 from jaxrl_llm.methods.records import RECORDS
-from jaxrl_llm.parts import Part, bind, name_of, parameters, required, unbind
+from jaxrl_llm.parts import Part, bind, name_of, spec_of, unbind
 
 PARTS = tuple(field.name for field in dataclasses.fields(Method) if field.name != "name")
 KEEP = "preset"  # in a list of kernels, stands for those that the preset has there
@@ -40,14 +38,14 @@ def build_method(value: Any, warn: bool = True) -> tuple[Method, dict[str, Any]]
     preset = resolve(name, "method", methods.PRESETS)
     if not isinstance(preset, Method) and not callable(preset):
         raise ConfigError(f"method is {name!r}. Give a preset's name, or a Method such as jr.methods.grpo().")
-    own = {} if isinstance(preset, Method) else parameters(preset)
+    own = {} if isinstance(preset, Method) else spec_of(preset).parameters
     parts = {key: settings.pop(key) for key in PARTS if key in settings and key not in own}
     if isinstance(preset, Method):
         checked(lambda: None, settings, "method", also=PARTS)
         method = _replaced(preset, parts)
         return _resolved(method), describe_method(method)
     settings = checked(preset, settings, "method", also=PARTS)
-    if missing := [key for key in required(preset) if key not in settings]:
+    if missing := [key for key in spec_of(preset).required if key not in settings]:
         raise ConfigError(f"method.{missing[0]} has no default. Set it.")
     if not isinstance(whole := preset(**settings), Method):
         raise ConfigError(f"method is {name!r}, which returned {whole!r}. It must return a Method.")
@@ -82,7 +80,7 @@ def _replaced(method: Method, parts: dict[str, Any]) -> Method:
 
 def _check_replacements(preset: Part, settings: dict[str, Any], whole: Method, method: Method) -> None:
     """`whole` is the preset as its settings make it, and `method` that with parts replaced."""
-    for key in (key for key in settings if key not in required(preset)):
+    for key in (key for key in settings if key not in spec_of(preset).required):
         without = _pieces(preset(**{other: value for other, value in settings.items() if other != key}))
         made = [piece for piece in _pieces(whole) if piece not in without]
         if made and not any(piece in _pieces(method) for piece in made):
@@ -163,7 +161,7 @@ def _record(kind: type, value: Any, key: str) -> Any:
         return value or None
     if value is not True and not isinstance(value, Mapping):
         raise ConfigError(
-            f"{key} is {value!r}. It must be null, or a mapping with keys from: {', '.join(parameters(kind))}."
+            f"{key} is {value!r}. It must be null, or a mapping with keys from: {', '.join(spec_of(kind).parameters)}."
         )
     settings = checked(kind, {} if value is True else value, key)
     for name in settings.keys() & {"targets", "loss", "weights"}:
@@ -198,9 +196,9 @@ def updates_per_step(config: Config) -> int:
 
 def warn_if_uncorrected(method: Method, counts: UpdateCounts) -> None:
     """Warn if a policy gradient takes several updates a batch with nothing to correct the later ones."""
-    if counts.total == 1 or method.advantage is None or demands.is_off_policy(method):
+    if counts.total == 1 or method.advantage is None or method.needs.off_policy:
         return
-    if "old_logp" not in loss_inputs(method):
+    if "old_logp" not in method.needs.loss_arrays:
         message = (
             "%s has no importance ratio, so all but the first of a batch's %d updates are off-policy and uncorrected. "
             "Set passes and minibatches to 1, or choose a surrogate with a ratio, such as clipped."

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_llm import kernels, methods
+from jaxrl_llm import methods
 from jaxrl_llm.config.episode_config import check_template, offering
 from jaxrl_llm.config.names import describe
 from jaxrl_llm.config.optimizer_config import build_optimizer
@@ -30,29 +30,27 @@ from jaxrl_llm.data.passages import tokenise
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.evaluation.task import Rival, Task
 from jaxrl_llm.kernels.protocol import check_settings
-from jaxrl_llm.methods import Method, demands
+from jaxrl_llm.methods import Method
 from jaxrl_llm.models.costs import COPIES
 from jaxrl_llm.models.merging import merge
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import MeshShape, device_bytes
 from jaxrl_llm.models.weights import fingerprint
-from jaxrl_llm.parts import name_of, unbind
+from jaxrl_llm.parts import name_of, traits_of
 from jaxrl_llm.rewards.specification import waves
-from jaxrl_llm.rollouts import independent
-from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.training.minibatches import Updates
 from jaxrl_llm.training.reward_model_training import RaterJob
 
 
 def open_reference(config: Config, method: Method, policy: ModelSource) -> ModelSource | None:
-    if not demands.needs_reference(method):
+    if not method.needs.reference:
         if config.reference:
             fix = "Set method.beta above 0" if method.advantage else "Leave it out"
             raise ConfigError(f"reference is set, but {method.name} would not read it. {fix}.")
         return None
     if config.reference is None:
-        if unbind(method.surrogate)[0] is kernels.token_divergence:
+        if traits_of(method.surrogate).needs_teacher:
             raise ConfigError(f"{method.name} would copy the model that it starts from. Set reference to the teacher.")
         return policy
     if config.reference.lora or config.reference.remat:
@@ -60,7 +58,7 @@ def open_reference(config: Config, method: Method, policy: ModelSource) -> Model
     reference = _open_beside(policy, config.reference, "reference")
     if reference.decoder.classifies:
         raise ConfigError(f"reference {reference.files.name} is a reward model, with no log-probs. Name it as reward.")
-    if demands.declared(method).blends and reference.decoder.architecture != policy.decoder.architecture:
+    if method.needs.rollout.blends_reference and reference.decoder.architecture != policy.decoder.architecture:
         raise ConfigError(f"{method.name} decodes the model and the reference together. Give both one architecture.")
     return reference
 
@@ -161,7 +159,7 @@ def open_rival(config: Config, task: Task, replaced: str | None) -> Rival:
     settings = build(_Against, config.eval.against, _KEY)
     if not task.scorer.rewards:
         raise ConfigError(f"{_KEY} is set, but there is no reward to decide who wins. Set one, or leave it out.")
-    if task.rollout is not independent and not isinstance(task.rollout, Episodes):
+    if not traits_of(task.rollout).plain_sampling and task.episodes is None:
         raise ConfigError(
             f"{_KEY} is set, but the rollout {name_of(task.rollout)} evaluates in a way of its own. Leave it out."
         )
@@ -189,7 +187,7 @@ def _opened(settings: _Against, config: Config, task: Task, replaced: str | None
     if data.template and model.files.tokenizer.chat_template in (None, replaced):
         model = model.with_template(policy.files.tokenizer.chat_template)
 
-    episodes = task.rollout if isinstance(task.rollout, Episodes) else None
+    episodes = task.episodes
     wraps = data.chat if settings.chat is None else settings.chat
     system = (data.system if wraps else None) if settings.system is None else settings.system
     arguments = data.template_args if settings.template_args is None else settings.template_args

@@ -18,7 +18,7 @@ from jaxrl_llm.config.values import Name, checked, convert, named
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.network import Params
-from jaxrl_llm.parts import parameters, unbind
+from jaxrl_llm.parts import spec_of, unbind
 from jaxrl_llm.training.optimizer import NEED_LAYERS_APART, Optimizer, per_layer
 
 KEY = "optimizer.learning_rate"
@@ -37,7 +37,7 @@ def build_learning_rate(value: Any, horizon: int) -> float | Schedule:
         return rate
     name, settings = named(value, KEY)
     schedule = resolve(name, KEY, {n: f for n, f in functions(optax.schedules).items() if "inject" not in n})
-    lengths = {setting: horizon for setting in _LENGTHS if setting in parameters(schedule)}
+    lengths = {setting: horizon for setting in _LENGTHS if setting in spec_of(schedule).parameters}
     return schedule(**lengths | checked(schedule, settings, KEY))
 
 
@@ -100,7 +100,7 @@ def with_default_rate(value: Any, method: Method, lora: bool) -> Any:
     """Return the `optimizer` key with a learning rate that suits the job, if it takes one and has none."""
     name, settings = named(value, "optimizer", default=OptimizerConfig.name)
     factory = _factory(name)
-    if not callable(factory) or (parameter := parameters(factory).get("learning_rate")) is None:
+    if not callable(factory) or (parameter := spec_of(factory).parameters.get("learning_rate")) is None:
         return value
     if settings.get("learning_rate") is not None or ("learning_rate" in settings and parameter.default is None):
         return value  # some optimizers take null for no scaling
@@ -127,12 +127,12 @@ def optax_weight_decay(value: Any) -> float | None:
     factory = _factory(named(value, "optimizer", default=OptimizerConfig.name)[0])
     if unbind(factory)[0] not in functions(optax.contrib, optax).values():
         return None
-    decay = parameters(factory).get("weight_decay")
+    decay = spec_of(factory).parameters.get("weight_decay")
     return decay.default if decay and isinstance(decay.default, float) else None
 
 
 def _factory(name: Any) -> Any:
-    known = {n: f for n, f in functions(optax.contrib, optax).items() if "learning_rate" in parameters(f)}
+    known = {n: f for n, f in functions(optax.contrib, optax).items() if "learning_rate" in spec_of(f).parameters}
     return resolve(name, "optimizer", known)
 
 
@@ -159,7 +159,7 @@ def build_optimizer(value: Any, horizon: int, params: Params) -> tuple[Optimizer
         description["name"] = _behaviour(factory)
     if callable(schedule := settings.get("learning_rate")):
         description["learning_rate"] = f"<schedule {[f'{float(schedule(10**power // 10)):.4g}' for power in range(7)]}>"
-    if "muon_weight_dimension_numbers" in parameters(make):
+    if "muon_weight_dimension_numbers" in spec_of(make).parameters:
         settings.setdefault(
             "muon_weight_dimension_numbers", _stacked_matrices if "layers" in params.get("network", params) else None
         )

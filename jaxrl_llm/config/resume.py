@@ -31,7 +31,7 @@ from jaxrl_llm.judges import Endpoint
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.records import RECORDS
 from jaxrl_llm.models.lora import Lora
-from jaxrl_llm.parts import parameters
+from jaxrl_llm.parts import spec_of
 from jaxrl_llm.redaction import HIDDEN, redacted
 from jaxrl_llm.rewards.specification import Gate
 from jaxrl_llm.runs import commits
@@ -78,7 +78,9 @@ def _loaded(name: str) -> Any:
 def _defaults(maker: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     with contextlib.suppress(TypeError, ValueError):  # it has no signature
-        found = {name: p.default for name, p in parameters(maker).items() if p.default is not inspect.Parameter.empty}
+        found = {
+            name: p.default for name, p in spec_of(maker).parameters.items() if p.default is not inspect.Parameter.empty
+        }
     if dataclasses.is_dataclass(maker):
         found |= {f.name: f.default_factory() for f in dataclasses.fields(maker) if callable(f.default_factory)}
     return describe(found)

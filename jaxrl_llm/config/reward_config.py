@@ -20,12 +20,11 @@ from jaxrl_llm.config.values import Name, build, named
 from jaxrl_llm.data.chat_templates import Chat
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.kernels import Lagrangian
-from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.costs import COPIES
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import device_bytes
-from jaxrl_llm.parts import Part, bind, name_of, parameters, unbind
+from jaxrl_llm.parts import Part, bind, name_of, spec_of, traits_of, unbind
 from jaxrl_llm.rewards.calling import adapted
 from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
 from jaxrl_llm.rewards.specification import Gate, Reward
@@ -83,7 +82,7 @@ class ModelReward(ModelConfig):
     gold: str | None = None
 
 
-USE = tuple(parameters(Use))
+USE = tuple(spec_of(Use).parameters)
 
 
 def is_model(name: Any) -> bool:
@@ -112,8 +111,8 @@ BUILT_IN = {name: function for name, function in exports(rewards).items() if nam
 
 def count_rewards(config: Config, method: Method) -> int:
     """The components that training sees."""
-    declared = demands.declared(method)
-    return (1 if method.reward else len(config.reward) * declared.scores) + len(declared.rewards) or 1
+    declared = method.needs.rollout
+    return (1 if method.reward else len(config.reward) * declared.scores) + len(declared.own_rewards) or 1
 
 
 def build_rewards(config: Config, method: Method, chat: Chat, mesh: Mesh) -> Rewards:
@@ -132,7 +131,7 @@ def build_rewards(config: Config, method: Method, chat: Chat, mesh: Mesh) -> Rew
     listed, own = (
         _built(entries, config, method, chat, mesh, judge_of) for entries in (config.reward, _own_entries(method))
     )
-    judge = judge_of(method.name, None) if method.rater or demands.declared(method).judged else None
+    judge = judge_of(method.name, None) if method.rater or method.needs.rollout.asks_judge else None
     if config.judge is not None and not runs_judge.cache_info().currsize:
         fix = "Set method.judge to null" if own and own[0].judge else "List a reward that does, such as rating"
         raise ConfigError(f"judge is set, but nothing asks it. {fix}, or leave it out.")
@@ -169,7 +168,7 @@ def _built(
         label = f"{label}_{labels.count(label)}" if labels.count(label) > 1 and not use.label else label
         if any(reward.name == label for reward in built):
             raise ConfigError(f"Two rewards have the label {label!r}. Give one another.")
-        wanted = parameters(function)
+        wanted = spec_of(function).parameters
         asks = "judge" in wanted and (wanted["judge"].default is wanted["judge"].empty or use.judge or config.judge)
         if use.judge is not None and not asks:
             raise ConfigError(f"Reward {label} has a judge, but asks none. Leave it out.")
@@ -178,8 +177,9 @@ def _built(
         if "response_steps" in wanted and not separator:
             raise ConfigError(f"Reward {label} scores steps, but step_separator is empty. Set it to what ends a step.")
         judge = judge_of(f"Reward {label}", use.judge) if asks else None
-        built_in = unbind(function)[0] in BUILT_IN.values()  # each reads its own part of a response
-        reads = use.reads or ("response" if built_in or "response_steps" in wanted else method.reads)
+        reads = use.reads or (
+            "response" if traits_of(function).finds_own_text or "response_steps" in wanted else method.reads
+        )
         function = bind(function, judge=wanted["judge"].default) if "judge" in wanted and not asks else function
         built.append(Reward(label, function, use.weight, use.gate, reads, use.threads, separator, judge, model))
     if built and not any(reward.weight for reward in built):

@@ -16,7 +16,7 @@ from typing import Annotated, Any
 
 from jaxrl_llm.data.limits import check_setting
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.parts import Part, parameters, takes_anything, unbind
+from jaxrl_llm.parts import Part, spec_of, unbind
 
 # What a key takes, where no type says it. docs/reference/config-keys.md shows the words.
 Name = Annotated[Any, "name"]
@@ -38,10 +38,10 @@ def named(value: Any, key: str, default: str | None = None) -> tuple[Any, dict[s
 
 def checked(function: Part, settings: Mapping[str, Any], key: str, also: tuple[str, ...] = ()) -> dict[str, Any]:
     """The settings as their annotated types. `also` names keys that the caller took out, to suggest."""
-    known, hints, result = parameters(function), _hints(unbind(function)[0]), {}
+    known, hints, result = spec_of(function).parameters, _hints(unbind(function)[0]), {}
     for name, value in settings.items():
         path = f"{key}.{name}".lstrip(".")
-        if name not in known and not takes_anything(function):
+        if name not in known and not spec_of(function).takes_anything:
             raise ConfigError(f"{path} is not a setting. {suggest(name, [*known, *also]) or f'{key} has none.'}")
         check_setting(value, path)
         result[name] = convert(value, hints.get(name, Any), path)
@@ -51,9 +51,9 @@ def checked(function: Part, settings: Mapping[str, Any], key: str, also: tuple[s
 def build(kind: Any, value: Any, key: str) -> Any:
     """A dataclass from a mapping. Its own checks name a field, which gets `key` put in front."""
     if not isinstance(value, Mapping):
-        if value is not None and "name" not in parameters(kind):
+        if value is not None and "name" not in spec_of(kind).parameters:
             raise ConfigError(
-                f"{key} is {_SHOWN.repr(value)}. It must be a mapping with keys from: {', '.join(parameters(kind))}."
+                f"{key} is {_SHOWN.repr(value)}. It must be a mapping with keys from: {', '.join(spec_of(kind).parameters)}."
             )
         value = {} if value is None else {"name": value}
     settings = checked(kind, value, key)

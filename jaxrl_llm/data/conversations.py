@@ -16,12 +16,12 @@ from typing import Any
 
 from jaxrl_llm.data.cells import as_text, parsed, wrong
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.parts import Part, name_of, parameters, unbind
+from jaxrl_llm.parts import Part, name_of, spec_of, unbind
 
 
 def arguments_of(tool: Part) -> dict[str, inspect.Parameter]:
     """Those that are the model's to give. Keyword-only ones and bound ones are the run's settings."""
-    return {name: p for name, p in parameters(tool).items() if p.kind is not p.KEYWORD_ONLY}
+    return {name: p for name, p in spec_of(tool).parameters.items() if p.kind is not p.KEYWORD_ONLY}
 
 
 def schema(tool: Part) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def _described(function: Part, name: str, shown: tuple[str, ...]) -> dict[str, A
         hints = typing.get_type_hints(function if inspect.isroutine(function) else type(function).__call__)
         stand_in.__name__, stand_in.__doc__ = name, inspect.getdoc(function)
         stand_in.__annotations__ = {key: hint for key, hint in hints.items() if key in (*shown, "return")}
-        vars(stand_in)["__signature__"] = inspect.Signature([parameters(function)[key] for key in shown])
+        vars(stand_in)["__signature__"] = inspect.Signature([spec_of(function).parameters[key] for key in shown])
         return get_json_schema(stand_in)
     except Exception as error:  # an annotation may be anything
         raise ConfigError(

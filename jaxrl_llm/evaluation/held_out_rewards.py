@@ -17,13 +17,12 @@ from jaxrl_llm.data.examples import Example
 from jaxrl_llm.evaluation.results import Evaluation, Result, summarised, tally
 from jaxrl_llm.evaluation.task import Rival, Task
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.rewards.specification import Reward
 from jaxrl_llm.rewards.verifiers.self_assessment import cluster
-from jaxrl_llm.rollouts import independent
 from jaxrl_llm.rollouts.actor import Actor, responses_as_read
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.rollouts.reward_arrays import logged_field, mean, response_metrics
 from jaxrl_llm.runs.settings import Evaluating
 from jaxrl_llm.runtime import hosts
@@ -45,7 +44,7 @@ class Answering:
 
     def __init__(self, task: Task) -> None:
         settings = task.settings.eval
-        self.task, self.samples, self.grouped = task, settings.samples, task.rollout is independent
+        self.task, self.samples, self.grouped = task, settings.samples, traits_of(task.rollout).plain_sampling
         self.size = _rows_at_once(task)
         self.key = jax.random.fold_in(jax.random.key(task.settings.seed), 0)  # steps fold in their numbers, from 1
         self.theirs = self._of_rival(task.rival) if task.rival else {}
@@ -93,7 +92,7 @@ class Answering:
         return answers
 
     def _unscored(self, actor: Actor, examples: list[Example], group_size: int) -> Batch:
-        if isinstance(self.task.rollout, Episodes):
+        if self.task.episodes:
             return self.task.rollout.play(actor, examples)
         return actor.generate(examples, group_size=group_size)
 
@@ -107,7 +106,7 @@ def evaluation_demand(task: Task, eval_sets: dict[str, list[Example]]) -> Demand
     """Return what evaluation decodes at once. Further rows wait for slots."""
     rows = _rows_at_once(task)
     samples = task.settings.eval.samples
-    shape = (rows, samples) if task.rollout is independent else (rows * samples, 1)
+    shape = (rows, samples) if traits_of(task.rollout).plain_sampling else (rows * samples, 1)
     longest = max(len(example.ids) for examples in eval_sets.values() for example in examples)
     return Demand(*shape, longest, task.sampling.max_new_tokens)
 

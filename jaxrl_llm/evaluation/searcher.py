@@ -13,7 +13,7 @@ from jaxrl_llm.data.passages import prompt_ids
 from jaxrl_llm.data.row_formats import RESPONSE_COLUMNS, read_record
 from jaxrl_llm.errors import ConfigError, whole_numbers
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.parts import check_names, name_of, parameters
+from jaxrl_llm.parts import check_names, name_of, spec_of
 from jaxrl_llm.rewards.calling import adapted
 from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
@@ -161,6 +161,6 @@ def _reward(name: str, judge: Any, separator: str) -> Reward:
         return Reward(name, model.function, separator=separator, model=model)
     if not callable(judge):
         raise ConfigError(f"{name} is {judge!r}. Pass a reward function, or a reward model from jr.load.")
-    if wanted := [each for each in _OF_A_RUN if each in parameters(judge)]:
+    if wanted := [each for each in _OF_A_RUN if each in spec_of(judge).parameters]:
         raise ConfigError(f"{name} is {name_of(judge)}, which takes {wanted[0]}. A search has none: pass another.")
     return Reward(name, adapted(judge), separator=separator)

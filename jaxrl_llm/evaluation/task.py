@@ -8,10 +8,8 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.data.chat_templates import Chat
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.parts import unbind
-from jaxrl_llm.rewards import self_evaluation
-from jaxrl_llm.rewards.response_text import AFTERWORD
 from jaxrl_llm.rewards.scoring import Scorer
+from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.runs.settings import Settings
 from jaxrl_llm.sampler.sampling import Sampling
@@ -60,5 +58,10 @@ class Task:
     @property
     def inference(self) -> Sampling:
         """For using the model, when it need not write what only a reward reads."""
-        afterword = any(unbind(reward.function)[0] is self_evaluation for reward in self.training.rewards)
-        return dataclasses.replace(self.sampling, stop=(*self.sampling.stop, *[AFTERWORD] * afterword))
+        stops = {stop for reward in self.training.rewards for stop in reward.spec.traits.inference_stops}
+        return dataclasses.replace(self.sampling, stop=(*self.sampling.stop, *sorted(stops)))
+
+    @property
+    def episodes(self) -> Episodes | None:
+        """Return the rollout that plays the run's environment, or None if responses have one turn."""
+        return self.rollout if isinstance(self.rollout, Episodes) else None

@@ -22,6 +22,7 @@ from jaxrl_llm.kernels.protocol import (
 from jaxrl_llm.kernels.reductions import constant, response_mean, response_sum, token_mean, top_entropy_mean
 from jaxrl_llm.kernels.statistics import ROUNDING, bounded, first_response, mean, scored
 from jaxrl_llm.kernels.surrogates import clipped, plain, unclipped
+from jaxrl_llm.parts import traits
 
 _REDUCTIONS = {"token_mean": token_mean, "response_mean": response_mean, "response_sum": response_sum}
 
@@ -48,6 +49,7 @@ def step_logistic(values: Array, token_rewards: Array) -> Array:
     return jax.nn.softplus(values) - token_rewards * values
 
 
+@traits(needs_teacher=True)
 @per_response
 @builtin_kernel
 def token_divergence(divergence: Array) -> Array:
@@ -112,6 +114,7 @@ def uncertain_prefix(advantage: Array, entropy: Array, origin: Array, mask: Arra
     return jnp.where(uncertain | ~_shown(origin), advantage, 0.0)
 
 
+@traits(multi_update_settings=("clip",))
 @per_response
 @scales_with_advantage
 @builtin_kernel

@@ -12,8 +12,10 @@ from jax import Array
 
 from jaxrl_llm.kernels.protocol import builtin_kernel, check_choice, per_response
 from jaxrl_llm.kernels.statistics import bounded, check_group, mean
+from jaxrl_llm.parts import traits
 
 
+@traits(starts_at_one=True)
 @per_response
 @builtin_kernel
 def token_ratio(logp: Array, old_logp: Array) -> Array:
@@ -28,6 +30,7 @@ def sampler_ratio(logp: Array, sampler_logp: Array) -> Array:
     return logp - sampler_logp
 
 
+@traits(starts_at_one=True)
 @per_response
 @builtin_kernel
 def sequence_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
@@ -35,6 +38,7 @@ def sequence_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
     return (logp - old_logp).sum(-1, keepdims=True)
 
 
+@traits(starts_at_one=True)
 @per_response
 @builtin_kernel
 def geometric_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
@@ -42,6 +46,7 @@ def geometric_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
     return mean(logp - old_logp, mask, -1)
 
 
+@traits(starts_at_one=True)
 @per_response
 @builtin_kernel
 def geometric_token_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
@@ -49,6 +54,7 @@ def geometric_token_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
     return jax.lax.stop_gradient(geometric_ratio(logp, old_logp, mask)) + (logp - jax.lax.stop_gradient(logp))
 
 
+@traits(multi_update_settings=("low", "high"), starts_at_one=True)
 @per_response
 @builtin_kernel
 def clipped_geometric_ratio(
@@ -121,6 +127,7 @@ def masked_is(
     return ((least <= q) & (q <= cap)) * (q if weighted else jnp.float32(1))
 
 
+@traits(only_masks=True)
 @per_response
 @builtin_kernel
 def within_divergence(
@@ -140,6 +147,7 @@ def within_divergence(
     return (jnp.abs(pooled.get(over, jnp.abs(kl).max(-1, keepdims=True))) <= limit).astype(jnp.float32)
 
 
+@traits(only_masks=True)
 @per_response
 @builtin_kernel
 def fresh_negatives(logp: Array, sampler_logp: Array, advantage: Array, mask: Array, *, limit: float = 0.5) -> Array:

@@ -27,6 +27,7 @@ from jaxrl_llm.kernels.statistics import (
     scored,
     variance,
 )
+from jaxrl_llm.parts import traits
 
 
 @per_response
@@ -74,6 +75,7 @@ def kl_cost(old_logp: Array, ref_logp: Array, *, beta: float = 1.0) -> Array:
     return beta * (old_logp - ref_logp)
 
 
+@traits(multi_update_settings=("weight",))
 @per_response
 @builtin_kernel
 def squared_drift(log_ratio: Array, *, weight: float = 0.1) -> Array:

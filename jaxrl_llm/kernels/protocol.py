@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_llm.parts import Scope, traits, traits_of
+
 # Every array that a kernel may name, with its axes. None leaves the shape open.
 VOCABULARY: dict[str, str | None] = {
     "logp": "PGT",  # the policy's log-prob at the sampling temperature; carries the gradient
@@ -92,32 +94,27 @@ def per_response[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     A loss made of such kernels needs one pass however it is split into microbatches. Without the promise
     the result is the same, for one more forward pass.
     """
-    kernel.per_response = True  # type: ignore[attr-defined]
-    return per_group(kernel)
+    return traits(scope=Scope.RESPONSE)(kernel)
 
 
 def per_group[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Promise the same of groups. The loop then keeps each group in one microbatch, if it fits, for one pass."""
-    kernel.per_group = True  # type: ignore[attr-defined]
-    return kernel
+    return traits(scope=min(Scope.GROUP, traits_of(kernel).scope))(kernel)
 
 
 def scales_with_advantage[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Promise that a surrogate is 0 wherever the advantage is, so that such responses need not be computed."""
-    kernel.scales_with_advantage = True  # type: ignore[attr-defined]
-    return kernel
+    return traits(scales_with_advantage=True)(kernel)
 
 
 def per_minibatch[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Ask that the loop compute the advantages for each minibatch apart, and not over the whole batch."""
-    kernel.per_minibatch = True  # type: ignore[attr-defined]
-    return kernel
+    return traits(per_minibatch=True)(kernel)
 
 
 def off_policy[Kernel: Callable[..., Any]](kernel: Kernel) -> Kernel:
     """Promise that a surrogate is right on any sampler's responses, so that a lag needs no importance weights."""
-    kernel.off_policy = True  # type: ignore[attr-defined]
-    return kernel
+    return traits(off_policy=True)(kernel)
 
 
 _LIVE = (*POLICY_OUTPUTS, "values", "log_ratio", "score")

@@ -22,6 +22,7 @@ from jaxrl_llm.kernels.protocol import (
     scales_with_advantage,
 )
 from jaxrl_llm.kernels.statistics import bounded, centred, check_group, largest, lengths, magnitude, mean, variance
+from jaxrl_llm.parts import traits
 
 
 @per_response
@@ -44,6 +45,7 @@ def unclipped(log_ratio: Array, advantage: Array) -> Array:
     return -advantage * jnp.exp(bounded(log_ratio))
 
 
+@traits(multi_update_settings=("low", "high", "dual"))
 @per_response
 @scales_with_advantage
 @builtin_kernel
@@ -70,6 +72,7 @@ def clipped(
     return -advantage * (ratio if dual is None else jnp.where((advantage < 0) & (ratio > dual), dual, ratio))
 
 
+@traits(multi_update_settings=("cap", "least"))
 @per_response
 @scales_with_advantage
 @builtin_kernel
@@ -86,6 +89,7 @@ def tapered(logp: Array, log_ratio: Array, advantage: Array) -> Array:
     return plain(logp, advantage * jnp.where(advantage < 0, jnp.exp(jnp.minimum(log_ratio, 0.0)), 1.0))
 
 
+@traits(multi_update_settings=("tau_positive", "tau_negative"))
 @per_response
 @scales_with_advantage
 @builtin_kernel
@@ -95,6 +99,7 @@ def soft_gated(log_ratio: Array, advantage: Array, *, tau_positive: float = 1.0,
     return -advantage * 4 / tau * jax.nn.sigmoid(tau * jnp.expm1(bounded(log_ratio)))
 
 
+@traits(multi_update_settings=("kind", "low", "high", "cap"))
 @per_response
 @scales_with_advantage
 @builtin_kernel
@@ -124,6 +129,7 @@ def divergence_bounded(
     return capped(logp, log_ratio, jnp.where(stopped, 0.0, advantage), cap=cap)
 
 
+@traits(multi_update_settings=("power_positive", "decay_positive", "power_negative", "decay_negative"))
 @per_response
 @scales_with_advantage
 @builtin_kernel
@@ -151,6 +157,7 @@ def clone_or_push(logp: Array, log_ratio: Array, advantage: Array, correct: Arra
     return jnp.where(correct[..., None], plain(logp, advantage), weight * unclipped(log_ratio, advantage))
 
 
+@traits(multi_update_settings=("beta",))
 @per_response
 @off_policy
 @builtin_kernel
@@ -189,6 +196,7 @@ def standardised_regression(
     return jnp.square(advantage - z) / lengths(mask)
 
 
+@traits(multi_update_settings=("low", "high"))
 @per_response
 @off_policy
 @builtin_kernel
@@ -221,6 +229,7 @@ def _count(fraction: float, mask: Array) -> Array:
     return jnp.maximum(jnp.floor(fraction * mask.sum() * (1 + 1e-6)), 1)  # 0.29 * 100 is just under 29 in float32
 
 
+@traits(multi_update_settings=("low", "high"))
 @builtin_kernel
 def covariance_drop(
     logp: Array,
@@ -245,6 +254,7 @@ def covariance_drop(
     return 1.0 - largest(luck, mask & (least < cov) & (cov < most) & ~stopped, _count(fraction, mask))
 
 
+@traits(multi_update_settings=("fraction", "weight"))
 @builtin_kernel
 def covariance_kl(
     logp: Array, log_ratio: Array, advantage: Array, mask: Array, *, fraction: float = 2e-3, weight: float = 1.0

@@ -9,8 +9,10 @@ from jax import Array
 
 from jaxrl_llm.kernels.protocol import builtin_kernel, per_response
 from jaxrl_llm.kernels.statistics import mean, next_flagged, tokens_after
+from jaxrl_llm.parts import traits
 
 
+@traits(multi_update_settings=("clip",))
 @per_response
 @builtin_kernel
 def value_loss(values: Array, targets: Array, old_values: Array | None = None, *, clip: float | None = None) -> Array:

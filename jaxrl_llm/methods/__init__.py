@@ -164,6 +164,7 @@ from jaxrl_llm.methods.presets.supervised import (
 )
 from jaxrl_llm.methods.records import Critic, Divergence, Pretraining, Rater, Refill, Resets, trust_region
 from jaxrl_llm.models.heads import Heads
+from jaxrl_llm.parts import traits_of
 
 __all__ = [
     "Critic",
@@ -325,4 +326,4 @@ __all__ = [
     "wpo",
 ]
 
-PRESETS = {name: globals()[name] for name in __all__ if hasattr(globals()[name], "parent")}
+PRESETS = {name: globals()[name] for name in __all__ if traits_of(globals()[name]).preset}

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import VOCABULARY
 from jaxrl_llm.kernels.protocol import converted, is_setting
-from jaxrl_llm.parts import Part, call, name_of, parameters, required
+from jaxrl_llm.parts import Part, call, name_of, spec_of
 
 _FROM_REWARDS = ("components", "token_rewards", "correct", "win_rate")
 _HINTS = {
@@ -24,13 +24,25 @@ _HINTS = {
 }
 
 
-def is_stateful(part: Part) -> bool:
+class Stateful(Protocol):
+    """A kernel that keeps numbers from one step to the next."""
+
+    def init(self) -> Any: ...
+    def update(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+def is_stateful(part: Part) -> TypeGuard[Stateful]:
     return hasattr(part, "init") and hasattr(part, "update")
 
 
 def array_names(kernel: Part) -> list[str]:
     """Return the arrays that a kernel's signature asks for."""
-    return [name for name, parameter in parameters(kernel).items() if name in VOCABULARY and not is_setting(parameter)]
+    return [
+        name
+        for name, parameter in spec_of(kernel).parameters.items()
+        if name in VOCABULARY and not is_setting(parameter)
+    ]
 
 
 def apply(kernel: Part, known: Mapping[str, Any], renew: bool = False) -> Any:
@@ -38,19 +50,19 @@ def apply(kernel: Part, known: Mapping[str, Any], renew: bool = False) -> Any:
     if is_stateful(kernel):
         known = {**known, "state": known["state"][name_of(kernel)]}
     function = kernel.update if renew else kernel  # type: ignore[attr-defined]
-    for name in required(function):
+    for name in spec_of(function).required:
         if name not in known:
             name = "rewards" if name in _FROM_REWARDS else name
             raise ConfigError(
                 f"The method's {name_of(kernel)} needs {name!r}: pass {name}=... by keyword.{_HINTS.get(name, '')}"
             )
-    settings = {name for name, parameter in parameters(function).items() if is_setting(parameter)}
+    settings = {name for name, parameter in spec_of(function).parameters.items() if is_setting(parameter)}
     return call(function, {name: array for name, array in known.items() if name not in settings})
 
 
 def check_signature(kernel: Part) -> None:
     """Refuse a parameter that asks for an array which does not exist, even if the kernel could do without it."""
-    for name, parameter in parameters(kernel).items():
+    for name, parameter in spec_of(kernel).parameters.items():
         if name in VOCABULARY or is_setting(parameter):
             continue
         if parameter.default is parameter.empty:

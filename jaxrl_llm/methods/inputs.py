@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels.protocol import VOCABULARY
-from jaxrl_llm.methods.arrays import array_names, is_stateful
-from jaxrl_llm.parts import Part, name_of, takes_anything
+from jaxrl_llm.methods.needs import arrays_named
+from jaxrl_llm.parts import name_of
 
 if TYPE_CHECKING:
     from jaxrl_llm.methods.method import Method
 
-_MADE_OF_REWARDS = frozenset({"rewards", "components", "token_rewards", "correct", "win_rate"})
-_REWARDS = frozenset({"rewards", "components", "component_weights", "step_rewards"})
 _ADVICE = {
     "group_ids": "Its baseline is over the G axis: reshape the arrays so that each group is one row of [P, G].",
     "log_ratio": "The method's `ratio` always makes it: pass old_logp in its place.",
@@ -23,38 +21,9 @@ _ADVICE = {
 }
 
 
-def named(parts: Iterable[Part]) -> frozenset[str]:
-    """Return the arrays that any of the parts names, itself or in its `update`."""
-    functions = [f for part in parts for f in ((part, part.update) if is_stateful(part) else (part,))]  # type: ignore[attr-defined]
-    return frozenset(name for function in functions for name in array_names(function))
-
-
-def loss_inputs(method: Method) -> frozenset[str]:
-    """Return the arrays that the loss reads, or makes the arrays that it reads from."""
-    critic = (method.critic.targets, method.critic.loss, method.critic.weights) if method.critic else ()
-    credit = (*method.costs, method.advantage, *method.adjustments, *critic)
-    loss = (method.score, method.surrogate, *method.corrections, *method.penalties, method.weights, *method.terms)
-    parts = [part for part in (*credit, *loss) if part is not None]
-    for made, maker in (("log_ratio", method.ratio), ("correct", method.correct)):
-        if made in named(parts):
-            parts.append(maker)
-    if any(map(takes_anything, parts)):
-        return frozenset(VOCABULARY) - {"log_ratio"}
-    names = {"logp", "mask", "keep", "state", *named(parts)} - {"log_ratio"}
-    if names & _MADE_OF_REWARDS:
-        names |= _REWARDS
-    if "sampler_logp" in names:  # which stand in for it where it is missing, and on demonstrations
-        names |= {"old_logp", "origin"}
-    if method.critic or "values" in names:
-        names |= {"values", "old_values"}
-    if method.form == "prompts":  # for the metric `kl`
-        names.add("ref_logp")
-    return frozenset(names)
-
-
 def check_inputs(method: Method, arrays: Mapping[str, Any]) -> None:
     """Refuse an array that the loss would ignore."""
-    read = loss_inputs(method)
+    read = method.needs.loss_arrays
     for name in (name for name, array in arrays.items() if array is not None and name not in read):
         if name not in VOCABULARY:
             raise ConfigError(f"{name!r} is not an array that a method can read. {suggest(name, VOCABULARY)}")
@@ -65,7 +34,7 @@ def check_inputs(method: Method, arrays: Mapping[str, Any]) -> None:
 
 
 def _advice(method: Method, name: str) -> str:
-    scoring = [part for part in (*method.select, *method.shaping) if name in named([part])]
+    scoring = [part for part in (*method.select, *method.shaping) if name in arrays_named([part])]
     if name == "rewards" and method.score:
         return "It takes each group to be in order, with the preferred response first. "
     if scoring:

@@ -1,6 +1,7 @@
 """The Method record: named parts, wired together by the array names in their signatures."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,8 +14,9 @@ from jaxrl_llm.kernels import VOCABULARY, above, token_ratio
 from jaxrl_llm.kernels.protocol import check_settings
 from jaxrl_llm.methods.arrays import check_signature, is_stateful
 from jaxrl_llm.methods.derived import derive
-from jaxrl_llm.methods.inputs import check_inputs, loss_inputs
+from jaxrl_llm.methods.inputs import check_inputs
 from jaxrl_llm.methods.loss import loss_of, next_state
+from jaxrl_llm.methods.needs import Needs, needs_of
 from jaxrl_llm.methods.records import RECORDS, Critic, Divergence, Pretraining, Rater, Refill, Resets
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.parts import Part, check_names, name_of
@@ -158,17 +160,22 @@ class Method:
 
     def only_read(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """Return `arrays` without those that `loss` would refuse as unread, for a loop that serves several methods."""
-        unread = VOCABULARY.keys() - loss_inputs(self)
+        unread = VOCABULARY.keys() - self.needs.loss_arrays
         return {name: array for name, array in arrays.items() if name not in unread}
 
     def init(self) -> dict[str, Any]:
         """The first `state`, by stateful part. `loss` takes it for granted if it is given none."""
-        return {name_of(part): part.init() for part in self.kernels if is_stateful(part)}  # type: ignore[attr-defined]
+        return {name_of(part): part.init() for part in self.kernels if is_stateful(part)}
 
     def update(self, *, mask: ArrayLike, **arrays: Any) -> dict[str, Any]:
         """The next `state`, given a whole batch's arrays as they were before its updates. Scoring renews its own."""
         check_inputs(self, arrays)
         return next_state(self, arrays | {"mask": mask})
+
+    @functools.cached_property
+    def needs(self) -> Needs:
+        """Return what the loop must supply to this method, and which work it may skip."""
+        return needs_of(self)
 
     @property
     def kernels(self) -> tuple[Part, ...]:

@@ -15,7 +15,7 @@ from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import gae_targets, token_mean, value_loss
 from jaxrl_llm.kernels.protocol import check_settings
 from jaxrl_llm.models.heads import Heads
-from jaxrl_llm.parts import Part
+from jaxrl_llm.parts import Part, traits
 
 _CHOICES = {"network": ("own", "shared", "detached"), "reads": ("before", "after", "mean", "logp")}
 
@@ -199,6 +199,7 @@ def conjugate_gradient(product: Callable[[Tree], Tree], target: Tree, iterations
     return x, float(_dot(x, target)) - float(_dot(x, residual))
 
 
+@traits(standard_ranges=True)
 def trust_region(
     problem: Problem,
     *,

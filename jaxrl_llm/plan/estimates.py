@@ -12,7 +12,6 @@ import jax
 
 from jaxrl_llm.config.reward_config import count_rewards
 from jaxrl_llm.errors import Error, summary
-from jaxrl_llm.methods import demands
 from jaxrl_llm.models import costs
 from jaxrl_llm.models.costs import active_weights
 from jaxrl_llm.models.network import Network
@@ -97,7 +96,7 @@ def roofline(work: Workload) -> dict[str, float]:
     )
     sampling = {"prefill": prefill, "decode": max(responses, new * read / chip.peak.bandwidth)}
     update = {"update": networks * max((updates.passes * (1 + backward) + extra) * (prompts + trained), traffic)}
-    return sampling | update if demands.declared(work.learner.method).samples else update
+    return sampling | update if work.learner.method.needs.rollout.samples else update
 
 
 _TOO_LARGE = r"RESOURCE_EXHAUSTED.*?(?:hbm|HBM).*?(?:Used |\()([\d.]+)([KMGT])"

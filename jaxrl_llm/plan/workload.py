@@ -24,7 +24,6 @@ from jaxrl_llm.config.reward_config import reward_model_bytes
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.row_formats import FORMS
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.methods import demands
 from jaxrl_llm.models.bin_packing import arrange
 from jaxrl_llm.models.costs import remat
 from jaxrl_llm.models.model import Model
@@ -68,7 +67,7 @@ class Workload:
         method, outset = in_episodes(build_method(config.method)[0], episodes), Outset.of(config)
         check_rollout(config, method)
         group_size, new_tokens = checked_group_size(config, method)[0], config.rollout.max_new_tokens
-        mesh, declared = hardware.mesh(config.mesh), demands.declared(method)
+        mesh, declared = hardware.mesh(config.mesh), method.needs.rollout
         responses = sampled_responses(config, method, group_size)
         given = FORMS[method.form].fewest, new_tokens
         sizes = (config.batch_size, update_counts(config, method).minibatches)
@@ -126,7 +125,7 @@ class Workload:
     @property
     def samples(self) -> bool:
         """Whether anything is generated, if only to evaluate."""
-        return demands.declared(self.learner.method).samples or bool(self.config.reward)
+        return self.learner.method.needs.rollout.samples or bool(self.config.reward)
 
     @property
     def decoder(self) -> Network:
@@ -184,7 +183,7 @@ class Workload:
     def method_extras(self) -> dict[str, int]:
         """Bytes per device, by arithmetic, that a method adds to sampling and to the policy's own update."""
         method, critic = self.learner.method, self.learner.critic
-        gradient, second = device_bytes(self.decoder.abstract_params()), demands.samples_reference(method)
+        gradient, second = device_bytes(self.decoder.abstract_params()), method.needs.samples_reference
         return {
             "sampling": second * decoding_bytes(self.sampler.network, self.decoder),
             "update": device_bytes(critic and critic.abstract()["params"]) + extra_gradients(method) * gradient,

@@ -20,6 +20,7 @@ from jaxrl_llm.data.readers import Row, json_rows
 from jaxrl_llm.data.row_formats import read_record
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.judges import Judge
+from jaxrl_llm.parts import traits
 from jaxrl_llm.recipes.asking import Writer
 from jaxrl_llm.recipes.rows import (
     DEMONSTRATION,
@@ -237,6 +238,7 @@ def constitutional(
     against(recipe, "ppo", ppo, policy, recipe.train("reward_model", hard, model=policy, data=[labelled], method=soft))
 
 
+@traits(check=numbered)
 def critiqued(
     examples: list[Example],
     responses: Groups,
@@ -279,6 +281,3 @@ def soft_pairs(
         owners = {id(example.prompt): example for example in asked}
         for row in label_pairs(judge, prompts, firsts, seconds, template=template, reasoning=reasoning):
             yield row_of(owners[id(row["prompt"])], **row | {"chance": min(row["chance"], _SUREST if reasoning else 1)})
-
-
-vars(critiqued).update(check=numbered)

@@ -13,6 +13,7 @@ from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.row_formats import read_record
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits
 from jaxrl_llm.recipes.rows import DEMONSTRATION, Groups, Section, right_traces, row_of, whole_row
 from jaxrl_llm.recipes.stages import Recipe
 from jaxrl_llm.rewards import think_format
@@ -70,6 +71,12 @@ def model_rewards(helpful: str, safe: str) -> list[Section]:
     return [*_on_its_rows("helpfulness", helpful, reads="answer"), *_on_its_rows("safety", safe, reads="response")]
 
 
+def _check_scorers(scored_by: list[Any]) -> None:
+    if wrong := [each for each in scored_by if each not in _SCORERS]:
+        raise ConfigError(f"A row's scored_by is {wrong[0]!r}. Set it on every row, to one of: {', '.join(_SCORERS)}.")
+
+
+@traits(check=_check_scorers)
 def is_scored_by(scored_by: list[str], *, scorer: str) -> list[float]:
     """A reward for R1 to gate on: 1 on the rows whose column `scored_by` names this scorer."""
     return [float(each == scorer) for each in scored_by]
@@ -78,14 +85,6 @@ def is_scored_by(scored_by: list[str], *, scorer: str) -> list[float]:
 def _on_its_rows(scorer: str, model: str, reads: str) -> list[Section]:
     gate = {"name": "jaxrl_llm.recipes:is_scored_by", "scorer": scorer, "label": f"for_{scorer}", "weight": 0}
     return [gate, {"name": model, "label": scorer, "reads": reads, "gate": {"name": gate["label"], "otherwise": None}}]
-
-
-def _check_scorers(scored_by: list[Any]) -> None:
-    if wrong := [each for each in scored_by if each not in _SCORERS]:
-        raise ConfigError(f"A row's scored_by is {wrong[0]!r}. Set it on every row, to one of: {', '.join(_SCORERS)}.")
-
-
-vars(is_scored_by).update(check=_check_scorers)
 
 
 THINK, NO_THINK, NO_THOUGHT = "/think", "/no_think", "<think>\n\n</think>\n\n"
@@ -129,6 +128,12 @@ def qwen3(
     recipe.train("on_policy", on_policy, model=student, data=[both], reference=teacher, method=_ON_POLICY)
 
 
+def _check_share(unflagged: float) -> None:
+    if not 0 <= unflagged <= 1:
+        raise ConfigError(f"unflagged is {unflagged}. It must be from 0 to 1.")
+
+
+@traits(check=_check_share)
 def thinking_traces(
     examples: list[Example],
     responses: Groups,
@@ -187,11 +192,3 @@ def flagged(prompt: Prompt, flag: str) -> Prompt:
         return f"{prompt} {flag}"
     last = max((place for place, turn in enumerate(prompt) if turn["role"] == "user"), default=0)
     return [turn | {"content": f"{turn['content']} {flag}"} if n == last else turn for n, turn in enumerate(prompt)]
-
-
-def _check_share(unflagged: float) -> None:
-    if not 0 <= unflagged <= 1:
-        raise ConfigError(f"unflagged is {unflagged}. It must be from 0 to 1.")
-
-
-vars(thinking_traces).update(check=_check_share)

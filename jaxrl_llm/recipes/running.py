@@ -12,7 +12,7 @@ from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.values import checked, convert
 from jaxrl_llm.config.yaml_text import SHIPPED, read_config
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.parts import parameters, required
+from jaxrl_llm.parts import spec_of
 from jaxrl_llm.recipes.alignment import break_fix, constitutional, iterated_dpo, iterated_rlhf, rlhf, tulu3
 from jaxrl_llm.recipes.reasoning import qwen3, r1, r1_zero
 from jaxrl_llm.recipes.rows import Section, spelled_out
@@ -23,7 +23,7 @@ from jaxrl_llm.runtime import hosts, process_settings
 
 _SCRIPTS = (rlhf, iterated_rlhf, iterated_dpo, r1_zero, r1, qwen3, tulu3, constitutional, break_fix, rleif)
 RECIPES = {script.__name__: script for script in (*_SCRIPTS, selfcodealign)}
-_SHARED = tuple(key for key in parameters(Config) if key not in ("method", "reward", "judge", "reference"))
+_SHARED = tuple(key for key in spec_of(Config).parameters if key not in ("method", "reward", "judge", "reference"))
 _SHIPPED = {"small": "{}-small.yaml", "full": "{}.yaml"}
 
 
@@ -35,14 +35,14 @@ def run(recipe: Any, /, **keys: Any) -> dict[str, str]:
         keys: Those of its config.
     """
     process_settings.configure()  # before the user's file is imported, which may start JAX's backend
-    if not callable(script := resolve(recipe, "recipe", RECIPES)) or not parameters(script):
+    if not callable(script := resolve(recipe, "recipe", RECIPES)) or not spec_of(script).parameters:
         raise ConfigError(f"recipe is {recipe!r}. It must be a function that takes a Recipe.")
-    own = list(parameters(script))[1:]
+    own = list(spec_of(script).parameters)[1:]
     shared = {key: keys.pop(key) for key in _SHARED if key in keys and key not in own}
     settings = checked(script, keys, "", also=_SHARED)
-    if missing := [key for key in required(script)[1:] if key not in settings]:
+    if missing := [key for key in spec_of(script).required[1:] if key not in settings]:
         raise ConfigError(f"{missing[0]} is not set, and the recipe needs it. Its own keys are: {', '.join(own)}.")
-    for key, parameter in parameters(script).items():
+    for key, parameter in spec_of(script).parameters.items():
         if settings.get(key) is not None and parameter.annotation == Section | None:
             convert(settings[key], Section, key)
     config = joined_config(shared)

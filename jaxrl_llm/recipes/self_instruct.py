@@ -14,6 +14,7 @@ from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.judges import Judge
+from jaxrl_llm.parts import run_check, traits
 from jaxrl_llm.recipes.asking import Writer
 from jaxrl_llm.recipes.rows import DEMONSTRATION, PROMPT, Groups, Section, row_of
 from jaxrl_llm.recipes.stages import Recipe
@@ -82,6 +83,12 @@ def quality_times_worst_step(other_scores: list[dict[str, Any]], quality: list[f
     return [None if step is None else each * step for each, step in zip(quality, worst, strict=True)]
 
 
+def _check_counts(easier: int, harder: int, lines: int = 1) -> None:
+    if min(easier, harder) < 0 or easier + harder == 0 or lines < 1:
+        raise ConfigError("easier and harder must be 0 or more and not both 0, and lines must be 1 or more.")
+
+
+@traits(check=_check_counts)
 def rewritten(
     examples: list[Example], writer: Writer, *, easier: int = 2, harder: int = 3, lines: int = 1
 ) -> Iterator[Row]:
@@ -95,6 +102,7 @@ def solve(examples: list[Example], writer: Writer) -> Iterator[Row]:
     return (row_of(example, completion=text) for example, text in zip(examples, texts, strict=True) if text)
 
 
+@traits(check=_check_counts)
 def rank(examples: list[Example], writer: Writer, judge: Judge, *, easier: int = 2, harder: int = 3) -> Iterator[Row]:
     """A problem and its rewrites, each with the judge's expected rating. The paper's judge ranks them together."""
     families = _families(examples, writer, easier, harder)
@@ -132,15 +140,6 @@ def _families(examples: list[Example], writer: Writer, easier: int, harder: int)
         for number in range(count):
             generations.append(writer(template, problem=generations[-1 if number else 0]))
     return [list(dict.fromkeys(filter(None, family))) for family in zip(*generations, strict=True)]
-
-
-def _check_counts(easier: int, harder: int, lines: int = 1) -> None:
-    if min(easier, harder) < 0 or easier + harder == 0 or lines < 1:
-        raise ConfigError("easier and harder must be 0 or more and not both 0, and lines must be 1 or more.")
-
-
-vars(rewritten).update(check=_check_counts)
-vars(rank).update(check=_check_counts)
 
 
 END, TESTS = "\n=== End", "\n=== Tests"
@@ -220,6 +219,14 @@ def pose(examples: list[Example], writer: Writer) -> Iterator[Row]:
     return ({"prompt": task} for task in writer(TASK, until=END, concepts=concepts) if task)
 
 
+def _check(samples: int, tests: Any) -> None:
+    if samples < 1:
+        raise ConfigError(f"samples is {samples}. It must be 1 or more.")
+    settings = checked(unit_tests, convert(tests or {}, dict[str, Any], "tests"), "tests")
+    run_check(unit_tests, settings | {"test": ["assert f()"]})
+
+
+@traits(check=_check)
 def passing(
     examples: list[Example], writer: Writer, random: Random, *, samples: int = 10, tests: dict[str, Any] | None = None
 ) -> Iterator[Row]:
@@ -238,13 +245,3 @@ def passing(
         own = range(number * samples, (number + 1) * samples)
         if passed := [attempts[place][0] for place in own if verdicts[place] == 1]:
             yield row_of(example, completion=random.choice(passed))
-
-
-def _check(samples: int, tests: Any) -> None:
-    if samples < 1:
-        raise ConfigError(f"samples is {samples}. It must be 1 or more.")
-    settings = checked(unit_tests, convert(tests or {}, dict[str, Any], "tests"), "tests")
-    vars(unit_tests)["check"](**settings | {"test": ["assert f()"]})
-
-
-vars(passing).update(check=_check)

@@ -21,7 +21,7 @@ from jaxrl_llm.config.values import build, checked
 from jaxrl_llm.data.examples import Example, Order
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.errors import ConfigError, TrainingError, at_least, suggest
-from jaxrl_llm.parts import Part, call, parameters, required
+from jaxrl_llm.parts import Part, call, run_check, spec_of
 from jaxrl_llm.recipes.asking import Writer, shared_out
 from jaxrl_llm.recipes.ledger import PARTS, put
 from jaxrl_llm.recipes.rows import Section
@@ -60,7 +60,7 @@ class _Extent:
 
 def writing_keys(make: Part, shared: Section, section: Section) -> Section:
     """Those of the config's top level that the stage reads. A key of its section that it would not read is refused."""
-    read = {key for name in ("examples", *parameters(make)) for key in _KEYS.get(name, (name,))}
+    read = {key for name in ("examples", *spec_of(make).parameters) for key in _KEYS.get(name, (name,))}
     if unread := [key for key in section if key not in (*read, "output")]:
         raise ConfigError(f"{unread[0]} is not a setting of this stage. {suggest(unread[0], read)}")
     data = {key: value for key, value in (shared.get("data") or {}).items() if key in _RENDERING}
@@ -76,17 +76,15 @@ class Writing:
     """The stage, checked. Weights are read when a chunk first needs them."""
 
     def __init__(self, name: str, make: Part, keys: Section, group: int) -> None:
-        keys, self.make, self.takes = dict(keys), make, parameters(make)
-        self.extent = build(_Extent, {key: keys.pop(key) for key in parameters(_Extent) if key in keys}, "")
+        keys, self.make, self.takes = dict(keys), make, spec_of(make).parameters
+        self.extent = build(_Extent, {key: keys.pop(key) for key in spec_of(_Extent).parameters if key in keys}, "")
         self.settings = checked(make, {key: keys.pop(key) for key in self.takes if key in keys.keys() - _KEYS}, "")
         asked = {key: keys.pop(key, None) for key in ("writer", "judge", "rater") if key in self.takes}
         asked |= {"writer": "policy"} if asked.get("writer", "") is None else {}
-        missing = [key for key in required(make) if key not in (*_KEYS, *self.settings)]
+        missing = [key for key in spec_of(make).required if key not in (*_KEYS, *self.settings)]
         if missing := missing + [key for key, value in asked.items() if value is None]:
             raise ConfigError(f"{missing[0]} has no default. Set it.")
-        defaults = {key: p.default for key, p in self.takes.items() if p.default is not p.empty}
-        if check := getattr(make, "check", None):
-            call(check, defaults | self.settings)
+        run_check(make, self.settings)
 
         config = self.config = parse(keys)
         self.group, self.samples = config.rollout.group_size or group, bool(self.takes.keys() & _SAMPLED)

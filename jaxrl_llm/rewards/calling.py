@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_llm.errors import ConfigError, RewardError, summary
-from jaxrl_llm.parts import Part, call, name_of, parameters, required
+from jaxrl_llm.parts import Part, call, name_of, spec_of, traits
 from jaxrl_llm.rewards.reporting import Logbook
 from jaxrl_llm.rewards.specification import LOGGERS, Reward
 from jaxrl_llm.runtime.waiting import Abandoned
@@ -120,12 +120,12 @@ Column = list[Any] | None
 
 def adapted(function: Part) -> Part:
     """Return a function that names `solution_str` or `solution_strs` as a reward of ours, and any other unchanged."""
-    names = parameters(function)
+    names = spec_of(function).parameters
     if "solution_str" not in names and "solution_strs" not in names:
         return function
     batched = "solution_strs" in names
     passed = list(_PLURALS.values() if batched else _PLURALS)
-    if unknown := [name for name in required(function) if name not in passed]:
+    if unknown := [name for name in spec_of(function).required if name not in passed]:
         raise ConfigError(
             f"Reward {name_of(function)} takes {unknown[0]!r}, but a function in verl's form is passed only "
             f"{', '.join(passed)}. Correct the name, or set it in the reward's entry."
@@ -151,7 +151,7 @@ def adapted(function: Part) -> Part:
         return _gathered(results) if any(map(inspect.iscoroutine, results)) else results
 
     def check(reward_model: Column, ground_truth: Column) -> None:
-        reads_truth = {"ground_truth", "ground_truths"} & set(required(function))
+        reads_truth = {"ground_truth", "ground_truths"} & set(spec_of(function).required)
         in_rules = any(isinstance(rule, Mapping) and "ground_truth" in rule for rule in reward_model or ())
         if reads_truth and not in_rules and ground_truth is None:
             raise ConfigError(
@@ -160,8 +160,7 @@ def adapted(function: Part) -> Part:
             )
 
     reward.__name__ = name_of(function)
-    vars(reward).update(check=check)
-    return reward
+    return traits(check=check)(reward)
 
 
 def _ground_truth(rule: Any, own_column: Any) -> Any:

@@ -10,7 +10,6 @@ import math
 from collections.abc import Sequence
 
 from jaxrl_llm.errors import RewardError
-from jaxrl_llm.parts import unbind
 from jaxrl_llm.rewards.calling import Verdict
 from jaxrl_llm.rewards.specification import Reward
 
@@ -47,10 +46,7 @@ def with_worst_scores(reward: Reward, verdicts: Sequence[Verdict], asked: Sequen
             for verdict, was_asked in zip(verdicts, asked, strict=True)
         ]
     scores = [verdict.score for verdict in verdicts if not math.isnan(verdict.score)]
-    if reward.lower_is_better:
-        worst = max(1.0, *scores)
-    else:
-        worst = min(getattr(unbind(reward.function)[0], "lowest_score", 0.0), *scores)
+    worst = max(1.0, *scores) if reward.lower_is_better else min(reward.spec.traits.lowest_score, *scores)
     return [
         verdict._replace(score=worst, steps=None) if is_responses_fault(verdict.score, verdict.note) else verdict
         for verdict in verdicts

@@ -5,14 +5,14 @@ Whether the data has what the rewards take, found before weights load.
 
 import dataclasses
 import difflib
-import inspect
+import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.parts import Part, call, parameters, required, takes_anything, unbind
+from jaxrl_llm.parts import Part, PartSpec, run_check, spec_of
 from jaxrl_llm.rewards.response_text import answer_part, thinking_part
 
 LOGGERS = ("log_metric", "log_extra")
@@ -54,7 +54,7 @@ class Reward:
     cost: bool = False  # whether the method holds its score down, whatever its weight
 
     def __post_init__(self) -> None:
-        wanted = parameters(self.function)
+        wanted = self.spec.parameters
         problems = {
             f"has reads: {self.reads}. It must be one of: {', '.join(READS)}": self.reads not in READS,
             "scores steps, whose places in the response must hold. Leave reads, rivals and threads out": (
@@ -69,6 +69,11 @@ class Reward:
         for problem in filter(problems.get, problems):
             raise ConfigError(f"Reward {self.name} {problem}.")
 
+    @functools.cached_property
+    def spec(self) -> PartSpec:
+        """Return what the function takes and what it says of itself."""
+        return spec_of(self.function)
+
     @property
     def counts(self) -> bool:
         """Whether it bears on a response's reward. One that does not is only logged, or read by other rewards."""
@@ -80,11 +85,11 @@ class Reward:
 
     @property
     def pairwise(self) -> bool:
-        return "rivals" in parameters(self.function)
+        return "rivals" in self.spec.parameters
 
     @property
     def stepwise(self) -> bool:
-        return "response_steps" in parameters(self.function)
+        return "response_steps" in self.spec.parameters
 
     @property
     def on_mesh(self) -> bool:
@@ -94,22 +99,20 @@ class Reward:
     @property
     def in_background(self) -> bool:
         """A plain function stays on the main thread unless it says otherwise, since it may rely on signals."""
-        function = unbind(self.function)[0]
-        waits = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-        marked = inspect.isfunction(function) and getattr(function, "parallel", False)
-        return not self.on_mesh and bool(waits or self.threads or self.judge or marked)
+        asks_for_it = self.spec.is_async or self.threads or self.judge or self.spec.traits.parallel
+        return not self.on_mesh and bool(asks_for_it)
 
     @property
     def settings(self) -> set[str]:
         """The parameters that no column fills: those that the user set, and the keyword-only ones with a default."""
-        optional = (p for p in parameters(self.function).values() if p.default is not p.empty)
+        optional = (p for p in self.spec.parameters.values() if p.default is not p.empty)
         keyword_only = {p.name for p in optional if p.kind is p.KEYWORD_ONLY} - {*SUPPLIED, *IF_NAMED}
-        return keyword_only | unbind(self.function)[1].keys()
+        return keyword_only | self.spec.bound.keys()
 
     def receives(self, names: Sequence[str], supplied: Sequence[str] = ()) -> list[str]:
         """Return those of `names` that it takes as inputs, and those of `supplied` that it names."""
-        wanted = parameters(self.function)
-        taken = names if takes_anything(self.function) else [name for name in names if name in wanted]
+        wanted = self.spec.parameters
+        taken = names if self.spec.takes_anything else [name for name in names if name in wanted]
         settings = self.settings
         return [name for name in taken if name not in settings] + [name for name in supplied if name in wanted]
 
@@ -125,7 +128,7 @@ def waves(rewards: Sequence[Reward]) -> list[list[Reward]]:
         if unknown := [name for name in needs if name not in depths]:
             earlier = f"Those before it: {', '.join(depths)}" if depths else "None is before it"
             raise ConfigError(f"Reward {reward.name}'s gate names {unknown[0]!r}. List that reward first. {earlier}.")
-        needs = list(depths) if "other_scores" in parameters(reward.function) else needs
+        needs = list(depths) if "other_scores" in reward.spec.parameters else needs
         depths[reward.name] = 1 + max((depths[name] for name in needs), default=-1)
     return [[reward for reward in rewards if depths[reward.name] == depth] for depth in sorted(set(depths.values()))]
 
@@ -138,7 +141,7 @@ def check_columns(rewards: Sequence[Reward], columns: list[str], prompt_column: 
                     f"The data has a column {name!r}, but reward {reward.name} receives the run's own {name} "
                     f"under that name. Rename the column, as with data.rename: {{{name}: data_{name}}}."
                 )
-        for name in required(reward.function):
+        for name in reward.spec.required:
             if name not in (*SUPPLIED, *IF_NAMED, *columns):
                 raise ConfigError(
                     f"Reward {reward.name} takes {name!r}, which is neither a column nor supplied by the run. "
@@ -150,7 +153,7 @@ def check_columns(rewards: Sequence[Reward], columns: list[str], prompt_column: 
 
 def _check_settings(reward: Reward, columns: list[str]) -> None:
     """Refuse a parameter that could be either a column or a setting, and say so when a setting hides a column."""
-    unset = parameters(reward.function)
+    unset = reward.spec.parameters
     for name in columns:
         parameter = unset.get(name)
         if parameter and parameter.default is not parameter.empty and name not in (*SUPPLIED, *IF_NAMED):
@@ -168,9 +171,9 @@ def _check_settings(reward: Reward, columns: list[str]) -> None:
 
 def _check_spelling(reward: Reward, columns: list[str]) -> None:
     """Refuse an optional input that nothing fills, if its name is nearly that of one which the reward does not take."""
-    if _own_check(reward):  # It knows which columns it needs.
+    if reward.spec.traits.check:  # It knows which columns it needs.
         return
-    wanted = parameters(reward.function)
+    wanted = reward.spec.parameters
     offered = [*columns, *SUPPLIED, *IF_NAMED]
     unused = [name for name in offered if name not in wanted]
     for name, parameter in wanted.items():
@@ -183,16 +186,10 @@ def _check_spelling(reward: Reward, columns: list[str]) -> None:
             )
 
 
-def _own_check(reward: Reward) -> Callable[..., object] | None:
-    """Return the function's attribute `check`. An object's method of that name is not meant for the run."""
-    function = unbind(reward.function)[0]
-    return getattr(function, "check", None) if inspect.isfunction(function) else None
-
-
 def check_set(rewards: Sequence[Reward], examples: list[Example], columns: list[str]) -> None:
     """A column may be missing from a set that another reward serves. A reward's own `check` sees whole columns."""
     present = {*SUPPLIED, *IF_NAMED, *(name for example in examples for name in example.row)}
-    lacking = [[name for name in required(reward.function) if name not in present] for reward in rewards]
+    lacking = [[name for name in reward.spec.required if name not in present] for reward in rewards]
     if rewards and all(lacking):
         raise ConfigError(
             f"Reward {rewards[0].name} takes {lacking[0][0]!r}, which {examples[0].where} and the rows "
@@ -202,8 +199,6 @@ def check_set(rewards: Sequence[Reward], examples: list[Example], columns: list[
         if reward.model and reward.model.gold not in (None, *columns):
             gold = reward.model.gold
             raise ConfigError(f"Reward {reward.name}'s gold is {gold!r}, which is no column. {suggest(gold, columns)}")
-        function, bound = unbind(reward.function)
-        if check := _own_check(reward):
-            defaults = {name: p.default for name, p in parameters(function).items() if p.default is not p.empty}
+        if reward.spec.traits.check:
             columns_read = {name: [e.row.get(name) for e in examples] for name in reward.receives(columns)}
-            call(check, defaults | columns_read | {"prompts": [example.prompt for example in examples]} | bound)
+            run_check(reward.function, columns_read | {"prompts": [example.prompt for example in examples]})

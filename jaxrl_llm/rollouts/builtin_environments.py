@@ -10,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from jaxrl_llm.data.transcripts import Environment, Step
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.parts import Part, name_of, required
+from jaxrl_llm.parts import Part, name_of, spec_of
 from jaxrl_llm.rewards.failures import NOT_THE_RESPONSES_FAULT
 from jaxrl_llm.rewards.response_text import answer_part
 from jaxrl_llm.rewards.specification import Reward
@@ -101,7 +101,7 @@ class SelfCorrection:
         if bonus and reward is None:
             raise ConfigError("SelfCorrection's bonus compares the two answers. Set its reward, or leave bonus out.")
         self.reward, self.rewarded, self.bonus, self.instruction = reward, reward is not None, bonus, instruction
-        self.columns = [name for name in required(reward) if name not in _TEXTS] if reward else []
+        self.columns = [name for name in spec_of(reward).required if name not in _TEXTS] if reward else []
 
     def reset(self, prompt: Any, **row: Any) -> None:
         self.prompt, self.row, self.scores = prompt, row, list[float | None]()

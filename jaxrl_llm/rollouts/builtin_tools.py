@@ -22,6 +22,7 @@ import numpy as np
 from jaxrl_llm.data.cells import SPACED_WORD, UNSPACED, is_blank
 from jaxrl_llm.data.sources import read_rows
 from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.response_text import composed
 from jaxrl_llm.rewards.sandbox.box import Limits, checked_limits, run_all
 from jaxrl_llm.rewards.sandbox.inside.ending import LIMITS
@@ -34,6 +35,12 @@ _THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?:,\d{3})+(?![\d,])")
 _ALLOWED = "use numbers, brackets, + - * / // % ** and sqrt, abs, round, floor, ceil"
 
 
+def _check_arithmetic(*, digits: int = 12) -> None:
+    if not 1 <= digits <= _MOST_DIGITS:
+        raise ConfigError(f"calculator's digits is {digits}. Set it from 1 to {_MOST_DIGITS}.")
+
+
+@traits(check=_check_arithmetic)
 def calculator(expression: str, *, digits: int = 12) -> str:
     """Compute an arithmetic expression.
 
@@ -129,14 +136,6 @@ def _written(value: Fraction, digits: int) -> str:
     return f"{context.divide(value.numerator, value.denominator).normalize(context):f}"
 
 
-def _check_arithmetic(*, digits: int = 12) -> None:
-    if not 1 <= digits <= _MOST_DIGITS:
-        raise ConfigError(f"calculator's digits is {digits}. Set it from 1 to {_MOST_DIGITS}.")
-
-
-vars(calculator).update(check=_check_arithmetic)
-
-
 # As at a prompt: a closing expression is shown, and a traceback has only the code's own frames.
 _SESSION = """
 def session(source, names=globals()):
@@ -157,6 +156,20 @@ session({!r})
 """
 
 
+def _check_interpreter(
+    *,
+    timeout: float = 4.0,
+    memory: int = 1024,
+    max_chars: int = 2000,
+    packages: tuple[str, ...] = (),
+    sandbox: str = "bubblewrap",
+) -> Limits:
+    if max_chars < 1:
+        raise ConfigError(f"The python tool's max_chars is {max_chars}. Set it to 1 or more.")
+    return checked_limits("the python tool", timeout, memory, packages, sandbox)
+
+
+@traits(check=_check_interpreter)
 def python(
     code: str,
     *,
@@ -182,27 +195,29 @@ def python(
     return text or "(no output)"
 
 
-def _check_interpreter(
-    *,
-    timeout: float = 4.0,
-    memory: int = 1024,
-    max_chars: int = 2000,
-    packages: tuple[str, ...] = (),
-    sandbox: str = "bubblewrap",
-) -> Limits:
-    if max_chars < 1:
-        raise ConfigError(f"The python tool's max_chars is {max_chars}. Set it to 1 or more.")
-    return checked_limits("the python tool", timeout, memory, packages, sandbox)
-
-
-vars(python).update(check=_check_interpreter)
-
-
 _WORD = re.compile(f"{SPACED_WORD}|[{UNSPACED}]")
 _MOST_WORDS = 256  # of a query
 _SOURCE_KEYS = ("name", "split", "subset")
 
 
+def _check_retrieval(
+    *, corpus: Any = None, columns: tuple[str, ...] = ("text",), top: int = 3, max_chars: int = 600
+) -> "_Index":
+    """Builds the index, once for each version of a file."""
+    if corpus is None:
+        raise ConfigError("search has no corpus. Set its corpus to a file, a hub name, a Dataset or a list of texts.")
+    for name, value in (("top", top), ("max_chars", max_chars)):
+        if value < 1:
+            raise ConfigError(f"search's {name} is {value}. Set it to 1 or more.")
+    columns = (columns,) if isinstance(columns, str) else tuple(columns)
+    key = _identity(corpus), columns
+    with _building:
+        if key not in _indexes:
+            _indexes[key] = _Index(corpus, columns)
+        return _indexes[key]
+
+
+@traits(check=_check_retrieval)
 def search(
     query: str, *, corpus: Any = None, columns: tuple[str, ...] = ("text",), top: int = 3, max_chars: int = 600
 ) -> str:
@@ -245,23 +260,6 @@ _indexes: dict[Any, _Index] = {}  # each holds its corpus, so no id is used agai
 _building = threading.Lock()
 
 
-def _check_retrieval(
-    *, corpus: Any = None, columns: tuple[str, ...] = ("text",), top: int = 3, max_chars: int = 600
-) -> _Index:
-    """Builds the index, once for each version of a file."""
-    if corpus is None:
-        raise ConfigError("search has no corpus. Set its corpus to a file, a hub name, a Dataset or a list of texts.")
-    for name, value in (("top", top), ("max_chars", max_chars)):
-        if value < 1:
-            raise ConfigError(f"search's {name} is {value}. Set it to 1 or more.")
-    columns = (columns,) if isinstance(columns, str) else tuple(columns)
-    key = _identity(corpus), columns
-    with _building:
-        if key not in _indexes:
-            _indexes[key] = _Index(corpus, columns)
-        return _indexes[key]
-
-
 def _identity(source: Any) -> Any:
     if isinstance(source, Mapping) and "name" in source:
         return tuple((key, _identity(value)) for key, value in source.items())
@@ -294,6 +292,3 @@ def _words(text: str) -> list[str]:
 def _cut(text: str, limit: int) -> str:
     """After a whole word, where it has spaces."""
     return text if len(text) <= limit else f"{text[: limit + 1].rpartition(' ')[0] or text[:limit]} ..."
-
-
-vars(search).update(check=_check_retrieval)

@@ -24,7 +24,7 @@ from jaxrl_llm.data.chat_templates import is_prompt
 from jaxrl_llm.data.tasks import gym_problem
 from jaxrl_llm.errors import ConfigError, Error, TrainingError, summary
 from jaxrl_llm.kernels.protocol import check_settings
-from jaxrl_llm.rollouts.declarations import declare
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rollouts.groups import independent
 from jaxrl_llm.rollouts.prompt_sources import check_shares, difficulties, labels, outcomes
 from jaxrl_llm.runtime import hosts
@@ -76,6 +76,7 @@ class NearTarget:
         return state | {"target": float(np.clip(state["target"] + move, 0, 100))}
 
 
+@traits(needs_generated_problems=True)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Levels:
     """Gives each row a `level` for the rollout `generated` (Zeng et al. 2025, arXiv:2511.07317).
@@ -160,6 +161,7 @@ class _Prioritised(abc.ABC):
         return state | {"rates": rates, "counts": counts}
 
 
+@traits(has_own_weights=True)
 @dataclasses.dataclass(frozen=True)
 class Failing(_Prioritised):
     """In proportion to 1 - the rate of success (Kimi Team 2025, arXiv:2501.12599)."""
@@ -168,6 +170,7 @@ class Failing(_Prioritised):
         return np.maximum(1 - rates, 1e-9)
 
 
+@traits(has_own_weights=True)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Uncertain(_Prioritised):
     """In proportion to sqrt(rate * (1 - rate)) + `floor` (Xu and Ding 2025, arXiv:2509.13232)."""
@@ -208,7 +211,7 @@ def _check(examples: list[Example], generate: Generate, column: str) -> None:
             )
 
 
-@declare("routes", check=_check)
+@traits(standard_ranges=True, gives=("routes",), check=_check)
 def generated(
     actor: Actor, examples: list[Example], *, generate: Generate = gym_problem, column: str = "environment"
 ) -> Batch:

@@ -18,9 +18,8 @@ from jaxrl_llm.data.chat_templates import Renderer
 from jaxrl_llm.data.transcripts import Episode, Observation, Stop, Turn
 from jaxrl_llm.errors import ConfigError, TrainingError, printable
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.parts import parameters, required
+from jaxrl_llm.parts import spec_of, traits
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.declarations import Declaration
 from jaxrl_llm.rollouts.environment_pool import Crowd, Limits
 from jaxrl_llm.sampler.generate import Sampler
 
@@ -169,21 +168,22 @@ OFFERED = ("prompt", "seed")  # to `reset`, beside the columns
 MOST_FAILED_IN_A_ROW = 3  # batches
 
 
+@traits(gives=("turns",), evaluates=True)
 class Episodes:
     """Each response is an episode in an environment of its own, from `make`.
 
     One that fails gets the worst score, or none if it never began.
     """
 
-    declaration = Declaration(("turns",), evaluates=True)
-
     def __init__(self, make: Callable[[], Any], limits: Limits, one: Any) -> None:
         """`one` is an environment that says what all of them are like."""
         self.make, self.limits = make, limits
         self.stop, self.tools = stops_of(one), list(getattr(one, "tools", ()))
         self.rewarded: bool = getattr(one, "rewarded", True)
-        self.takes = [name for name in (*parameters(one.reset), *getattr(one, "columns", ())) if name not in OFFERED]
-        self.needs = [name for name in required(one.reset) if name not in OFFERED]
+        self.takes = [
+            name for name in (*spec_of(one.reset).parameters, *getattr(one, "columns", ())) if name not in OFFERED
+        ]
+        self.needs = [name for name in spec_of(one.reset).required if name not in OFFERED]
         self.scored_by = list(getattr(one, "columns", ()))
         self._failed, self._warned = 0, set[str]()
 

@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.verifiers.self_assessment import cluster
-from jaxrl_llm.rollouts.declarations import declare
 from jaxrl_llm.runtime import hosts
 
 if TYPE_CHECKING:
@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from jaxrl_llm.rollouts.batch import Batch
 
 
-@declare("routes")
+@traits(plain_sampling=True, gives=("routes",))
 def independent(actor: Actor, examples: list[Example]) -> Batch:
     """A group of independent responses to each prompt, each scored once."""
     return actor.score(actor.generate(examples))
 
 
-@declare("baseline", "routes")
+@traits(gives=("baseline", "routes"))
 def against_greedy(actor: Actor, examples: list[Example]) -> Batch:
     """With the reward of each prompt's greedy decode as its `baseline`. That decode is not trained on."""
     batch = independent(actor, examples)
@@ -37,7 +37,7 @@ def against_greedy(actor: Actor, examples: list[Example]) -> Batch:
     return batch.replace(baseline=np.broadcast_to(greedy.rewards, batch.rewards.shape))
 
 
-@declare("baseline", "routes")
+@traits(gives=("baseline", "routes"))
 def against_reference(actor: Actor, examples: list[Example], reference: Actor) -> Batch:
     """With the reward of one of the reference's own responses as each response's `baseline`."""
     batch = independent(actor, examples)
@@ -49,7 +49,7 @@ def _rivals(actor: Actor, batch: Batch) -> list[list[str]] | None:
     return actor.texts(batch) if batch.keep.shape[1] > 1 else None
 
 
-@declare(on_policy=False)
+@traits(gives=(), on_policy=False)
 def from_reference(actor: Actor, examples: list[Example], reference: Actor) -> Batch:
     """The reference's responses, the same whenever a prompt comes up. Repeats of a text are dropped."""
     batch = reference.score(reference.generate(examples, keys=reference.lasting_keys(examples)))
@@ -58,13 +58,13 @@ def from_reference(actor: Actor, examples: list[Example], reference: Actor) -> B
     )
 
 
-@declare(on_policy=False)
+@traits(gives=(), on_policy=False)
 def from_round(actor: Actor, examples: list[Example], reference: Actor) -> Batch:
     """New responses of the reference, which with `resets` is the policy as the round began."""
     return independent(reference, examples)
 
 
-@declare("routes", blends=True)
+@traits(standard_ranges=True, gives=("routes",), blends_reference=True)
 def against_blend(actor: Actor, examples: list[Example], reference: Actor, *, mix: float = 0.5) -> Batch:
     """With each response's chance of beating a rival as its `win_rate`. Rivals are not trained on.
 
@@ -88,7 +88,7 @@ if TYPE_CHECKING:
     from jaxrl_llm.rollouts.batch import Batch
 
 
-@declare("clusters", "routes")
+@traits(gives=("clusters", "routes"))
 def by_answer(actor: Actor, examples: list[Example]) -> Batch:
     """By their final answers. A response that is truncated has none, and is alone."""
     batch = independent(actor, examples)
@@ -105,7 +105,7 @@ def _check(tags: tuple[str, ...]) -> None:
         raise ConfigError(f"The formats' tags are {list(tags)}. Give one or more, none of them empty.")
 
 
-@declare("clusters", "routes", check=_check)
+@traits(standard_ranges=True, gives=("clusters", "routes"), check=_check)
 def by_format(actor: Actor, examples: list[Example], *, tags: tuple[str, ...] = ("<think>",)) -> Batch:
     """By which of `tags` comes first in them. Those with none are alike too."""
 
@@ -122,33 +122,33 @@ if TYPE_CHECKING:
     from jaxrl_llm.rollouts.batch import Batch
 
 
-@declare(samples=False, scores=False)
+@traits(gives=(), samples=False, scores=False)
 def given(actor: Actor, examples: list[Example]) -> Batch:
     """The data's responses and rewards. Nothing is sampled."""
     return actor.given(examples)
 
 
-@declare("routes", scores=False)
+@traits(gives=("routes",), scores=False)
 def unscored(actor: Actor, examples: list[Example]) -> Batch:
     """Samples for a loss that reads no reward. Each has the reward 1, as a demonstration does."""
     batch = actor.generate(examples)
     return batch.replace(rewards=np.ones_like(batch.rewards))
 
 
-@declare(scores=False)
+@traits(standard_ranges=True, gives=(), scores=False)
 def given_or_sampled(actor: Actor, examples: list[Example], *, on_policy: float = 0.5) -> Batch:
     """A batch is `unscored` samples with chance `on_policy`, and otherwise the data's."""
     sampled = jax.random.uniform(actor.keys(1, 1)[0, 0]) < on_policy
     return unscored(actor, examples).replace(routes=None) if sampled else given(actor, examples)
 
 
-@declare(scores=False, extra=1)
+@traits(gives=(), scores=False, extra_responses=1)
 def beside_given(actor: Actor, examples: list[Example]) -> Batch:
     """A group of `unscored` samples, and then the data's response."""
     return unscored(actor, examples).beside(actor.given(examples))
 
 
-@declare(extra=1, on_policy=False)
+@traits(gives=(), extra_responses=1, on_policy=False)
 def with_teacher(actor: Actor, examples: list[Example], reference: Actor) -> Batch:
     """A group of the reference's samples and then the data's response, all scored together."""
     return actor.score(reference.generate(examples).beside(actor.given(examples)))

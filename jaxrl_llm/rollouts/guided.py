@@ -26,9 +26,9 @@ from jaxrl_llm.data.passages import tokenise
 from jaxrl_llm.data.row_formats import Answer, Unusable
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import Origin
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.judges.grading import criteria_of
 from jaxrl_llm.rollouts.batch import Batch, join
-from jaxrl_llm.rollouts.declarations import declare
 
 if TYPE_CHECKING:
     from jaxrl_llm.data.examples import Example
@@ -157,7 +157,7 @@ def continued(
     return started(actor, batch.replace(examples=examples, truncated=np.where(whole, False, batch.truncated)), starts)
 
 
-def _check_prefix(examples: list[Example], column: str) -> None:
+def _check_answer_prefix(examples: list[Example], column: str) -> None:
     for example in examples:
         if not isinstance(answer := example.row.get(column), str | int | float):
             found = f"no column {column!r}" if column not in example.row else f"{reprlib.repr(answer)} in {column!r}"
@@ -165,7 +165,7 @@ def _check_prefix(examples: list[Example], column: str) -> None:
             raise ConfigError(f"{example.where} has {found}, from which the method's responses start. {near}")
 
 
-@declare(check=_check_prefix)
+@traits(standard_ranges=True, gives=(), check=_check_answer_prefix)
 def from_prefix(
     actor: Actor,
     examples: list[Example],
@@ -205,7 +205,7 @@ def _measured(batch: Batch, shown: list[Start]) -> Batch:
     return batch.replace(metrics={"own_reward": own, "guided_reward": guided, "demonstrations": _present(shown)})
 
 
-@declare(check=check_demonstrations)
+@traits(standard_ranges=True, gives=(), check=check_demonstrations)
 def with_demonstration(
     actor: Actor, examples: list[Example], memory: dict[str, Any], *, column: str | None = None
 ) -> Batch:
@@ -223,7 +223,7 @@ def _check_prefix(examples: list[Example], column: str | None, max_new_tokens: i
     check_demonstrations(examples, column, max_new_tokens)
 
 
-@declare(check=_check_prefix)
+@traits(standard_ranges=True, gives=(), check=_check_prefix)
 def with_prefix(
     actor: Actor,
     examples: list[Example],
@@ -253,7 +253,7 @@ def _check_hints(examples: list[Example], column: str | None, max_new_tokens: in
     check_demonstrations(examples, column, max_new_tokens)
 
 
-@declare(check=_check_hints)
+@traits(standard_ranges=True, gives=(), check=_check_hints)
 def with_hints(
     actor: Actor,
     examples: list[Example],
@@ -317,7 +317,7 @@ def _check_scaffolded(examples: list[Example], midpoint: float, steepness: float
         raise ConfigError(f"No row has criteria in 'rubric', which method.rollout shows to the policy. {fix}")
 
 
-@declare(check=_check_scaffolded, on_policy=False)
+@traits(standard_ranges=True, gives=(), check=_check_scaffolded, on_policy=False)
 def with_criteria(
     actor: Actor,
     examples: list[Example],

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.rollouts.declarations import declare
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rollouts.groups import independent
 from jaxrl_llm.rollouts.trees import batch_of
 
@@ -32,7 +32,7 @@ def _check_budgets(least: int | None, most: int | None, instruction: str, max_ne
         raise ConfigError(f"method.rollout's instruction is {instruction!r}. Put {{}} where the number goes.")
 
 
-@declare("budgets", "routes", check=_check_budgets, adds=64)
+@traits(standard_ranges=True, gives=("budgets", "routes"), check=_check_budgets, added_prompt_tokens=64)
 def with_budget(
     actor: Actor,
     examples: list[Example],
@@ -63,7 +63,7 @@ def _check_interruption(least: float, most: float, opening: str, closing: str) -
         raise ConfigError(f"method.rollout's opening is {opening!r} and closing {closing!r}. Give two different tags.")
 
 
-@declare("routes", check=_check_interruption)
+@traits(standard_ranges=True, gives=("routes",), check=_check_interruption)
 def with_interruption(
     actor: Actor,
     examples: list[Example],

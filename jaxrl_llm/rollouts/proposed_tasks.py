@@ -19,11 +19,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.judges.questions import as_text
 from jaxrl_llm.rewards.response_text import conclusion
 from jaxrl_llm.rewards.sandbox.box import Limits, checked_limits, run_all
 from jaxrl_llm.rollouts.batch import Batch, join
-from jaxrl_llm.rollouts.declarations import declare
 from jaxrl_llm.runtime import hosts
 
 Texts = Sequence[str]
@@ -254,7 +254,7 @@ def _check(language: Any, **settings: Any) -> None:
     _language(language).check()
 
 
-@declare("roles", scores=False, rewards=("self_play",), check=_check)
+@traits(standard_ranges=True, gives=("roles",), scores=False, own_rewards=("self_play",), check=_check)
 def propose_and_solve(
     actor: Actor,
     examples: list[Example],

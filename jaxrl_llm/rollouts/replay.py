@@ -15,8 +15,8 @@ import numpy as np
 
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels.shaping import widest
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rollouts.batch_storage import packed, unpacked
-from jaxrl_llm.rollouts.declarations import declare
 from jaxrl_llm.rollouts.groups import independent
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def _check_replay(strategy: str, replays: int, capacity: int, max_tokens: int, m
         )
 
 
-@declare("roles", check=_check_replay)
+@traits(standard_ranges=True, gives=("roles",), check=_check_replay)
 def with_replay(
     actor: Actor,
     examples: list[Example],
@@ -152,7 +152,7 @@ def _check_tracked(least: float, most: float) -> None:
         raise ConfigError(f"method.rollout's least is {least} and most {most}. They must rise from 0 to below 1.")
 
 
-@declare("baseline", "routes", check=_check_tracked)
+@traits(standard_ranges=True, gives=("baseline", "routes"), check=_check_tracked)
 def against_tracked(
     actor: Actor,
     examples: list[Example],

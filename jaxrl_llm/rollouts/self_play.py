@@ -16,7 +16,7 @@ import numpy as np
 from jaxrl_llm.data.cells import is_blank
 from jaxrl_llm.data.transcripts import Step
 from jaxrl_llm.errors import ConfigError, Error, TrainingError, printable, suggest, summary
-from jaxrl_llm.parts import name_of, required
+from jaxrl_llm.parts import name_of, spec_of, traits
 from jaxrl_llm.rewards.failures import is_responses_fault
 from jaxrl_llm.rewards.judges.judge import Reply
 from jaxrl_llm.rewards.judges.questions import ONE_OR_TWO, WARNING, Question, as_text, escaping
@@ -24,7 +24,6 @@ from jaxrl_llm.rewards.response_text import THINK, answer_part
 from jaxrl_llm.rollouts.actor import opens_thinking
 from jaxrl_llm.rollouts.batch import Batch, join
 from jaxrl_llm.rollouts.builtin_environments import Game, KuhnPoker
-from jaxrl_llm.rollouts.declarations import declare
 from jaxrl_llm.rollouts.environment_pool import Crowd, Limits
 from jaxrl_llm.rollouts.episodes import OFFERED, Dialogues, offer, stops_of
 from jaxrl_llm.rollouts.tool_calls import awaited
@@ -172,12 +171,12 @@ def _check_matches(
         raise ConfigError(f"The game {name_of(make)} could not be made ({summary(error)}).") from error
     if not isinstance(one, Game):
         raise ConfigError(f"game is {name_of(make)}, which made {one!r}. That must have player, reset and step.")
-    for name in set(required(one.reset)) - set(OFFERED):
+    for name in set(spec_of(one.reset).required) - set(OFFERED):
         for example in (example for example in examples if name not in example.row):
             raise ConfigError(f"The game takes {name!r}, which {example.where} lacks. {suggest(name, example.row)}")
 
 
-@declare("roles", "turns", scores=False, rewards=("game",), check=_check_matches)
+@traits(standard_ranges=True, gives=("roles", "turns"), scores=False, own_rewards=("game",), check=_check_matches)
 def both_sides(
     actor: Actor,
     examples: list[Example],
@@ -283,7 +282,14 @@ def _check_debates(
             raise ConfigError(f"{example.where} has {sides!r} as its {column}. Give a list of two different answers.")
 
 
-@declare("roles", "turns", scores=False, rewards=("debate",), judged=True, check=_check_debates)
+@traits(
+    standard_ranges=True,
+    gives=("roles", "turns"),
+    scores=False,
+    own_rewards=("debate",),
+    asks_judge=True,
+    check=_check_debates,
+)
 def debating(
     actor: Actor,
     examples: list[Example],

@@ -17,7 +17,7 @@ from typing import Any
 from jaxrl_llm.data.conversations import arguments_of, schema
 from jaxrl_llm.data.transcripts import Call, Step
 from jaxrl_llm.errors import ConfigError, Error, summary
-from jaxrl_llm.parts import Part, name_of, required
+from jaxrl_llm.parts import Part, name_of, spec_of, traits
 from jaxrl_llm.rewards.calling import event_loop
 
 _MARKERS = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>")
@@ -160,6 +160,7 @@ _FORM = 'write a call as {"name": "TOOL", "arguments": {"NAME": VALUE}}'
 _FENCED = re.compile(r"\A```\w*\n(.*?)\n?```\Z", re.DOTALL)
 
 
+@traits(parses_tool_calls=True)
 class ToolCalls:
     """The chat template offers the tools, and each result is a message. A turn with no call ends the episode."""
 
@@ -231,7 +232,7 @@ class InlineCalculator:
 
 class _OneTool:
     def __init__(self, owner: str, tools: Sequence[Part]) -> None:
-        if len(tools) != 1 or not arguments_of(tools[0]) or len(required(tools[0])) > 1:
+        if len(tools) != 1 or not arguments_of(tools[0]) or len(spec_of(tools[0]).required) > 1:
             listed = ", ".join(map(name_of, tools)) or "none"
             raise ConfigError(f"{owner} needs one tool, of one argument, and tools has {listed}. Change either.")
         self.function, self.argument = tools[0], next(iter(arguments_of(tools[0])))

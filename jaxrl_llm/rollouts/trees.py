@@ -12,9 +12,9 @@ from jaxrl_llm.errors import ConfigError, whole_numbers
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.tuning import bucket
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.response_text import characters_written, step_ends
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.declarations import declare
 
 if TYPE_CHECKING:
     from jaxrl_llm.data.examples import Example
@@ -31,7 +31,7 @@ def _check_branching(depth: int, branches: int, least: int, most: int | None) ->
     whole_numbers(least, "method.rollout's ", most=least if most is None else most)
 
 
-@declare("nodes", "routes", check=_check_branching)
+@traits(standard_ranges=True, gives=("nodes", "routes"), check=_check_branching)
 def branching(
     actor: Actor,
     examples: list[Example],
@@ -91,7 +91,7 @@ def _check_values(samples: int, separator: str, width: int | None) -> None:
         raise ConfigError(f"method.rollout's separator is {separator!r}. Give the text that ends a step.")
 
 
-@declare("prefix_values", "step_ends", "routes", check=_check_values)
+@traits(standard_ranges=True, gives=("prefix_values", "step_ends", "routes"), check=_check_values)
 def with_prefix_values(
     actor: Actor, examples: list[Example], *, samples: int = 9, separator: str = "\n", width: int | None = None
 ) -> Batch:
@@ -150,7 +150,7 @@ def _check_exits(interruption: str, closing: str) -> None:
         raise ConfigError(f"method.rollout's closing is {closing!r}. Give the text that ends the model's thinking.")
 
 
-@declare(check=_check_exits, adds=_LONGEST_INTERRUPTION)
+@traits(standard_ranges=True, gives=(), check=_check_exits, added_prompt_tokens=_LONGEST_INTERRUPTION)
 def with_early_exits(
     actor: Actor, examples: list[Example], *, interruption: str = INTERRUPTION, closing: str = "</think>"
 ) -> Batch:

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
-from jaxrl_llm.methods import demands, scoring
+from jaxrl_llm.methods import scoring
 from jaxrl_llm.methods.derived import credit
 from jaxrl_llm.methods.method import Method
+from jaxrl_llm.methods.needs import MODEL_OUTPUTS, VALUES
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rollouts.batch import abstract_arrays
 from jaxrl_llm.runs.state import Frozen, HostState, State
@@ -25,15 +26,15 @@ def scored_arrays(method: Method, shape: tuple[int, int, int], rewards: int, *ad
         arrays |= scoring.judge(method, arrays)
         return arrays | scoring.shape(method, arrays)
 
-    more = {*demands.declared(method).gives, *added} - {"routes"}
-    more |= demands.named(method.kernels) & {"mismatched", *OF_STEPS}
+    more = {*method.needs.rollout_arrays, *added} - {"routes"}
+    more |= method.needs.arrays & {"mismatched", *OF_STEPS}
     return jax.eval_shape(score, abstract_arrays(shape, *more, rewards=rewards))
 
 
 def model_outputs(method: Method, shape: tuple[int, int, int]) -> dict[str, Any]:
     """Return the outputs that the loop will compute."""
-    names = (demands.named(method.kernels) & demands.MODEL_OUTPUTS | {"logp", "old_logp"}) - demands.VALUES
-    names |= demands.VALUES if method.critic or (method.heads and method.heads.classifies) else set()
+    names = (method.needs.arrays & MODEL_OUTPUTS | {"logp", "old_logp"}) - VALUES
+    names |= VALUES if method.critic or (method.heads and method.heads.classifies) else set()
     return dict.fromkeys(names, jax.ShapeDtypeStruct(shape, "float32"))
 
 
@@ -44,7 +45,7 @@ def update_programs(
     method = learner.method
     outputs = model_outputs(method, shape)
     arrays = scored_arrays(method, shape, rewards, *added)
-    if learner.ahead or not demands.advantage_reads(method):
+    if learner.ahead or not method.needs.advantage_outputs:
         arrays |= jax.eval_shape(functools.partial(credit, method), arrays | outputs)
     readers = [learner.networks.reader, learner.critic and learner.critic.reader]
     ahead = {name for reader in readers if reader and learner.ahead & set(reader.names) for name in reader.names}

@@ -15,7 +15,6 @@ import numpy as np
 
 from jaxrl_llm.data.examples import Order
 from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS
-from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.records import Critic, Divergence, Pretraining
 from jaxrl_llm.models import transfers
@@ -27,6 +26,7 @@ from jaxrl_llm.models.packing import Packed, lay_out, pack
 from jaxrl_llm.models.passes import Net, Reader, Trained
 from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.token_outputs import Other, Probe
+from jaxrl_llm.parts import Scope
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runs.state import Frozen, State
 from jaxrl_llm.runtime import hosts
@@ -101,12 +101,12 @@ class Networks:
         self.method, self.updates, self.limit, self.critic = method, updates, limit, critic
         own = bool(critic and critic.reader)
         probe = critic.probe if critic and not own else None
-        self.named = demands.named(method.kernels)
+        self.named = method.needs.arrays
         names = ["logp"] * (not decoder.classifies) + [name for name in POLICY_OUTPUTS[1:] if name in self.named]
         names += ["balance"] * bool(updates.balance) + ["values"] * bool(probe or (decoder.classifies and not own))
         self.reader = Reader(decoder, tuple(names), updates.temperature, probe, truncation=updates.truncation)
         self.outputs = list(dict.fromkeys(["logp", *names, *["values"] * own]))
-        self.by_group = demands.separable(method, "per_group") and not demands.separable(method)
+        self.by_group = method.needs.scope is Scope.GROUP
         self.pack, self.flops = Packer(decoder, updates, self.limit, self.by_group), 0.0
 
     def reference_logp(self, reference: Model, batch: Batch, whole: bool) -> np.ndarray:

@@ -22,13 +22,11 @@ from jax import Array
 from jaxrl_llm.data.examples import Order
 from jaxrl_llm.errors import RewardError, TrainingError
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.methods import demands
-from jaxrl_llm.methods.demands import declared
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.scoring import judge
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.transfers import sent
-from jaxrl_llm.parts import parameters
+from jaxrl_llm.parts import spec_of
 from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch, join, room_for
@@ -52,8 +50,8 @@ def has_no_score(method: Method, batch: Batch) -> bool:
 
     An update on such a batch would still move the weights, by the optimizer's momentum and by any penalty.
     """
-    needs = declared(method)
-    return bool(needs.scores or needs.rewards) and bool(np.isnan(batch.rewards).all())
+    needs = method.needs.rollout
+    return bool(needs.scores or needs.own_rewards) and bool(np.isnan(batch.rewards).all())
 
 
 class UnscoredBatches:
@@ -152,10 +150,12 @@ class Collector:
     ) -> Batch:
         method = self.method
         offered: dict[str, Any] = {"reference": reference, "memory": host.memory}
-        timed = {"progress": actor.progress} if "progress" in parameters(method.prompts.draw) else {}
+        timed = {"progress": actor.progress} if "progress" in spec_of(method.prompts.draw).parameters else {}
         host.prompts, examples = method.prompts.draw(host.prompts, self.order, self.size, **timed)
         host.drawn += len(examples)
-        batch = method.rollout(actor, examples, **{n: x for n, x in offered.items() if n in parameters(method.rollout)})
+        batch = method.rollout(
+            actor, examples, **{n: x for n, x in offered.items() if n in spec_of(method.rollout).parameters}
+        )
         if not np.isfinite(batch.sampler_logp[batch.origin == Origin.SAMPLED]).all():
             raise TrainingError(
                 f"The model's log-probs are not finite in step {actor.version + 1}: its weights have diverged. "
@@ -232,9 +232,9 @@ class Acting:
             key, reference = step_key(job, step), self.frozen.reference
             actor, other = self._actor(host, step, policy, jax.random.split(key)[0], job.updates.routed), None
             actor.update = None if apart else update
-            if reference and demands.samples_reference(job.method):
+            if reference and job.method.needs.samples_reference:
                 other = self._actor(host, step, reference, jax.random.fold_in(key, 2), routes=False)
-            if reference and demands.reference_can_run_early(job.method) and not job.rollouts.lag:
+            if reference and job.method.needs.reference_can_run_early and not job.rollouts.lag:
                 actor.ref_logp = functools.partial(self.learner.reference_logp, reference, whole=False)
             batch, sampled = self.collector.collect(host, kernels, actor, other, jax.random.fold_in(key, 3))
             scoring, occasion = actor.seconds_scoring + (other.seconds_scoring if other else 0), actor.occasion()
@@ -245,7 +245,7 @@ class Acting:
         metrics: dict[str, Any] = self.rater.step(state.auxiliary["rater"], sampled, occasion) if self.rater else {}
         metrics |= batch_metrics(job.method, batch, sampled) | state_metrics({"prompts": host.prompts})
         metrics |= {"time/generate": generating, "time/score": scoring}
-        if demands.declared(job.method).samples:
+        if job.method.needs.rollout.samples:
             metrics["tokens_per_second/generate"] = tokens / generating
             metrics |= bandwidth_metrics(usage, job.rollouts.decoding, job.task.settings.log.peak_gbps)
         return Collected(batch, metrics, tokens)

@@ -18,7 +18,6 @@ from jaxrl_llm.errors import printable
 from jaxrl_llm.evaluation.held_out_rewards import evaluation_sampler
 from jaxrl_llm.evaluation.results import Evaluation
 from jaxrl_llm.evaluation.summaries import headlines
-from jaxrl_llm.methods import demands
 from jaxrl_llm.models.attention import attention_choice
 from jaxrl_llm.models.experts import experts_choice
 from jaxrl_llm.redaction import scrubbed
@@ -128,7 +127,7 @@ def describe_kernels(job: Job, row_lengths: tuple[int, ...]) -> str:
     if policy.decoder.architecture.experts:
         choices["experts"] = experts_choice(policy.decoder)
     if job.task.demands:
-        samples = demands.declared(job.method).samples
+        samples = job.method.needs.rollout.samples
         sampler = training_sampler(job, policy, routes=False) if samples else evaluation_sampler(job.task, policy)
         choices["decoding"] = sampler.layout.kernel.name, sampler.layout.kernel.reason
     for use, (_, reason) in choices.items():

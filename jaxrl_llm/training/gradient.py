@@ -20,7 +20,6 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxrl_llm.kernels import token_mean
-from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.coefficient import clip_fraction
 from jaxrl_llm.methods.loss import loss_of
 from jaxrl_llm.methods.method import Method
@@ -115,9 +114,9 @@ class Gradient:
 
     def read(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """Return `arrays` without the optional ones that no kernel names, so that programs need not foresee them."""
-        if demands.reads_anything(self.method):
+        if self.method.needs.reads_anything:
             return arrays
-        unread = {*OPTIONAL, "margins", "step_ends"} - demands.named(self.method.kernels)
+        unread = {*OPTIONAL, "margins", "step_ends"} - self.method.needs.arrays
         return {name: array for name, array in arrays.items() if name not in unread}
 
     def _own_slopes(

@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxrl_llm.methods import PRESETS
-from jaxrl_llm.methods.demands import declared
-from jaxrl_llm.parts import parameters
-from jaxrl_llm.rollouts import independent
+from jaxrl_llm.parts import spec_of
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.rollouts.reward_arrays import spread
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.training.job import Job
@@ -28,7 +25,7 @@ History = list[dict[str, Any]]
 
 class Health:
     def __init__(self, job: Job) -> None:
-        self.job, self.method, self.declared = job, job.method, declared(job.method)
+        self.job, self.method, self.declared = job, job.method, job.method.needs.rollout
         self.checks: list[Callable[[History], str | None]] = [self._no_gradient]
         if self.declared.samples:
             self.checks += [self._no_spread, self._cut_off, self._collapsed, self._disagreeing]
@@ -77,7 +74,7 @@ class Health:
     def _cut_off(self, history: History) -> str | None:
         if not (share := _mean(history[-WINDOW:], "truncated")) > MOST:
             return None
-        turns = ", or episode.max_turns" if isinstance(self.job.task.rollout, Episodes) else ""
+        turns = ", or episode.max_turns" if self.job.task.episodes else ""
         return (
             f"{share:.0%} of recent responses were cut off before they ended, and were scored unfinished. Raise "
             f"rollout.max_new_tokens (now {self.job.task.sampling.max_new_tokens}){turns}; or set rollout.stop, if "
@@ -89,7 +86,7 @@ class Health:
         if not now < min(LOW_ENTROPY, ENTROPY_LEFT * first):
             return None
         preset = PRESETS.get(self.method.name)
-        settings = parameters(preset) if preset else {}
+        settings = spec_of(preset).parameters if preset else {}
         clips = "clip_high" in settings and self.job.updates.count > 1  # with one update no ratio reaches a bound
         fixes = {
             "lower optimizer.learning_rate": not self.method.step,
@@ -109,7 +106,7 @@ class Health:
             return None
         if not self.declared.on_policy or not (gap := _mean(history[-WINDOW:], "sampler_gap")) > WIDE_GAP:
             return None
-        own_rollout = self.method.rollout is not independent  # which may keep samples from earlier steps
+        own_rollout = not self.method.needs.rollout.plain_sampling  # which may keep samples from earlier steps
         fixes = {
             f"lower rollout.lag (now {rollouts.lag})": rollouts.lag,
             "leave out rollout.dtype": rollouts.dtype not in (None, decoder.dtype),

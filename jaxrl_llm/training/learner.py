@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.methods import demands, scoring
+from jaxrl_llm.methods import scoring
 from jaxrl_llm.methods.derived import credit
 from jaxrl_llm.methods.loss import next_state
 from jaxrl_llm.methods.method import Method
@@ -24,6 +24,7 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.passes import Net, add, programs
 from jaxrl_llm.models.token_outputs import Outputs
+from jaxrl_llm.parts import Scope
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runs.state import Frozen, HostState, State
 from jaxrl_llm.runtime import hosts
@@ -59,7 +60,7 @@ class Learner:
         self.tokens = 0  # that the last step trained on
         self.advantages: np.ndarray | None = None  # [P, G] that it used, if the method has any
         self.gradient = Gradient(method, decoder.mesh, updates.balance, off_policy=updates.count > 1)
-        self.ahead = demands.needed_ahead(method, updates.count)
+        self.ahead = method.needs.before_updates(updates.count)
         self._sparsity = jax.jit(jax.value_and_grad(lambda p: method.sparsity * change_size(p, decoder.lora)))
         self._shape = jax.jit(functools.partial(scoring.shape, method))
         self._credit = jax.jit(functools.partial(credit, method))
@@ -82,9 +83,9 @@ class Learner:
         if method.shaping or host.kernels:
             arrays |= jax.device_get(self._shape(arrays))
         spans, wanted = self.updates.spans(len(batch.examples)), batch.mask & batch.keep[..., None]
-        if not demands.advantage_reads(method):
+        if not method.needs.advantage_outputs:
             arrays |= self._credited(arrays, spans)
-            if demands.idle_without_advantage(method) and not self.updates.balance:
+            if method.needs.skips_zero_advantage and not self.updates.balance:
                 wanted &= (arrays["advantage"] != 0).any(-1, keepdims=True)
         minibatches = [self.networks.pack(batch, wanted, span) for span in spans]
 
@@ -111,7 +112,7 @@ class Learner:
         _stop_if_stuck(host, [record["grad_norm"] + record.get("critic/grad_norm", 0) for record in records])
         names = dict.fromkeys(name for record in records for name in record)
         means = {name: float(np.mean([record[name] for record in records if name in record])) for name in names}
-        if self._learning(host) and demands.declared(method).samples:
+        if self._learning(host) and method.needs.rollout.samples:
             means["sampler_gap"] = float(gaps.mean()) if gaps.size else 0.0
         tokens, room = sum(m.packed.tokens for m in minibatches), sum(m.packed.room for m in minibatches)
         self.tokens = tokens * self.updates.passes
@@ -154,7 +155,7 @@ class Learner:
 
     def _is_coupled(self, arrays: Arrays, whole_groups: bool) -> bool:
         """Return whether the gradient in one microbatch may depend on the outputs of another."""
-        apart = demands.separable(self.method) or (self.networks.by_group and whole_groups)
+        apart = self.method.needs.scope is Scope.RESPONSE or (self.networks.by_group and whole_groups)
         return not apart or (self.method.advantage is not None and "advantage" not in arrays)
 
     def for_evaluation(self, longest: int) -> "Learner":
@@ -201,7 +202,7 @@ class Learner:
         return not self.critic or host.step >= self.critic.warmup
 
     def _credited(self, arrays: Arrays, spans: list[slice]) -> Arrays:
-        apart = spans if demands.advantage_per_minibatch(self.method) else [slice(None)]
+        apart = spans if self.method.needs.advantage_per_minibatch else [slice(None)]
         return concatenated([self._credit(share_of(arrays, span)) for span in apart])
 
     def _update(

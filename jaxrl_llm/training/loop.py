@@ -17,9 +17,8 @@ from jaxrl_llm.evaluation.held_out_rewards import HeldOutReward
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.passes import Reader
-from jaxrl_llm.parts import name_of, required
+from jaxrl_llm.parts import name_of, spec_of
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.runs import folder, oom
 from jaxrl_llm.runs.checkpoint import Checkpoints, read_sampler
 from jaxrl_llm.runs.logs import Logs
@@ -148,7 +147,7 @@ class Loop:
         self.safe_point: SafePoint | None = None
         unfinished = extras.unfinished is not None
         history = hosts.lead(lambda: folder.rewind(output, step or -1, extras.unwritten, unfinished)) if output else []
-        episodes = self.task.rollout if isinstance(self.task.rollout, Episodes) else None
+        episodes = self.task.episodes
         self.run = Run(self._result(), hosts.broadcast(history), step, self.task.chat, self.task.inference, episodes)
 
     def train(self, logs: Logs, checkpoints: Checkpoints | None) -> None:
@@ -367,7 +366,7 @@ class Loop:
         answers = []
         for callback in self.job.callbacks:
             with waiting_for(f"callback {name_of(callback)}", may_abandon=jax.process_count() == 1):
-                answers.append(callback(*(metrics, self.run)[: max(1, len(required(callback)))]))
+                answers.append(callback(*(metrics, self.run)[: max(1, len(spec_of(callback).required))]))
         return any(answer is True or answer is np.True_ for answer in answers)
 
     def _improved(self, metrics: dict[str, Any]) -> bool:

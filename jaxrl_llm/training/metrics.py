@@ -8,7 +8,6 @@ from jax.sharding import Mesh
 from jaxrl_llm.evaluation.results import held_out_names
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.methods.demands import declared, named, samples_reference
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.costs import peak
 from jaxrl_llm.rollouts.batch import Batch
@@ -22,12 +21,12 @@ def metric_names(method: Method, updates: Updates, of_loss: list[str], task: Tas
     scoring = ["reward unscored completion_length truncated", *(f"reward/{r.name}" for r in task.training.rewards)]
     logged = {
         "grad_norm completion_length": True,
-        "entropy sampler_gap": declared(method).samples,
-        " ".join([*scoring, "zero_spread"]): declared(method).scores or declared(method).rewards,
-        "correct": "correct" in named(method.kernels),
+        "entropy sampler_gap": method.needs.rollout.samples,
+        " ".join([*scoring, "zero_spread"]): method.needs.rollout.scores or method.needs.rollout.own_rewards,
+        "correct": "correct" in method.needs.arrays,
         "balance": updates.balance,
         "clip_fraction": updates.count > 1 and method.advantage,
-        "kept": method.select or samples_reference(method),
+        "kept": method.select or method.needs.samples_reference,
         "rounds": method.refill,
         "resets": method.resets,
         "critic/grad_norm": method.critic,
@@ -42,15 +41,15 @@ def metric_names(method: Method, updates: Updates, of_loss: list[str], task: Tas
 def batch_metrics(method: Method, batch: Batch, sampled: Batch) -> dict[str, float]:
     """Over all that was `sampled`, since what a refill keeps is no fair sample of the policy."""
     present, drawn = ~np.isnan(sampled.rewards), sampled.origin == Origin.SAMPLED
-    if declared(method).scores or declared(method).rewards:
+    if method.needs.rollout.scores or method.needs.rollout.own_rewards:
         metrics = response_metrics([sampled]) | {"zero_spread": mean(~spread(sampled))}
     else:
         metrics = {"completion_length": mean(sampled.lengths[present])}
-    if declared(method).scores or drawn.any():
+    if method.needs.rollout.scores or drawn.any():
         metrics["entropy"] = mean(sampled.sampler_entropy[drawn])
-    if "correct" in named(method.kernels):
-        metrics["correct"] = mean(sampled.correct if declared(method).scores else sampled.correct[present])
-    if method.select or (declared(method).scores and not batch.keep.all()):
+    if "correct" in method.needs.arrays:
+        metrics["correct"] = mean(sampled.correct if method.needs.rollout.scores else sampled.correct[present])
+    if method.select or (method.needs.rollout.scores and not batch.keep.all()):
         metrics["kept"] = mean(batch.keep)
     return metrics | ({"rounds": len(sampled.examples) // len(batch.examples)} if method.refill else {})
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import VOCABULARY
-from jaxrl_llm.methods import Method, demands
+from jaxrl_llm.methods import Method
 from jaxrl_llm.models.bin_packing import Lengths, RowShapes
 from jaxrl_llm.models.experts import expert_load, route_dtype
 from jaxrl_llm.models.network import Network
@@ -126,9 +126,9 @@ def share_of(arrays: Arrays, span: slice) -> Arrays:
 
 def check_groups(method: Method, batch: Batch) -> None:
     """Refuse `group_ids` that are not the batch's rows, unless a kernel reads them or `roles` says the same."""
-    if method.advantage is None or "roles" in batch.extras or demands.reads_anything(method):
+    if method.advantage is None or "roles" in batch.extras or method.needs.reads_anything:
         return
-    if "group_ids" in demands.named(method.kernels):
+    if "group_ids" in method.needs.arrays:
         return
     ids = batch.group_ids
     prompts = {(group, tuple(example.ids)) for group, example in zip(ids[:, 0].tolist(), batch.examples, strict=True)}

@@ -8,7 +8,6 @@ import jax
 
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.evaluation.held_out_rewards import evaluation_sampler
-from jaxrl_llm.methods import demands
 from jaxrl_llm.models.costs import bytes_in_use
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import device_bytes
@@ -34,9 +33,9 @@ class Precompilation:
         self.sampling: list[Future[Any]] = []
         if job.task.eval_sets and job.task.scorer.rewards:
             self.sampling += compiler.start(evaluation_sampler(job.task, policy).programs(compiled_results))
-        if demands.declared(job.method).samples:
+        if job.method.needs.rollout.samples:
             self.sampling += self._start_sampler(self._acting(policy))
-        if reference and demands.samples_reference(job.method):
+        if reference and job.method.needs.samples_reference:
             self.sampling += self._start_sampler(reference)
         self.updating = compiler.start(
             update_programs(learner, reference, job.view, job.components, *_added_arrays(job))
@@ -90,7 +89,7 @@ class Precompilation:
 
 def _added_arrays(job: Job) -> list[str]:
     """Return the names of the arrays that the run's data and rewards add to those of its rollout."""
-    declared = demands.declared(job.method)
+    declared = job.method.needs.rollout
     rewards = job.task.training.rewards if declared.scores else []
     present = {
         "margins": not declared.samples,

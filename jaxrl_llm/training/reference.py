@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_llm.data.examples import Example, Order
-from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.records import Resets
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params
@@ -37,7 +36,7 @@ class Remembered:
         """With its `ref_logp`, if the method reads that and samples nothing."""
         method = self.learner.method
         read = "ref_logp" in self.learner.networks.named
-        if reference is None or not read or demands.declared(method).samples or method.paired:
+        if reference is None or not read or method.needs.rollout.samples or method.paired:
             return batch
         result, mask = np.zeros(batch.tokens.shape, np.float32), batch.mask
         for p, example in enumerate(batch.examples):

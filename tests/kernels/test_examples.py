@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl_llm import bind, kernels, methods
 from jaxrl_llm.methods.records import conjugate_gradient, trust_region
-from jaxrl_llm.parts import call, required
+from jaxrl_llm.parts import call, spec_of
 
 pytestmark = pytest.mark.quick
 NAN = float("nan")
@@ -268,7 +268,7 @@ def arrays_for(kernel):
         x = rng.random([sizes[axis] for axis in kernels.VOCABULARY[name]] if kernels.VOCABULARY[name] else (P, G, 1))
         return x.round() if name in ("mask", "correct", "truncated") else -x if "logp" in name else x
 
-    return {name: special[name] if name in special else make(name) for name in required(kernel)}
+    return {name: special[name] if name in special else make(name) for name in spec_of(kernel).required}
 
 
 @EVERY_KERNEL
@@ -295,7 +295,7 @@ def test_a_shape_that_fits_no_other_is_refused_by_name(kernel):
         assert any(str(arrays[other].shape) in str(error.value) for other in shaped if other != name)
 
 
-@pytest.mark.parametrize("name", [name for name, kernel in KERNELS.items() if "mask" in required(kernel)])
+@pytest.mark.parametrize("name", [name for name, kernel in KERNELS.items() if "mask" in spec_of(kernel).required])
 def test_a_kernel_ignores_what_the_mask_hides_and_stays_finite_with_no_token(name):
     kernel, arrays = KERNELS[name], arrays_for(KERNELS[name])
     by_token = [name for name in arrays if kernels.VOCABULARY[name] == "PGT" and name != "mask"]
@@ -304,7 +304,9 @@ def test_a_kernel_ignores_what_the_mask_hides_and_stays_finite_with_no_token(nam
     assert np.isfinite(np.asarray(kernel(**hidden | {"mask": 0 * arrays["mask"]}))).all()
 
 
-@pytest.mark.parametrize("name", [name for name, k in KERNELS.items() if {"logp", "log_ratio"} & set(required(k))])
+@pytest.mark.parametrize(
+    "name", [name for name, k in KERNELS.items() if {"logp", "log_ratio"} & set(spec_of(k).required)]
+)
 def test_a_log_ratio_of_a_hundred_overflows_no_value_or_gradient(name):
     arrays = arrays_for(KERNELS[name])
     extreme = np.resize([100.0, -100.0, 0.0], (P, group_of(KERNELS[name]), 1))

@@ -11,9 +11,9 @@ import jaxrl_llm as jr
 from jaxrl_llm.config.method_config import build_method, describe_method
 from jaxrl_llm.config.yaml_text import read_config
 from jaxrl_llm.kernels.protocol import Q_OUTPUTS
-from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.derived import credit
 from jaxrl_llm.methods.loss import loss_of
+from jaxrl_llm.parts import Scope
 
 RANDOM, SHAPE = np.random.default_rng(0), (3, 4, 6)
 MASK = np.arange(6) < RANDOM.integers(1, 7, (3, 4, 1))
@@ -53,7 +53,7 @@ MORE_ARRAYS |= {
 
 def batch_for(method):
     """The outputs and the other arrays, in pairs if its loss takes pairs."""
-    named, size = demands.named(method.kernels), 2 if method.paired or method.form.endswith("pairs") else 4
+    named, size = method.needs.arrays, 2 if method.paired or method.form.endswith("pairs") else 4
     outputs = OUTPUTS | {name: x for name, x in MORE_OUTPUTS.items() if name in named}
     arrays = ARRAYS | {name: x for name, x in MORE_ARRAYS.items() if name in named}
     arrays |= {"token_rewards": STEP_LABELS} if method.form == "steps" else {}
@@ -117,12 +117,12 @@ def test_the_loss_is_finite_blind_to_padding_and_keeps_its_promises(name):
 
     # A microbatch sees stand-ins for the outputs of the other responses, or of the other groups.
     places = np.arange(mask[..., 0].size).reshape(3, -1, 1)
-    for promise, own in {"per_response": places % 3 == 0, "per_group": places // mask.shape[1] == 0}.items():
-        if demands.separable(method, promise):
+    for scope, own in {Scope.RESPONSE: places % 3 == 0, Scope.GROUP: places // mask.shape[1] == 0}.items():
+        if method.needs.scope <= scope:
             partial = compiled(by_token(lambda x, own=own: np.where(own, x, x / 2), outputs), outputs, arrays)
             for output, grad in usual["grads"].items():
                 np.testing.assert_allclose(own * partial["grads"][output], own * grad, rtol=1e-5, atol=1e-7)
-    if demands.idle_without_advantage(method):
+    if method.needs.skips_zero_advantage:
         assert not (~usual["advantage"].any(-1, keepdims=True) * usual["grads"]["logp"]).any()
 
 

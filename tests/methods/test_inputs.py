@@ -6,7 +6,6 @@ from numpy.testing import assert_allclose
 
 import jaxrl_llm as jr
 from jaxrl_llm import kernels, methods
-from jaxrl_llm.methods import demands
 from jaxrl_llm.methods.loss import loss_of
 
 pytestmark = pytest.mark.quick
@@ -66,7 +65,7 @@ def test_a_setting_with_an_arrays_name_keeps_its_value(surrogate):
     method = jr.Method(surrogate=surrogate, weights=kernels.token_sum)
     assert_allclose(loss_of(method, offered)[0], 0.5 * 3 * -4)
     assert_allclose(loss_of(method.replace(surrogate=jr.bind(surrogate, entropy=2.0)), offered)[0], 0.5 * 2 * -4)
-    assert "entropy" not in demands.named(method.kernels)
+    assert "entropy" not in method.needs.arrays
 
 
 def test_a_misspelt_optional_array_is_refused():
@@ -82,6 +81,6 @@ def test_the_module_of_a_kernel_decides_nothing():
     mine.__module__ = kernels.mirror_descent.__module__
     assert kernels.kernel(mine)([2.0], alpha=-1.0).tolist() == [-2.0]
     method = methods.gvpo().replace(surrogate=jr.bind(mine, alpha=1.0))
-    assert not demands.is_off_policy(method)
+    assert not method.needs.off_policy
     kernels.off_policy(mine).__module__ = "elsewhere"
-    assert demands.is_off_policy(method)
+    assert method.replace().needs.off_policy

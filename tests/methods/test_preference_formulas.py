@@ -14,7 +14,6 @@ from numpy.testing import assert_allclose
 
 import jaxrl_llm as jr
 from jaxrl_llm import methods as m
-from jaxrl_llm.methods import demands
 
 pytestmark = pytest.mark.quick
 P, G, T = SHAPE = (8, 4, 5)
@@ -365,7 +364,7 @@ FORMULAS = {
 
 def differentiated(method, batch, along=(*OUTPUTS, *CONSTANTS), **more):
     """The loss, and its gradient along those of the arrays that the method reads."""
-    read = demands.named(method.kernels) | {"logp", "mask", "rewards", "keep"}
+    read = method.needs.arrays | {"logp", "mask", "rewards", "keep"}
     arrays = {name: x for name, x in batch.items() if name in read} | {"key": KEY} | more
     if "rewards" in arrays and "rewards" not in method.only_read(arrays):  # a NaN still marks a response as absent
         arrays["keep"] = arrays.get("keep", True) & ~np.isnan(arrays["rewards"])

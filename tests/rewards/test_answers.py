@@ -4,6 +4,7 @@ import json
 import pytest
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.rewards import exact_match, math_answer, multiple_choice
 from jaxrl_llm.rewards.response_text import last_box
 from jaxrl_llm.rewards.verifiers import answer_matching
@@ -119,7 +120,7 @@ def test_plain_numbers_get_math_verifys_verdict_without_a_worker():
 @pytest.mark.parametrize("timeout", [0, -1, float("inf")])
 def test_a_timeout_that_is_no_limit_is_refused(timeout):
     with pytest.raises(ConfigError, match="positive number of seconds"):
-        math_answer.check(timeout=timeout)
+        traits_of(math_answer).check(timeout=timeout)
 
 
 def read(path):
@@ -243,12 +244,12 @@ def test_multiple_choice_counts_missing_answers_and_takes_other_labels():
 
 def test_choices_numbered_from_one_are_not_read_from_zero():
     with pytest.raises(ConfigError, match="may be counted from 1"):
-        multiple_choice.check(answer=[1, 2, "3", "B"], letters="ABCD")
-    multiple_choice.check(answer=[1, 2, 0], letters="ABCD")
-    multiple_choice.check(answer=[1, 4], letters="ABCD", numbered_from=1)
+        traits_of(multiple_choice).check(answer=[1, 2, "3", "B"], letters="ABCD")
+    traits_of(multiple_choice).check(answer=[1, 2, 0], letters="ABCD")
+    traits_of(multiple_choice).check(answer=[1, 4], letters="ABCD", numbered_from=1)
     assert multiple_choice(["A", "B", "D", "2", "B"], [1, 1, 4, "2", "B"], numbered_from=1) == [1, 0, 1, 1, 1]
     with pytest.raises(ConfigError, match="cannot read the answer '0'"):
-        multiple_choice.check(answer=[0, 1], letters="1234")
+        traits_of(multiple_choice).check(answer=[0, 1], letters="1234")
     assert multiple_choice(["1", "2"], [0, 1], letters="1234", numbered_from=0) == [1, 1]
 
 
@@ -257,4 +258,4 @@ def test_choices_numbered_from_one_are_not_read_from_zero():
 )
 def test_multiple_choice_refuses_what_no_response_could_match(gold, letters, message):
     with pytest.raises(ConfigError, match=message):
-        multiple_choice.check(answer=[gold], letters=letters)
+        traits_of(multiple_choice).check(answer=[gold], letters=letters)

@@ -8,6 +8,7 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.rewards import io_tests, unit_tests
 from jaxrl_llm.rewards.verifiers.code import same_output
 from jaxrl_llm.rewards.verifiers.code_tests import program
@@ -37,7 +38,7 @@ def test_every_canonical_humaneval_solution_passes_and_every_empty_body_fails(re
     with gzip.open(real_data / "humaneval/HumanEval.jsonl.gz") as file:
         rows = [json.loads(line) for line in file]
     columns = {name: [row[name] for row in rows] for name in DOUBLE}
-    unit_tests.check(**columns)
+    traits_of(unit_tests).check(**columns)
     assert unit_tests([row["canonical_solution"] for row in rows], **columns) == [1.0] * 164
     assert unit_tests(["    pass\n"] * 164, **columns) == [0.0] * 164
     assert unit_tests([""] * 164, **columns) == [0.0] * 164
@@ -228,7 +229,7 @@ def test_mbpps_columns_and_the_share_passed():
     ],
 )
 def test_the_published_forms_of_cases(row):
-    io_tests.check(**{name: [value] for name, value in row.items()})
+    traits_of(io_tests).check(**{name: [value] for name, value in row.items()})
     assert grade(io_tests, [ADD, "print(3)"], row, require_all=False) == [(1.0, ""), (0.5, "")]
 
 
@@ -347,7 +348,7 @@ def test_comparing_outputs(got, wanted, same):
 )
 def test_bad_settings_and_data_are_refused_by_the_check(reward, keys, message):
     with pytest.raises(ConfigError, match=message):
-        reward.check(**{"sandbox": "unsafe"} | keys)
+        traits_of(reward).check(**{"sandbox": "unsafe"} | keys)
 
 
 def test_a_run_without_isolation_is_refused_before_weights_load(job, no_weights, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 import pytest
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.rewards import cluster, cluster_share, majority_vote
 
 
@@ -43,4 +44,4 @@ def test_a_share_is_of_the_whole_group_and_a_hang_gets_nothing():
 
 def test_a_comparison_that_is_no_function_is_refused():
     with pytest.raises(ConfigError, match="must be a function"):
-        majority_vote.check(same=3, timeout=5)
+        traits_of(majority_vote).check(same=3, timeout=5)

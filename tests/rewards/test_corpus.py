@@ -2,6 +2,7 @@ import pytest
 
 from jaxrl_llm.data.tasks import split_text
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.rewards import continuation
 
 TEXT = "One two three.  Four {text} five,\nsix 3.5 seven! Eight nine ten"
@@ -27,7 +28,7 @@ def test_a_prediction_must_begin_the_continuation(response, whole, of_four):
 def test_words_in_other_scripts_and_rows_without_a_continuation():
     assert continuation(["我们", "कि", "a"], ["我们走吧", "किताब पढ़ो", None]) == [1, 0, None]
     with pytest.raises(ConfigError, match="1 or more"):
-        continuation.check(first_words=0)
+        traits_of(continuation).check(first_words=0)
 
 
 def test_every_cut_parts_the_text_between_words():

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.rewards import language_consistency, magistral_reward, repetition, self_evaluation, think_format
 
 ENGLISH = "First we add the two numbers together, and then we check whether the result makes sense."
@@ -35,7 +36,7 @@ def test_think_format(response, settings, expected):
 def test_repetition_counts_repeated_trigrams():
     assert repetition([[1, 2, 3, 1, 2, 3], [1, 1], []]) == [-0.25, 0, 0]
     with pytest.raises(ConfigError, match="1 or more"):
-        repetition.check(ngram_size=0)
+        traits_of(repetition).check(ngram_size=0)
 
 
 @pytest.mark.parity
@@ -93,7 +94,7 @@ def test_other_scripts_are_read_whole(code, text):
 )
 def test_language_settings_are_checked(settings, message):
     with pytest.raises(ConfigError, match=message):
-        language_consistency.check(**{"think_in": None, "detector": None, "span": 1} | settings)
+        traits_of(language_consistency).check(**{"think_in": None, "detector": None, "span": 1} | settings)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.rewards import constraints
 from jaxrl_llm.rewards.verifiers.instructions import INSTRUCTIONS
 
@@ -67,7 +68,7 @@ def test_each_instruction_is_followed_broken_and_never_met_by_silence(case):
 def test_the_published_rows_pass_the_check_and_use_exactly_our_instructions(real_data):
     rows = [json.loads(line) for line in (real_data / "ifeval/en_input_data.jsonl").read_text().splitlines()]
     ids, kwargs = [row["instruction_id_list"] for row in rows], [row["kwargs"] for row in rows]
-    constraints.check(instruction_id_list=ids, kwargs=kwargs, detector=None)
+    traits_of(constraints).check(instruction_id_list=ids, kwargs=kwargs, detector=None)
     assert {name.removeprefix("en:") for row in ids for name in row} == set(INSTRUCTIONS) == {case[0] for case in CASES}
 
 
@@ -104,4 +105,4 @@ def test_a_detector_of_ones_own_has_its_own_codes():
 )
 def test_rows_that_cannot_be_checked_are_refused(ids, kwargs, message):
     with pytest.raises(ConfigError, match=message):
-        constraints.check(instruction_id_list=[ids], kwargs=[kwargs], detector=None)
+        traits_of(constraints).check(instruction_id_list=[ids], kwargs=[kwargs], detector=None)

@@ -6,7 +6,7 @@ import pytest
 import jaxrl_llm as jr
 from jaxrl_llm import rewards
 from jaxrl_llm.judges import Function, Judge, Reply
-from jaxrl_llm.parts import call, parameters
+from jaxrl_llm.parts import call, spec_of, traits_of
 
 
 def field(text, tag):
@@ -283,9 +283,9 @@ RULES = {"propositions": PROPOSITIONS, "weights": {"comply": {"refuses": 1}}, "b
 )
 def test_bad_settings_and_columns_are_refused_by_the_check(name, given, message):
     reward = getattr(rewards, name)
-    defaults = {key: p.default for key, p in parameters(reward).items() if p.default is not p.empty}
+    defaults = {key: p.default for key, p in spec_of(reward).parameters.items() if p.default is not p.empty}
     with pytest.raises(jr.ConfigError, match=re.escape(message)):
-        call(reward.check, defaults | given)
+        call(traits_of(reward).check, defaults | given)
 
 
 def test_a_bare_model_is_not_a_judge(model):

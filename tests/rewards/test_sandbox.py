@@ -15,6 +15,7 @@ import pytest
 
 import jaxrl_llm
 from jaxrl_llm.errors import ConfigError, RewardError
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.rewards import io_tests
 from jaxrl_llm.rewards.sandbox import box
 from jaxrl_llm.rewards.sandbox.box import Box, Limits
@@ -197,7 +198,7 @@ box.wait()
 
 @isolated
 def test_a_schedulers_signal_to_the_whole_job_lets_the_step_finish():
-    io_tests.check(**ONE_CASE)
+    traits_of(io_tests).check(**ONE_CASE)
     before = set(descendants(os.getpid()))
     with ThreadPoolExecutor(1) as thread:
         scores = thread.submit(io_tests, ["import time\ntime.sleep(1)\nprint(1)"], **ONE_CASE)
@@ -241,11 +242,11 @@ def test_an_old_bubblewrap_still_limits_the_disk(monkeypatch):
 def test_without_isolation_it_refuses_unless_told_otherwise(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}")
     with pytest.raises(ConfigError, match=r"apt-get install bubblewrap.*sandbox: unsafe"):
-        io_tests.check(**ONE_CASE)
+        traits_of(io_tests).check(**ONE_CASE)
     with pytest.raises(ConfigError, match="bubblewrap"):
         io_tests([f"open({str(tmp_path / 'ran')!r}, 'w')"], **ONE_CASE)
     assert not (tmp_path / "ran").exists()
-    io_tests.check(**ONE_CASE, sandbox="unsafe")
+    traits_of(io_tests).check(**ONE_CASE, sandbox="unsafe")
     responses = ["print(1)", GREEDY["timeout"][0], GREEDY["memory"][0], GREEDY["output"][0]]
     columns = {name: value * 4 for name, value in ONE_CASE.items()}
     scores = io_tests(responses, **columns, sandbox="unsafe", timeout=0.3, memory=128)
@@ -258,7 +259,7 @@ def test_a_bubblewrap_that_may_not_make_namespaces_is_quoted(tmp_path, monkeypat
     fake.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     with pytest.raises(ConfigError, match=r"bwrap: No permissions.*AppArmor.*sandbox: unsafe"):
-        io_tests.check(**ONE_CASE)
+        traits_of(io_tests).check(**ONE_CASE)
 
 
 @isolated

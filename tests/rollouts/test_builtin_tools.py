@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.tools import calculator, python, search
 
 isolated = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
@@ -71,7 +72,7 @@ def test_python_is_bounded_and_sees_none_of_our_files(tmp_path):
 def test_python_refuses_where_there_is_no_isolation(monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda _: None)
     with pytest.raises(ConfigError, match=r"needs (bubblewrap|Linux).*the python tool's sandbox: unsafe"):
-        python.check()
+        traits_of(python).check()
 
 
 def test_search_ranks_as_bm25_does():
@@ -117,7 +118,7 @@ def test_search_reads_files_cuts_passages_and_sees_a_change(tmp_path):
 )
 def test_a_bad_corpus_is_refused_early(settings, message):
     with pytest.raises(ConfigError, match=message):
-        search.check(**settings)
+        traits_of(search).check(**settings)
 
 
 def test_chat_templates_can_read_the_docstrings():

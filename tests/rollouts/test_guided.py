@@ -18,7 +18,7 @@ from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.parts import parameters
+from jaxrl_llm.parts import spec_of
 from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.sampler.generate import Sampler
@@ -57,7 +57,7 @@ def roll(job, model):
         sampler, task = Scripted(model, built.task.sampling), built.task
         sampler.script, sampler.calls = script, []
         actor = Actor(sampler, task.training, size, jax.random.key(0), TrainerState(0, 1, 0.0), chat=task.chat)
-        memory = {"memory": {}} if "memory" in parameters(built.method.rollout) else {}
+        memory = {"memory": {}} if "memory" in spec_of(built.method.rollout).parameters else {}
         return built.method.rollout(
             dataclasses.replace(actor, progress=progress), built.examples, **memory
         ), sampler.calls

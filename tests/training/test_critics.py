@@ -7,10 +7,10 @@ import tiny
 from observing import LONG, change, observed, scored
 
 import jaxrl_llm as jr
-from jaxrl_llm.methods import demands
 from jaxrl_llm.models.packing import pack
 from jaxrl_llm.models.passes import Net, Reader, Trained
 from jaxrl_llm.models.token_outputs import Probe
+from jaxrl_llm.parts import Scope
 from jaxrl_llm.training import gradient
 from jaxrl_llm.training.learner import Learner
 
@@ -99,8 +99,8 @@ def test_the_policys_schedule_spans_what_the_warmup_leaves(job):
 def test_a_surrogate_that_reads_an_own_critic_waits_for_its_values():
     baselined = jr.kernels.per_response(lambda logp, rewards, old_values: (old_values - rewards[..., None]) * logp)
     method = jr.methods.actor_critic().replace(surrogate=baselined)
-    assert not demands.separable(method)
-    assert demands.separable(method.replace(critic={"network": "shared"}))
+    assert method.needs.scope is not Scope.RESPONSE
+    assert method.replace(critic={"network": "shared"}).needs.scope is Scope.RESPONSE
 
 
 def test_with_lora_policy_critic_and_reference_share_one_base(job, inside, tmp_path):

@@ -12,7 +12,7 @@ import yaml
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.method_config import describe_method
-from jaxrl_llm.methods import demands
+from jaxrl_llm.parts import traits_of
 
 pytestmark = pytest.mark.presets
 QUICKER = {"warmup": 1, "target": 9.0, "rate": 0.1, "start": 4, "every": 1, "samples": 4, "target_rate": 0.3}
@@ -69,7 +69,7 @@ def keys(name, folder, like=None):
     settings = {key: value for key, value in QUICKER.items() if key in (preset.__wrapped__.__kwdefaults__ or ())}
     method = preset(**settings | STRONGER.get(name, {}) | family(name).get("SETTINGS", {}).get(name, {}))
     declared, teacher = (
-        demands.declared(method),
+        method.needs.rollout,
         tiny.write_model(folder.with_name("teacher"), 1) if name == "distill" else None,
     )
     method = method.replace(
@@ -131,8 +131,10 @@ def test_it_resumes_exactly_trains_alike_on_a_mesh_and_differs_from_its_parent(n
     spread = jr.train(**job | {"mesh": {"fsdp": 2}, "microbatch_tokens": 512})
     tiny.assert_close(trunk(spread) - start, change, 0.05 if job["method"]["step"] else 1e-3)
 
-    if preset.parent:
+    if traits_of(preset).parent:
         shared = job["method"]["form"] if name in ("sft", "uft") else None  # these differ from it in what they read
         like = name if "shared" in family(name) else None
-        gap = np.linalg.norm(weights_after_training(preset.parent.__name__, folder, shared, like) - start - change)
-        assert gap < 1e-4 * np.linalg.norm(change) if preset.alias else gap > 0.01 * np.linalg.norm(change)
+        gap = np.linalg.norm(
+            weights_after_training(traits_of(preset).parent.__name__, folder, shared, like) - start - change
+        )
+        assert gap < 1e-4 * np.linalg.norm(change) if traits_of(preset).alias else gap > 0.01 * np.linalg.norm(change)

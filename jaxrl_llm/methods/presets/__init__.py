@@ -8,7 +8,7 @@ from jaxrl_llm import kernels
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels.protocol import check_settings
 from jaxrl_llm.methods.method import Method
-from jaxrl_llm.parts import Part, bind, check_names
+from jaxrl_llm.parts import Part, bind, check_names, traits
 
 P = ParamSpec("P")
 
@@ -17,6 +17,7 @@ def preset(parent: Part | None, *, alias: bool = False) -> Callable[[Callable[P,
     """Name the method after its function, check its settings, and record what it varies. An alias trains the same."""
 
     def decorate(function: Callable[P, Method]) -> Callable[P, Method]:
+        @traits(preset=True, parent=parent, alias=alias)
         @functools.wraps(function)
         def build(*args: Any, **settings: Any) -> Method:
             check_names(function, settings)
@@ -26,7 +27,6 @@ def preset(parent: Part | None, *, alias: bool = False) -> Callable[[Callable[P,
             except ValueError as error:
                 raise ConfigError(str(error)) from None
 
-        vars(build).update(parent=parent, alias=alias)
         return build
 
     return decorate

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.judges import judge as reading
 from jaxrl_llm.rewards.judges.judge import Judge, Reply, said
 from jaxrl_llm.rewards.judges.questions import (
@@ -32,6 +33,18 @@ _FIELDS = ("prompt", "first", "second")
 _LETTERS = ("A", "B")
 
 
+def _comparing(template: str, reasoning: bool = False, verdict: str = "", max_new_tokens: int = 1) -> Question:
+    if not reasoning:
+        return Question(template, _FIELDS, ("1", "2"), ONE_OR_TWO)
+    first, second = (verdict.replace("{}", letter) for letter in _LETTERS)
+    ending = (
+        "If the request has one right answer, work it out first. If not, list what a good response needs. Measure both "
+        f"against that, then end your reply with {first} if the first is better, or {second} if the second is."
+    )
+    return Question(template, _FIELDS, _LETTERS, ending, verdict, max_new_tokens)
+
+
+@traits(finds_own_text=True, check=_comparing)
 def preference(
     prompts: list[Any],
     responses: list[str],
@@ -110,6 +123,15 @@ def judging_prompts(
     return [spent | {"prompt": question.text(asked, *order), "winner": winner} for winner, order in orders]
 
 
+def _check_winners(winner: list[Any], verdict: str) -> None:
+    check_form(verdict)
+    if wrong := [gold for gold in winner if gold not in (None, *_LETTERS)]:
+        raise ConfigError(
+            f"The column 'winner' has {wrong[0]!r}. It must be A or B, as jaxrl_llm.rewards:judging_prompts writes it."
+        )
+
+
+@traits(finds_own_text=True, parallel=True, check=_check_winners)
 def right_verdict(responses: list[str], winner: list[Any], *, verdict: str = "[[{}]]") -> Noted:
     """RM-R1's reward: 1 if the response ends with the `winner`'s letter as its verdict, and else -1.
 
@@ -127,17 +149,6 @@ def right_verdict(responses: list[str], winner: list[Any], *, verdict: str = "[[
         return (-1.0, "no_verdict") if place is None else (1.0 if _LETTERS[place] == gold else -1.0, "")
 
     return Noted(map(score, responses, winner))
-
-
-def _comparing(template: str, reasoning: bool = False, verdict: str = "", max_new_tokens: int = 1) -> Question:
-    if not reasoning:
-        return Question(template, _FIELDS, ("1", "2"), ONE_OR_TWO)
-    first, second = (verdict.replace("{}", letter) for letter in _LETTERS)
-    ending = (
-        "If the request has one right answer, work it out first. If not, list what a good response needs. Measure both "
-        f"against that, then end your reply with {first} if the first is better, or {second} if the second is."
-    )
-    return Question(template, _FIELDS, _LETTERS, ending, verdict, max_new_tokens)
 
 
 def _rows(prompts: Sequence[Any], firsts: Sequence[str], seconds: Sequence[str]) -> list[tuple[Any, str, str]]:
@@ -160,18 +171,6 @@ def _after_rationales(judge: Judge, template: str, rows: list[Any], max_new_toke
     ]
     replies = iter(judge.chances(longer, ("1", "2")))
     return [rationale if rationale.value is None else next(replies) for rationale in rationales]
-
-
-def _check_winners(winner: list[Any], verdict: str) -> None:
-    check_form(verdict)
-    if wrong := [gold for gold in winner if gold not in (None, *_LETTERS)]:
-        raise ConfigError(
-            f"The column 'winner' has {wrong[0]!r}. It must be A or B, as jaxrl_llm.rewards:judging_prompts writes it."
-        )
-
-
-vars(preference).update(check=_comparing)
-vars(right_verdict).update(parallel=True, check=_check_winners)
 
 
 _TEMPLATE_SPOILING = (

@@ -13,6 +13,7 @@ from typing import Any
 
 from jaxrl_llm.data.cells import is_blank, parsed
 from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.judges.judge import Judge, Reply
 from jaxrl_llm.rewards.judges.questions import EXCHANGE, WARNING, Question, as_text, checked, failure, yes_or_no
 from jaxrl_llm.rewards.reporting import Noted
@@ -41,6 +42,11 @@ _SELF_SCORE = (
 _RATINGS = tuple(map(str, range(1, 11)))
 
 
+def _verifying(template: str, reasoning: bool, verdict: str, max_new_tokens: int) -> Question:
+    return yes_or_no(template, ("prompt", "answer", "response"), reasoning, verdict, max_new_tokens)
+
+
+@traits(finds_own_text=True, check=_verifying)
 def verifier(
     prompts: list[Any],
     responses: list[str],
@@ -77,6 +83,13 @@ def verifier(
     return Noted(map(score, attempts, golds, question.ask_each(judge, rows)))
 
 
+def _check_rubric(rubric: list[Any], template: str, reasoning: bool, verdict: str, max_new_tokens: int) -> None:
+    _marking(template, reasoning, verdict, max_new_tokens)
+    for cell in rubric:
+        criteria_of(cell)
+
+
+@traits(finds_own_text=True, check=_check_rubric)
 def rubric(
     prompts: list[Any],
     responses: list[str],
@@ -106,6 +119,11 @@ def rubric(
     return Noted(map(score, criteria, question.ask_each(judge, rows)))
 
 
+def _rating(template: str) -> Question:
+    return Question(template, ("prompt", "response"), _RATINGS, "Reply with the number alone.")
+
+
+@traits(finds_own_text=True, check=_rating, lowest_score=-1.0)
 def rating(prompts: list[Any], responses: list[str], judge: Judge, *, template: str = _RATING) -> Noted:
     """Direct RLAIF (Lee et al. 2023, arXiv:2309.00267): the expected rating s from 1 to 10, as (s - 5.5) / 4.5."""
 
@@ -117,6 +135,16 @@ def rating(prompts: list[Any], responses: list[str], judge: Judge, *, template: 
     return Noted(map(score, _rating(template).ask(judge, list(zip(prompts, map(answer_part, responses), strict=True)))))
 
 
+def _adding(
+    template: str, verdict: str, max_new_tokens: int, samples: int, temperature: float, top_p: float
+) -> Question:
+    if samples < 1 or temperature < 0 or not 0 < top_p <= 1:
+        raise ConfigError("self_score needs samples of 1 or more, temperature of 0 or more, and top_p from 0 to 1.")
+    ending = f"Justify them briefly, then end your reply with {verdict.replace('{}', 'N')}, where N is from 0 to 5."
+    return Question(template, ("prompt", "response"), tuple("012345"), ending, verdict, max_new_tokens)
+
+
+@traits(finds_own_text=True, check=_adding)
 def self_score(
     prompts: list[Any],
     responses: list[str],
@@ -151,25 +179,8 @@ def self_score(
     return Noted(map(score, range(0, len(written), samples)))
 
 
-def _verifying(template: str, reasoning: bool, verdict: str, max_new_tokens: int) -> Question:
-    return yes_or_no(template, ("prompt", "answer", "response"), reasoning, verdict, max_new_tokens)
-
-
 def _marking(template: str, reasoning: bool, verdict: str, max_new_tokens: int) -> Question:
     return yes_or_no(template, ("prompt", "response", "criterion"), reasoning, verdict, max_new_tokens)
-
-
-def _rating(template: str) -> Question:
-    return Question(template, ("prompt", "response"), _RATINGS, "Reply with the number alone.")
-
-
-def _adding(
-    template: str, verdict: str, max_new_tokens: int, samples: int, temperature: float, top_p: float
-) -> Question:
-    if samples < 1 or temperature < 0 or not 0 < top_p <= 1:
-        raise ConfigError("self_score needs samples of 1 or more, temperature of 0 or more, and top_p from 0 to 1.")
-    ending = f"Justify them briefly, then end your reply with {verdict.replace('{}', 'N')}, where N is from 0 to 5."
-    return Question(template, ("prompt", "response"), tuple("012345"), ending, verdict, max_new_tokens)
 
 
 def criteria_of(cell: Any) -> list[tuple[str, float]]:
@@ -188,18 +199,6 @@ def criteria_of(cell: Any) -> list[tuple[str, float]]:
     return criteria
 
 
-def _check_rubric(rubric: list[Any], template: str, reasoning: bool, verdict: str, max_new_tokens: int) -> None:
-    _marking(template, reasoning, verdict, max_new_tokens)
-    for cell in rubric:
-        criteria_of(cell)
-
-
-vars(verifier).update(check=_verifying)
-vars(rubric).update(check=_check_rubric)
-vars(rating).update(check=_rating, lowest_score=-1.0)
-vars(self_score).update(check=_adding)
-
-
 Classes = Mapping[str, Mapping[str, Mapping[str, bool]]]  # by behaviour and class, what each proposition must be
 Weights = Mapping[str, Mapping[str, float]]  # by behaviour, of propositions and classes
 
@@ -209,6 +208,22 @@ _TEMPLATE = (
 )
 
 
+def _check(behaviour: list[Any], propositions: Any, classes: Any, weights: Any, template: str) -> Question:
+    question = _question(propositions, classes, template)
+    if not _holds(weights, 2, int | float):
+        raise ConfigError("weights must be numbers by behaviour, as in {comply: {refuses: -1}}. See fit_rule_weights.")
+    for kind, own in weights.items():
+        known = [*propositions, *(classes or {}).get(kind, ())]
+        if unknown := [name for name in own if name not in known]:
+            raise ConfigError(f"weights.{kind}.{unknown[0]} is no proposition or class. {suggest(unknown[0], known)}")
+    if unknown := [kind for kind in behaviour if not is_blank(kind) and str(kind) not in weights]:
+        raise ConfigError(
+            f"The column 'behaviour' has {unknown[0]!r}, which weights lacks. {suggest(unknown[0], weights)}"
+        )
+    return question
+
+
+@traits(finds_own_text=True, check=_check)
 def rule_based(
     prompts: list[Any],
     responses: list[str],
@@ -349,21 +364,3 @@ def _question(propositions: Any, classes: Any, template: str) -> Question:
         if unknown := [each for each in rule if each not in propositions]:
             raise ConfigError(f"Class {name} names no proposition {unknown[0]!r}. {suggest(unknown[0], propositions)}")
     return yes_or_no(template, ("prompt", "response", "proposition"))
-
-
-def _check(behaviour: list[Any], propositions: Any, classes: Any, weights: Any, template: str) -> Question:
-    question = _question(propositions, classes, template)
-    if not _holds(weights, 2, int | float):
-        raise ConfigError("weights must be numbers by behaviour, as in {comply: {refuses: -1}}. See fit_rule_weights.")
-    for kind, own in weights.items():
-        known = [*propositions, *(classes or {}).get(kind, ())]
-        if unknown := [name for name in own if name not in known]:
-            raise ConfigError(f"weights.{kind}.{unknown[0]} is no proposition or class. {suggest(unknown[0], known)}")
-    if unknown := [kind for kind in behaviour if not is_blank(kind) and str(kind) not in weights]:
-        raise ConfigError(
-            f"The column 'behaviour' has {unknown[0]!r}, which weights lacks. {suggest(unknown[0], weights)}"
-        )
-    return question
-
-
-vars(rule_based).update(check=_check)

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.reporting import Noted, Score
 from jaxrl_llm.rewards.response_text import conclusion, last_box, marked_line, stated_answer
 from jaxrl_llm.rewards.verifiers.answer_matching import (
@@ -22,6 +23,7 @@ from jaxrl_llm.runtime.worker_pool import check_timeout
 _LETTERS = "ABCDEFGHIJ"
 
 
+@traits(finds_own_text=True, parallel=True)
 def exact_match(responses: list[str], answer: list[Any]) -> list[float | None]:
     """1 if the last `<answer>` block, or else the whole response, is the answer or one of a list of them.
 
@@ -38,6 +40,7 @@ def exact_match(responses: list[str], answer: list[Any]) -> list[float | None]:
     return [score(response, gold_texts(gold)) for response, gold in zip(responses, answer, strict=True)]
 
 
+@traits(finds_own_text=True, parallel=True, check=check_timeout)
 def math_answer(responses: list[str], answer: list[Any], *, timeout: float = 5.0) -> Noted:
     r"""1 if the response's final answer equals the gold one, by math-verify.
 
@@ -63,6 +66,19 @@ def math_answer(responses: list[str], answer: list[Any], *, timeout: float = 5.0
     return Noted(map(best, jobs, map(bool, golds)))
 
 
+def _check_choices(answer: list[Any], letters: str, numbered_from: int | None = None) -> None:
+    """Refuse a whole column of numbers that could be counted from either 0 or 1."""
+    golds = {gold.strip(" ().") for cell in answer for gold in gold_texts(cell)}
+    numbers = {gold for gold in golds if gold.isdecimal()}
+    if numbered_from is None and numbers and "0" not in numbers and not any(map(str.isdigit, str(letters))):
+        raise ConfigError(
+            f"multiple_choice's answers include the number {min(numbers)} but never 0, so they may be counted from 1. "
+            "Set its numbered_from to 1 if the first option is 1, or to 0 if it is 0."
+        )
+    _gold_letters(answer, letters, numbered_from)
+
+
+@traits(finds_own_text=True, parallel=True, check=_check_choices)
 def multiple_choice(
     responses: list[str], answer: list[Any], *, letters: str = _LETTERS, numbered_from: int | None = None
 ) -> Noted:
@@ -180,18 +196,6 @@ def _gold_letters(answer: list[Any], letters: str, numbered_from: int | None) ->
     return [list(map(letter, gold_texts(gold))) for gold in answer]
 
 
-def _check_choices(answer: list[Any], letters: str, numbered_from: int | None = None) -> None:
-    """Refuse a whole column of numbers that could be counted from either 0 or 1."""
-    golds = {gold.strip(" ().") for cell in answer for gold in gold_texts(cell)}
-    numbers = {gold for gold in golds if gold.isdecimal()}
-    if numbered_from is None and numbers and "0" not in numbers and not any(map(str.isdigit, str(letters))):
-        raise ConfigError(
-            f"multiple_choice's answers include the number {min(numbers)} but never 0, so they may be counted from 1. "
-            "Set its numbered_from to 1 if the first option is 1, or to 0 if it is 0."
-        )
-    _gold_letters(answer, letters, numbered_from)
-
-
 def _choice(response: str, letters: str) -> str | None:
     if (text := stated_answer(response)) is None:
         text = re.split(r"(?i)\banswer(?: is\b:?|\**:)", conclusion(response))[-1].strip(" \n*").partition("\n")[0]
@@ -203,8 +207,3 @@ def _choice(response: str, letters: str) -> str | None:
     other = f"[{letters.replace(found[1].upper(), '')}]"
     hedged = re.search(rf"^\W*{other}\W*$|\b{other}(?:\)|[.:] )|(?:\bor|\band|[,/]) ?\(?{other}\b", found[2] or "")
     return None if hedged else found[1].upper()
-
-
-vars(math_answer).update(parallel=True, check=check_timeout)
-vars(multiple_choice).update(parallel=True, check=_check_choices)
-vars(exact_match).update(parallel=True)

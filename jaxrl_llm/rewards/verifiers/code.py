@@ -5,7 +5,6 @@ Rewards for generated Python, which runs in the sandbox. docs/reference/sandbox.
 
 import contextlib
 import dataclasses
-import inspect
 import math
 import random
 import socket
@@ -14,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.parts import Part, spec_of, traits
 from jaxrl_llm.rewards.reporting import Noted, Score
 from jaxrl_llm.rewards.sandbox import box
 from jaxrl_llm.rewards.sandbox.box import Box, Limits, in_boxes
@@ -151,6 +151,16 @@ _SETTINGS = {field.name for field in dataclasses.fields(Grader)}
 _SUPPLIED = ("responses", "trainer_state")
 
 
+def _check_unit_tests(**given: Any) -> None:
+    _check_data(unit_tests, unit_problem, "the column test or test_list", given)
+
+
+def _check_io_tests(**given: Any) -> None:
+    columns = "input_output, inputs with outputs, test_cases, verification_info, or public_tests and its like"
+    _check_data(io_tests, io_problem, f"the column {columns}", given)
+
+
+@traits(finds_own_text=True, parallel=True, check=_check_unit_tests)
 def unit_tests(
     responses: list[str],
     test: Column = None,
@@ -188,6 +198,7 @@ def unit_tests(
     return _score(unit_problem, **locals())
 
 
+@traits(finds_own_text=True, parallel=True, check=_check_io_tests)
 def io_tests(
     responses: list[str],
     input_output: Column = None,
@@ -245,28 +256,15 @@ def _problems(read: Reader, columns: Mapping[str, list[Any]]) -> Iterator[Proble
         yield problem
 
 
-def _check(reward: Callable[..., Noted], read: Reader, needs: str) -> Callable[..., None]:
-    """A check that names all of the reward's columns and settings."""
-    whole = inspect.signature(reward)
-    signature = whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in _SUPPLIED])
-
-    def check(**given: Any) -> None:
-        bound = signature.bind(**given)
-        bound.apply_defaults()
-        found = False
-        for problem in _problems(read, _prepare(bound.arguments)[1]):
-            check_syntax(problem)
-            found |= bool(problem.tests)
-        if not found:
-            raise ConfigError(
-                f"{reward.__name__} finds no tests in the data. It reads {needs}. data.rename gives a column another "
-                "name."
-            )
-
-    vars(check).update(__signature__=signature)
-    return check
-
-
-_IO_COLUMNS = "input_output, inputs with outputs, test_cases, verification_info, or public_tests and its like"
-vars(unit_tests).update(parallel=True, check=_check(unit_tests, unit_problem, "the column test or test_list"))
-vars(io_tests).update(parallel=True, check=_check(io_tests, io_problem, f"the column {_IO_COLUMNS}"))
+def _check_data(reward: Part, read: Reader, columns_read: str, given: Mapping[str, Any]) -> None:
+    """Raise `ConfigError` unless the data has tests, all of which compile, and the sandbox can start."""
+    spec = spec_of(reward)
+    arguments = {name: given.get(name, default) for name, default in spec.defaults.items() if name not in _SUPPLIED}
+    has_tests = False
+    for problem in _problems(read, _prepare(arguments)[1]):
+        check_syntax(problem)
+        has_tests |= bool(problem.tests)
+    if not has_tests:
+        raise ConfigError(
+            f"{spec.name} finds no tests in the data. It reads {columns_read}. data.rename gives a column another name."
+        )

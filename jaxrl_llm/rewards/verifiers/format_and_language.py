@@ -16,12 +16,14 @@ from typing import Any
 from jaxrl_llm.data.cells import UNSPACED
 from jaxrl_llm.data.chat_templates import Prompt
 from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.reporting import Noted
 from jaxrl_llm.rewards.response_text import AFTERWORD, answer_part, composed, last_box, thinking_part
 from jaxrl_llm.rewards.verifiers.answers import gold_texts, math_answer
 from jaxrl_llm.runtime.worker_pool import check_timeout
 
 
+@traits(finds_own_text=True, parallel=True)
 def think_format(responses: list[str], *, answer_block: bool = False, opened: bool | None = None) -> list[float]:
     """DeepSeek-R1 (Guo et al. 2025, arXiv:2501.12948): 1 if the response starts with a think block and has no other.
 
@@ -46,6 +48,12 @@ def think_format(responses: list[str], *, answer_block: bool = False, opened: bo
     return [float(well_formed(response.partition(AFTERWORD)[0].strip())) for response in responses]
 
 
+def _check_form(ngram_size: int) -> None:
+    if ngram_size < 1:
+        raise ConfigError(f"repetition's ngram_size is {ngram_size}. Set it to 1 or more.")
+
+
+@traits(finds_own_text=True, parallel=True, check=_check_form)
 def repetition(completion_ids: list[list[int]], *, ngram_size: int = 3) -> list[float]:
     """Minus the share of token n-grams that repeat an earlier one (Yeo et al. 2025, arXiv:2502.03373), as in TRL.
 
@@ -61,15 +69,6 @@ def repetition(completion_ids: list[list[int]], *, ngram_size: int = 3) -> list[
     return list(map(score, completion_ids))
 
 
-def _check_form(ngram_size: int) -> None:
-    if ngram_size < 1:
-        raise ConfigError(f"repetition's ngram_size is {ngram_size}. Set it to 1 or more.")
-
-
-vars(think_format).update(parallel=True)
-vars(repetition).update(parallel=True, check=_check_form)
-
-
 Detector = Callable[[str], str | None]
 # A block that is never closed runs to the end, so that no text is scanned twice. "$5 and $6" is not maths.
 _NOT_PROSE = re.compile(
@@ -79,6 +78,15 @@ _NOT_PROSE = re.compile(
 )
 
 
+def _check_language(think_in: str | None, detector: Detector | None, span: int) -> None:
+    as_detector(detector)
+    if think_in is not None:
+        check_language(think_in, detector, "language_consistency's think_in")
+    if span < 1:
+        raise ConfigError(f"language_consistency's span is {span}. Set it to 1 or more words.")
+
+
+@traits(finds_own_text=True, parallel=True, check=_check_language)
 def language_consistency(
     prompts: list[Prompt],
     responses: list[str],
@@ -183,17 +191,19 @@ def _identifier() -> Any:
     return identifier
 
 
-def _check_language(think_in: str | None, detector: Detector | None, span: int) -> None:
+def _check_magistral(
+    code_reward: str | None, detector: Detector | None, timeout: float, answer: list[Any] | None = None
+) -> None:
+    check_timeout(timeout)
     as_detector(detector)
-    if think_in is not None:
-        check_language(think_in, detector, "language_consistency's think_in")
-    if span < 1:
-        raise ConfigError(f"language_consistency's span is {span}. Set it to 1 or more words.")
+    if answer is None and code_reward is None:
+        raise ConfigError(
+            "magistral_reward has nothing to grade by. Give the data a column 'answer', or set code_reward to the "
+            "label of the reward that runs its tests."
+        )
 
 
-vars(language_consistency).update(parallel=True, check=_check_language)
-
-
+@traits(finds_own_text=True, parallel=True, check=_check_magistral)
 def magistral_reward(
     prompts: list[Prompt],
     responses: list[str],
@@ -253,18 +263,3 @@ def _tests(scores: dict[str, float | None], label: str | None) -> float | None:
 
 def _has_code(text: str) -> bool:
     return any(re.match(r"[ \t]*[A-Za-z]\S*[ \t\r]*\n", block) for block in text.split("```")[1:-1:2])
-
-
-def _check_magistral(
-    code_reward: str | None, detector: Detector | None, timeout: float, answer: list[Any] | None = None
-) -> None:
-    check_timeout(timeout)
-    as_detector(detector)
-    if answer is None and code_reward is None:
-        raise ConfigError(
-            "magistral_reward has nothing to grade by. Give the data a column 'answer', or set code_reward to the "
-            "label of the reward that runs its tests."
-        )
-
-
-vars(magistral_reward).update(parallel=True, check=_check_magistral)

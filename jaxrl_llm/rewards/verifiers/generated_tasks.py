@@ -10,11 +10,21 @@ from typing import Any
 from jaxrl_llm.data import gym
 from jaxrl_llm.data.cells import WORD, common_length, is_blank
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.reporting import Noted
 from jaxrl_llm.rewards.response_text import answer_part, conclusion, last_block, last_box
 from jaxrl_llm.runtime.worker_pool import check_timeout
 
 
+def _check_gym(gym_task: list[Any], timeout: float) -> None:
+    check_timeout(timeout)
+    for task in (task for task in gym_task if not is_blank(task)):
+        if not (found := isinstance(task, str) and re.match(r"\('(\w+)', \{", task)):
+            raise ConfigError(f"gym_task has {reprlib.repr(task)}. Make the rows with jaxrl_llm.data.tasks:gym_tasks.")
+        gym.check_task(found[1])
+
+
+@traits(finds_own_text=True, parallel=True, check=_check_gym)
 def gym_answer(responses: list[str], gym_task: list[Any], *, partial: bool = True, timeout: float = 5.0) -> Noted:
     """The score, from 0 to 1, that a task's checker gives the last `<answer>` block, or else the answer part.
 
@@ -46,17 +56,12 @@ def gym_answer(responses: list[str], gym_task: list[Any], *, partial: bool = Tru
     return Noted(score(*job) for job in jobs)
 
 
-def _check_gym(gym_task: list[Any], timeout: float) -> None:
-    check_timeout(timeout)
-    for task in (task for task in gym_task if not is_blank(task)):
-        if not (found := isinstance(task, str) and re.match(r"\('(\w+)', \{", task)):
-            raise ConfigError(f"gym_task has {reprlib.repr(task)}. Make the rows with jaxrl_llm.data.tasks:gym_tasks.")
-        gym.check_task(found[1])
+def _check_corpus(first_words: int | None) -> None:
+    if first_words is not None and first_words < 1:
+        raise ConfigError(f"continuation's first_words is {first_words}. Set it to 1 or more, or leave it out.")
 
 
-vars(gym_answer).update(parallel=True, check=_check_gym)
-
-
+@traits(finds_own_text=True, parallel=True, check=_check_corpus)
 def continuation(
     responses: list[str], continuation: list[Any], *, first_words: int | None = None
 ) -> list[float | None]:
@@ -86,11 +91,3 @@ def continuation(
         return right / len(words) if first_words else float(0 < right == len(guess))
 
     return [score(response, truth) for response, truth in zip(responses, continuation, strict=True)]
-
-
-def _check_corpus(first_words: int | None) -> None:
-    if first_words is not None and first_words < 1:
-        raise ConfigError(f"continuation's first_words is {first_words}. Set it to 1 or more, or leave it out.")
-
-
-vars(continuation).update(parallel=True, check=_check_corpus)

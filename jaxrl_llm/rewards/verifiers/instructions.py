@@ -16,6 +16,7 @@ from typing import Any, Literal, get_args
 
 from jaxrl_llm.data.cells import is_blank, parsed
 from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.response_text import answer_part
 from jaxrl_llm.rewards.verifiers.format_and_language import Detector, as_detector, check_language
 
@@ -177,6 +178,25 @@ INSTRUCTIONS = {f"{family}:{test.__name__[1:]}": test for family, tests in _FAMI
 _WANTED = {int: "a whole number", str: "text", list: "a list of words", Relation: "'less than' or 'at least'"}
 
 
+def _read(
+    instruction_id_list: list[Any], detector: Detector | None, kwargs: list[Any] | None = None
+) -> list[list[Callable[[str], bool]]]:
+    """Each row's tests."""
+    rows, detect = [], as_detector(detector)
+    for ids, arguments in zip(instruction_id_list, kwargs or [None] * len(instruction_id_list), strict=True):
+        ids = [] if is_blank(ids) else parsed(ids)
+        if not isinstance(ids, list | tuple):
+            raise ConfigError(f"instruction_id_list has {reprlib.repr(ids)}. It must be a list of IFEval's ids.")
+        arguments = [None] * len(ids) if is_blank(arguments) else parsed(arguments)
+        if not isinstance(arguments, list | tuple) or len(arguments) != len(ids):
+            raise ConfigError(f"kwargs has {reprlib.repr(arguments)} for {ids}. It must list one mapping for each id.")
+        rows.append([_bound(name, given or {}, detect) for name, given in zip(ids, arguments, strict=True)])
+        for test in (test for test in rows[-1] if "language" in test.keywords):
+            check_language(test.keywords["language"], detector, "The language in kwargs")
+    return rows  # type: ignore[return-value]
+
+
+@traits(finds_own_text=True, parallel=True, check=_read)
 def constraints(
     responses: list[str],
     instruction_id_list: list[Any],
@@ -206,24 +226,6 @@ def constraints(
     return [score(answer_part(response), tests) for response, tests in zip(responses, rows, strict=True)]
 
 
-def _read(
-    instruction_id_list: list[Any], detector: Detector | None, kwargs: list[Any] | None = None
-) -> list[list[Callable[[str], bool]]]:
-    """Each row's tests."""
-    rows, detect = [], as_detector(detector)
-    for ids, arguments in zip(instruction_id_list, kwargs or [None] * len(instruction_id_list), strict=True):
-        ids = [] if is_blank(ids) else parsed(ids)
-        if not isinstance(ids, list | tuple):
-            raise ConfigError(f"instruction_id_list has {reprlib.repr(ids)}. It must be a list of IFEval's ids.")
-        arguments = [None] * len(ids) if is_blank(arguments) else parsed(arguments)
-        if not isinstance(arguments, list | tuple) or len(arguments) != len(ids):
-            raise ConfigError(f"kwargs has {reprlib.repr(arguments)} for {ids}. It must list one mapping for each id.")
-        rows.append([_bound(name, given or {}, detect) for name, given in zip(ids, arguments, strict=True)])
-        for test in (test for test in rows[-1] if "language" in test.keywords):
-            check_language(test.keywords["language"], detector, "The language in kwargs")
-    return rows  # type: ignore[return-value]
-
-
 def _bound(name: Any, given: Any, detect: Detector) -> functools.partial[bool]:
     if (test := INSTRUCTIONS.get(str(name).removeprefix("en:"))) is None:  # M-IFEval's spelling
         raise ConfigError(f"instruction_id_list has {name!r}, which IFEval lacks. {suggest(name, INSTRUCTIONS)}")
@@ -251,6 +253,3 @@ def _argument(value: Any, kind: Any, key: str, name: str) -> Any:
         return value
     has = f"no {key}" if value is None else f"{key}: {reprlib.repr(value)}"
     raise ConfigError(f"kwargs has {has} for {name}. Set it to {_WANTED[kind]}.")
-
-
-vars(constraints).update(parallel=True, check=_read)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.reporting import Noted
 from jaxrl_llm.rewards.response_text import AFTERWORD, conclusion, last_block, stated_answer
 from jaxrl_llm.rewards.verifiers.answer_matching import (
@@ -51,6 +52,13 @@ def cluster(responses: list[str], same: Same | None = None, *, timeout: float = 
     return [max(number, _NO_ANSWER) for number in _cluster(responses, same, timeout)]
 
 
+def _check(same: Same | None, timeout: float) -> None:
+    check_timeout(timeout)
+    if same is not None and not callable(same):
+        raise ConfigError(f"same is {same!r}. It must be a function of two answers that says whether they agree.")
+
+
+@traits(finds_own_text=True, check=_check)
 def majority_vote(
     responses: list[str], group_ids: list[int], truncated: list[bool], *, same: Same | None = None, timeout: float = 5.0
 ) -> Noted:
@@ -69,6 +77,7 @@ def majority_vote(
     return _by_group(scores, responses, group_ids, truncated, same, timeout)
 
 
+@traits(finds_own_text=True, check=_check)
 def cluster_share(
     responses: list[str], group_ids: list[int], truncated: list[bool], *, same: Same | None = None, timeout: float = 5.0
 ) -> Noted:
@@ -147,19 +156,10 @@ def _outside_text(latex: str) -> str:
     return re.sub(r"\\(?:text|mbox)[a-z]*\{[^{}]*\}", "", latex)
 
 
-def _check(same: Same | None, timeout: float) -> None:
-    check_timeout(timeout)
-    if same is not None and not callable(same):
-        raise ConfigError(f"same is {same!r}. It must be a function of two answers that says whether they agree.")
-
-
-vars(majority_vote).update(check=_check)
-vars(cluster_share).update(check=_check)
-
-
 _NUMBER_AFTERWORD = re.compile(r"(?<![\w.])-?(?:\d++(?:\.\d++)?|\.\d++)")
 
 
+@traits(inference_stops=(AFTERWORD,), finds_own_text=True)
 def self_evaluation(
     responses: list[str], other_scores: list[dict[str, float | None]], *, predicts: tuple[str, ...] = ()
 ) -> Noted:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.reporting import Noted
 from jaxrl_llm.rewards.verifiers.answer_matching import words
 from jaxrl_llm.rewards.verifiers.answers import gold_texts
@@ -16,11 +17,19 @@ _CITATION = re.compile(r"\[(\d+(?:\s*,\s*\d+)*)\]")
 _SOURCE = re.compile(r"^\[(\d+)\]", re.MULTILINE)
 
 
+@traits(finds_own_text=True)
 def turn_rewards(response_steps: list[list[str]], episodes: "list[Episode]") -> list[list[float]]:
     """What the environment gave each turn, or 0. A run adds it to its rewards, unless it is listed already."""
     return [[turn.reward or 0.0 for turn in episode.turns] for episode in episodes]
 
 
+def _check_prices(price: float, prices: Any, free: int) -> None:
+    every = [price, free, *(prices.values() if isinstance(prices, Mapping) else [] if prices is None else [None])]
+    if not all(isinstance(number, int | float) and number >= 0 for number in every):
+        raise ConfigError("tool_cost needs price, free and each of prices, as in {search: 0.1}, to be 0 or more.")
+
+
+@traits(finds_own_text=True, check=_check_prices)
 def tool_cost(
     response_steps: list[list[str]],
     episodes: "list[Episode]",
@@ -41,6 +50,7 @@ def tool_cost(
     return list(map(charged, episodes))
 
 
+@traits(finds_own_text=True)
 def cited_sources(responses: list[str], episodes: "list[Episode]", answer: list[Any] | None = None) -> Noted:
     """The share of the response's distinct citations, such as [12], that hold. With none it is 0.
 
@@ -66,12 +76,3 @@ def _shown(episode: "Episode") -> list[tuple[str, str]]:
     return [
         (n, text) for parts, seen in split for n, text in zip(parts[1::2], parts[2::2], strict=True) if f"[{n}]" in seen
     ]
-
-
-def _check_prices(price: float, prices: Any, free: int) -> None:
-    every = [price, free, *(prices.values() if isinstance(prices, Mapping) else [] if prices is None else [None])]
-    if not all(isinstance(number, int | float) and number >= 0 for number in every):
-        raise ConfigError("tool_cost needs price, free and each of prices, as in {search: 0.1}, to be 0 or more.")
-
-
-vars(tool_cost).update(check=_check_prices)
