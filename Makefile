@@ -12,7 +12,7 @@ INSTALL := $(BIN)/python -m pip install --quiet $(if $(CONSTRAINTS),--constraint
 PYTEST_ARGS ?=
 BENCHMARK_ARGS ?=
 
-.PHONY: quickstart test test-presets test-examples test-parity test-browser test-compilers test-gpu notebook docs lint parity benchmark benchmark-uneven benchmark-scaling sentiment curves
+.PHONY: quickstart test test-presets test-examples test-parity test-browser test-compilers test-gpu notebook docs site lint parity benchmark benchmark-uneven benchmark-scaling sentiment curves
 
 quickstart: $(VENV)/.has-base
 	$(BIN)/jaxrl-llm train quickstart
@@ -39,10 +39,16 @@ test-browser: $(VENV)/.has-test $(VENV)/.has-browser
 notebook: $(VENV)/.has-notebook
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute examples/methods.ipynb
 
+# Rewrites the generated files that are committed: two reference pages and the list of public names.
 docs: $(VENV)/.has-base
 	$(BIN)/python tools/methods_page.py
 	$(BIN)/python tools/config_page.py
 	$(BIN)/python tools/surface.py
+
+# Builds the manual as HTML, with search, into build/site. Any warning, such as a broken link, fails the build.
+site: $(VENV)/.has-site
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --doctree-dir build/doctrees docs build/site
+	@echo "Open build/site/index.html"
 
 # Compiles for TPUs and GPUs without having any. The compilers, 1.4 GB, stay where JAX does not otherwise see them.
 test-compilers: $(VENV)/.has-test $(VENV)/compilers

@@ -1,33 +1,60 @@
+"""The manual's links, navigation and generated pages."""
+
 import re
 import runpy
 
 import pytest
-from manual import FENCED, PAGES, ROOT
+from manual import DOCS, FENCED, PAGES, ROOT
+
+pytestmark = pytest.mark.skipif(not PAGES, reason="the tests are not in a checkout")
 
 
-@pytest.mark.parametrize("name", PAGES)
+def prose(page):
+    return FENCED.sub("", page.read_text())
+
+
+def anchors(page):
+    """Return the anchors that GitHub and the built site give to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Return the (file, anchor) of each link that stays within the repository."""
+    found = re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub("`.*?`", "", prose(page)))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+@pytest.mark.parametrize("name", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_to_files_and_headings_that_exist(name):
-    def prose(page):
-        return FENCED.sub("", page.read_text())
-
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", re.sub("`.*?`", "", prose(PAGES[name]))):
-        target = PAGES[name].parent / path if path else PAGES[name]
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    broken = [
+        f"{target}#{anchor}"
+        for target, anchor in links(ROOT / name)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert not broken
 
 
-@pytest.mark.skipif(not PAGES, reason="the tests are not in a checkout")
-def test_the_readme_lists_every_page_and_every_block_has_a_known_language():
-    assert set(re.findall(r"\(docs/([\w-]+\.md)", PAGES["README.md"].read_text())) == PAGES.keys() - {"README.md"}
+def test_the_sites_navigation_lists_every_page():
+    """docs/conf.py builds the sidebar from the tables of docs/index.md."""
+    sections = runpy.run_path(str(DOCS / "conf.py"))["navigation"]((DOCS / "index.md").read_text())
+    listed = [f"docs/{page}" for pages in sections.values() for page in pages]
+    assert sorted(listed) == sorted(name for name in PAGES if name.startswith("docs/") and name != "docs/index.md")
+
+
+def test_every_code_block_has_a_known_language():
     kinds = {(name, kind) for name, page in PAGES.items() for _, kind, _ in FENCED.findall(page.read_text())}
     assert not {(name, kind) for name, kind in kinds if kind not in ("python", "yaml", "sh", "json", "text")}
 
 
 def test_the_page_of_methods_is_what_the_presets_generate():
-    if not (script := ROOT / "tools/methods_page.py").exists():
-        pytest.skip("the tests are not in a checkout")
-    assert (ROOT / "docs/reference/methods.md").read_text() == runpy.run_path(str(script))["page"](), "Run `make docs`."
+    generated = runpy.run_path(str(ROOT / "tools/methods_page.py"))["page"]()
+    assert (DOCS / "reference/methods.md").read_text() == generated, "Run `make docs`."
+
+
+def test_the_api_reference_has_every_public_name():
+    generated = runpy.run_path(str(ROOT / "tools/api_page.py"))["pages"]()
+    documented = set(re.findall(r"\{py:\w+\} ([\w.]+)", "".join(generated.values())))
+    public = set(re.findall(r"^jaxrl_llm[\w.]+", (ROOT / "tests/surface.txt").read_text(), re.MULTILINE))
+    assert len(public) > 500
+    assert not public - documented

@@ -1,7 +1,7 @@
-"""The manual's examples, each page's in order, with a tiny model for every model and small files for every dataset.
+"""Runs each page's examples in order, with a tiny model in place of every model and small files for every dataset.
 
-A Python block is executed. A YAML block is checked as a launch checks it, up to the weights. In a shell block our own
-commands run, and any script or target must exist.
+A Python block is executed. A YAML block gets every check that a launch makes before it loads weights. In a shell block,
+`jaxrl-llm` commands are run, and any script or make target must exist.
 """
 
 import functools
@@ -61,7 +61,7 @@ FILES = {
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A user's folder, with the files and the earlier runs that pages speak of."""
+    """Build a user's folder, with the files and the earlier runs that the pages mention."""
     home = tmp_path_factory.mktemp("home")
     model = tiny.write_model(home / "tiny", max_position_embeddings=2**14)
     settings = json.loads((model / "tokenizer_config.json").read_text())
@@ -88,7 +88,7 @@ def shortened(source):
 
 
 def supply_runs(source, home):
-    """Those that it reads, and that no earlier example of the page has made."""
+    """Copy in each run folder that `source` reads and that no earlier example on the page has made."""
     for run in re.findall(r"(?<!output[=:])(?<!output: )\bruns/\w+", source):
         if not Path(run).exists():
             shutil.copytree(home / "earlier" / ("rm" if run == "runs/rm" else "any"), run)
@@ -101,7 +101,7 @@ def run_python(code, home, names):
 
 
 def check_yaml(code, home):
-    """A block that sets one key on every line shows alternatives."""
+    """Build the job that a YAML block describes. If every line sets the same key, each line is checked alone."""
     lines = code.splitlines()
     if named := re.match(r"# (\w+\.yaml)\n", code):
         Path(named[1]).write_text(code)

@@ -1,4 +1,7 @@
-"""Write docs/reference/config-keys.md from the config's dataclasses. Each key's meaning is its line under `Attributes:`."""
+"""Write docs/reference/config-keys.md from the config's dataclasses.
+
+Each key's meaning is its entry under `Attributes:` in the docstring of its class.
+"""
 
 import dataclasses
 import inspect
@@ -15,6 +18,7 @@ from jaxrl_llm.config.schema import Config, ModelConfig
 from jaxrl_llm.judges import Endpoint
 from jaxrl_llm.methods import Method
 
+DOCS = Path(__file__).parent.parent / "docs"
 # The keys that take more than their annotation says: each section's title, and its class.
 FORMS: dict[str, dict[str, type]] = {
     "data.train": {"data.train": data_config.SourceConfig},
@@ -30,18 +34,23 @@ FORMS: dict[str, dict[str, type]] = {
 WORDS = {int: "integer", float: "number", bool: "boolean", str: "text", dict: "mapping", Any: "any"}
 HEAD = """<!-- `make docs` writes this page from the config's dataclasses. Edit their docstrings. -->
 
-# Config reference
+# Config keys
 
-Every key of a config, which is also a keyword of `jr.train`. [Configuration](config.md) has the syntax. A key of the
-type *name* takes a name, or `{name: ...}` with its settings. A *source* is [one of rows](#datatrain). A list of one may
-be given as its item. A key with no default is unset, and its meaning says what happens then.
+This page lists every key of a config. Each top-level key is also a keyword argument of `jr.train`.
+[Configuration](config.md) explains the syntax, and the [glossary](glossary.md) gives the field's term for each name.
+
+- A key of the type *name* takes a name, or `{name: ...}` with that name's settings.
+- A *source* is [a source of rows](#datatrain).
+- A list with one item may be written as that item alone.
+- A key with no default is unset, and its meaning says what happens then.
 """
-METHOD = """`method.name` is a [preset](methods.md), whose own settings, such as `beta`, are keys too. Each key below
-replaces one of its [parts](kernels.md#parts). P counts prompts, G a group's responses and T their tokens."""
+METHOD = """`method.name` chooses a [preset](methods.md). The preset's own settings, such as `beta`, are also keys of
+`method`. Each key below replaces one of the preset's [parts](kernels.md#parts). In array shapes, P counts prompts, G the
+responses to each prompt, and T their tokens."""
 
 
 def meanings(kind: type) -> dict[str, str]:
-    """With those that it inherits."""
+    """Return each field's description from the docstrings of a dataclass and its base classes."""
     found = {}
     for owner in reversed(kind.__mro__):
         listed = inspect.cleandoc(vars(owner).get("__doc__") or "").partition("\nAttributes:\n")[2].partition("\n\n")[0]
@@ -79,7 +88,7 @@ def link(title: str, text: str) -> str:
 
 
 def fields(kind: type) -> list[dataclasses.Field[Any]]:
-    """A class's own come first. Those of `model` are listed once."""
+    """Return the fields to list, a class's own first. Fields inherited from `ModelConfig` appear only under `model`."""
     inherited = {field.name for field in dataclasses.fields(ModelConfig)} if ModelConfig in kind.__bases__ else set()
     left_out = inherited | ({"name"} if kind is Method else set())
     listed = [field for field in dataclasses.fields(kind) if field.name not in left_out]
@@ -87,7 +96,7 @@ def fields(kind: type) -> list[dataclasses.Field[Any]]:
 
 
 def sections(title: str, kind: type, written: dict[type, str]) -> Iterator[str]:
-    """Its own, and then those of the classes below it. `written` has the title of each that has one."""
+    """Yield a dataclass's section, then those of its nested classes. `written` has each class's title."""
     written[kind], prefix = title, f"{title.partition(':')[0]}." * (kind is not Config)
     hints, about, rows, below = typing.get_type_hints(kind, include_extras=True), meanings(kind), [], []
     for field in fields(kind):
@@ -105,9 +114,18 @@ def sections(title: str, kind: type, written: dict[type, str]) -> Iterator[str]:
     yield from below
 
 
+def locate(match: re.Match[str]) -> str:
+    """Give a link its folder. Docstrings name a page by its file alone, such as `data.md`."""
+    found = list(DOCS.glob(f"*/{match[1]}"))
+    if len(found) != 1:
+        return match[0]  # the test of the manual's links reports it
+    folder = found[0].parent.name
+    return match[0] if folder == "reference" else f"](../{folder}/{match[1]}"
+
+
 def page() -> str:
-    return "\n".join([HEAD, *sections("", Config, {})])
+    return re.sub(r"\]\(([\w-]+\.md)", locate, "\n".join([HEAD, *sections("", Config, {})]))
 
 
 if __name__ == "__main__":
-    (Path(__file__).parent.parent / "docs/reference/config-keys.md").write_text(page())
+    (DOCS / "reference/config-keys.md").write_text(page())

@@ -7,25 +7,25 @@ import jaxrl_llm as jr
 from jaxrl_llm.cli import catalogue
 
 FAMILIES = {
-    "basics": "REINFORCE and its relatives",
-    "groups": "GRPO and its heirs",
-    "sequences": "One ratio for a response",
+    "basics": "REINFORCE and its variants",
+    "groups": "GRPO and its variants",
+    "sequences": "Sequence-level importance ratios",
     "entropy": "Entropy control",
-    "critics": "With a critic",
-    "supervised": "Supervised, distillation and reward models",
-    "pairs": "Pairs, with a reference",
-    "referenceless": "Pairs, with none",
-    "singles": "Single responses",
+    "critics": "PPO and other methods with a critic",
+    "supervised": "SFT, distillation and reward models",
+    "pairs": "Preference pairs with a reference model",
+    "referenceless": "Reference-free preference pairs",
+    "singles": "Unpaired preferences",
     "lists": "Ranked lists",
     "online": "Online preferences",
     "q_learning": "Offline Q-learning",
     "lengths": "Length control",
     "dense": "Step and token rewards",
     "feedback": "Judges, learned rewards and costs",
-    "unlabelled": "Agreement and confidence",
-    "guided": "Guided by demonstrations",
-    "trees": "Trees",
-    "turns": "Turns",
+    "unlabelled": "Label-free RL",
+    "guided": "RL guided by demonstrations",
+    "trees": "Tree rollouts",
+    "turns": "Multi-turn RL",
     "curricula": "Curricula, selection and replay",
     "selfplay": "Self-play",
 }
@@ -33,18 +33,20 @@ HEAD = """<!-- `make docs` writes this page from the presets. Edit those. -->
 
 # Methods
 
-Each of these {count} presets is a function in `jr.methods`, and a name for the config's `method` key. Its settings are
-shown at their defaults, which are its paper's or its authors' code's unless the text says otherwise. Below them are the
-[parts](kernels.md#parts) in which it differs from its parent. `jaxrl-llm methods NAME` shows them all, and
-`jaxrl-llm methods dapo grpo` compares any two.
+A preset is a ready-made training method, such as GRPO or DPO. Each of these {count} presets is a function in
+`jr.methods`, and also a name for the config's `method` key. Settings are shown at their defaults, which come from the
+method's paper or its authors' code unless the text says otherwise. The table under each preset lists the
+[parts](kernels.md#parts) in which it differs from its parent preset. `jaxrl-llm methods NAME` shows all of a preset's
+parts, and `jaxrl-llm methods dapo grpo` compares any two presets.
 
-- A policy gradient with `beta` 0 loads no reference.
-- `form` says [what a row of data must hold](data.md#what-each-method-takes).
-- `passes` and `minibatches` are the [updates a batch](kernels.md#updates-a-batch). Where we could not confirm the
-  authors' numbers, a preset has its parent's. The temperature belongs to the run, and no preset sets it.
-- A method that reads `correct` takes a reward above 0.5 for correct, unless [told otherwise](kernels.md#scoring).
+- A policy-gradient method with `beta` 0 loads no reference model.
+- `form` says [what a row of data must hold](../how-to/data.md#what-each-method-takes).
+- `passes` and `minibatches` set the [number of updates per batch](kernels.md#updates-a-batch). Where we could not
+  confirm the authors' numbers, a preset uses its parent's. No preset sets the sampling temperature.
+- A method that reads `correct` counts a reward above 0.5 as correct, unless you [change that](kernels.md#scoring).
 
-[How each learns](learning.md) is measured, and [verl's and TRL's settings](peers.md) are mapped to these.
+See also [how well each preset learns a small task](../explanation/learning.md), and
+[the equivalents of TRL's and verl's settings](../explanation/peers.md).
 """
 
 
@@ -53,7 +55,7 @@ def section(name: str) -> list[str]:
     parts, parent = catalogue.spelled_parts(entry), entry["parent"]
     inherited = catalogue.spelled_parts(catalogue.entry(parent)) if parent else dict.fromkeys(parts, "none")
     settings = ", ".join(f"{key}={value!r}" for key, value in entry["settings"].items())
-    heading = f"{'Alias of' if entry['alias'] else 'Against'} [`{parent}`](#{parent})" if parent else "Part"
+    heading = f"{'Alias of' if entry['alias'] else 'Changes from'} [`{parent}`](#{parent})" if parent else "Part"
     rows = [f"| {key} | `{part}` |" for key, part in parts.items() if part != inherited[key]]
     about = f"{entry['about']} {entry['notes']}".strip()
     return [f"### {name}", "", about, "", f"`{name}({settings})`", "", f"| {heading} | |", "|---|---|", *rows, ""]

@@ -20,7 +20,7 @@ from jaxrl_llm.rollouts.batch import Batch
 
 ROOT = Path(__file__).parent.parent
 NAMED_IN_CONFIGS = ("data.arithmetic", "data.tasks", "recipes.scripted", "recipes.toy")  # and not in `jr.__all__`
-# Classes that users get and do not construct. Their other attributes are ours.
+# Classes that users get and do not construct. Their other attributes are internal.
 HANDED_OUT = {
     "Episode": ("calls", "failure", "messages", "turns"),
     "Recipe": ("train", "write"),
@@ -38,7 +38,7 @@ SETTINGS = ("Heads",)  # classes that users only construct
 
 
 def signature(function: Any) -> str:
-    """Without annotations, which Python's versions print differently."""
+    """Return a function's signature as text, without annotations, which Python versions print differently."""
     try:
         found = inspect.signature(function)
     except (TypeError, ValueError):  # not a function, or an exception
@@ -80,11 +80,12 @@ def exports(module: ModuleType) -> Iterator[str]:
 
 
 def manual(pages: str) -> str:
-    return "\n\n".join(page.read_text() for page in (ROOT / "docs").glob(pages))
+    """Return the text of every page under docs/ whose file name matches the pattern `pages`."""
+    return "\n\n".join(page.read_text() for page in (ROOT / "docs").rglob(pages))
 
 
 def first_column(heading: str, pages: str) -> list[str]:
-    """The names that the manual's tables define under a heading."""
+    """Return the names in the first column of each table whose first column is headed `heading`."""
     rows = "".join(re.findall(rf"^\| {heading} \|.*\n((?:\|.*\n)+)", manual(pages), re.MULTILINE)).splitlines()
     return sorted({name for row in rows for name in re.findall(r"`(.*?)`", row.split("|")[1])})
 
@@ -98,7 +99,7 @@ def lines() -> Iterator[str]:
     for command, parser in sorted(_parser()[1].items()):
         yield from (f"command {command} {(each.option_strings or [each.dest])[-1]}" for each in parser._actions[1:])
     yield from sorted(f"config {path.relative_to(SHIPPED).with_suffix('')}" for path in SHIPPED.rglob("*.yaml"))
-    yield from (f"key {key}" for key in first_column("Key", "reference.md"))
+    yield from (f"key {key}" for key in first_column("Key", "config-keys.md"))
     in_prose = re.findall(r"`((?:eval|reward|rollout)/[\w/]+|NAME:low|NAME:high)`", manual("*.md"))
     yield from (f"metric {name}" for name in sorted({*first_column("Metric", "*.md"), *in_prose}))
 

@@ -1,11 +1,9 @@
 import dataclasses
 import re
 import runpy
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
+from manual import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +46,7 @@ def test_a_key_is_listed_with_its_type_default_and_meaning_or_stops_the_page(too
 
 
 def test_every_link_of_the_reference_leads_to_a_heading(tool):
-    for page, anchor in re.findall(r"\]\(([\w.-]*)#?([\w-]*)\)", tool["page"]()):
-        headings = re.findall(r"^#+ (.*)", (ROOT / "docs" / (page or "reference.md")).read_text(), re.MULTILINE)
+    for page, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", tool["page"]()):
+        text = (ROOT / "docs/reference" / (page or "config-keys.md")).read_text()
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert anchor in ["", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)], page

@@ -1,4 +1,4 @@
-"""What the pages on methods name must exist, and what is exported must be on them."""
+"""Every name on the pages about methods exists, and every exported kernel and preset is on those pages."""
 
 import dataclasses
 import inspect
@@ -9,20 +9,22 @@ from pathlib import Path
 import pytest
 import tiny
 import yaml
+from manual import DOCS
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.method_config import PARTS, build_method
 
-DOCS = Path(__file__).parents[2] / "docs"
 pytestmark = pytest.mark.skipif(not DOCS.is_dir(), reason="the tests are not in a checkout")
 
 
 def page(name, start="", end=r"\Z"):
-    return re.search(f"{start}.*?(?={end})", (DOCS / f"{name}.md").read_text(), re.DOTALL)[0]
+    """Return the text of the page `name`, from the pattern `start` up to the pattern `end`."""
+    (path,) = DOCS.glob(f"*/{name}.md")
+    return re.search(f"{start}.*?(?={end})", path.read_text(), re.DOTALL)[0]
 
 
 def column(text, place):
-    """What is in backticks there, in the bodies of its tables."""
+    """Return the code spans in column `place` of every table in `text`, without the header rows."""
     rows = re.findall(r"^\|.*\|$(?!\n\|---)", text, re.MULTILINE)
     return [code for row in rows for code in re.findall("`(.*?)`", row.split("|")[1:-1][place])]
 
@@ -57,7 +59,7 @@ def test_trl_runs_its_side_and_has_the_settings_named(folder, tmp_path, monkeypa
     trl = pytest.importorskip("trl", reason="the parity extra is not installed")
     known = {field.name for field in dataclasses.fields(trl.GRPOConfig)}
     known |= set(inspect.signature(trl.GRPOTrainer).parameters)
-    assert not set(column(page("peers", "## The run's", "## Losses"), 0)) - known
+    assert not set(column(page("peers", "## Training settings", "## Losses"), 0)) - known
     monkeypatch.chdir(tmp_path)
     exec(page("peers", "from datasets", "```").replace(tiny.SMOL, str(folder)), names := {})
     assert names["trainer"].state.global_step == 3
@@ -69,7 +71,7 @@ def test_verl_has_the_settings_named():
         pytest.skip("verl is not installed: run `make parity`")
     config = yaml.safe_load(path.read_text())
     keys = re.findall(r"([\w.]+)=", page("peers", "python -m verl", "```"))
-    for key in keys + column(page("peers", "## The run's", "## Losses"), 1):
+    for key in keys + column(page("peers", "## Training settings", "## Losses"), 1):
         node = config | config["actor_rollout_ref"]
         for name in key.split("."):
             assert name in node, key
