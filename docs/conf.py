@@ -23,11 +23,11 @@ myst_enable_extensions = ["colon_fence"]
 myst_heading_anchors = 4
 smartquotes = False
 maximum_signature_line_length = 100
-toc_object_entries_show_parents = "hide"
 html_theme = "furo"
 html_title = "jaxrl-llm"
 html_show_copyright = False
 html_copy_source = False
+html_show_search_summary = False  # excerpts need fetch(), which browsers refuse for a site that is opened from disk
 
 
 def navigation(index: str) -> dict[str, list[str]]:

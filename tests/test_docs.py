@@ -54,7 +54,8 @@ def test_the_page_of_methods_is_what_the_presets_generate():
 
 def test_the_api_reference_has_every_public_name():
     generated = runpy.run_path(str(ROOT / "tools/api_page.py"))["pages"]()
-    documented = set(re.findall(r"\{py:\w+\} ([\w.]+)", "".join(generated.values())))
+    entries = re.findall(r"\{py:\w+\} ([\w.]+).*\n:module: (.*)", "".join(generated.values()))
+    documented = {f"{module}.{name}" for name, module in entries}
     public = set(re.findall(r"^jaxrl_llm[\w.]+", (ROOT / "tests/surface.txt").read_text(), re.MULTILINE))
     assert len(public) > 500
     assert not public - documented

@@ -5,6 +5,7 @@ Markdown that uses Sphinx's Python domain, which puts every name in the site's s
 """
 
 import dataclasses
+import functools
 import inspect
 import pkgutil
 import re
@@ -64,8 +65,8 @@ def docstring(value: Any) -> str:
     return "" if generated else text
 
 
-def entry(name: str, signature: str) -> str:
-    """Return the directive that documents one public name."""
+def entry(module: str, name: str, signature: str) -> str:
+    """Return the directive that documents one public name of `module`."""
     owner_name, _, short = name.rpartition(".")
     owner = pkgutil.resolve_name(owner_name)
     value = getattr(owner, short, None)  # a dataclass field with no default is not on its class
@@ -75,9 +76,11 @@ def entry(name: str, signature: str) -> str:
         kind = "exception" if issubclass(value, Exception) else "class"
     else:
         kind = "function" if callable(value) else "data"
-    documented = kind not in ("attribute", "data") or isinstance(value, property)
+    documented = kind not in ("attribute", "data") or isinstance(value, property | functools.cached_property)
     body = markdown(docstring(value)) if documented else ""
-    return f"{FENCE}{{py:{kind}}} {name}{signature}\n\n{body}\n{FENCE}\n"
+    signature = re.sub(r"^\(self\b(, )?", "(", signature)
+    title = name.removeprefix(f"{module}.")
+    return f"{FENCE}{{py:{kind}}} {title}{signature}\n:module: {module}\n\n{body}\n{FENCE}\n"
 
 
 def pages() -> dict[str, str]:
@@ -89,5 +92,5 @@ def pages() -> dict[str, str]:
         module = owner.rpartition(".")[0] if owner in names else owner
         if module not in found:
             found[module] = f"# {module}\n\n{markdown(docstring(pkgutil.resolve_name(module)))}\n"
-        found[module] += f"\n{entry(name, signature)}"
+        found[module] += f"\n{entry(module, name, signature)}"
     return found

@@ -6,28 +6,18 @@ from pathlib import Path
 import jaxrl_llm as jr
 from jaxrl_llm.cli import catalogue
 
+# The page's sections, in order: the title for each module of presets.
 FAMILIES = {
-    "basics": "REINFORCE and its variants",
-    "groups": "GRPO and its variants",
-    "sequences": "Sequence-level importance ratios",
-    "entropy": "Entropy control",
-    "critics": "PPO and other methods with a critic",
-    "supervised": "SFT, distillation and reward models",
-    "pairs": "Preference pairs with a reference model",
-    "referenceless": "Reference-free preference pairs",
-    "singles": "Unpaired preferences",
-    "lists": "Ranked lists",
-    "online": "Online preferences",
-    "q_learning": "Offline Q-learning",
-    "lengths": "Length control",
-    "dense": "Step and token rewards",
-    "feedback": "Judges, learned rewards and costs",
-    "unlabelled": "Label-free RL",
-    "guided": "RL guided by demonstrations",
-    "trees": "Tree rollouts",
-    "turns": "Multi-turn RL",
-    "curricula": "Curricula, selection and replay",
-    "selfplay": "Self-play",
+    "reinforce_family": "REINFORCE and its variants",
+    "grpo_family": "GRPO and its variants",
+    "grpo_steering": "GRPO with entropy control, length control, curricula or demonstrations",
+    "sequence_level": "Sequence-level objectives",
+    "ppo_family": "PPO and other methods with a critic",
+    "supervised": "SFT, distillation, reward models and offline Q-learning",
+    "dpo_family": "DPO and other offline preference methods",
+    "online_preferences": "Online preferences, judges and learned rewards",
+    "process_rewards": "Process rewards and tree rollouts",
+    "label_free": "Self-play and label-free RL",
 }
 HEAD = """<!-- `make docs` writes this page from the presets. Edit those. -->
 
@@ -51,8 +41,10 @@ See also [how well each preset learns a small task](../explanation/learning.md),
 
 
 def section(name: str) -> list[str]:
+    """Return one preset's lines: its text, its settings, and the parts that differ from its parent."""
     entry = catalogue.entry(name)
-    parts, parent = catalogue.spelled_parts(entry), entry["parent"]
+    parts = catalogue.spelled_parts(entry)
+    parent = entry["parent"]
     inherited = catalogue.spelled_parts(catalogue.entry(parent)) if parent else dict.fromkeys(parts, "none")
     settings = ", ".join(f"{key}={value!r}" for key, value in entry["settings"].items())
     heading = f"{'Alias of' if entry['alias'] else 'Changes from'} [`{parent}`](#{parent})" if parent else "Part"
@@ -65,7 +57,7 @@ def page() -> str:
     presets = sorted(jr.methods.PRESETS.values(), key=lambda preset: preset.__wrapped__.__code__.co_firstlineno)
     names = {title: [p.__name__ for p in presets if p.__module__.endswith(key)] for key, title in FAMILIES.items()}
     if missing := set(jr.methods.PRESETS).difference(*names.values()):
-        raise SystemExit(f"{min(missing)} is in none of FAMILIES. Add its module.")
+        raise SystemExit(f"{min(missing)} is in a module that FAMILIES lacks. Add a title for that module.")
     lines = [HEAD.format(count=len(presets)), "| Family | Presets |", "|---|---|"]
     lines += [f"| {title} | {', '.join(f'[`{n}`](#{n})' for n in own)} |" for title, own in names.items()] + [""]
     for title, own in names.items():
