@@ -45,8 +45,8 @@ This page lists every key of a config. Each top-level key is also a keyword argu
 - A key with no default is unset, and its meaning says what happens then.
 """
 METHOD = """`method.name` chooses a [preset](methods.md). The preset's own settings, such as `beta`, are also keys of
-`method`. Each key below replaces one of the preset's [parts](kernels.md#parts). In array shapes, P counts prompts, G the
-responses to each prompt, and T their tokens."""
+`method`. Each key below replaces one of the preset's [parts](kernels.md#parts). In array shapes, P counts prompts,
+G the responses to each prompt, and T their tokens."""
 
 
 def meanings(kind: type) -> dict[str, str]:
