@@ -6,18 +6,28 @@ from pathlib import Path
 import jaxrl_llm as jr
 from jaxrl_llm.cli import catalogue
 
-# The page's sections, in order: the title for each module of presets.
+# The page's sections, in order, each keyed by its first preset. A section runs to the next such preset in that file.
 FAMILIES = {
-    "reinforce_family": "REINFORCE and its variants",
-    "grpo_family": "GRPO and its variants",
-    "grpo_steering": "GRPO with entropy control, length control, curricula or demonstrations",
-    "sequence_level": "Sequence-level objectives",
-    "ppo_family": "PPO and other methods with a critic",
-    "supervised": "SFT, distillation, reward models and offline Q-learning",
-    "dpo_family": "DPO and other offline preference methods",
-    "online_preferences": "Online preferences, judges and learned rewards",
-    "process_rewards": "Process rewards and tree rollouts",
-    "label_free": "Self-play and label-free RL",
+    "reinforce": "REINFORCE and its variants",
+    "grpo": "GRPO and its variants",
+    "gspo": "Sequence-level objectives",
+    "high_entropy": "Entropy control",
+    "actor_critic": "PPO and other methods with a critic",
+    "mle": "SFT, distillation and reward models",
+    "dpo": "Preference pairs with a reference model",
+    "cpo": "Reference-free preference pairs",
+    "kto": "Unpaired preferences",
+    "rrhf": "Ranked lists",
+    "online_dpo": "Online preferences",
+    "cql": "Offline Q-learning",
+    "lcpo": "Length control",
+    "cot_ro": "Step and token rewards",
+    "rlaif": "Judges, learned rewards and costs",
+    "ttrl": "Label-free RL",
+    "luffy": "RL guided by demonstrations",
+    "treepo": "Tree rollouts",
+    "adarft": "Curricula, selection and replay",
+    "absolute_zero": "Self-play",
 }
 HEAD = """<!-- `make docs` writes this page from the presets. Edit those. -->
 
@@ -53,12 +63,23 @@ def section(name: str) -> list[str]:
     return [f"### {name}", "", about, "", f"`{name}({settings})`", "", f"| {heading} | |", "|---|---|", *rows, ""]
 
 
-def page() -> str:
+def families() -> dict[str, list[str]]:
+    """Return the names of each section's presets, in the order of their source."""
     presets = sorted(jr.methods.PRESETS.values(), key=lambda preset: preset.__wrapped__.__code__.co_firstlineno)
-    names = {title: [p.__name__ for p in presets if p.__module__.endswith(key)] for key, title in FAMILIES.items()}
-    if missing := set(jr.methods.PRESETS).difference(*names.values()):
-        raise SystemExit(f"{min(missing)} is in a module that FAMILIES lacks. Add a title for that module.")
-    lines = [HEAD.format(count=len(presets)), "| Family | Presets |", "|---|---|"]
+    names: dict[str, list[str]] = {title: [] for title in FAMILIES.values()}
+    open_sections = {}  # by module
+    for preset in presets:
+        if preset.__name__ in FAMILIES:
+            open_sections[preset.__module__] = FAMILIES[preset.__name__]
+        if preset.__module__ not in open_sections:
+            raise SystemExit(f"{preset.__name__} is the first preset of its file, so it needs a title in FAMILIES.")
+        names[open_sections[preset.__module__]].append(preset.__name__)
+    return names
+
+
+def page() -> str:
+    names = families()
+    lines = [HEAD.format(count=len(jr.methods.PRESETS)), "| Family | Presets |", "|---|---|"]
     lines += [f"| {title} | {', '.join(f'[`{n}`](#{n})' for n in own)} |" for title, own in names.items()] + [""]
     for title, own in names.items():
         lines += [f"## {title}", "", *itertools.chain(*map(section, own))]
