@@ -1,16 +1,16 @@
-"""How format 1 read a run's data, which is needed only to resume such a run.
+"""This module resumes runs whose folders have format 1, which an earlier release wrote.
 
-Its record holds a digest of the tokens, and today's reading gives other tokens for the same rows. So the rows are
-read once more as they were then, to see that they have not changed. The run goes on with today's tokens.
+Defaults have changed since format 1, so the config that started such a run no longer describes it. `as_recorded`
+restores the run's settings by two rules:
 
-Resuming a run that began in an older format, with the settings that it had then.
-
-Defaults have changed since, so the config that started the run no longer describes it. Two rules mend that:
-
-1. A setting that is newer than the run gets the value that the older format implied.
+1. A setting that is newer than the run gets the value that format 1 implied.
 2. A setting that the config leaves out gets the value that the run recorded.
 
-Only numbers, flags and nulls are taken from a run folder. Text could name code to import or a server to call.
+Only numbers, flags and nulls are taken from a run folder, because text could name code to import or a server to call.
+
+The run's record also holds a digest of its tokenised data, and the same rows now give different tokens.
+`accept_rows_of_format_1` reads the rows again as format 1 did, to check that they have not changed. The run then
+continues with the current tokens.
 """
 
 import contextlib
@@ -34,12 +34,13 @@ from jaxrl_llm.config.resume import MAY_CHANGE, defaults_of
 from jaxrl_llm.config.reward_config import is_model
 from jaxrl_llm.config.schema import Config, normalised, parse
 from jaxrl_llm.config.values import named
-from jaxrl_llm.data.cells import common_length
+from jaxrl_llm.data.cells import common_length, is_blank, parsed
 from jaxrl_llm.data.chat_templates import STAND_IN, Lost, Prompt, Renderer
-from jaxrl_llm.data.conversations import Message
+from jaxrl_llm.data.conversations import Message, is_message
 from jaxrl_llm.data.encoding import Encoder, Marked, as_turns, is_unfinished, plain_passage, whole_passage
 from jaxrl_llm.data.examples import digest
 from jaxrl_llm.data.passages import Passage, Tokenised, conversation_of
+from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.row_formats import Record
 from jaxrl_llm.data.sources import without_nulls
 from jaxrl_llm.errors import ConfigError
@@ -48,116 +49,18 @@ from jaxrl_llm.parts import bind, unbind
 from jaxrl_llm.runs.folder import FORMAT
 from jaxrl_llm.training.job import Job
 
-_REREAD = ("tool_call", "function_call", "'tools'", "'developer'", "kto_tag", "rejected_", "'enable_thinking'")
-
-
-def accept_rows_of_format_1(config: Config, job: Job, saved: dict[str, Any], record: dict[str, Any]) -> None:
-    """Put today's digest of the rows in a `saved` record that holds format 1's digest of the same rows.
-
-    Rows with tools or other trainers' columns were then read wrongly, in ways that are not kept. They are trusted.
-    """
-    then, plus, corpus = saved["data"].partition("+")
-    now = record["data"].partition("+")[0]
-    if then == now or "held_out" in saved:  # A record that has that key was written by a later version.
-        return
-    if then not in _first_digests(config, job):
-        if not any(word in repr(example.row) for example in job.examples for word in _REREAD):
-            return
-        logging.getLogger(__name__).warning(
-            "This run began with an earlier release, which read rows like these otherwise, so they cannot be compared "
-            "with its record. It resumes on data.train as that is now."
-        )
-    saved["data"] = now + plus + corpus
-
-
-def without_ignored_keys(stated: Any, recorded: Any) -> tuple[Any, Any]:
-    """Return sources and their record without a `split` or `subset` of a file or of rows, which format 1 ignored."""
-    if is_mix(stated) and isinstance(recorded, list) and len(stated) == len(recorded):
-        pairs = list(map(without_ignored_keys, stated, recorded))
-        return [source for source, _ in pairs], [record for _, record in pairs]
-    if type(stated) is not dict or not isinstance(recorded, dict):
-        return stated, recorded
-    if "name" not in stated:
-        named = {name: without_ignored_keys(stated[name], recorded[name]) for name in stated.keys() & recorded.keys()}
-        return stated | {n: pair[0] for n, pair in named.items()}, recorded | {n: pair[1] for n, pair in named.items()}
-    name = stated["name"]
-    is_named = isinstance(name, str | os.PathLike)
-    if is_function(name) or isinstance(name, Mapping) or (is_named and not os.path.isfile(os.path.expanduser(name))):
-        return stated, recorded
-    source, record = ({k: v for k, v in each.items() if k not in ("split", "subset")} for each in (stated, recorded))
-    return source, record
-
-
-class _FirstRenderer(Renderer):
-    """It let a message spell special tokens, and did not look for what the template leaves out."""
-
-    def escaped(self, messages: list[Message]) -> list[Message]:
-        return messages
-
-    def lost(self, messages: list[Message], arguments: Mapping[str, Any], opening: bool) -> tuple[Lost, ...]:
-        return ()
-
-
-class _FirstEncoder(Encoder):
-    """It rendered and tokenised a conversation once, and trained on all that followed each turn's opening."""
-
-    def passage(self, record: Record, content: Prompt) -> Passage:
-        every_turn = self.form == "demonstrations" and content is record.reply
-        content = content.strip() if record.transcribed and isinstance(content, str) else content
-        passage = whole_passage(self.render, record, content, verbatim=False)
-        if self.form == "text":
-            return passage._replace(spans=[(0, len(passage.text))])
-        if plain_passage(self.render, record, content) or (isinstance(content, str) and is_unfinished(record)):
-            return passage
-        reply = as_turns(content)
-        messages = conversation_of(self.render, record, reply).messages
-        turns = range(1 if every_turn else len(messages) - len(reply), len(messages))
-        own = [turn for turn in turns if messages[turn]["role"] == "assistant"]
-        return passage._replace(spans=[self._span(messages, turn, passage.text, record.template_args) for turn in own])
-
-    def marked(self, passage: Passage, sequence: Tokenised) -> Marked:
-        return super().marked(passage, sequence)._replace(joint=not self.classifier)
-
-    def _span(self, messages: list[Message], turn: int, text: str, arguments: Mapping[str, Any]) -> tuple[int, int]:
-        head = self.render.opened(messages[:turn], arguments)
-        if not text.startswith(head):
-            stand_in = [*messages[:turn], {"role": "assistant", "content": STAND_IN}, *messages[turn + 1 :]]
-            head = self.render.apply(stand_in, arguments).partition(STAND_IN)[0]
-        start = common_length(text, head)
-        so_far = self.render.apply(messages[: turn + 1], arguments)
-        if text.startswith(so_far):
-            return start, len(so_far)
-        ends = [text.find(end, start) + len(end) for end in self.render.ends if end in text[start:]]
-        return start, min(ends, default=len(text))
-
-
-def _first_digests(config: Config, job: Job) -> Iterator[str]:
-    """Yield the digests that format 1 could have recorded. It dropped Arrow's nulls, and knew no end of a turn."""
-    task, data = job.task, config.data
-    context = task.model.decoder.architecture.context
-    room = prompt_room(config, task.model, job.method) if job.method.needs.rollout.samples else context
-    columns = tuple({name: None for example in job.examples for name in example.row})
-    stop_ids = task.model.files.stop_ids
-    for stops, keeps_nulls in itertools.product((stop_ids, stop_ids[:-1]), (True, False)):
-        render = _FirstRenderer(task.model.files.tokenizer, task.chat, stops)
-        first = _FirstEncoder(**vars(training_encoder(data, job.method, task.model, render)))
-        with contextlib.suppress(ConfigError):
-            examples, _ = data.examples(data.sets(data.train, "data.train", "train", columns), first, room)
-            if not keeps_nulls:
-                for example in examples:
-                    example.row.update({name: without_nulls(value) for name, value in example.row.items()})
-            yield digest(examples)
-
-
 KeyPath = tuple[str | int, ...]
 
 
 class Implied(NamedTuple):
-    """The value that a setting had in format 1, which did not record it."""
+    """The value that a setting had in format 1, which did not record that setting.
+
+    It does not apply to a section that recorded all the keys in `unless`, because those keys determine the behaviour.
+    """
 
     setting: str
-    value: Any
-    unless: tuple[str, ...]  # a section that recorded all these keys has settled the matter by them
+    value: object
+    unless: tuple[str, ...]
 
 
 _NO_DUAL_CLIP = Implied("dual", None, ("surrogate",))
@@ -166,8 +69,153 @@ _PRESETS_OF_FORMAT_1 = dict.fromkeys(("dapo", "high_entropy", "treepo"), _NO_DUA
 _PRESETS_OF_FORMAT_1 |= dict.fromkeys(("clip_cov", "kl_cov"), _NO_GROUP_FILTER)
 _REWARDS_OF_FORMAT_1 = {"multiple_choice": Implied("numbered_from", 0, ("letters",))}
 
-_MODELS = (("model",), ("reference",))
+_MODEL_SECTIONS = (("model",), ("reference",))
 _ALWAYS_PRESENT = ("data", "rollout", "moe", "episode", "method", "optimizer")
+
+# Format 1 read rows with these columns, roles or message keys in ways that `_Format1Encoder` does not reproduce.
+_MISREAD_COLUMNS = ("tools", "enable_thinking", "kto_tag", "preferred_output", "rejected_response", "rejected_messages")
+_MISREAD_ROLES = ("developer", "tool_call", "function_call")
+_MISREAD_MESSAGE_KEYS = ("tool_calls", "tool_call_id", "function_call")
+
+
+def accept_rows_of_format_1(config: Config, job: Job, saved: dict[str, Any], record: dict[str, Any]) -> None:
+    """Update the data digest in a `saved` record to that of the current `record`, if the rows have not changed.
+
+    Format 1 misread rows that have tools or other trainers' columns, and those misreadings are not reproduced here. A
+    run with such rows resumes with a warning, because its digest cannot be checked.
+    """
+    saved_digest, separator, pretraining_digest = saved["data"].partition("+")
+    current_digest = record["data"].partition("+")[0]
+    if saved_digest == current_digest or "held_out" in saved:  # Only later versions write the key `held_out`.
+        return
+    if saved_digest not in _format_1_digests(config, job):
+        if not any(_was_misread(example.row) for example in job.examples):
+            return
+        logging.getLogger(__name__).warning(
+            "This run began with an earlier release, which read rows like these otherwise, so they cannot be compared "
+            "with its record. It resumes on data.train as that is now."
+        )
+    saved["data"] = current_digest + separator + pretraining_digest
+
+
+def _was_misread(row: Row) -> bool:
+    """Return whether a row fills a column, or has a kind of message, that format 1 read differently."""
+    if any(not is_blank(row.get(column)) for column in _MISREAD_COLUMNS):
+        return True
+    template_args = parsed(row.get("chat_template_kwargs"))
+    if isinstance(template_args, Mapping) and not template_args.keys().isdisjoint(_MISREAD_COLUMNS):
+        return True
+    return any(_has_misread_message(parsed(value)) for value in row.values())
+
+
+def _has_misread_message(value: object) -> bool:
+    """Return whether a cell is, or lists, a developer message or a message that calls a tool or answers a call."""
+    if isinstance(value, list | tuple):
+        # A list of responses holds its messages one level further down.
+        messages = [message for item in value for message in (item if isinstance(item, list) else [item])]
+    else:
+        messages = [value]
+    for message in messages:
+        if not isinstance(message, Mapping) or not is_message(message):
+            continue
+        role = str(message.get("role") or message.get("from")).strip().lower()
+        text = str(message.get("content") or message.get("value"))
+        if role in _MISREAD_ROLES or "<tool_call>" in text or any(message.get(key) for key in _MISREAD_MESSAGE_KEYS):
+            return True
+    return False
+
+
+def without_ignored_keys(stated: Any, recorded: Any) -> tuple[Any, Any]:
+    """Return a data source and its record without the keys `split` and `subset`, where format 1 ignored them.
+
+    Format 1 ignored both keys for a file and for rows given directly.
+    """
+    if is_mix(stated) and isinstance(recorded, list) and len(stated) == len(recorded):
+        pairs = list(map(without_ignored_keys, stated, recorded))
+        return [source for source, _ in pairs], [record for _, record in pairs]
+    if type(stated) is not dict or not isinstance(recorded, dict):
+        return stated, recorded
+    if "name" not in stated:  # This mapping holds several named sources.
+        sources = dict(stated)
+        records = dict(recorded)
+        for key in stated.keys() & recorded.keys():
+            sources[key], records[key] = without_ignored_keys(stated[key], recorded[key])
+        return sources, records
+    name = stated["name"]
+    is_hub_or_folder = isinstance(name, str | os.PathLike) and not os.path.isfile(os.path.expanduser(name))
+    if is_function(name) or isinstance(name, Mapping) or is_hub_or_folder:
+        return stated, recorded
+    source = {key: value for key, value in stated.items() if key not in ("split", "subset")}
+    record = {key: value for key, value in recorded.items() if key not in ("split", "subset")}
+    return source, record
+
+
+class _Format1Renderer(Renderer):
+    """Format 1's renderer, which did not escape special tokens or check for text that the template leaves out."""
+
+    def escaped(self, messages: list[Message]) -> list[Message]:
+        return messages
+
+    def lost(self, messages: list[Message], arguments: Mapping[str, object], opening: bool) -> tuple[Lost, ...]:
+        return ()
+
+
+class _Format1Encoder(Encoder):
+    """Format 1's encoder, which tokenised a conversation whole and trained on all the text after each turn's
+    opening.
+    """
+
+    def _render_response(self, record: Record, content: Prompt, every_turn: bool) -> Passage:
+        passage = whole_passage(self.render, record, content, verbatim=False)
+        if self.form == "text":
+            return passage._replace(spans=[(0, len(passage.text))])
+        if plain_passage(self.render, record, content) or (isinstance(content, str) and is_unfinished(record)):
+            return passage
+        reply = as_turns(content)
+        messages = conversation_of(self.render, record, reply).messages
+        turns = range(1 if every_turn else len(messages) - len(reply), len(messages))
+        assistant_turns = [turn for turn in turns if messages[turn]["role"] == "assistant"]
+        spans = [self._span(messages, turn, passage.text, record.template_args) for turn in assistant_turns]
+        return passage._replace(spans=spans)
+
+    def marked(self, passage: Passage, sequence: Tokenised) -> Marked:
+        return super().marked(passage, sequence)._replace(joint=not self.classifier)
+
+    def _span(self, messages: list[Message], turn: int, text: str, arguments: Mapping[str, object]) -> tuple[int, int]:
+        """Return the range of characters of an assistant turn in `text`, the whole rendered conversation."""
+        head = self.render.opened(messages[:turn], arguments)
+        if not text.startswith(head):
+            stand_in = [*messages[:turn], {"role": "assistant", "content": STAND_IN}, *messages[turn + 1 :]]
+            head = self.render.apply(stand_in, arguments).partition(STAND_IN)[0]
+        start = common_length(text, head)
+        through_turn = self.render.apply(messages[: turn + 1], arguments)
+        if text.startswith(through_turn):
+            return start, len(through_turn)
+        ends = [text.find(end, start) + len(end) for end in self.render.ends if end in text[start:]]
+        return start, min(ends, default=len(text))
+
+
+def _format_1_digests(config: Config, job: Job) -> Iterator[str]:
+    """Yield each digest that format 1 could have recorded for the training rows.
+
+    Format 1 removed Arrow's nulls, and its stop tokens lacked the template's end-of-turn token. Whether either affected
+    these rows is not known here, so every combination is tried.
+    """
+    task = job.task
+    data = config.data
+    context = task.model.decoder.architecture.context
+    prompt_limit = prompt_room(config, task.model, job.method) if job.method.needs.rollout.samples else context
+    columns = tuple({name: None for example in job.examples for name in example.row})
+    stop_ids = task.model.files.stop_ids
+    for stops, keeps_nulls in itertools.product((stop_ids, stop_ids[:-1]), (True, False)):
+        render = _Format1Renderer(task.model.files.tokenizer, task.chat, stops)
+        encoder = _Format1Encoder(**vars(training_encoder(data, job.method, task.model, render)))
+        with contextlib.suppress(ConfigError):
+            examples, _ = data.examples(data.sets(data.train, "data.train", "train", columns), encoder, prompt_limit)
+            if not keeps_nulls:
+                for example in examples:
+                    example.row.update({name: without_nulls(value) for name, value in example.row.items()})
+            yield digest(examples)
 
 
 def as_recorded(
@@ -176,48 +224,55 @@ def as_recorded(
     """Return the config to resume with, and the run's record to compare it with.
 
     Args:
-        config: What `keys` parse to.
+        config: The parsed form of `keys`.
         keys: The config as the user wrote it, which shows what was left out.
         saved: The run's config.yaml, or None for a new run.
     """
     if saved is None or saved["record"]["format"] == FORMAT:
         return config, saved
-    saved = _with_implied(saved, config)
+    saved = _with_implied_settings(saved, config)
     stated: dict[str, Any] = dict.fromkeys(_ALWAYS_PRESENT) | normalised(keys)
-    stated["method"] = _earlier_method(config.method, saved.get("method"))
+    stated["method"] = _method_as_in_format_1(config.method, saved.get("method"))
     stated["optimizer"] = config.optimizer
-    rewards = stated["reward"] = list(config.reward)
-    for place, (entry, recorded) in enumerate(zip(config.reward, saved.get("reward") or (), strict=False)):
+    rewards = list(config.reward)
+    stated["reward"] = rewards
+    for index, (entry, recorded) in enumerate(zip(config.reward, saved.get("reward") or (), strict=False)):
         name, settings = named(entry, "reward")
         if is_model(name):
-            rewards[place] = _prompted_as_policy({"name": name} | settings, config.data)
-            saved["reward"][place] = _prompted_as_policy(recorded, config.data)
+            rewards[index] = _prompted_as_policy({"name": name} | settings, config.data)
+            saved["reward"][index] = _prompted_as_policy(recorded, config.data)
     for key in ("train", "eval", "pretraining"):
-        if (source := getattr(config.data, key)) is not None:
+        source = getattr(config.data, key)
+        if source is not None:
             source, saved["data"][key] = without_ignored_keys(source, saved["data"].get(key))
             stated["data"] = stated["data"] | {key: source}
-    taken: dict[str, Any] = {}
-    filled = _filled(stated, saved, (), taken)
-    if taken:
+    restored: dict[str, object] = {}
+    filled = _with_recorded_values(stated, saved, (), restored)
+    if restored:
         message = "This run began with an earlier release. Where the config is silent, it keeps what it had: %s."
-        logging.getLogger(__name__).warning(message, ", ".join(f"{key}={value}" for key, value in taken.items()))
+        logging.getLogger(__name__).warning(message, ", ".join(f"{key}={value}" for key, value in restored.items()))
     return parse(filled), saved
 
 
-def _with_implied(saved: dict[str, Any], config: Config) -> dict[str, Any]:
-    """Return a copy of the record, with the settings that format 1 left out."""
+def _with_implied_settings(saved: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Return a copy of the run's record, with the settings that format 1 implied but did not record."""
     saved = copy.deepcopy(saved)
-    if "method" in saved:  # format 1 named a kernel from a file by its module, which exists once the method is built
+    if "method" in saved:
+        # Format 1 named a kernel from a user's file by its module, which exists only once the method has been built.
         build_method(config.method, warn=False)
-        saved["method"] = jax.tree.map(lambda x: by_file(x) if isinstance(x, str) else x, saved["method"])
+        saved["method"] = jax.tree.map(lambda leaf: by_file(leaf) if isinstance(leaf, str) else leaf, saved["method"])
     sections = [(saved.get("method"), _PRESETS_OF_FORMAT_1)]
     sections += [(entry, _REWARDS_OF_FORMAT_1) for entry in saved.get("reward") or ()]
-    for section, table in sections:
-        implied = table.get(str(section.get("name"))) if isinstance(section, dict) else None
-        if implied and isinstance(section, dict) and not section.keys() >= set(implied.unless):
+    for section, implied_by_name in sections:
+        if not isinstance(section, dict):
+            continue
+        implied = implied_by_name.get(str(section.get("name")))
+        if implied and not section.keys() >= set(implied.unless):
             section.setdefault(implied.setting, implied.value)
-    if isinstance(saved.get("optimizer"), dict) and (decay := optax_weight_decay(config.optimizer)):
-        saved["optimizer"].setdefault("weight_decay", decay)
+    if isinstance(saved.get("optimizer"), dict):
+        weight_decay = optax_weight_decay(config.optimizer)
+        if weight_decay:
+            saved["optimizer"].setdefault("weight_decay", weight_decay)
     return saved
 
 
@@ -233,16 +288,16 @@ def _prompted_as_policy(entry: Mapping[str, Any], data: DataConfig) -> dict[str,
     return {**entry} | {key: value for key, value in inherited.items() if entry.get(key) is None}
 
 
-def _earlier_method(value: Any, recorded: Any) -> Any:
-    """Take from a `Method` what its preset has gained since format 1, if the run recorded the parts without it."""
+def _method_as_in_format_1(value: object, recorded: object) -> object:
+    """Return a `Method` without what its preset has gained since format 1, unless the run recorded those parts."""
     if isinstance(value, Mapping) and "name" in value:
-        return {**value, "name": _earlier_method(value["name"], recorded)}
+        return {**value, "name": _method_as_in_format_1(value["name"], recorded)}
     if not isinstance(value, Method) or not isinstance(recorded, dict):
         return value
     method = value.replace(passes=1, minibatches=1)
     surrogate, settings = unbind(method.surrogate)
-    old = recorded.get("surrogate")
-    if surrogate is kernels.clipped and isinstance(old, dict) and "dual" not in old:
+    recorded_surrogate = recorded.get("surrogate")
+    if surrogate is kernels.clipped and isinstance(recorded_surrogate, dict) and "dual" not in recorded_surrogate:
         settings.pop("dual", None)
         method = method.replace(surrogate=bind(surrogate, **settings))
     reads_covariance = {kernels.covariance_drop, kernels.covariance_kl}
@@ -254,14 +309,16 @@ def _earlier_method(value: Any, recorded: Any) -> Any:
     return method
 
 
-def _filled(stated: Any, recorded: Any, path: KeyPath, taken: dict[str, Any]) -> Any:
-    """Return a section of the config with what it leaves out, where today's default is not what was recorded.
+def _with_recorded_values(stated: object, recorded: Any, path: KeyPath, restored: dict[str, object]) -> Any:
+    """Return a config section with the recorded value of each omitted setting whose default has since changed.
 
-    Each such setting is also noted in `taken`.
+    Each such setting is also added to `restored`, under its dotted key.
     """
     if isinstance(stated, list | tuple) and isinstance(recorded, list) and len(stated) == len(recorded):
-        pairs = enumerate(zip(stated, recorded, strict=True))
-        return [_filled(entry, old, (*path, place), taken) for place, (entry, old) in pairs]
+        return [
+            _with_recorded_values(entry, recorded[index], (*path, index), restored)
+            for index, entry in enumerate(stated)
+        ]
     section = _as_mapping(stated, recorded, path)
     if section is None:
         return stated
@@ -270,26 +327,28 @@ def _filled(stated: Any, recorded: Any, path: KeyPath, taken: dict[str, Any]) ->
     added = {}
     for name, value in recorded.items():
         key = ".".join(map(str, (*path, name)))
-        if re.sub(r"^reward\.\d+\.(?=judge\.)", "", key) in (*MAY_CHANGE, "record") or name in bound:
+        general_key = re.sub(r"^reward\.\d+\.(?=judge\.)", "", key)  # MAY_CHANGE lists a judge's keys as "judge.*".
+        if general_key in (*MAY_CHANGE, "record") or name in bound:
             continue
         if name in section:
-            if (inner := _filled(section[name], value, (*path, name), taken)) is not section[name]:
+            inner = _with_recorded_values(section[name], value, (*path, name), restored)
+            if inner is not section[name]:
                 added[name] = inner
         elif isinstance(value, int | float | None) and defaults.get(name, value) != value:
-            added[name] = taken[key] = value
+            added[name] = value
+            restored[key] = value
     return section | added if added else stated
 
 
-def _as_mapping(stated: Any, recorded: Any, path: KeyPath) -> dict[str, Any] | None:
+def _as_mapping(stated: object, recorded: object, path: KeyPath) -> dict[str, Any] | None:
     """Return a section as a mapping, or None if it takes no settings or names something other than the run did."""
     if not isinstance(recorded, dict):
         return None
     if stated is None:
         return {} if len(path) == 1 and path[0] in _ALWAYS_PRESENT else None
     section = dict(stated) if isinstance(stated, Mapping) else {"name": stated}
-    if "name" not in section or path in _MODELS:
+    if "name" not in section or path in _MODEL_SECTIONS:
         return section
     name = section["name"]
-    return (
-        section if recorded.get("name") in (describe(name), describe(unbind(name)[0])) and "name" in recorded else None
-    )
+    spellings = (describe(name), describe(unbind(name)[0]))
+    return section if "name" in recorded and recorded["name"] in spellings else None

@@ -1,11 +1,11 @@
-"""Arithmetic that a small model gets right only with a calculator."""
+"""This module generates arithmetic word problems that a small model can solve only with a calculator tool."""
 
 import random
-from typing import Any
 
+from jaxrl_llm.data.readers import Row
 from jaxrl_llm.errors import ConfigError
 
-__all__ = ["big_numbers"]  # configs name it
+__all__ = ["big_numbers"]  # Configs refer to this function by name.
 
 _STORIES = {
     "+": ("I had {} coins and won {} more. How many now?", "A town of {} gains {} people. What is its size?"),
@@ -14,30 +14,42 @@ _STORIES = {
     "/": ("{} pens go equally into {} boxes. How many in each?", "{} coins are shared by {} people. How many each?"),
 }
 _SPLITS = {"test": range(128), "train": range(128, 1152), "demonstrations": range(1152, 1408)}
+_PROBLEMS = 1408
 
 
-def big_numbers(split: str = "train") -> list[dict[str, Any]]:
-    """Word problems of one operation, with their `answer`. No two splits share a pair of numbers.
+def big_numbers(split: str = "train") -> list[Row]:
+    """Return word problems that take one operation, each with its `answer`. No two splits share a pair of numbers.
 
-    The `demonstrations` show a call of the calculator. They tell only four of the eight stories, one of each sign.
+    The split `demonstrations` holds conversations that call the calculator. They use only four of the eight story
+    templates, one for each operator.
     """
     if split not in _SPLITS:
         raise ConfigError(f"big_numbers has no split {split!r}. Choose from: {', '.join(_SPLITS)}.")
-    chance, rows = random.Random(0), list[dict[str, Any]]()
-    pairs = zip(chance.sample(range(1000, 10_000), 1408), chance.choices(range(101, 1000), k=1408), strict=True)
-    for number, (x, y) in enumerate(pairs):
-        sign, other = "+-*/"[number % 4], chance.randrange(10_000, 100_000)
-        a, b, answer = {"+": (x * y, other, x * y + other), "-": (x * y, other, x * y - other)}.get(
-            sign, (x, y, x * y) if sign == "*" else (x * y, y, x)
-        )
+    rng = random.Random(0)
+    large_factors = rng.sample(range(1000, 10_000), _PROBLEMS)
+    small_factors = rng.choices(range(101, 1000), k=_PROBLEMS)
+    rows: list[Row] = []
+    for number, (large, small) in enumerate(zip(large_factors, small_factors, strict=True)):
+        operator = "+-*/"[number % 4]
+        product = large * small
+        term = rng.randrange(10_000, 100_000)
+        left, right, answer = {
+            "+": (product, term, product + term),
+            "-": (product, term, product - term),
+            "*": (large, small, product),
+            "/": (product, small, large),
+        }[operator]
         if split == "demonstrations":
-            rows.append({"messages": _demonstration(_STORIES[sign][0].format(a, b), f"{a} {sign} {b}", answer)})
+            question = _STORIES[operator][0].format(left, right)
+            rows.append({"messages": _demonstration(question, f"{left} {operator} {right}", answer)})
         else:
-            rows.append({"prompt": _STORIES[sign][number // 4 % 2].format(a, b), "answer": str(answer)})
+            question = _STORIES[operator][number // 4 % 2].format(left, right)
+            rows.append({"prompt": question, "answer": str(answer)})
     return [rows[number] for number in _SPLITS[split]]
 
 
-def _demonstration(question: str, expression: str, answer: int) -> list[dict[str, Any]]:
+def _demonstration(question: str, expression: str, answer: int) -> list[dict[str, object]]:
+    """Return a conversation in which the assistant calls the calculator and reports its result."""
     call = {"type": "function", "function": {"name": "calculator", "arguments": {"expression": expression}}}
     return [
         {"role": "user", "content": question},

@@ -1,8 +1,8 @@
-"""Keeping text as text where it spells one of the tokenizer's special tokens, such as `<|im_end|>`.
+"""This module renders prompts and conversations as text with the model's chat template.
 
-One chat template, and what it can show. Templates disagree on roles and calls, so each is tried to find out.
-
-From a prompt to the text that the model sees.
+`Renderer` is the entry point, for both training data and generation. Chat templates differ in the roles and tool call
+formats that they support, so `Template` probes each template with small conversations and adapts messages to it.
+`escaped` keeps a special token that a message spells, such as `<|im_end|>`, from being tokenised as that token.
 """
 
 import contextlib
@@ -12,85 +12,109 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from jaxrl_llm.data.conversations import REASONING, JsonText, Message, described
+from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.errors import ConfigError, summary
 
-BREAK = "\ufdd0"  # No token may span it, and it is not tokenised. Unicode keeps this character for such uses.
-STAND_IN = "\ue000turn\ue000"  # It takes the place of a turn's text, to show where a template puts that.
-_TAG_MARKERS = re.compile(r"<.+>|\[.+\]")
+Prompt = str | list[Message]
+CallStyle = Literal["mapping", "text"]  # A template takes a tool call's arguments as a dict or as JSON text.
+
+# Text is split at this Unicode noncharacter before tokenising, so no token spans it and it yields no token itself.
+BREAK = "\ufdd0"
+STAND_IN = "\ue000turn\ue000"  # This placeholder replaces a turn's text, to show where a template puts the text.
+CALL_ID = "call00000"  # Some templates require a tool call's id to have nine letters and digits.
+
+_TRUSTED_ROLES = ("system", "developer", "assistant")  # Their turns may spell special tokens on purpose.
+_TAG_TOKEN = re.compile(r"<.+>|\[.+\]")
+_ROLE_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+_MENTIONS_REASONING = re.compile("reasoning|thinking")
+_CLOCK_CALL = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+
+_SENTINEL = "Zq{}qZ"  # Probes look for this text, which no template writes, escapes or trims.
+_SENTINELS = re.compile(r"Zq([\d.]+)qZ")
+_PROBE_TEXT = _SENTINEL.format(0)
+_PROBE_QUESTION: Message = {"role": "user", "content": "Hello"}
+_PROBE_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "A word."}}, "required": ["x"]}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe", "description": _PROBE_TEXT, "parameters": _PROBE_SCHEMA},
+}
 
 
-def escaped(tokenizer: Any, text: str, tags: bool = True) -> str:
+def escaped(tokenizer: Tokenizer, text: str, tags: bool = True) -> str:
     """Return the text with a `BREAK` inside each special token that it spells.
 
     With `tags`, that includes added tokens which are not flagged as special, such as Qwen's `<tool_call>`.
     """
     pattern = marker_pattern(tokenizer, tags)
-    while (broken := pattern.sub(lambda found: found[0][0] + BREAK + found[0][1:], text)) != text:
-        text = broken  # One marker may hold another.
+    while pattern.search(text):  # One special token may contain another, so a single pass is not enough.
+        text = pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
     return text
 
 
 @functools.lru_cache(maxsize=16)
-def marker_pattern(tokenizer: Any, tags: bool = True) -> re.Pattern[str]:
+def marker_pattern(tokenizer: Tokenizer, tags: bool = True) -> re.Pattern[str]:
     """Return a pattern that matches any special token or, with `tags`, any added token that looks like a tag."""
     added = tokenizer.added_tokens_decoder.values()
-    names = [token.content for token in added if token.special or (tags and _TAG_MARKERS.fullmatch(token.content))]
+    names = [token.content for token in added if token.special or (tags and _TAG_TOKEN.fullmatch(token.content))]
     return re.compile("|".join(re.escape(name) for name in names if len(name) > 1) or "(?!)")
 
 
 @functools.lru_cache(maxsize=16)
-def anchor_of(tokenizer: Any) -> str:
+def anchor_of(tokenizer: Tokenizer) -> str:
     """Return text to put before a continuation, so that SentencePiece adds no space to its first word."""
     return "\x01" if len(tokenizer.encode("\x01", add_special_tokens=False)) > 1 else ""
 
 
-def continuing_ids(tokenizer: Any, text: str) -> list[int]:
-    """Return the ids of text that continues other text."""
+def continuing_ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Return the token ids of `text` as a continuation of earlier text, with no space added before its first word."""
 
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    anchor = anchor_of(tokenizer)
-    lead, whole = encode(anchor), encode(anchor + text)
-    return whole[len(lead) :] if whole[: len(lead)] == lead else encode(text)
+    _, ids = encode_after(encode, [anchor_of(tokenizer)], text)
+    return ids
 
 
-CallStyle = Literal["mapping", "text"]  # The form in which a template wants a call's arguments.
-_MARK = "Zq{}qZ"  # Text that no template writes, escapes or trims.
-_MARKS = re.compile(r"Zq([\d.]+)qZ")
-_ASKED: Message = {"role": "user", "content": "Hello"}
-_SHOWN = _MARK.format(0)
-CALL_ID = "call00000"  # Some templates want nine letters and digits.
-_SCHEMA = {"type": "object", "properties": {"x": {"type": "string", "description": "A word."}}, "required": ["x"]}
-_TOOL = {"type": "function", "function": {"name": "probe", "description": _SHOWN, "parameters": _SCHEMA}}
+def encode_after(encode: Callable[[str], list[int]], contexts: Iterable[str], text: str) -> tuple[str, list[int]]:
+    """Return the first context whose tokens stay intact when `text` follows it, and the ids of `text` after it.
+
+    If a token would span the boundary with every context, `text` is tokenised alone and the context is empty.
+    """
+    for context in contexts:
+        context_ids = encode(context)
+        ids = encode(context + text)
+        if ids[: len(context_ids)] == context_ids:
+            return context, ids[len(context_ids) :]
+    return "", encode(text)
 
 
 class Lost(NamedTuple):
-    """A part of a conversation that the template leaves out."""
+    """A turn's text, or one of its tool calls, that the chat template leaves out."""
 
     turn: int
     is_call: bool
 
 
 @functools.lru_cache(maxsize=32)
-def template_of(tokenizer: Any, text: str) -> "Template":
+def template_of(tokenizer: Tokenizer, text: str) -> "Template":
+    """Return the `Template` for this Jinja source. It is cached, so that each template is probed only once."""
     return Template(tokenizer, text)
 
 
 class Template:
-    """Renders messages, after putting them in the form that this template reads."""
+    """One chat template, which adapts messages to the roles and tool call format that it supports."""
 
-    def __init__(self, tokenizer: Any, text: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, text: str) -> None:
         self.tokenizer = tokenizer
         self.text = text
-        self._lost: dict[Any, tuple[Lost, ...]] = {}
+        self._lost: dict[int, tuple[Lost, ...]] = {}
 
     def __call__(
-        self, messages: list[Message], arguments: Mapping[str, Any], opening: bool = False, unfinished: bool = False
+        self, messages: list[Message], arguments: Mapping[str, object], opening: bool = False, unfinished: bool = False
     ) -> str:
         """Return the messages with the `opening` of an assistant's turn, or with the last turn left `unfinished`."""
         if arguments.get("tools") and not self._shows_tools:
@@ -98,65 +122,81 @@ class Template:
             arguments = {name: value for name, value in arguments.items() if name != "tools"}
         return self._render(self._adapted(messages), arguments, opening, unfinished)
 
-    def lost(self, messages: list[Message], arguments: Mapping[str, Any], opening: bool) -> tuple[Lost, ...]:
-        """Return the texts and calls that rendering leaves out.
+    def lost(self, messages: list[Message], arguments: Mapping[str, object], opening: bool) -> tuple[Lost, ...]:
+        """Return the texts and tool calls that rendering leaves out.
 
-        They are found by rendering marks in their place, once for each shape of conversation.
+        They are found by rendering sentinels in their place. The result is cached for each shape of conversation.
         """
-        turns = tuple((m["role"], bool(m["content"].strip()), len(m.get("tool_calls") or ())) for m in messages)
+        turns = tuple(
+            (message["role"], bool(message["content"].strip()), len(message.get("tool_calls") or ()))
+            for message in messages
+        )
         settings = tuple((name, value) for name, value in arguments.items() if isinstance(value, bool))
         shape = hash((turns, settings, bool(arguments.get("tools")), opening))
         if shape not in self._lost:
-            marked = [_marked(message, turn) for turn, message in enumerate(messages)]
-            shown = set(_MARKS.findall(self(marked, arguments, opening)))
-            missing = [mark for mark in _MARKS.findall(repr(marked)) if mark not in shown]
-            self._lost[shape] = tuple(Lost(int(mark.partition(".")[0]), "." in mark) for mark in missing)
+            marked = [_with_sentinels(message, turn) for turn, message in enumerate(messages)]
+            shown = set(_SENTINELS.findall(self(marked, arguments, opening)))
+            missing = [sentinel for sentinel in _SENTINELS.findall(repr(marked)) if sentinel not in shown]
+            self._lost[shape] = tuple(Lost(int(sentinel.partition(".")[0]), "." in sentinel) for sentinel in missing)
         return self._lost[shape]
 
     @functools.cached_property
     def call_style(self) -> CallStyle | None:
-        """The first style in which the template writes a call's arguments properly, or None if it writes no calls."""
+        """Return the first style in which the template writes tool calls as valid JSON, or None if there is none."""
         styles: tuple[CallStyle, ...] = ("mapping", "text")
         for style in styles:
-            text = self._tried([_ASKED, _styled(_calling(), style)], tools=[_TOOL] if "tools" in self.text else None)
-            if _MARK.format(1) in text and "{'x'" not in text:  # That would be Python's spelling, and not JSON.
+            text = self._probe(
+                [_PROBE_QUESTION, _with_call_style(_probe_call(), style)],
+                tools=[_PROBE_TOOL] if "tools" in self.text else None,
+            )
+            if _SENTINEL.format(1) in text and "{'x'" not in text:  # Single quotes show a Python dict, not JSON.
                 return style
         return None
 
     @functools.cached_property
     def _shows_tools(self) -> bool:
-        text = self._tried([_ASKED], tools=[_TOOL])
-        return "probe" in text or _SHOWN in text
+        text = self._probe([_PROBE_QUESTION], tools=[_PROBE_TOOL])
+        return "probe" in text or _PROBE_TEXT in text
 
     @functools.cached_property
     def _shows_developer(self) -> bool:
-        return _SHOWN in self._tried([{"role": "developer", "content": _SHOWN}, _ASKED])
+        return _PROBE_TEXT in self._probe([{"role": "developer", "content": _PROBE_TEXT}, _PROBE_QUESTION])
 
     @functools.cached_property
     def _shows_results(self) -> bool:
-        calling = _styled(_calling(), self.call_style)
-        result = {"role": "tool", "content": _SHOWN}
+        """Return whether the template renders turns whose role is `tool`."""
+        calling = _with_call_style(_probe_call(), self.call_style)
+        result = {"role": "tool", "content": _PROBE_TEXT}
         if self.call_style:
-            return _SHOWN in self._tried([_ASKED, calling, result | {"name": "probe", "tool_call_id": CALL_ID}])
-        return _SHOWN in self._tried([_ASKED, calling, result, result | {"content": "1"}])
+            return _PROBE_TEXT in self._probe(
+                [_PROBE_QUESTION, calling, result | {"name": "probe", "tool_call_id": CALL_ID}]
+            )
+        return _PROBE_TEXT in self._probe([_PROBE_QUESTION, calling, result, result | {"content": "1"}])
 
     @functools.cached_property
     def _encodes_results(self) -> bool:
-        """Whether it writes every result as JSON, so that text is quoted."""
-        result = {"role": "tool", "content": f'"{_SHOWN}"', "name": "probe", "tool_call_id": CALL_ID}
-        return f'\\"{_SHOWN}' in self._tried([_ASKED, _styled(_calling(), self.call_style), result])
+        """Return whether the template JSON-encodes every tool result, so that text is put in quotes."""
+        result = {"role": "tool", "content": f'"{_PROBE_TEXT}"', "name": "probe", "tool_call_id": CALL_ID}
+        return f'\\"{_PROBE_TEXT}' in self._probe(
+            [_PROBE_QUESTION, _with_call_style(_probe_call(), self.call_style), result]
+        )
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
+        """Return the messages in the roles and the tool call style that this template supports."""
         roles = {message["role"] for message in messages}
         if "developer" in roles and not self._shows_developer:
-            messages = _renamed(messages, ("developer", "system"), "system", "\n\n")
+            messages = _merged_as_role(messages, ("developer", "system"), "system", "\n\n")
         if "tool" in roles and not self._shows_results:
-            messages = _renamed(messages, ("tool",), "user", "\n")
+            messages = _merged_as_role(messages, ("tool",), "user", "\n")
         elif "tool" in roles and self._encodes_results:
-            messages = [m | {"content": json.loads(m["content"])} if _has_object(m) else m for m in messages]
-        return [_styled(message, self.call_style) if message.get("tool_calls") else message for message in messages]
+            messages = [
+                turn | {"content": json.loads(turn["content"])} if _has_json_result(turn) else turn for turn in messages
+            ]
+        return [
+            _with_call_style(message, self.call_style) if message.get("tool_calls") else message for message in messages
+        ]
 
-    def _render(self, messages: list[Message], arguments: Mapping[str, Any], opening: bool, unfinished: bool) -> str:
+    def _render(self, messages: list[Message], arguments: Mapping[str, object], opening: bool, unfinished: bool) -> str:
         return self.tokenizer.apply_chat_template(
             messages,
             chat_template=self.text,
@@ -166,19 +206,21 @@ class Template:
             **arguments,
         )
 
-    def _tried(self, messages: list[Message], **arguments: Any) -> str:
+    def _probe(self, messages: list[Message], **arguments: object) -> str:
+        """Return the rendering of a test conversation, or an empty string if the template rejects it."""
         try:
             return self._render(messages, arguments, False, False)
         except Exception:  # A template is a program, and may raise anything.
             return ""
 
 
-def _has_object(message: Message) -> bool:
+def _has_json_result(message: Message) -> bool:
     return isinstance(message["content"], JsonText)
 
 
-def _calling() -> Message:
-    function = {"name": "probe", "arguments": {"x": _MARK.format(1)}}
+def _probe_call() -> Message:
+    """Return an assistant turn that calls the probe's tool, with a sentinel as the argument."""
+    function = {"name": "probe", "arguments": {"x": _SENTINEL.format(1)}}
     return {
         "role": "assistant",
         "content": "",
@@ -186,33 +228,35 @@ def _calling() -> Message:
     }
 
 
-def _marked(message: Message, turn: int) -> Message:
-    """Return the message with a mark as its text and as each call's argument, and without its reasoning."""
+def _with_sentinels(message: Message, turn: int) -> Message:
+    """Return the message without its reasoning, and with sentinels in place of its text and its calls' arguments."""
     marked = {key: value for key, value in message.items() if key != REASONING}
     if message["content"].strip():
-        marked["content"] = _MARK.format(turn)
+        marked["content"] = _SENTINEL.format(turn)
     if message.get("tool_calls"):
         marked["tool_calls"] = [
-            call | {"function": call["function"] | {"arguments": {"x": _MARK.format(f"{turn}.{number}")}}}
+            call | {"function": call["function"] | {"arguments": {"x": _SENTINEL.format(f"{turn}.{number}")}}}
             for number, call in enumerate(message["tool_calls"])
         ]
     return marked
 
 
-def _styled(message: Message, style: CallStyle | None) -> Message:
-    """Return a turn that calls tools in a template's style. Without a style, the calls become the turn's text."""
+def _with_call_style(message: Message, style: CallStyle | None) -> Message:
+    """Return a turn with its tool calls in a template's `style`. With no style, the calls become the turn's text."""
     calls = message["tool_calls"]
     if style is None:
         lines = [message["content"], *(json.dumps(call["function"], ensure_ascii=False) for call in calls)]
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return rest | {"content": "\n".join(filter(None, lines))}
+        without_calls = {key: value for key, value in message.items() if key != "tool_calls"}
+        return without_calls | {"content": "\n".join(line for line in lines if line)}
     if style == "text":
-        texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
-        calls = [c | {"function": c["function"] | {"arguments": text}} for c, text in zip(calls, texts, strict=True)]
+        calls = []
+        for call in message["tool_calls"]:
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls}
 
 
-def _renamed(messages: list[Message], roles: tuple[str, ...], role: str, separator: str) -> list[Message]:
+def _merged_as_role(messages: list[Message], roles: tuple[str, ...], role: str, separator: str) -> list[Message]:
     """Return the messages with each run of turns that have one of `roles` as a single turn of `role`."""
     merged: list[Message] = []
     for matches, run in itertools.groupby(messages, lambda message: message["role"] in roles):
@@ -221,7 +265,7 @@ def _renamed(messages: list[Message], roles: tuple[str, ...], role: str, separat
     return merged
 
 
-def _with_tools_as_text(messages: list[Message], tools: list[Any]) -> list[Message]:
+def _with_tools_as_text(messages: list[Message], tools: object) -> list[Message]:
     """Return the messages with the tools' schemas in the system turn, as JSON."""
     offer = f"Tools: {json.dumps(tools, ensure_ascii=False, default=str)}"
     first = messages[0]
@@ -230,45 +274,63 @@ def _with_tools_as_text(messages: list[Message], tools: list[Any]) -> list[Messa
     return [{"role": "system", "content": offer}, *messages]
 
 
-Prompt = str | list[dict[str, Any]]
-_TRUSTED = ("system", "developer", "assistant")  # Their turns may spell special tokens on purpose.
-_REASONING = re.compile("reasoning|thinking")
-_TAG_CHAT = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
-_CLOCK = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")  # it would change the prompts of a run resumed tomorrow
-
-
 @dataclasses.dataclass(frozen=True)
 class Chat:
-    chat: bool = True  # whether plain text becomes a user turn
-    system: str | None = None  # for prompts that have no system turn
-    template_args: dict[str, Any] = dataclasses.field(default_factory=dict)  # such as enable_thinking
-    now: datetime.datetime = dataclasses.field(default_factory=datetime.datetime.now)  # for templates with a date
+    """The settings with which prompts are rendered.
+
+    Attributes:
+        chat: Whether a prompt in plain text becomes a user turn.
+        system: The system prompt for prompts that have no system turn.
+        template_args: Variables for the chat template, such as `enable_thinking`.
+        now: The time that a template sees if it prints the date.
+    """
+
+    chat: bool = True
+    system: str | None = None
+    template_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    now: datetime.datetime = dataclasses.field(default_factory=datetime.datetime.now)
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any, settings: Chat, stop_ids: tuple[int, ...] = ()) -> None:
-        self.tokenizer, self.settings, self.stop_ids = tokenizer, settings, stop_ids
-        self.ends = [end for token in stop_ids if (end := tokenizer.decode([token]))]
-        self._templates = [self._open_template(None), self._open_template([])] if tokenizer.chat_template else []
+    """A tokenizer and its chat settings, which together turn a prompt into the text that the model sees.
+
+    Attributes:
+        ends: The text of each stop token in `stop_ids`.
+        wraps: Whether a prompt in plain text is wrapped in the chat template.
+        bos: The BOS id if the tokenizer adds one to plain text, or else an empty list.
+        openings: The tags that the template writes before a user's first message.
+        ending: The text that the template writes between a user's message and the response.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, settings: Chat, stop_ids: tuple[int, ...] = ()) -> None:
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self.stop_ids = stop_ids
+        stop_texts = [tokenizer.decode([token]) for token in stop_ids]
+        self.ends = [text for text in stop_texts if text]
+        # The first template is for conversations without tools, and the second for conversations with tools.
+        self._templates = [self._load_template(None), self._load_template([])] if tokenizer.chat_template else []
         self.wraps = settings.chat and bool(self._templates)
         if not self.wraps and settings.system:
-            raise ConfigError("system is set, but it needs a chat template and chat: true. Put it in the prompts.")
-        self.bos = [i for i in tokenizer.encode("a")[:1] if i == tokenizer.bos_token_id]
+            raise ConfigError(
+                "system is set, but it needs a chat template and chat: true. Put the system text in the prompts."
+            )
+        self.bos = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
         probe = self.apply([{"role": "user", "content": "Hello"}], opening=True) if self.wraps else ""
-        self.openings = tuple(_TAG_CHAT.findall(probe.partition("Hello")[0]))
-        self._opened: tuple[list[Message], Any, str] = ([], None, "")
+        self.openings = tuple(_ROLE_TAG.findall(probe.partition("Hello")[0]))
         self.ending = probe.rpartition("Hello")[2].strip()
+        self._last_opened: tuple[list[Message], Mapping[str, object] | None, str] = ([], None, "")
 
     def is_plain(self, prompt: Prompt) -> bool:
-        """Whether it is used as it is: there is no template to apply, or that has been done."""
+        """Return whether a prompt is used as it is, because no template applies or the text is already templated."""
         return isinstance(prompt, str) and (
             not self.wraps
             or prompt.lstrip().startswith(self.openings)
             or (bool(self.ending) and prompt.rstrip().endswith(self.ending))
         )
 
-    def text(self, prompt: Prompt, system: str | None = None, arguments: Mapping[str, Any] | None = None) -> str:
-        """Up to where the response starts. If the last turn is the assistant's, the response continues it."""
+    def text(self, prompt: Prompt, system: str | None = None, arguments: Mapping[str, object] | None = None) -> str:
+        """Return the prompt's text up to where the response starts. A final assistant turn is left open to continue."""
         if self.is_plain(prompt):
             return str(prompt)
         messages = self.messages(prompt, system)
@@ -276,41 +338,48 @@ class Renderer:
         return self.apply(messages, arguments, opening=not unfinished, unfinished=unfinished)
 
     def messages(self, prompt: Prompt, system: str | None = None) -> list[Message]:
-        """With a system turn, if it has none: the row's own `system`, or else the run's."""
+        """Return the prompt as messages. If it has no system turn, add the row's `system`, or else the run's."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if (system := system or self.settings.system) and messages[0]["role"] not in ("system", "developer"):
+        system = system or self.settings.system
+        if system and messages[0]["role"] not in ("system", "developer"):
             return [{"role": "system", "content": system}, *messages]
         return messages
 
-    def opened(self, messages: list[Message], arguments: Mapping[str, Any]) -> str:
-        """With the opening of an assistant's turn. The last is kept, since each response of a row asks for it."""
-        last = self._opened
-        if last[1] is not arguments or last[0] != messages:
-            last = self._opened = (messages, arguments, self.apply(messages, arguments, opening=True))
-        return last[2]
+    def opened(self, messages: list[Message], arguments: Mapping[str, object]) -> str:
+        """Return the messages followed by the generation prompt, which opens an assistant turn.
+
+        The last result is cached, because every response of a row needs the same prompt.
+        """
+        last_messages, last_arguments, text = self._last_opened
+        if last_arguments is not arguments or last_messages != messages:
+            text = self.apply(messages, arguments, opening=True)
+            self._last_opened = (messages, arguments, text)
+        return text
 
     def apply(
         self,
         messages: list[Message],
-        arguments: Mapping[str, Any] | None = None,
+        arguments: Mapping[str, object] | None = None,
         opening: bool = False,
         unfinished: bool = False,
     ) -> str:
-        """The template, with the `opening` of an assistant's turn after the messages, or the last left `unfinished`."""
-        with self._reporting():
+        """Return the rendered messages. `opening` adds the generation prompt; `unfinished` leaves the last turn
+        open.
+        """
+        with self._template_errors():
             variables = self._variables(arguments)
             return self.template(variables)(messages, variables, opening, unfinished)
 
-    def lost(self, messages: list[Message], arguments: Mapping[str, Any], opening: bool) -> tuple[Lost, ...]:
+    def lost(self, messages: list[Message], arguments: Mapping[str, object], opening: bool) -> tuple[Lost, ...]:
         """Return the texts and calls that `apply` would leave out."""
-        with self._reporting():
+        with self._template_errors():
             variables = self._variables(arguments)
             return self.template(variables).lost(messages, variables, opening)
 
-    def has_own_reasoning(self, arguments: Mapping[str, Any]) -> bool:
+    def has_own_reasoning(self, arguments: Mapping[str, object]) -> bool:
         """Return whether the template marks reasoning in a way of its own, and not with `<think>`."""
         text = self.template(self._variables(arguments)).text
-        return "</think>" not in text and _REASONING.search(text) is not None
+        return "</think>" not in text and _MENTIONS_REASONING.search(text) is not None
 
     def escaped(self, messages: list[Message]) -> list[Message]:
         """Return the messages with any special token in a user's or a tool's turn marked as text."""
@@ -319,9 +388,9 @@ class Renderer:
             content = escaped(self.tokenizer, message["content"], tags=message["role"] == "tool")
             return message | {"content": JsonText(content) if isinstance(message["content"], JsonText) else content}
 
-        return [message if message["role"] in _TRUSTED else as_text(message) for message in messages]
+        return [message if message["role"] in _TRUSTED_ROLES else as_text(message) for message in messages]
 
-    def template(self, arguments: Mapping[str, Any]) -> Template:
+    def template(self, arguments: Mapping[str, object]) -> Template:
         """Return the tokenizer's template or, as transformers does, its one named `tool_use` if there are tools."""
         if not self._templates:
             raise ConfigError(
@@ -329,38 +398,49 @@ class Renderer:
             )
         return self._templates[bool(arguments.get("tools"))]
 
-    def _open_template(self, tools: list[Any] | None) -> Template:
+    def _load_template(self, tools: list[Message] | None) -> Template:
+        """Return the template with its date fixed, so that a run resumed on another day sees the same prompts."""
         text = self.tokenizer.get_chat_template(tools=tools)
-        return template_of(self.tokenizer, _CLOCK.sub(lambda call: repr(self.settings.now.strftime(call[2])), text))
+        return template_of(
+            self.tokenizer, _CLOCK_CALL.sub(lambda call: repr(self.settings.now.strftime(call[2])), text)
+        )
 
-    def _variables(self, arguments: Mapping[str, Any] | None) -> dict[str, Any]:
+    def _variables(self, arguments: Mapping[str, object] | None) -> dict[str, Any]:
+        """Return the template's variables: the run's `template_args`, overridden by the row's `arguments`."""
         variables = {**self.settings.template_args, **(arguments or {})}
         return variables | {"tools": described(variables["tools"])} if variables.get("tools") else variables
 
     @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _template_errors(self) -> Iterator[None]:
+        """Report any exception from the chat template as a `ConfigError`."""
         try:
             yield
         except ConfigError:
             raise
-        except Exception as error:  # a template is a program, and may raise anything
-            raise ConfigError(f"The chat template refused the prompt ({summary(error)}). Change either.") from None
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise ConfigError(
+                f"The chat template refused the prompt ({summary(error)}). Change the prompt, or set data.template."
+            ) from None
 
 
-def is_prompt(value: Any) -> bool:
-    """Text that is not blank, or messages that each have a role, and content or tool calls."""
+def is_prompt(value: object) -> bool:
+    """Return whether `value` is non-blank text, or a list of messages that have a role and content or tool calls."""
     if isinstance(value, str):
         return bool(value.strip())
 
-    def is_message(item: Any) -> bool:
+    def is_message(item: object) -> bool:
         return isinstance(item, Mapping) and "role" in item and bool({"content", "tool_calls"} & item.keys())
 
     return isinstance(value, list) and bool(value) and all(map(is_message, value))
 
 
 def with_note(prompt: Prompt, note: str) -> Prompt:
-    """With a paragraph added to the text, or to the last turn of the user's."""
+    """Return the prompt with `note` added as a paragraph to its text, or to its last user turn."""
     if isinstance(prompt, str):
         return f"{prompt}\n\n{note}"
-    last = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=len(prompt) - 1)
-    return [m | {"content": f"{m['content']}\n\n{note}"} if place == last else m for place, m in enumerate(prompt)]
+    user_turns = [turn for turn, message in enumerate(prompt) if message["role"] == "user"]
+    last = max(user_turns, default=len(prompt) - 1)
+    return [
+        message | {"content": f"{message['content']}\n\n{note}"} if turn == last else message
+        for turn, message in enumerate(prompt)
+    ]

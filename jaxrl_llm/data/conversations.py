@@ -1,9 +1,7 @@
-"""What a model is told of a Python function.
+"""This module converts published conversation formats to one message format, and Python functions to tool schemas.
 
-Messages in one form, from the several in which conversations are published.
-
-A message has a `role` and text as its `content`. The assistant's may add `reasoning_content`, and `tool_calls` that
-each have a `function` with a `name` and a mapping of `arguments`.
+A message has a `role`, and text as its `content`. An assistant message may also have `reasoning_content` and
+`tool_calls`. Each tool call has a `function` with a `name` and a mapping of `arguments`.
 """
 
 import functools
@@ -18,66 +16,79 @@ from jaxrl_llm.data.cells import as_text, parsed, wrong
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.parts import Part, name_of, spec_of, unbind
 
+Message = dict[str, Any]
+
+REASONING = "reasoning_content"
+_REASONING_KEYS = (REASONING, "thinking", "reasoning")
+_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train")  # OpenAI, ms-swift and Axolotl use these for a turn's weight.
+_CALL_ROLE = "function_call"  # A turn with this role has a tool call, in JSON, as its text.
+_ROLES = {
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function_response", "function", "tool_response"), "tool"),
+    "human": "user",
+    "tool_call": _CALL_ROLE,
+}
+_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
+# This matches the start of messages that are stored as text, as in a CSV cell.
+_SERIALISED_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+
 
 def arguments_of(tool: Part) -> dict[str, inspect.Parameter]:
-    """Those that are the model's to give. Keyword-only ones and bound ones are the run's settings."""
-    return {name: p for name, p in spec_of(tool).parameters.items() if p.kind is not p.KEYWORD_ONLY}
+    """Return the parameters that the model fills in. Keyword-only and bound parameters are the run's settings."""
+    return {
+        name: parameter
+        for name, parameter in spec_of(tool).parameters.items()
+        if parameter.kind is not parameter.KEYWORD_ONLY
+    }
 
 
 def schema(tool: Part) -> dict[str, Any]:
-    """From its signature and docstring, by transformers."""
-    function, names = unbind(tool)[0], tuple(arguments_of(tool))
-    return (_described if isinstance(function, typing.Hashable) else _described.__wrapped__)(
-        function, name_of(tool), names
-    )
+    """Return a tool's JSON schema, which transformers derives from the tool's signature and docstring."""
+    function, _ = unbind(tool)
+    build = _cached_schema if isinstance(function, typing.Hashable) else _cached_schema.__wrapped__
+    return build(function, name_of(tool), tuple(arguments_of(tool)))
 
 
 @functools.lru_cache(maxsize=256)
-def _described(function: Part, name: str, shown: tuple[str, ...]) -> dict[str, Any]:
+def _cached_schema(function: Part, name: str, shown: tuple[str, ...]) -> dict[str, Any]:
+    """Return the schema of `function` with only the `shown` parameters.
+
+    transformers accepts only a function, so it is given a new, empty function with the reduced signature.
+    """
     from transformers.utils.chat_template_utils import get_json_schema
 
     def stand_in() -> None: ...
 
     try:
         hints = typing.get_type_hints(function if inspect.isroutine(function) else type(function).__call__)
-        stand_in.__name__, stand_in.__doc__ = name, inspect.getdoc(function)
+        stand_in.__name__ = name
+        stand_in.__doc__ = inspect.getdoc(function)
         stand_in.__annotations__ = {key: hint for key, hint in hints.items() if key in (*shown, "return")}
         vars(stand_in)["__signature__"] = inspect.Signature([spec_of(function).parameters[key] for key in shown])
         return get_json_schema(stand_in)
-    except Exception as error:  # an annotation may be anything
+    except Exception as error:  # Evaluating an annotation may raise anything.
         raise ConfigError(
             f"Tool {name} cannot be described to the model ({summary(error)}). Give it a docstring, and each argument "
             "a type and a line under `Args:`."
         ) from None
 
 
-Message = dict[str, Any]
-REASONING = "reasoning_content"
-_REASONING_KEYS = (REASONING, "thinking", "reasoning")
-
-_CALLING = "function_call"  # The role of a turn whose text is a call, in JSON.
-_ROLES = dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
-_ROLES |= dict.fromkeys(("observation", "function_response", "function", "tool_response"), "tool")
-_ROLES |= {"human": "user", "tool_call": _CALLING}
-_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train")  # As OpenAI, ms-swift and Axolotl name it.
-_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")
-_STORED = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")  # messages in a CSV's cell
-_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-
-
 class JsonText(str):
     """A tool's result that was given as an object, which a template that encodes results must not encode again."""
 
 
-def as_content(value: Any, column: str) -> str | list[Message]:
-    """Return text, or messages. One message alone is a list of one."""
-    if isinstance(value, str) and not _STORED.match(value):
+def as_content(value: object, column: str) -> str | list[Message]:
+    """Return a cell as text or as a list of normalised messages. A single message becomes a list of one."""
+    if isinstance(value, str) and not _SERIALISED_MESSAGES.match(value):
         return value
-    items = [found] if isinstance(found := parsed(value), Mapping) else found
+    items = parsed(value)
+    if isinstance(items, Mapping):
+        items = [items]
     if isinstance(value, str):
         if isinstance(items, str) and value.strip()[0] + value.strip()[-2:] == "[}]":
             raise wrong(value, column, "It looks like a list of messages, but is not valid JSON.")
-        if not (isinstance(items, list) and all(map(is_message, items))):  # such as an answer in JSON
+        if not (isinstance(items, list) and all(map(is_message, items))):  # It may be an answer written in JSON.
             return value
     if not isinstance(items, list | tuple):
         return as_text(items, column)
@@ -85,21 +96,24 @@ def as_content(value: Any, column: str) -> str | list[Message]:
         raise wrong(value, column, "It must hold a message.")
     messages: list[Message] = []
     for item in items:
-        message = _message(item, column)
-        if message["role"] != _CALLING:
+        message = _normalised_message(item, column)
+        if message["role"] != _CALL_ROLE:
             messages.append(message)
         elif messages and messages[-1]["role"] == "assistant" and item.get("role") == "tool_call":
-            messages[-1] = _joined(messages[-1], _calling_turn(message, column))  # ms-swift has one for each call.
+            # ms-swift writes a separate message for each call of one turn.
+            messages[-1] = _merged_turns(messages[-1], _calling_turn(message, column))
         else:
             messages.append(_calling_turn(message, column))
     return messages
 
 
-def is_message(item: Any) -> bool:
-    return isinstance(item, Mapping) and (
-        ("from" in item and "value" in item)
-        or (isinstance(item.get("role"), str) and bool(item.keys() & {"content", "tool_calls", "function_call"}))
-    )
+def is_message(item: object) -> bool:
+    """Return whether `item` is a message in ShareGPT's or OpenAI's format."""
+    if not isinstance(item, Mapping):
+        return False
+    if "from" in item and "value" in item:
+        return True
+    return isinstance(item.get("role"), str) and bool(item.keys() & {"content", "tool_calls", "function_call"})
 
 
 def is_trained(message: Message) -> bool:
@@ -112,47 +126,55 @@ def is_trained(message: Message) -> bool:
     return all(message.get(key, 1) for key in _WEIGHT_KEYS)
 
 
-def _message(item: Any, column: str) -> Message:
+def _normalised_message(item: Any, column: str) -> Message:
+    """Return a message with a standard role, text content, and standard keys for reasoning and tool calls."""
     if not is_message(item):
         raise wrong(item, column, "A message must have 'role' and 'content', or 'from' and 'value'.")
     message = {key: value for key, value in item.items() if value is not None}
-    if "from" in item and "value" in item:  # ShareGPT
+    if "from" in item and "value" in item:  # This is ShareGPT's format.
         message |= {"role": str(message.pop("from", None)), "content": message.pop("value", None)}
     role = message["role"].strip().lower()
     message["role"] = _ROLES.get(role, role)
 
     calls = parsed(message.pop("tool_calls", None) or message.pop("function_call", None) or [])
     if calls:
-        message["tool_calls"] = [_call(call, column) for call in (calls if isinstance(calls, list) else [calls])]
+        message["tool_calls"] = [
+            _normalised_call(call, column) for call in (calls if isinstance(calls, list) else [calls])
+        ]
     thoughts = [message.pop(key, None) for key in _REASONING_KEYS]
-    if reasoning := next((thought for thought in thoughts if isinstance(thought, str) and thought), None):
+    reasoning = next((thought for thought in thoughts if isinstance(thought, str) and thought), None)
+    if reasoning:
         message[REASONING] = reasoning
-    said = message.get("content", message.get("refusal"))
-    message["content"] = "" if said is None and (calls or message.get(REASONING)) else _text(said, message, column)
+    content = message.get("content", message.get("refusal"))
+    if content is None and (calls or reasoning):
+        content = ""
+    message["content"] = _content_text(content, message, column)
     return message
 
 
-def _text(said: Any, message: Message, column: str) -> str:
+def _content_text(content: object, message: Message, column: str) -> str:
     """Return a message's content as text. Most templates would print a list or a mapping as Python does, or skip it."""
-    may_be_object = message["role"] in ("tool", _CALLING)
-    if isinstance(said, list) and said and all(_is_text_part(part, may_be_object) for part in said):
-        return "".join(part["text"] for part in said)
-    if isinstance(said, list | Mapping) and may_be_object:
-        return JsonText(json.dumps(said, ensure_ascii=False, default=str))
-    if isinstance(said, list):
-        raise wrong(said, column, "Every part of a message must have a 'text'.")
-    if said is None:
+    may_be_object = message["role"] in ("tool", _CALL_ROLE)
+    if isinstance(content, list) and content and all(_is_text_part(part, may_be_object) for part in content):
+        return "".join(part["text"] for part in content)
+    if isinstance(content, list | Mapping) and may_be_object:
+        return JsonText(json.dumps(content, ensure_ascii=False, default=str))
+    if isinstance(content, list):
+        raise wrong(content, column, "Every part of a message must have a 'text'.")
+    if content is None:
         raise wrong(message, column, "A message must have some 'content', or 'tool_calls'.")
-    return as_text(said, column)
+    return as_text(content, column)
 
 
-def _is_text_part(part: Any, may_be_object: bool) -> bool:
-    """Return whether it is a part of a message's text, as opposed to an item of a tool's result."""
-    has_text = isinstance(part, Mapping) and isinstance(part.get("text"), str)
-    return has_text and (not may_be_object or part.get("type") == "text")
+def _is_text_part(part: object, may_be_object: bool) -> bool:
+    """Return whether `part` is a piece of a message's text, as opposed to an item of a tool's result."""
+    if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+        return False
+    return not may_be_object or part.get("type") == "text"
 
 
-def _call(call: Any, column: str) -> Message:
+def _normalised_call(call: Any, column: str) -> Message:
+    """Return a tool call in OpenAI's format, with its arguments as a dict."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise wrong(call, column, "A tool call must have a 'name' and 'arguments'.")
@@ -166,23 +188,27 @@ def _call(call: Any, column: str) -> Message:
 def _calling_turn(message: Message, column: str) -> Message:
     """Return the assistant's turn for a message whose text is one or more calls, perhaps after some thinking."""
     thinking, close, text = message["content"].rpartition("</think>")
-    found = [parsed(each) for each in _TAGGED_CALL.findall(text) or [text]]
-    calls = [call for each in found for call in (each if isinstance(each, list) else [each])]
+    blocks = [parsed(block) for block in _TAGGED_CALL.findall(text) or [text]]
+    calls = [call for block in blocks for call in (block if isinstance(block, list) else [block])]
     if not calls or not all(isinstance(call, Mapping) and "name" in call for call in calls):
         return message | {"role": "assistant"}
-    beside = _TAGGED_CALL.sub("", text).strip() if "<tool_call>" in text else ""
-    calls = [_call(call, column) for call in calls]
-    return message | {"role": "assistant", "content": thinking + close + beside, "tool_calls": calls}
+    other_text = _TAGGED_CALL.sub("", text).strip() if "<tool_call>" in text else ""
+    calls = [_normalised_call(call, column) for call in calls]
+    return message | {"role": "assistant", "content": thinking + close + other_text, "tool_calls": calls}
 
 
-def _joined(first: Message, second: Message) -> Message:
+def _merged_turns(first: Message, second: Message) -> Message:
+    """Return one assistant turn with the text and tool calls of both turns."""
     if is_trained(first) != is_trained(second):
         raise ConfigError("has a turn of which only some text or calls are to be trained on. Give them the same loss.")
+    merged = second | first | {"content": first["content"] + second["content"]}
     calls = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
-    return second | first | {"content": first["content"] + second["content"]} | ({"tool_calls": calls} if calls else {})
+    if calls:
+        merged["tool_calls"] = calls
+    return merged
 
 
-def as_tools(value: Any) -> list[Any]:
+def as_tools(value: object) -> list[Any]:
     """Return the schemas in a column `tools`, or none if it holds something else."""
     tools = parsed(value)
     if isinstance(tools, str) and re.match(r"\s*\[\s*\{", tools):
@@ -194,18 +220,19 @@ def as_tools(value: Any) -> list[Any]:
 def described(tools: list[Any]) -> list[Any]:
     """Return tools as templates expect them, from Python functions and from the bare schemas that ShareGPT has."""
     schemas = [schema(tool) if callable(tool) else tool for tool in tools]
-    return [{"type": "function", "function": each} if _is_bare(each) else each for each in schemas]
+    return [{"type": "function", "function": tool} if _is_bare(tool) else tool for tool in schemas]
 
 
-def _is_bare(tool: Any) -> bool:
+def _is_bare(tool: object) -> bool:
+    """Return whether a tool's schema lacks the `{"type": "function", "function": ...}` wrapper."""
     return isinstance(tool, dict) and "function" not in tool and tool.get("type", "function") == "function"
 
 
-def from_transcript(text: Any) -> list[Message] | None:
+def from_transcript(text: object) -> list[Message] | None:
     r"""Return the turns of HH-RLHF's "\n\nHuman: ...\n\nAssistant: ...", or None for any other text."""
     if not isinstance(text, str) or not text.lstrip().startswith("Human:"):
         return None
     _, *pieces = _SPEAKER.split("\n\n" + text.lstrip())
     turns = zip(pieces[::2], pieces[1::2], strict=True)
-    messages = [{"role": _ROLES.get(who.lower(), "assistant"), "content": said.strip()} for who, said in turns]
+    messages = [{"role": _ROLES.get(who.lower(), "assistant"), "content": content.strip()} for who, content in turns]
     return messages if len(messages) > 1 else None

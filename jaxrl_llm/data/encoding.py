@@ -1,6 +1,10 @@
-"""A row's response as a passage: as generation would write it, or as a finished conversation.
+"""This module turns one row into token ids and loss masks, in the data form that the method trains on.
 
-From one row to examples, in the form that the method takes.
+`Encoder.draft` renders the row as passages of text, `passages.tokenise` tokenises many passages at once, and
+`Encoder.encode` then separates the prompt from the responses. Some chat templates rewrite earlier turns, for example by
+removing their reasoning. Each later turn then becomes a branch that shares only a prefix with the text before it.
+
+In shapes, `T` is the number of tokens.
 """
 
 import dataclasses
@@ -24,13 +28,14 @@ from jaxrl_llm.models.packing import common_prefix
 
 
 def response_passage(render: Renderer, record: Record, content: Prompt, every_turn: bool = False) -> Passage:
-    """Return a response as generation would write it. With `every_turn`, the prompt's assistant turns are its too."""
-    if passage := plain_passage(render, record, content):
-        return passage
+    """Return a response as generation would write it. `every_turn` also trains the prompt's assistant turns."""
+    plain = plain_passage(render, record, content)
+    if plain:
+        return plain
     if isinstance(content, str) and is_unfinished(record):
         prompt = prompt_passage(render, record).text
         text = prompt + conversation_of(render, record, []).completion(prompt, content)
-        return Passage(text, [(len(prompt), len(text))], False, True)
+        return Passage(text, [(len(prompt), len(text))], plain=False, apart=True)
     reply = as_turns(content)
     conversation = conversation_of(render, record, reply)
     first = 1 if every_turn else len(conversation.messages) - len(reply)
@@ -42,12 +47,13 @@ def response_passage(render: Renderer, record: Record, content: Prompt, every_tu
 
 
 def whole_passage(render: Renderer, record: Record, content: Prompt, verbatim: bool) -> Passage:
-    """Return a prompt and response as the template writes a finished conversation, for a model that reads it whole.
+    """Return a prompt and response rendered as one finished conversation, for a model that reads the whole text.
 
-    With `verbatim` every token is to be trained on, so that the assistant's turns must all be there, with a weight.
+    `verbatim` says that every token is trained on, so each assistant turn must be rendered in full and have weight 1.
     """
-    if passage := plain_passage(render, record, content):
-        return passage
+    plain = plain_passage(render, record, content)
+    if plain:
+        return plain
     if isinstance(content, str) and is_unfinished(record):
         *before, last = conversation_of(render, record, []).messages
         messages = [*before, last | {"content": last["content"] + content}]
@@ -60,79 +66,84 @@ def whole_passage(render: Renderer, record: Record, content: Prompt, verbatim: b
         conversation.check_shown(len(conversation.messages), opening=False)
         conversation.check_whole(text)
         if not all(is_trained(message) for message in conversation.messages if message["role"] == "assistant"):
-            raise ConfigError("has a turn of weight 0, but the method trains on every token. Choose sft.")
+            raise ConfigError(
+                "has a turn of weight 0, but the method trains on every token. Choose sft, or remove the weight."
+            )
     start = len(prompt) if text.startswith(prompt) else common_length(text, prompt)
-    return Passage(text, [(start, len(text))], False)
+    return Passage(text, [(start, len(text))], plain=False)
 
 
 def plain_passage(render: Renderer, record: Record, content: Prompt) -> Passage | None:
-    """Return the passage of a row to which no template applies."""
+    """Return the prompt and response joined as plain text, or None if the chat template applies to the row."""
     if record.prompt is None and not isinstance(content, str):
-        raise ConfigError("has messages as its response, but no prompt. Add one.")
+        raise ConfigError("has messages as its response, but no prompt. Add a prompt to that row.")
     if isinstance(content, str) and (record.prompt is None or record.plain or render.is_plain(record.prompt)):
-        start = str(record.prompt or "")
-        return Passage(start + content, [(len(start), len(start + content))], True)
+        prompt = str(record.prompt or "")
+        return Passage(prompt + content, [(len(prompt), len(prompt + content))], plain=True)
     return None
 
 
 def is_unfinished(record: Record) -> bool:
-    """Return whether the prompt ends inside the assistant's turn, which a response in text then finishes."""
+    """Return whether the prompt ends inside an assistant turn, which a plain-text response then completes."""
     return isinstance(record.prompt, list) and record.prompt[-1]["role"] == "assistant"
 
 
 def as_turns(content: Prompt) -> list[Message]:
-    """Return a response as messages, up to the assistant's last."""
+    """Return a response as messages, without any messages after the last assistant turn."""
     if isinstance(content, str):
         return [{"role": "assistant", "content": content}]
-    own = [turn for turn, message in enumerate(content) if message["role"] == "assistant"]
-    if not own:
+    assistant_turns = [turn for turn, message in enumerate(content) if message["role"] == "assistant"]
+    if not assistant_turns:
         raise ConfigError("has a response with no assistant turn. Give one of its messages the role 'assistant'.")
-    return content[: own[-1] + 1]
+    return content[: assistant_turns[-1] + 1]
 
 
 def _branches(conversation: Conversation, turns: list[int]) -> list[Passage]:
-    """Return each turn behind its prompt, less what that shares with the text before it up to a special token.
+    """Return one passage for each trained turn, which holds the turn's prompt and then the turn.
 
-    Text after a special token is tokenised as it would be alone, so every prompt gets the ids that generation gives it.
+    A passage omits the prefix that it shares with the previous passage, up to a special token. Tokenisation restarts at
+    a special token, so every prompt still gets the ids that it would get in generation.
     """
     markers = marker_pattern(conversation.render.tokenizer)
     ends = tuple(conversation.render.ends)
     branches: list[Passage] = []
-    whole = ""
+    full_text = ""
     characters = 0
     for number, turn in enumerate(turns):
         prompt = conversation.prompt(turn)
-        shared = len(whole) if prompt.startswith(whole) else common_length(whole, prompt)
-        if shared < len(whole):
+        shared = len(full_text) if prompt.startswith(full_text) else common_length(full_text, prompt)
+        if shared < len(full_text):
             conversation.check_shown(turns[number - 1])
-        elif branches and not whole.endswith(ends):  # Some templates end a turn only with the next one's marker.
+        elif branches and not full_text.endswith(ends):  # Some templates end a turn only with the next one's marker.
             closing = next((end for end in ends if prompt.startswith(end, shared)), "")
             last = branches.pop()
             ((start, stop),) = last.spans
             branches.append(last._replace(text=last.text + closing, spans=[(start, stop + len(closing))]))
-        offset = _offset(markers, prompt, shared, branches[-1]) if branches else 0
-        whole = prompt + conversation.target(turn, prompt)
-        characters += len(whole) - offset
+        offset = _branch_offset(markers, prompt, shared, branches[-1]) if branches else 0
+        full_text = prompt + conversation.target(turn, prompt)
+        characters += len(full_text) - offset
         check_text(characters)
-        branches.append(Passage(whole[offset:], [(len(prompt) - offset, len(whole) - offset)], False, True, (), offset))
+        span = (len(prompt) - offset, len(full_text) - offset)
+        branches.append(Passage(full_text[offset:], [span], plain=False, apart=True, offset=offset))
     conversation.check_shown(turns[-1])
     return branches
 
 
-def _offset(markers: re.Pattern[str], prompt: str, shared: int, before: Passage) -> int:
-    """Return where the last special token starts that a prompt shares with the prompt of the turn `before`.
+def _branch_offset(markers: re.Pattern[str], prompt: str, shared: int, previous: Passage) -> int:
+    """Return where the last special token starts in the prefix that `prompt` shares with the `previous` turn's prompt.
 
-    That turn's own text is tokenised again, since its first token may now span the end of its prompt.
+    The previous turn's text is tokenised again, because its first token may now merge with the end of its prompt.
     """
-    stop = min(shared, before.offset + before.spans[0][0])
-    for start in (before.offset, 0):
-        if found := [marker.start() for marker in markers.finditer(prompt, start, stop)]:
-            return found[-1]
+    stop = min(shared, previous.offset + previous.spans[0][0])
+    for start in (previous.offset, 0):
+        marker_starts = [marker.start() for marker in markers.finditer(prompt, start, stop)]
+        if marker_starts:
+            return marker_starts[-1]
     return 0
 
 
 def as_one_text(passage: Passage) -> Passage:
-    """Return a response's turns as one sequence, whose earlier turns keep their ids as they do in an episode."""
+    """Return a passage and its branches as one text. Earlier turns keep their token ids, as they do in an episode."""
     text = passage.text
     spans = list(passage.spans)
     for branch in passage.branches:
@@ -148,7 +159,7 @@ def as_one_text(passage: Passage) -> Passage:
 
 
 class Draft(NamedTuple):
-    """A row that is read and rendered, and waits to be tokenised with others."""
+    """A row that has been read and rendered, but not yet tokenised."""
 
     record: Record
     answers: list[Answer]
@@ -157,48 +168,75 @@ class Draft(NamedTuple):
 
 
 class Marked(NamedTuple):
-    """A prompt and one response. Its branches lie one after another, each from where it leaves the one before."""
+    """The tokens of a prompt and one response, with their loss mask.
+
+    Branches are concatenated, and each branch starts where it diverges from the previous branch.
+
+    Attributes:
+        ids: [T] The token ids.
+        trained: [T] The loss mask.
+        positions: [T] Each token's position in its branch, or None if there is only one branch.
+        joint: Whether the prompt and the response were tokenised as one text.
+    """
 
     ids: np.ndarray
     trained: np.ndarray
-    positions: np.ndarray | None = None  # of the tokens, if there are branches
-    joint: bool = False  # whether the prompt and the response were tokenised together
+    positions: np.ndarray | None = None
+    joint: bool = False
 
     def shared(self) -> int:
-        """Return how many of the first tokens are in every branch, and are not trained on."""
+        """Return the length of the untrained prefix that all the branches share."""
         first_trained = int(self.trained.argmax())
         if self.positions is None:
             return first_trained
         return int(self.positions[first_trained:].min())
 
     def response(self, start: int, answer: Answer) -> Response:
-        """Return all that follows the first `start` tokens."""
+        """Return the tokens after the first `start` as a `Response`."""
         trained = self.trained.copy()
-        if self.joint:  # Another response may have taken in the prompt's last token.
+        if self.joint:  # Another response may have merged with the prompt's last token, which moves `start` back.
             trained[start : trained.argmax()] = True
         positions = None if self.positions is None else self.positions[start:] - start
-        return Response(self.ids[start:], trained[start:], answer.reward or 0.0, _text(answer), positions=positions)
+        text = _answer_text(answer)
+        return Response(self.ids[start:], trained[start:], answer.reward or 0.0, text, positions=positions)
 
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
+    """The settings and steps that turn a row into a prompt's ids and its responses.
+
+    Attributes:
+        render: The model's renderer.
+        form: The key in `FORMS` that selects which responses are taken from a row.
+        column: The column that holds the prompt.
+        limit: The most tokens that a prompt and one response may have together.
+        separator: The text that follows each step, for the form `steps`.
+        classifier: Whether the model reads only a response's last token, as a reward model does.
+        pad: The padding id. A classifier skips trailing padding, as it does in transformers.
+    """
+
     render: Renderer
     form: str = "prompts"
     column: str = "prompt"
-    limit: int = 2**31  # of a prompt and a response together
-    separator: str = "\n"  # after each step
-    classifier: bool = False  # whether only a response's last token is read
-    pad: int | None = None  # which a classifier passes over at the end, as it does in transformers
+    limit: int = 2**31
+    separator: str = "\n"
+    classifier: bool = False
+    pad: int | None = None
 
     def draft(self, row: Row) -> Draft:
+        """Read a row and render its passages. Raise `Unusable` if the method has no use for the row."""
         record, answers = read(row, self.form, self.column, self.render.wraps)
-        passages, characters = [], 0
+        passages = []
+        characters = 0
         for passage in self._passages(record, answers):
-            check_text(characters := characters + sum(len(each.text) for each in (passage, *passage.branches)))
+            characters += sum(len(branch.text) for branch in (passage, *passage.branches))
+            check_text(characters)
             passages.append(passage)
-        return Draft(record, answers, passages, margin_of(record) if answers and self.form != "steps" else 0.0)
+        margin = margin_of(record) if answers and self.form != "steps" else 0.0
+        return Draft(record, answers, passages, margin)
 
     def _passages(self, record: Record, answers: list[Answer]) -> Iterator[Passage]:
+        """Yield one passage for each response, or a single passage for a prompt alone or for labelled steps."""
         if FORMS[self.form].pick is None:
             yield prompt_passage(self.render, record)
         elif self.form == "steps":
@@ -207,8 +245,14 @@ class Encoder:
             yield from (self.passage(record, answer.content) for answer in answers)
 
     def passage(self, record: Record, content: Prompt) -> Passage:
+        """Return the rendered text of a row's prompt followed by the response `content`."""
         every_turn = self.form == "demonstrations" and content is record.reply
-        content = content.strip() if record.transcribed and isinstance(content, str) else content
+        if record.transcribed and isinstance(content, str):
+            content = content.strip()
+        return self._render_response(record, content, every_turn)
+
+    def _render_response(self, record: Record, content: Prompt, every_turn: bool) -> Passage:
+        """Return a response's passage for this form. The encoder that resumes format-1 runs overrides this method."""
         if self.form == "text":
             passage = whole_passage(self.render, record, content, verbatim=True)
             return passage._replace(spans=[(0, len(passage.text))])
@@ -222,77 +266,90 @@ class Encoder:
         return self.form == "text" or (self.form == "demonstrations" and draft.record.prompt is None)
 
     def encode(self, draft: Draft, sequences: list[Tokenised]) -> Iterator[tuple[np.ndarray, tuple[Response, ...]]]:
-        """Yield the prompt's ids and the responses. A text that is over the limit gives several pieces."""
+        """Yield the prompt's [T] ids with the responses. A text that is over the limit yields several such pairs."""
         if not draft.answers:
             yield sequences[0].ids, ()
             return
         if self.form == "steps":
-            yield self._steps(draft, sequences[0])
+            yield self._encode_steps(draft, sequences[0])
             return
         marked = list(map(self.marked, draft.passages, sequences))
         first = marked[0]
-        start = min(each.shared() for each in marked)
+        # The prompt is the longest untrained prefix that all the responses share.
+        start = min(tokens.shared() for tokens in marked)
         if self.classifier:
-            start = min(start, *(max(each.spans[0][0], 1) for each in sequences))
+            start = min(start, *(max(sequence.spans[0][0], 1) for sequence in sequences))
         for other in marked[1:]:
             start = common_prefix(first.ids[:start], other.ids)
         if start == 0:
             raise ConfigError("has responses that share no first token. Give them a prompt.")
         if len(first.ids) > self.limit and self.splits(draft):
-            for at in range(1, len(first.ids), self.limit - 1):  # each starts from the last token of the one before
-                piece = slice(at, at + self.limit - 1)
-                response = Response(first.ids[piece], first.trained[piece], 1.0, _text(draft.answers[0]))
-                yield first.ids[at - 1 : at], (response,)
+            for piece_start in range(1, len(first.ids), self.limit - 1):
+                # The prompt of each piece is the last token of the previous piece.
+                piece = slice(piece_start, piece_start + self.limit - 1)
+                response = Response(first.ids[piece], first.trained[piece], 1.0, _answer_text(draft.answers[0]))
+                yield first.ids[piece_start - 1 : piece_start], (response,)
         else:
             pairs = zip(marked, draft.answers, strict=True)
-            yield first.ids[:start], tuple(each.response(start, answer) for each, answer in pairs)
+            yield first.ids[:start], tuple(tokens.response(start, answer) for tokens, answer in pairs)
 
     def marked(self, passage: Passage, sequence: Tokenised) -> Marked:
-        """Return a passage's ids with those of its branches, and which of them are trained on."""
-        ids, trained = self._trained(passage, sequence)
+        """Return the ids and the loss mask of a passage, followed by those of its branches."""
+        ids, trained = self._ids_and_mask(passage, sequence)
         if not passage.branches:
             return Marked(ids, trained, joint=passage.plain and not self.classifier)
         parts = [(ids, trained, np.arange(len(ids)))]
-        for branch, own in zip(passage.branches, sequence.branches, strict=True):
-            before = ids
-            spans = [(own.offset + start, own.offset + stop) for start, stop in own.spans]
-            ids, trained = self._trained(branch, Tokenised(np.concatenate([before[: own.offset], own.ids]), spans))
-            shared = common_prefix(before, ids[: trained.argmax()])
+        for branch, tokens in zip(passage.branches, sequence.branches, strict=True):
+            previous_ids = ids
+            spans = [(tokens.offset + start, tokens.offset + stop) for start, stop in tokens.spans]
+            full_ids = np.concatenate([previous_ids[: tokens.offset], tokens.ids])
+            ids, trained = self._ids_and_mask(branch, Tokenised(full_ids, spans))
+            shared = common_prefix(previous_ids, ids[: trained.argmax()])
             parts.append((ids[shared:].copy(), trained[shared:].copy(), np.arange(shared, len(ids))))
         ids, trained, positions = map(np.concatenate, zip(*parts, strict=True))
         return Marked(ids, trained, None if positions[-1] == len(ids) - 1 else positions.astype(np.int32))
 
-    def _trained(self, passage: Passage, sequence: Tokenised) -> tuple[np.ndarray, np.ndarray]:
-        """Return the ids, with an end token if the response has none, and which of them are trained on."""
-        ids, spans = sequence.ids, sequence.spans
-        stops = self.render.stop_ids
-        last = ids[max(spans[-1][0], len(ids) - 1) :] if passage.plain else ids[spans[-1][0] :]
-        if stops and (passage.plain or not self.classifier) and not set(last.tolist()) & set(stops):
-            ids, spans = np.append(ids, np.int32(stops[0])), [*spans[:-1], (spans[-1][0], len(ids) + 1)]
+    def _ids_and_mask(self, passage: Passage, sequence: Tokenised) -> tuple[np.ndarray, np.ndarray]:
+        """Return the [T] ids, with a stop token added if the response has none, and their [T] loss mask."""
+        ids = sequence.ids
+        spans = sequence.spans
+        stop_ids = self.render.stop_ids
+        last_start = spans[-1][0]
+        # Plain text must end in a stop token. In templated text, the stop token may be anywhere in the last turn.
+        tail = ids[max(last_start, len(ids) - 1) :] if passage.plain else ids[last_start:]
+        needs_stop = passage.plain or not self.classifier
+        if stop_ids and needs_stop and set(stop_ids).isdisjoint(tail.tolist()):
+            ids = np.append(ids, np.int32(stop_ids[0]))
+            spans = [*spans[:-1], (last_start, len(ids))]
         if self.classifier:
             ids = ids[: np.flatnonzero(ids != self.pad).max(initial=0) + 1]
             spans = [(len(ids) - 1, len(ids))]
         trained = np.zeros(len(ids), bool)
         for start, stop in spans:
-            trained[max(start, 1) : stop] = True  # nothing predicts the first token
+            trained[max(start, 1) : stop] = True  # Nothing predicts the first token, so it cannot be trained on.
         if not trained.any():
             raise Unusable("having no token to train on")
         return ids, trained
 
-    def _steps(self, draft: Draft, sequence: Tokenised) -> tuple[np.ndarray, tuple[Response, ...]]:
-        """What follows the last labelled step is left out."""
+    def _encode_steps(self, draft: Draft, sequence: Tokenised) -> tuple[np.ndarray, tuple[Response, ...]]:
+        """Return the prompt's [T] ids, and a response with a label on the last token of each labelled step.
+
+        Any text after the last labelled step is left out.
+        """
         steps = zip(sequence.spans, draft.answers, strict=True)
         labels = {stop - 1: step.reward for (_, stop), step in steps if step.reward is not None and stop > 1}
         if not labels:
             raise Unusable("having no token to train on")
         start = min(max(sequence.spans[0][0], 1), min(labels))
-        ids, text = sequence.ids[start : max(labels) + 1], self.separator.join(map(_text, draft.answers))
-        trained, marks = np.isin(start + np.arange(len(ids)), list(labels)), np.array(list(labels.values()), np.float32)
-        return sequence.ids[:start], (Response(ids, trained, float(marks.min()), text, marks),)
+        ids = sequence.ids[start : max(labels) + 1]
+        text = self.separator.join(map(_answer_text, draft.answers))
+        trained = np.isin(start + np.arange(len(ids)), list(labels))
+        step_labels = np.array(list(labels.values()), np.float32)
+        return sequence.ids[:start], (Response(ids, trained, float(step_labels.min()), text, step_labels),)
 
 
 def read(row: Row, form: str, column: str, chat: bool) -> tuple[Record, list[Answer]]:
-    """The prompt, and the responses that the form takes. This much needs no tokenizer."""
+    """Return a row's record, and the responses that `form` takes from the row. This needs no tokenizer."""
     pick = FORMS[form].pick
     record = read_record(row, column, chat, only_prompt=pick is None)
     if column not in row and (column != "prompt" or (record.prompt is None and pick is None)):
@@ -304,18 +361,18 @@ def read(row: Row, form: str, column: str, chat: bool) -> tuple[Record, list[Ans
     record.prompt = record.asked or record.prompt
     answers = pick(record)
     if record.prompt is None and not _needs_no_prompt(record):
-        near = suggest("prompt", row).replace("Choose from", "Its columns are")
-        raise ConfigError(f"has a response and no column 'prompt'. {near} Set data.prompt.")
+        suggestion = suggest("prompt", row).replace("Choose from", "Its columns are")
+        raise ConfigError(f"has a response and no column 'prompt'. {suggestion} Set data.prompt.")
     return record, answers
 
 
 def _needs_no_prompt(record: Record) -> bool:
-    """A text, or two, with no column beside them that could be their prompt."""
+    """Return whether the row is a standalone text or pair of texts, with no column that could be a prompt."""
     if record.plain:
         return record.row.keys() <= set(COLUMNS) - {"text"}
     return not (record.column("completion") or record.column("list") or record.pair())
 
 
-def _text(answer: Answer) -> str:
+def _answer_text(answer: Answer) -> str:
     content = answer.content
     return content if isinstance(content, str) else "\n".join(str(message["content"]) for message in content)

@@ -1,4 +1,7 @@
-"""Checked, tokenised examples, and the order in which training meets them."""
+"""This module holds tokenised examples, and the order in which training draws them.
+
+In shapes, `T` is the number of tokens and `S` is the number of labelled steps.
+"""
 
 import bisect
 import dataclasses
@@ -14,96 +17,126 @@ from jaxrl_llm.data.readers import Row
 
 
 class Response(NamedTuple):
-    """One that the data gives."""
+    """A response that comes from the dataset, as opposed to one that the policy samples.
+
+    Attributes:
+        ids: [T] The token ids that follow the prompt.
+        trained: [T] The loss mask. The other tokens, such as a user's later turns, are context only.
+        reward: The response's score or label.
+        text: The response as text.
+        labels: [S] The label of each trained token, if each trained token ends a step.
+        positions: [T] Each token's position in its branch, if the response has branches (see `Batch`).
+    """
 
     ids: np.ndarray
-    trained: np.ndarray  # which of them; the others are seen, such as a user's later turns
+    trained: np.ndarray
     reward: float
     text: str
-    labels: np.ndarray | None = None  # of the trained tokens, where each ends a step
-    positions: np.ndarray | None = None  # of the tokens, if it has branches (see `Batch`)
+    labels: np.ndarray | None = None
+    positions: np.ndarray | None = None
 
     @property
     def forks(self) -> list[int]:
-        """Where each branch after the first starts."""
+        """Return the index in `ids` at which each branch after the first starts."""
         return [] if self.positions is None else (np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist()
 
     @property
     def first_branch(self) -> np.ndarray:
+        """Return the [T] ids of the first branch, which are all the ids if there is only one branch."""
         return self.ids[: next(iter(self.forks), None)]
 
     @property
     def length(self) -> int:
-        """The tokens of its longest branch."""
+        """Return the number of tokens in the longest branch."""
         return len(self.ids) if self.positions is None else int(self.positions.max()) + 1
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Example:
-    index: int  # its place in the dataset, which identifies it across epochs
-    prompt: Prompt  # as the dataset has it
-    ids: Any  # as the model sees it: an array of token ids
-    row: Row  # every column
-    where: str  # its file and line, for messages
-    given: tuple[Response, ...] = ()  # best first
+    """One tokenised prompt, with any responses that the dataset gives for it.
+
+    Attributes:
+        index: The example's position in the dataset, which identifies it across epochs.
+        prompt: The prompt as the dataset has it, before the chat template is applied.
+        ids: [T] The token ids of the rendered prompt.
+        row: Every column of the row.
+        where: The row's file and line, for error messages.
+        given: The dataset's responses, best first.
+        margin: The row's `margin` column, or 0 if it has none.
+    """
+
+    index: int
+    prompt: Prompt
+    ids: Any
+    row: Row
+    where: str
+    given: tuple[Response, ...] = ()
     margin: float = 0.0
 
     @property
     def length(self) -> int:
-        """Of the prompt with its longest response."""
+        """Return the number of tokens in the prompt and its longest response."""
         return len(self.ids) + max((response.length for response in self.given), default=0)
 
 
 class Share(NamedTuple):
-    """One set of a mix."""
+    """The size and sampling weight of one dataset in a mixture."""
 
-    size: int  # in examples, which follow those of the set before
+    size: int  # This many examples follow those of the previous dataset.
     weight: float
 
 
 class Order:
-    """The examples without end, reshuffled each epoch. Any position can be read directly, so a cursor is an integer.
+    """An endless sequence of the examples, which is reshuffled each epoch if `shuffle` is set.
 
-    With `shares`, each set has epochs of its own, and they take turns in proportion to their weights.
+    Any position can be read directly, so the data cursor is a single integer. With `shares`, each dataset has its own
+    epochs, and the datasets are interleaved in proportion to their weights.
     """
 
     def __init__(self, examples: Any, shuffle: bool, seed: int, shares: Sequence[Share] = ()) -> None:
         import grain
 
-        self.examples, self.seed, source = examples, seed, grain.MapDataset.source(examples)
+        self.examples = examples
+        self.seed = seed
+        source = grain.MapDataset.source(examples)
         ends = np.cumsum([share.size for share in shares]).tolist()
-        sets = [source[end - share.size : end] for share, end in zip(shares, ends, strict=True)] or [source]
-        sets = [(each.shuffle((seed + n) % 2**32) if shuffle else each).repeat() for n, each in enumerate(sets)]
-        self._endless = grain.MapDataset.mix(sets, [share.weight for share in shares]) if shares else sets[0]
-        self._bounds, self._columns = [0, *(ends or [len(examples)])], dict[Any, np.ndarray]()
+        datasets = [source[end - share.size : end] for share, end in zip(shares, ends, strict=True)] or [source]
+        if shuffle:
+            datasets = [dataset.shuffle((seed + number) % 2**32) for number, dataset in enumerate(datasets)]
+        endless = [dataset.repeat() for dataset in datasets]
+        self._endless = grain.MapDataset.mix(endless, [share.weight for share in shares]) if shares else endless[0]
+        self._bounds = [0, *(ends or [len(examples)])]
+        self._columns: dict[tuple[object, str], np.ndarray] = {}
 
     def __getitem__(self, position: int) -> Any:
         return self._endless[position]
 
     def set_at(self, position: int) -> range:
-        """The indices of the set whose turn it is: all, unless the sets have weights."""
+        """Return the example indices of the dataset that supplies `position`. Without shares, that is every index."""
         end = bisect.bisect(self._bounds, self[position].index)
         return range(self._bounds[end - 1], self._bounds[end])
 
     def column(self, read: Callable[[Any, str], np.ndarray], name: str) -> np.ndarray:
-        """`read(examples, name)`, computed once."""
+        """Return `read(examples, name)`, an array with one value for each example, computing it only once."""
         if (read, name) not in self._columns:
             self._columns[read, name] = read(self.examples, name)
         return self._columns[read, name]
 
 
 def digest(examples: list[Example]) -> str:
-    """Changes when any row, or the way it is tokenised, does."""
+    """Return a checksum that changes when any row or its tokenisation changes. Resuming a run compares it."""
 
-    def plain(value: Any) -> Any:
+    def as_json(value: object) -> object:
         if hasattr(value, "tolist"):
             return value.tolist()
-        return type(value).__name__ if " at 0x" in repr(value) else str(value)  # an address differs between runs
+        return type(value).__name__ if " at 0x" in repr(value) else str(value)  # Addresses differ between runs.
 
-    checksum, last = hashlib.sha256(), None
+    checksum = hashlib.sha256()
+    previous_row = None
     for example in examples:
-        row, last = {} if example.row is last else example.row, example.row  # once for all the pieces of a text
-        checksum.update(json.dumps([example.ids, sorted(row.items())], default=plain).encode())
+        row = {} if example.row is previous_row else example.row  # The pieces of a split text share one row.
+        previous_row = example.row
+        checksum.update(json.dumps([example.ids, sorted(row.items())], default=as_json).encode())
         for response in example.given:
             checksum.update(response.ids.astype("<i4").tobytes() + response.trained.tobytes())
     return checksum.hexdigest()[:16]

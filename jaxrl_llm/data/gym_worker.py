@@ -1,6 +1,7 @@
-"""reasoning-gym's generators and checkers, in a pool's worker. Each function returns a result and a complaint.
+"""This script runs reasoning-gym's generators, checkers and curricula inside a worker process of `gym.workers`.
 
-reasoning-gym's curricula, read in a pool's worker.
+The pool calls the public functions by name. reasoning-gym is imported inside functions, so that this file can be
+imported without the `gym` extra.
 """
 
 import ast
@@ -12,7 +13,7 @@ import random
 import signal
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 _REFUSED = {
     "codeio": "making its questions runs programs outside the sandbox",
@@ -21,30 +22,44 @@ _REFUSED = {
 }
 
 
-def catalogue() -> dict[str, dict[str, Any]]:
-    """Each task's settings, and why it is refused, if it is."""
+class TaskInfo(TypedDict):
+    """The names of a task's settings, and the reason why the task is refused, which is empty if it is allowed."""
+
+    settings: list[str]
+    refusal: str
+
+
+def catalogue() -> dict[str, TaskInfo]:
+    """Return every task of the installed reasoning-gym, by name."""
     return {
         name: {"settings": [field.name for field in dataclasses.fields(config)], "refusal": _refusal(name)}
         for name, (_, config) in _factory().DATASETS.items()
     }
 
 
-def generate(name: str, settings: dict[str, Any], seed: int, size: int) -> tuple[Any, str]:
-    random.seed(seed)  # list_functions draws from this too
+def generate(
+    name: str, settings: dict[str, object], seed: int, size: int
+) -> tuple[list[tuple[str, object, str]] | None, str]:
+    """Return a task's problems and an empty string, or None and an error message."""
+    random.seed(seed)  # The task list_functions also draws from the global generator.
     try:
-        entries = map(_literal, _factory().create_dataset(name, seed=seed, size=size, **settings))
+        entries = map(_as_literal, _factory().create_dataset(name, seed=seed, size=size, **settings))
         return [(entry["question"], entry["answer"], repr((name, settings, entry))) for entry in entries], ""
     except Exception as error:
         return None, f"{type(error).__name__}: {error}"
 
 
 def score(task: str, answer: str) -> tuple[float | None, str]:
-    """No result and no complaint, if the checker fails on this answer alone."""
+    """Return an answer's score and an empty string, or None and an error message.
+
+    If the checker fails on this answer but works on the reference answer, the score is None and the message is empty.
+    """
     try:
         name, settings, entry = ast.literal_eval(task)
-        left = signal.setitimer(signal.ITIMER_REAL, 0)[0]  # loading is not the answer's fault
+        # Pause the timeout while the task loads, because that time does not depend on the answer.
+        seconds_left = signal.setitimer(signal.ITIMER_REAL, 0)[0]
         dataset = _dataset(name, repr(settings))
-        signal.setitimer(signal.ITIMER_REAL, left)
+        signal.setitimer(signal.ITIMER_REAL, seconds_left)
         try:
             result = float(dataset.score_answer(answer, entry))
         except Exception:
@@ -55,70 +70,80 @@ def score(task: str, answer: str) -> tuple[float | None, str]:
         return None, f"{type(error).__name__}: {error}"
 
 
-def _factory() -> Any:
-    from reasoning_gym import factory  # here, so that tools can import this file without the extra
+def _factory() -> types.ModuleType:
+    from reasoning_gym import factory
 
     return factory
 
 
 @functools.cache
 def _dataset(name: str, settings: str) -> Any:
+    """Return a one-problem dataset of the task, whose `score_answer` method is the task's checker."""
     if refusal := _refusal(name):
         raise ValueError(f"{name} is refused: {refusal}")
     return _factory().create_dataset(name, seed=0, size=1, **ast.literal_eval(settings))
 
 
-def _literal(value: Any) -> Any:
-    """As Python can read it back. JSON would make lists of tuples, which checkers compare."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+def _as_literal(value: object) -> Any:
+    """Return a value whose repr `ast.literal_eval` can read. JSON would turn tuples to lists, which checkers notice."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, dict):
-        return {_literal(key): _literal(item) for key, item in value.items()}
-    if kind := next((kind for kind in (list, tuple, set) if isinstance(value, kind)), None):
-        return kind(map(_literal, value))
-    plain = type(value) in (str, int, bool, type(None)) or (type(value) is float and math.isfinite(value))
-    return value if plain else str(value)
+        return {_as_literal(key): _as_literal(item) for key, item in value.items()}
+    for container in (list, tuple, set):
+        if isinstance(value, container):
+            return container(map(_as_literal, value))
+    is_literal = type(value) in (str, int, bool, type(None)) or (type(value) is float and math.isfinite(value))
+    return value if is_literal else str(value)
 
 
 def _refusal(name: str) -> str:
+    """Return why a task may not be used, or an empty string if it may."""
     if name in _REFUSED:
         return _REFUSED[name]
-    kind = _factory().DATASETS[name][0]
-    if used := sorted(set(_evaluators(kind.score_answer, kind, set()))):
-        return f"its checker uses {used[0]}, which can run a response as code"
+    dataset_class = _factory().DATASETS[name][0]
+    evaluators = set(_code_evaluators(dataset_class.score_answer, dataset_class, set()))
+    if evaluators:
+        return f"its checker uses {min(evaluators)}, which can run a response as code"
     return ""
 
 
-def _evaluators(thing: Any, owner: type, seen: set[Any]) -> Iterator[str]:
-    """Uses of eval, exec and SymPy, which evaluates strings, in a function or class and all that it names.
+def _code_evaluators(target: object, owner: type, seen: set[object]) -> Iterator[str]:
+    """Yield each use of eval, exec or SymPy (which evaluates strings) in `target` and in the code that it names.
 
-    Reading the installed code, and not a list of names, also covers the tasks of later versions.
+    Inspecting the installed code, instead of listing unsafe tasks, also covers tasks that later versions add.
     """
-    thing = getattr(thing, "__func__", thing)
-    if inspect.ismodule(thing) or inspect.isfunction(thing) or inspect.isclass(thing):
-        package = (thing.__name__ if inspect.ismodule(thing) else thing.__module__).partition(".")[0]
+    target = getattr(target, "__func__", target)
+    if inspect.ismodule(target) or inspect.isfunction(target) or inspect.isclass(target):
+        package = (target.__name__ if inspect.ismodule(target) else target.__module__).partition(".")[0]
         if package == "sympy":
             yield "SymPy"
-        if package != "reasoning_gym" or thing in seen:
+        if package != "reasoning_gym" or target in seen:
             return
-        seen.add(thing)
-        if inspect.isfunction(thing):
-            for name in _names(thing.__code__):
-                yield from [name] if name in ("eval", "exec", "sympy") else []
-                for named in (thing.__globals__.get(name), getattr(owner, name, None)):
-                    yield from _evaluators(named, owner, seen)
+        seen.add(target)
+        if inspect.isfunction(target):
+            for name in _referenced_names(target.__code__):
+                if name in ("eval", "exec", "sympy"):
+                    yield name
+                for named in (target.__globals__.get(name), getattr(owner, name, None)):
+                    yield from _code_evaluators(named, owner, seen)
         else:
-            for member in list(vars(thing).values()):
-                yield from _evaluators(member, owner, seen)
+            for member in list(vars(target).values()):
+                yield from _code_evaluators(member, owner, seen)
 
 
-def _names(code: types.CodeType) -> list[str]:
-    inner = [name for each in code.co_consts if isinstance(each, types.CodeType) for name in _names(each)]
-    return [*code.co_names, *inner]
+def _referenced_names(code: types.CodeType) -> list[str]:
+    """Return the global and attribute names that a code object uses, including those in its nested functions."""
+    names = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            names += _referenced_names(constant)
+    return names
 
 
-def settings(name: str, level: int) -> dict[str, Any] | None:
-    """Those of a task at just that level, or its last if it has fewer. None, if it has no curriculum."""
-    from reasoning_gym import factory  # here, so that tools can import this file without the extra
+def settings(name: str, level: int) -> dict[str, object] | None:
+    """Return a task's settings at a curriculum `level`, capped at its last level, or None if it has no curriculum."""
+    from reasoning_gym import factory
     from reasoning_gym.coaching.base_curriculum import DefaultCurriculumContext, RangeAttributeMode
 
     if not factory.has_curriculum(name):
@@ -126,7 +151,7 @@ def settings(name: str, level: int) -> dict[str, Any] | None:
     curriculum = factory.create_curriculum(name)
     curriculum.set_global_level(level)
     config = curriculum.generate_configuration(context=DefaultCurriculumContext(RangeAttributeMode.UPPER_BOUND))
-    fields = (
-        x for each in curriculum.attributes.values() for key, x in vars(each).items() if key.endswith("field_name")
-    )
+    fields = []
+    for attribute in curriculum.attributes.values():
+        fields += [value for key, value in vars(attribute).items() if key.endswith("field_name")]
     return {field: getattr(config, field) for field in fields}

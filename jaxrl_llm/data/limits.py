@@ -1,6 +1,6 @@
-"""How large and how deep a row or a config may be. docs/explanation/trust.md states these limits.
+"""This module limits the size and nesting depth of rows and configs. docs/explanation/trust.md states the limits.
 
-Each check takes time in proportion to what is stored, however often that refers to itself.
+Each check takes time in proportion to the stored size of a value, however often the value refers to its own parts.
 """
 
 from collections.abc import Callable, Collection
@@ -10,88 +10,123 @@ import yaml
 
 from jaxrl_llm.errors import ConfigError, summary
 
-DEPTH = 64  # of lists and mappings, one inside another
-VALUES = 10_000_000  # in a row or a setting
-ROW = 250_000_000  # characters of a row, and bytes of a file's line
-TEXT = 10_000_000  # characters of a row that are tokenised
-TURNS = 5_000  # of a conversation
-CONFIG_FILE = 1_000_000  # bytes; also the values, and the characters, that YAML's aliases may add
-GZIP_RATIO = 100  # beyond the first ROW bytes
+DEPTH = 64  # Lists and mappings may nest this many levels deep.
+VALUES = 10_000_000  # A row or a setting may hold this many values.
+ROW = 250_000_000  # A row may have this many characters, and a line of a file this many bytes.
+TEXT = 10_000_000  # This many characters of a row may be tokenised.
+TURNS = 5_000  # A conversation may have this many turns.
+CONFIG_FILE = 1_000_000  # A config file may have this many bytes. YAML aliases may add as many values and characters.
+GZIP_RATIO = 100  # A file that unpacks to more than ROW bytes may grow by at most this factor.
 TOO_DEEP = f"is nested over {DEPTH} levels deep, or holds itself"
 
+
+_Container = dict | list | tuple
 _NESTED = (dict, list, tuple)
 
 
 class NotYaml(ConfigError):
-    """As opposed to YAML that is over a limit."""
+    """The error for text that is not valid YAML, as opposed to valid YAML that is over a limit."""
 
 
-def check_row(row: Any, where: str) -> None:
-    if isinstance(row, _NESTED) and (fault := _excess(row, _items, DEPTH, VALUES, ROW)):
+def check_row(row: object, where: str) -> None:
+    """Raise `ConfigError` if the row at `where` is too large or too deeply nested."""
+    fault = _exceeded_limit(row, _items, DEPTH, VALUES, ROW)
+    if fault:
         raise ConfigError(f"{where} {fault}. Shorten that row, or leave it out.")
 
 
-def check_setting(value: Any, key: str) -> None:
-    """A list of mappings is not entered. Those are rows or named entries, and each is checked when it is read."""
+def check_setting(value: object, key: str) -> None:
+    """Raise `ConfigError` if the setting `key` is too large or too deeply nested.
 
-    def inside(each: Any) -> Collection[Any]:
-        return () if isinstance(each, (list, tuple)) and each and isinstance(each[0], dict) else _items(each)
+    A list of mappings is skipped. Its items are rows or named entries, and each of them is checked when it is read.
+    """
 
-    if isinstance(value, _NESTED) and (fault := _excess(value, inside, DEPTH, VALUES, ROW)):
+    def children(container: _Container) -> Collection[object]:
+        is_list_of_mappings = isinstance(container, list | tuple) and container and isinstance(container[0], dict)
+        return () if is_list_of_mappings else _items(container)
+
+    fault = _exceeded_limit(value, children, DEPTH, VALUES, ROW)
+    if fault:
         raise ConfigError(f"{key} {fault}. Flatten or shorten it.")
 
 
 def check_text(characters: int) -> None:
-    """The message follows the row's place in its file."""
+    """Raise `ConfigError` if a row has too much text to tokenise. The caller puts the row's location first."""
     if characters > TEXT:
         raise ConfigError(f"has over {TEXT:,} characters to tokenise. Split it, or leave it out.")
 
 
 def read_yaml(text: str | bytes, where: str, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> Any:
-    """Plain data, which is measured before it is built, since that copies what a merge key names."""
+    """Return a YAML document as plain data, or raise `ConfigError` if it is invalid or over a limit.
+
+    The node graph is measured before the data is built, because building copies every mapping that a merge key names.
+    """
     try:
         reader = loader(text)
-        if (root := reader.get_single_node()) is None:
+        root = reader.get_single_node()
+        if root is None:
             return None
-        most = CONFIG_FILE + len(text)
-        # A run's config.yaml spells its settings out, and so is a few levels deeper than they were.
-        if not (fault := _excess([root], _nodes, 2 * DEPTH, most, most)):
+        max_size = CONFIG_FILE + len(text)
+        # The depth limit is doubled because a run's config.yaml nests settings a few levels deeper than the user did.
+        fault = _exceeded_limit([root], _node_values, 2 * DEPTH, max_size, max_size)
+        if not fault:
             return reader.construct_document(root)
     except RecursionError:
         fault = TOO_DEEP
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise NotYaml(f"{where}{line} is not valid YAML: {error.problem}.") from None
-    except Exception as error:  # a value that does not suit its tag raises whatever the conversion does
+    except Exception as error:  # A value that does not suit its tag raises whatever its conversion raises.
         raise NotYaml(f"{where} is not valid YAML ({summary(error)}).") from None
-    fault = fault if fault == TOO_DEEP else f"has aliases that add over {CONFIG_FILE:,} values or characters"
+    if fault != TOO_DEEP:
+        fault = f"has aliases that add over {CONFIG_FILE:,} values or characters"
     raise ConfigError(f"{where} {fault}. Flatten or shorten it.")
 
 
-def _items(container: Any) -> Collection[Any]:
+def _items(container: _Container) -> Collection[object]:
     return container.values() if isinstance(container, dict) else container
 
 
-def _nodes(nodes: Any) -> Collection[Any]:
-    """Each node's text, or its list of nodes. A mapping's is one of pairs."""
-    return [node.value for entry in nodes for node in (entry if isinstance(entry, tuple) else [entry])]
+def _node_values(nodes: _Container) -> Collection[object]:
+    """Return each YAML node's text or list of children. The children of a mapping are (key, value) pairs of nodes."""
+    values = []
+    for entry in nodes:
+        values += [node.value for node in entry] if isinstance(entry, tuple) else [entry.value]
+    return values
 
 
-def _excess(root: Any, inside: Callable[[Any], Collection[Any]], depth: int, values: int, characters: int) -> str:
-    """The limit that it passes, if any. Each level holds a container once, with how often it occurs there."""
-    level, counted, written = {id(root): (root, 1)}, 0, 0
-    for _ in range(depth):
-        below: dict[int, tuple[Any, int]] = {}
-        for container, times in level.values():
-            if (counted := counted + times * len(items := inside(container))) > values:
-                return f"has over {values:,} values, or holds itself"
+def _exceeded_limit(
+    root: object,
+    children: Callable[[_Container], Collection[object]],
+    max_depth: int,
+    max_values: int,
+    max_characters: int,
+) -> str:
+    """Return a phrase that names the limit which `root` exceeds, or an empty string if it exceeds none.
+
+    The walk is breadth first. Each level visits a shared container once and multiplies by its number of occurrences.
+    """
+    if not isinstance(root, _NESTED):
+        return ""
+    level: dict[int, tuple[_Container, int]] = {id(root): (root, 1)}
+    values = 0
+    characters = 0
+    for _ in range(max_depth):
+        next_level: dict[int, tuple[_Container, int]] = {}
+        for container, occurrences in level.values():
+            items = children(container)
+            values += occurrences * len(items)
+            if values > max_values:
+                return f"has over {max_values:,} values, or holds itself"
             for item in items:
                 if isinstance(item, (str, bytes)):
-                    written += times * len(item)
+                    characters += occurrences * len(item)
                 elif isinstance(item, _NESTED):
-                    below[id(item)] = item, times + below.get(id(item), (None, 0))[1]
-        if written > characters:
-            return f"has over {characters:,} characters"
-        if not (level := below):
+                    _, earlier = next_level.get(id(item), (item, 0))
+                    next_level[id(item)] = (item, earlier + occurrences)
+        if characters > max_characters:
+            return f"has over {max_characters:,} characters"
+        if not next_level:
             return ""
+        level = next_level
     return TOO_DEEP

@@ -1,6 +1,7 @@
-"""Tokenising a text in pieces, so that no token spans a place where generation would start or stop.
+"""This module tokenises rendered text, and converts spans of characters to spans of tokens.
 
-A text with the spans of it that are trained on, and its tokens.
+A `Passage` is a text with the spans that are trained on. It is tokenised in pieces, so that no token crosses a point
+where generation would start or stop. In shapes, `T` is the number of tokens.
 """
 
 import bisect
@@ -12,30 +13,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_llm.data.assistant_turns import Conversation
-from jaxrl_llm.data.chat_templates import BREAK, Renderer, anchor_of, marker_pattern
+from jaxrl_llm.data.chat_templates import BREAK, Renderer, anchor_of, encode_after, marker_pattern
 from jaxrl_llm.data.conversations import Message
 from jaxrl_llm.data.limits import TURNS
+from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.row_formats import Record
 from jaxrl_llm.errors import ConfigError
 
-_LONGEST_MARKER = 64  # Characters within which a piece's context starts at a special token.
-_CONTEXT = 8  # Characters of context where there is no such token.
-_STRETCH = 50_000  # Characters that are tokenised at a time to find that a text is too long.
-_SLACK = 16  # Tokens by which cutting out such a stretch may raise its count.
+_MARKER_SEARCH_CHARS = 64  # A piece's context starts at a special token if there is one within this distance.
+_CONTEXT_CHARS = 8  # Otherwise the context has this many characters.
+_CHUNK_CHARS = 50_000  # `is_surely_over` tokenises this many characters at a time.
+_CHUNK_SLACK = 16  # Cutting a chunk out of its text may add up to this many tokens.
 
 
 class Piece(NamedTuple):
     """Text that is tokenised apart from what precedes it."""
 
-    start: int  # Its place in the passage.
+    start: int  # This is the index of the piece's first character in its passage.
     text: str
-    context: str  # It is tokenised after this, so that its first word is spelled as it would be in the whole.
+    context: str  # The piece is tokenised after this text, so that its first word gets the usual tokens.
 
 
 class Encodings:
-    """The tokenizer's results, by text. Those that are foreseen take one call, which it spreads over the cores."""
+    """A cache of tokenised texts. The expected `pieces` are tokenised in one batch, which runs on all the cores."""
 
-    def __init__(self, tokenizer: Any, pieces: Iterable[Piece]) -> None:
+    def __init__(self, tokenizer: Tokenizer, pieces: Iterable[Piece]) -> None:
         self.tokenizer = tokenizer
         self.ids: dict[str, list[int]] = {"": []}
         self.offsets: dict[str, Any] = {}
@@ -45,57 +47,56 @@ class Encodings:
         """Return the ids of a text's pieces, and how many of them end at or before each of the sorted `places`."""
         ids: list[int] = []
         tokens_before = {0: 0}
+        anchor = anchor_of(self.tokenizer)
         for piece in pieces:
-            context = self._context(piece)
-            lead = len(self.ids[context])
+            context, piece_ids = encode_after(self._encode, (piece.context, anchor), piece.text)
             stop = piece.start + len(piece.text)
             tokens_before[piece.start] = len(ids)
             for place in places[bisect.bisect_right(places, piece.start) : bisect.bisect_left(places, stop)]:
                 inside = self._tokens_before(context + piece.text, len(context) + place - piece.start)
-                tokens_before[place] = len(ids) + inside - lead
-            ids += self.ids[context + piece.text][lead:]
-            tokens_before[stop] = tokens_before[stop + 1] = len(ids)  # The second is for a break that follows.
+                tokens_before[place] = len(ids) + inside - len(self.ids[context])
+            ids += piece_ids
+            tokens_before[stop] = tokens_before[stop + 1] = len(ids)  # `stop + 1` skips a following `BREAK`.
         return ids, tokens_before
 
     def _add(self, texts: Iterable[str]) -> None:
-        if new := [text for text in dict.fromkeys(texts) if text not in self.ids]:
+        """Tokenise, in one batch, the texts that are not yet in the cache."""
+        new = [text for text in dict.fromkeys(texts) if text not in self.ids]
+        if new:
             encoded = self.tokenizer(new, add_special_tokens=False, return_attention_mask=False, verbose=False)
             self.ids.update(zip(new, encoded["input_ids"], strict=True))
             self.offsets.update(zip(new, encoded.encodings or (), strict=False))
 
-    def _context(self, piece: Piece) -> str:
-        """Return the piece's context or, if a token would span the two, one that keeps them apart."""
-        for context in (piece.context, anchor_of(self.tokenizer)):
-            self._add([context, context + piece.text])
-            if self.ids[context + piece.text][: len(self.ids[context])] == self.ids[context]:
-                return context
-        self._add([piece.text])
-        return ""
+    def _encode(self, text: str) -> list[int]:
+        """Return a text's ids, from the cache if possible."""
+        if text not in self.ids:
+            self._add([text])
+        return self.ids[text]
 
     def _tokens_before(self, text: str, character: int) -> int:
         """Return how many of a text's tokens end at or before a character."""
         if text not in self.offsets:
             raise ConfigError(
-                "The tokenizer gives no offsets, so a response cannot be found. Save it as tokenizer.json."
+                "The tokenizer gives no offsets, so a response cannot be match. Save it as tokenizer.json."
             )
         encoding = self.offsets[text]
         return bisect.bisect(range(len(encoding)), character, key=lambda token: encoding.token_to_chars(token)[1])
 
 
-def is_surely_over(tokenizer: Any, text: str, tokens: int) -> bool:
-    """Return whether a text has more than `tokens`, if that shows without tokenising all of it."""
+def is_surely_over(tokenizer: Tokenizer, text: str, tokens: int) -> bool:
+    """Return True if a long text certainly has more than `tokens` tokens, without tokenising all of the text."""
     counted = 0
-    for start in range(0, len(text) - _STRETCH, _STRETCH):
-        stretch = text[start : start + _STRETCH].replace(BREAK, " ")
-        counted += len(tokenizer.encode(stretch, add_special_tokens=False, verbose=False)) - _SLACK
+    for start in range(0, len(text) - _CHUNK_CHARS, _CHUNK_CHARS):
+        chunk = text[start : start + _CHUNK_CHARS].replace(BREAK, " ")
+        counted += len(tokenizer.encode(chunk, add_special_tokens=False, verbose=False)) - _CHUNK_SLACK
         if counted > tokens:
             return True
     return False
 
 
-def cut_into_pieces(tokenizer: Any, text: str, spans: Sequence[tuple[int, int]]) -> list[Piece]:
+def cut_into_pieces(tokenizer: Tokenizer, text: str, spans: Sequence[tuple[int, int]]) -> list[Piece]:
     """Return the text cut at each `BREAK`, and at both ends of each span."""
-    breaks = {found.end() for found in re.finditer(BREAK, text)}
+    breaks = {match.end() for match in re.finditer(BREAK, text)}
     pieces = []
     for start, stop in itertools.pairwise(sorted({0, *breaks, *itertools.chain(*spans), len(text)})):
         context = anchor_of(tokenizer) if start in breaks else _context(tokenizer, text, start)
@@ -103,24 +104,27 @@ def cut_into_pieces(tokenizer: Any, text: str, spans: Sequence[tuple[int, int]])
     return pieces
 
 
-def _context(tokenizer: Any, text: str, start: int) -> str:
-    """Return the end of what precedes `start`, from its last special token if that is near. Few rows differ there."""
-    near = text[max(start - _LONGEST_MARKER, 0) : start].rpartition(BREAK)[2]
-    markers = [found.start() for found in marker_pattern(tokenizer).finditer(near)]
-    return near[markers[-1] :] if markers else near[-_CONTEXT:]
+def _context(tokenizer: Tokenizer, text: str, start: int) -> str:
+    """Return the text just before `start`, from its last special token if one is near.
+
+    Most rows have the same text there, so the context is usually in the cache.
+    """
+    near = text[max(start - _MARKER_SEARCH_CHARS, 0) : start].rpartition(BREAK)[2]
+    markers = [match.start() for match in marker_pattern(tokenizer).finditer(near)]
+    return near[markers[-1] :] if markers else near[-_CONTEXT_CHARS:]
 
 
 class Passage(NamedTuple):
-    """One text to tokenise.
+    """A text to tokenise, with the spans that are trained on.
 
     Attributes:
-        text: It may hold `markers.BREAK`.
-        spans: Of characters: the response's, each of its turns', or each of its steps'.
-        plain: Whether no template wrote it.
-        apart: Whether no token may cross the edge of a span, as none can in generation. Otherwise a token that crosses
-            the start of a span belongs to it.
-        branches: The response's later turns, each behind its own prompt.
-        offset: Of a branch: how many characters of the whole text before it precede its own `text`.
+        text: The text, which may contain `BREAK`.
+        spans: The character ranges of the response, of each of its turns, or of each of its steps.
+        plain: Whether the text was built without a chat template.
+        apart: Whether tokens are kept from crossing the edge of a span, as in generation. Otherwise a token that
+            crosses the start of a span belongs to the span.
+        branches: The response's later turns, each after its own prompt.
+        offset: For a branch, the number of characters of the previous branch's full text that precede `text`.
     """
 
     text: str
@@ -132,26 +136,30 @@ class Passage(NamedTuple):
 
 
 class Tokenised(NamedTuple):
-    ids: np.ndarray
-    spans: list[tuple[int, int]]  # of tokens
+    """A tokenised `Passage`. Its `spans` and `offset` count tokens, where those of the passage count characters."""
+
+    ids: np.ndarray  # [T]
+    spans: list[tuple[int, int]]
     branches: tuple["Tokenised", ...] = ()
-    offset: int = 0  # of a branch: the tokens of the whole sequence before it that precede its own
+    offset: int = 0
 
 
 def prompt_passage(render: Renderer, record: Record) -> Passage:
+    """Return a row's rendered prompt, as a passage with no trained span."""
     if record.prompt is None or record.plain or render.is_plain(record.prompt):
-        return Passage(str(record.prompt or ""), (), True)
+        return Passage(str(record.prompt or ""), (), plain=True)
     conversation = conversation_of(render, record, [])
     text = render.text(conversation.messages, arguments=record.template_args)
     conversation.check_shown(len(conversation.messages), opening=conversation.messages[-1]["role"] != "assistant")
-    return Passage(text, (), False)
+    return Passage(text, (), plain=False)
 
 
 def step_passage(render: Renderer, record: Record, steps: Sequence[str], separator: str) -> Passage:
-    """Return a prompt and steps. Each step is followed by `separator`, and the last by nothing more."""
-    start, written = prompt_passage(render, record), [step + separator for step in steps]
-    ends = itertools.accumulate(map(len, written), initial=len(start.text))
-    return Passage(start.text + "".join(written), list(itertools.pairwise(ends)), start.plain)
+    """Return a prompt followed by steps, with one span for each step and its trailing `separator`."""
+    prompt = prompt_passage(render, record)
+    written = [step + separator for step in steps]
+    ends = itertools.accumulate(map(len, written), initial=len(prompt.text))
+    return Passage(prompt.text + "".join(written), list(itertools.pairwise(ends)), prompt.plain)
 
 
 def conversation_of(render: Renderer, record: Record, reply: list[Message]) -> Conversation:
@@ -165,25 +173,26 @@ def conversation_of(render: Renderer, record: Record, reply: list[Message]) -> C
 
 
 def prompt_ids(render: Renderer, record: Record) -> np.ndarray:
+    """Return the [T] token ids of a row's rendered prompt."""
     return next(tokenise(render, [prompt_passage(render, record)])).ids
 
 
 def tokenise(render: Renderer, passages: Sequence[Passage]) -> Iterator[Tokenised]:
-    """Yield the ids of each passage and of its branches."""
+    """Yield the ids of text passage and of its branches."""
     texts = [text for passage in passages for text in (passage, *passage.branches)]
-    pieces = [cut_into_pieces(render.tokenizer, each.text, each.spans if each.apart else ()) for each in texts]
+    pieces = [cut_into_pieces(render.tokenizer, text.text, text.spans if text.apart else ()) for text in texts]
     encodings = Encodings(render.tokenizer, itertools.chain(*pieces))
     remaining = iter(pieces)
     for passage in passages:
-        yield _tokenised(render, encodings, [passage, *passage.branches], remaining)
+        yield _tokenise_branches(render, encodings, [passage, *passage.branches], remaining)
 
 
-def _tokenised(
+def _tokenise_branches(
     render: Renderer, encodings: Encodings, texts: list[Passage], pieces: Iterator[list[Piece]]
 ) -> Tokenised:
-    """Return a passage and its branches, given `pieces` that go on with theirs."""
+    """Return the tokens of a passage and its branches, which are `texts`, taking one item of `pieces` for each."""
     offsets = sorted({text.offset for text in texts})
-    tokens_at = {0: 0}  # For each offset, in the newest text that reaches it.
+    tokens_at = {0: 0}  # This maps a character offset to a token offset, in the latest text that reaches it.
     results = []
     for text in texts:
         reached = offsets[bisect.bisect(offsets, text.offset) : bisect.bisect(offsets, text.offset + len(text.text))]

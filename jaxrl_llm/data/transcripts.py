@@ -1,65 +1,80 @@
-"""What an environment is, and the record of an episode in one."""
+"""This module defines the protocol for environments, and the records that describe an episode."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-Observation = str | list[dict[str, Any]]  # text, or messages
-Stop = str | tuple[str, str]  # a pair's second string ends a turn only after its first
+Observation = str | list[dict[str, Any]]  # An observation is text or a list of messages.
+Stop = str | tuple[str, str]  # In a pair of stop strings, the second ends a turn only after the first has appeared.
 
 
 class Call(NamedTuple):
-    """One use of a tool."""
+    """One tool call and its result.
 
-    name: str  # empty if the call could not be read
+    Attributes:
+        name: The tool's name, or an empty string if the call could not be parsed.
+        arguments: The arguments that the model gave.
+        result: The tool's output, or the error message if the call failed.
+        failed: Whether the call failed.
+    """
+
+    name: str
     arguments: dict[str, Any]
-    result: str  # or the error message
+    result: str
     failed: bool = False
 
 
 class Step(NamedTuple):
-    """An environment's answer to a turn."""
+    """An environment's reply to one turn of the policy.
 
-    observation: Observation | None = None  # text is a user's turn; None ends the episode
-    reward: float | None = None  # for this turn
-    inline: bool = False  # whether the text goes into the policy's own message, which the policy then continues
+    Attributes:
+        observation: What the policy sees next. Text becomes a user turn, and None ends the episode.
+        reward: The reward for this turn, if there is one.
+        inline: Whether the text is inserted into the policy's own message, which the policy then continues.
+        calls: The tool calls that were run for this turn.
+    """
+
+    observation: Observation | None = None
+    reward: float | None = None
+    inline: bool = False
     calls: Sequence[Call] = ()
 
 
 @runtime_checkable
 class Environment(Protocol):
-    """Each episode has an instance of its own. Either method may be `async`.
+    """The protocol for a multi-turn environment. Each episode has its own instance, and either method may be `async`.
 
-    It may also have `stop`, strings that end a turn; `tools`, schemas for the chat template; `rewarded`,
-    false if it gives no reward; and `close()`.
+    An environment may also have `stop` (strings that end a turn), `tools` (schemas for the chat template), `rewarded`
+    (False if it gives no reward) and a `close()` method.
     """
 
     def reset(self, *args: Any, **kwargs: Any) -> Observation | None:
-        """Begin, and return the prompt, or None for the data's.
+        """Start an episode and return its prompt, or return None to use the dataset's prompt.
 
-        It receives by keyword what it names: `prompt`, any column of the data, and `seed`. A group's episodes have one
-        seed, and must return one prompt.
+        The method receives, by keyword, whichever of these it names: `prompt`, `seed` and any column of the data. All
+        the episodes of a group get the same seed, and must return the same prompt.
         """
 
     def step(self, action: str) -> Step:
-        """Answer the text of the policy's turn."""
+        """Return the environment's reply to `action`, which is the text of the policy's turn."""
 
 
 class Turn(NamedTuple):
-    """What the policy wrote, and what came of it."""
+    """One turn of the policy, with the observation, reward and tool calls that followed it."""
 
     text: str
-    observation: Observation | None = None  # None if the policy was told nothing
+    observation: Observation | None = None  # This is None if the policy received no observation.
     reward: float | None = None
     calls: Sequence[Call] = ()
 
 
 class Episode(NamedTuple):
-    """One response of several turns, as a reward that names `episodes` gets it."""
+    """One multi-turn response. A reward function receives these records if it has a parameter `episodes`."""
 
     turns: Sequence[Turn]
-    messages: Sequence[dict[str, Any]]  # all that follows the prompt
-    failure: str = ""  # why the environment could not go on
+    messages: Sequence[dict[str, Any]]  # These are all the messages after the prompt.
+    failure: str = ""  # If the environment could not continue, this says why.
 
     @property
     def calls(self) -> list[Call]:
+        """Return the tool calls of all the turns, in order."""
         return [call for turn in self.turns for call in turn.calls]

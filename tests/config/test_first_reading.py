@@ -45,6 +45,37 @@ def test_the_same_rows_are_accepted_and_others_are_not(folder, no_weights, keys,
     assert not accepted(row | change)
 
 
+CALL = {"tool_calls": [{"name": "add", "arguments": {"x": 1}}]}
+EARLIER_RELEASE = "began with an earlier release"
+
+
+@pytest.mark.parametrize(
+    ("columns", "trusted"),
+    [
+        ({"rejected_score": 0.1}, False),
+        ({"note": "tool_call function_call kto_tag", "job": "developer", "topic": "tools"}, False),
+        ({"tools": None}, False),
+        ({"tools": [{"name": "add"}]}, True),
+        ({"kto_tag": False}, True),
+        ({"rejected_response": "y"}, True),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, True),
+        ({"prompt": [{"role": "developer", "content": "d"}, *turns("q")]}, True),
+        ({"history_of_calls": turns("q", CALL)}, True),
+    ],
+)
+def test_a_digest_that_differs_is_trusted_only_for_rows_that_format_1_misread(
+    folder, no_weights, caplog, columns, trusted
+):
+    data = {"train": [PAIR | columns], "template": TEMPLATE}
+    config = parse({"method": "dpo", "model": str(folder), "data": data})
+    job, _ = build_job(config, Outset.of(config))
+    saved = {"data": "0" * 16}
+    record = {"data": digest(job.examples)}
+    accept_rows_of_format_1(config, job, saved, record)
+    assert (saved == record) is trusted
+    assert (EARLIER_RELEASE in caplog.text) is trusted
+
+
 def test_a_split_of_a_file_stays_without_effect(tmp_path):
     (tmp_path / "a.jsonl").touch()
     file, hub = {"name": str(tmp_path / "a.jsonl")}, {"name": "someone/sums", "split": "test"}
