@@ -1,15 +1,13 @@
-"""Matrix products, in the layout that the hardware computes fastest.
+"""The array operations that layers are built from: matmuls with a set precision and layout, and deterministic scatters.
 
-Adding rows at indices that may repeat, quickly and in a fixed order.
-
-Exact resume needs a GPU's sums in a fixed order. XLA gets that by turning a scatter into a loop over its indices, one
-at a time, unless they are known to be unique. So on a GPU the rows of each index are summed first.
+Exact resume needs a GPU to add in a fixed order. XLA achieves that by turning a scatter into a loop over its indices,
+one at a time, unless the indices are known to be unique. So on a GPU, `add_rows` first sums the rows of each index.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,27 +16,36 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.models.tuning import tuning
 
+_Result = TypeVar("_Result")
+
 
 def precision(operand: Array) -> jax.lax.Precision | None:
-    """Accelerators would round float32 inputs unasked."""
+    """Return the matmul precision that keeps an accelerator from rounding a float32 operand, as it does by default."""
     return jax.lax.Precision.HIGHEST if operand.dtype == jnp.float32 else None
 
 
 def contract(equation: str, left: Array, right: Array) -> Array:
-    """Return a product in the precision of `right`, summed in float32. Its backward products are computed likewise."""
+    """Return an einsum in the precision of `right`, accumulated in float32. The backward matmuls work the same way."""
     if right.dtype == jnp.float32:
         return plain_contract(equation, left, right)
-    return _narrow_contract(equation, left.astype(right.dtype), right)
+    return _low_precision_contract(equation, left.astype(right.dtype), right)
 
 
 def plain_contract(equation: str, left: Array, right: Array) -> Array:
-    """Return the same product, for hand-written passes. JAX's own gradient of it would have float32 operands."""
+    """Return the einsum of `contract` without its custom gradient, for code that has a hand-written backward pass.
+
+    JAX's own gradient of this function would multiply float32 operands.
+    """
     left = left.astype(right.dtype)
     return jnp.einsum(equation, left, right, precision=precision(right), preferred_element_type=jnp.float32)
 
 
-def _backward_products(equation: str, operands: tuple[Array, Array], d_result: Array) -> tuple[Array, Array]:
-    """Round the result's float32 gradient to the operands' dtype, so that neither operand has to be widened."""
+def _contract_forward(equation: str, left: Array, right: Array) -> tuple[Array, tuple[Array, Array]]:
+    return plain_contract(equation, left, right), (left, right)
+
+
+def _contract_backward(equation: str, operands: tuple[Array, Array], d_result: Array) -> tuple[Array, Array]:
+    """Round the result's float32 gradient to the operands' dtype, so that neither operand has to be upcast."""
     left, right = operands
     left_axes, right_axes, result_axes = equation.replace("->", ",").split(",")
     d_left = plain_contract(f"{result_axes},{right_axes}->{left_axes}", d_result, right)
@@ -46,59 +53,73 @@ def _backward_products(equation: str, operands: tuple[Array, Array], d_result: A
     return d_left.astype(left.dtype), d_right.astype(right.dtype)
 
 
-_narrow_contract = jax.custom_vjp(plain_contract, nondiff_argnums=(0,))
-_narrow_contract.defvjp(lambda equation, *operands: (plain_contract(equation, *operands), operands), _backward_products)
+_low_precision_contract = jax.custom_vjp(plain_contract, nondiff_argnums=(0,))
+_low_precision_contract.defvjp(_contract_forward, _contract_backward)
 
 
-def through_forward_rules(function: Callable[..., Any], *inputs: Any) -> Any:
+def through_forward_rules(function: Callable[..., _Result], *inputs: object) -> _Result:
     """Call `function` so that forward mode can differentiate it, even if it calls `contract`.
 
-    JAX refuses forward mode on a `custom_vjp`, but `jax.vjp` replaces each with its forward rule.
+    JAX refuses forward mode on a `custom_vjp`, but `jax.vjp` replaces each `custom_vjp` with its forward rule.
     """
     return jax.vjp(function, *inputs)[0]
 
 
-def soft_cap(x: Array, cap: float | None) -> Array:
-    return cap * jnp.tanh(x / cap) if cap else x
+def soft_cap(values: Array, cap: float | None) -> Array:
+    """Return cap * tanh(values / cap), or the values unchanged if there is no cap."""
+    return cap * jnp.tanh(values / cap) if cap else values
 
 
 @dataclasses.dataclass(frozen=True)
-class Tokens:
-    """Activations as products take them. On one CPU that is a matrix: a row per token or, for a few, a column each.
+class MatmulLayout:
+    """The layout of activations [..., features] in which the hardware multiplies them by weights fastest.
 
-    Across devices they keep their axes, since merging two that are split would move data.
+    On one CPU device that is a matrix with a row for each token or, for a few tokens, a column for each. Elsewhere the
+    activations keep their axes, since merging two sharded axes would move data between devices.
     """
 
-    shape: tuple[int, ...]
-    flat: tuple[int, ...]
-    features: int  # the axis of features
+    token_shape: tuple[int, ...]  # the activations' axes before the features
+    flat_shape: tuple[int, ...]  # what those axes are reshaped to
+    feature_axis: int  # 0 if each token is a column, and otherwise -1
     dtype: str
 
     @classmethod
-    def of(cls, x: Array, mesh: Mesh, dtype: str) -> "Tokens":
-        shape, count, tuned = x.shape[:-1], math.prod(x.shape[:-1]), tuning(mesh)
-        if not tuned.flat:
+    def of(cls, activations: Array, mesh: Mesh, dtype: str) -> Self:
+        """Return the layout for the tokens of `activations` [..., features] on this hardware."""
+        shape = activations.shape[:-1]
+        if not tuning(mesh).flat:
             return cls(shape, shape, -1, dtype)
-        return cls(shape, (count,), 0 if count <= tuned.weights_on_left else -1, dtype)
+        count = math.prod(shape)
+        return cls(shape, (count,), 0 if count <= tuning(mesh).weights_on_left else -1, dtype)
 
-    def flatten(self, x: Array) -> Array:
-        rows = x.reshape(*self.flat, -1)
-        return rows if self.features else jax.lax.optimization_barrier(rows.T)  # or XLA would undo the transposes
+    def flatten(self, activations: Array) -> Array:
+        """Return `activations` [..., features] in this layout."""
+        rows = activations.reshape(*self.flat_shape, -1)
+        if self.feature_axis == 0:
+            return jax.lax.optimization_barrier(rows.T)  # Without the barrier, XLA would undo the transposes.
+        return rows
 
     def restore(self, flat: Array) -> Array:
-        return (flat if self.features else jax.lax.optimization_barrier(flat).T).reshape(*self.shape, -1)
+        """Return activations that are in this layout as [..., features]."""
+        if self.feature_axis == 0:
+            flat = jax.lax.optimization_barrier(flat).T
+        return flat.reshape(*self.token_shape, -1)
 
-    def vector(self, features: Array) -> Array:
-        return features if self.features else features[:, None]
+    def broadcastable(self, bias: Array) -> Array:
+        """Return `bias` [features] in a shape that can be added to activations in this layout."""
+        return bias[:, None] if self.feature_axis == 0 else bias
 
-    def product(self, weight: Array, flat: Array) -> Array:
-        """In float32."""
-        weight, flat = weight.astype(self.dtype), flat.astype(self.dtype)
-        return contract("...i,oi->...o", flat, weight) if self.features else contract("oi,in->on", weight, flat)
+    def matmul(self, weight: Array, flat: Array) -> Array:
+        """Apply `weight` [out, in] to activations in this layout. The result is float32, and in this layout too."""
+        weight = weight.astype(self.dtype)
+        flat = flat.astype(self.dtype)
+        if self.feature_axis == 0:
+            return contract("oi,in->on", weight, flat)
+        return contract("...i,oi->...o", flat, weight)
 
 
 def add_rows(total: Array, indices: Array, rows: Array) -> Array:
-    """Return `total` with `rows` [N, ...] added at `indices` [N]. An index past the end adds nothing."""
+    """Return `total` with `rows` [N, ...] added at `indices` [N], which may repeat. Indices past the end are dropped."""
     return jax.lax.platform_dependent(total, indices, rows, cuda=add_sorted, default=_add_directly)
 
 
@@ -107,37 +128,40 @@ def _add_directly(total: Array, indices: Array, rows: Array) -> Array:
 
 
 def add_sorted(total: Array, indices: Array, rows: Array) -> Array:
-    """Return the same by sorting. Each round doubles the neighbours that a row has summed of those with its index."""
-    places = jnp.arange(len(indices))
-    indices, order = jax.lax.sort_key_val(indices, places)
+    """Compute `add_rows` by sorting the rows, taking a segmented prefix sum, and scattering to unique indices."""
+    ranks = jnp.arange(len(indices))
+    indices, order = jax.lax.sort_key_val(indices, ranks)
 
-    def double(power: Array, sums: Array) -> Array:
-        earlier = places - (1 << power)
-        same = (earlier >= 0) & (indices[earlier] == indices)
-        return sums + jnp.where(jnp.expand_dims(same, range(1, sums.ndim)), jnp.roll(sums, 1 << power, 0), 0)
+    def double_span(power: Array, sums: Array) -> Array:
+        """Double the number of earlier rows with the same index that each row's sum covers."""
+        earlier = ranks - (1 << power)
+        same_index = (earlier >= 0) & (indices[earlier] == indices)
+        return sums + jnp.where(jnp.expand_dims(same_index, range(1, sums.ndim)), jnp.roll(sums, 1 << power, 0), 0)
 
-    in_order = rows.at[order].get(mode="promise_in_bounds", unique_indices=True).astype(jnp.float32)
-    sums = jax.lax.fori_loop(0, (len(indices) - 1).bit_length(), double, in_order)
-    last = (indices != jnp.roll(indices, -1)) | (places == len(indices) - 1)
-    targets = jnp.where(last & (indices < len(total)), indices, len(total) + places)
+    sorted_rows = rows.at[order].get(mode="promise_in_bounds", unique_indices=True).astype(jnp.float32)
+    sums = jax.lax.fori_loop(0, (len(indices) - 1).bit_length(), double_span, sorted_rows)
+    # The last row of each index has the whole sum. The other rows go to distinct indices past the end.
+    is_last = (indices != jnp.roll(indices, -1)) | (ranks == len(indices) - 1)
+    targets = jnp.where(is_last & (indices < len(total)), indices, len(total) + ranks)
     return total.at[targets].add(sums.astype(total.dtype), mode="drop", unique_indices=True)
 
 
 @jax.custom_vjp
 def take_rows(table: Array, indices: Array) -> Array:
-    """Return `table[indices]`, with a gradient that is added by `add_rows`."""
+    """Return `table[indices]`, with a gradient that is scattered by `add_rows`."""
     return table[indices]
 
 
-def _backward_scatter(saved: tuple[Array, Array], d_rows: Array) -> tuple[Array, None]:
-    like, indices = saved
-    shape = (len(like), *like.shape[2:])
-    return add_rows(jnp.zeros(shape, like.dtype), indices.ravel(), d_rows.reshape(-1, *shape[1:])), None
-
-
-def _forward(table: Array, indices: Array) -> tuple[Array, tuple[Array, Array]]:
-    """An empty array remembers the table's shape, so that the table itself need not be kept."""
+def _take_rows_forward(table: Array, indices: Array) -> tuple[Array, tuple[Array, Array]]:
+    """Save an empty array that records the table's shape and dtype, so that the table itself need not be kept."""
     return table[indices], (jnp.zeros((len(table), 0, *table.shape[1:]), table.dtype), indices)
 
 
-take_rows.defvjp(_forward, _backward_scatter)
+def _take_rows_backward(residuals: tuple[Array, Array], d_rows: Array) -> tuple[Array, None]:
+    empty, indices = residuals
+    row_shape = empty.shape[2:]
+    zeros = jnp.zeros((len(empty), *row_shape), empty.dtype)
+    return add_rows(zeros, indices.ravel(), d_rows.reshape(-1, *row_shape)), None
+
+
+take_rows.defvjp(_take_rows_forward, _take_rows_backward)

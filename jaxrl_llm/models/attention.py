@@ -1,7 +1,10 @@
-"""Attention over packed rows on the mesh, where key k is visible to query q when k <= q < end[k].
+"""Chooses the attention kernel for the learner's packed rows, and runs it on every device of the mesh.
 
-Each device attends with its own rows, heads and stretch of queries. Only the `sequence` axis moves data: it gathers
-a layer's keys and values, which grouped heads keep small.
+Key k is visible to query q when k <= q < end[k]. Each device attends with its own rows, heads and slice of the queries.
+Only the `sequence` mesh axis moves data: it all-gathers a layer's keys and values, which grouped-query attention keeps
+small.
+
+Axes: R rows, L tokens, K key heads, Q query heads per key head, H head size.
 """
 
 import math
@@ -19,73 +22,88 @@ from jaxrl_llm.models.sharding import per_device, sharding
 from jaxrl_llm.models.tuning import default_attention, first_device, is_hopper, platform, tuning
 
 KERNELS = ("flash", "blockwise")
-_WIDEST_GPU_HEAD = 256  # the most columns that a tensor core's product may have
-
-
-def attention_choice(network: Network) -> tuple[str, str | None]:
-    """Return the name of the learner's attention kernel and, if an accelerator gets the slow one, the reason."""
-    mesh = network.mesh
-    obstacle = _obstacle(mesh, network.attention, network.dtype, network.architecture.head_size)
-    if obstacle:
-        return "blockwise (plain XLA)", None if platform(mesh) == "cpu" else obstacle
-    backend = {"gpu": "Mosaic GPU", "tpu": "Pallas TPU", "cpu": "Pallas TPU, interpreted"}[platform(mesh)]
-    return f"flash ({backend})", None
-
-
-def _obstacle(mesh: Mesh, kernel: str, dtype: str, head_size: int) -> str | None:
-    """Return why attention must run in plain XLA, or None if the flash kernels serve."""
-    kind = first_device(mesh).device_kind
-    if platform(mesh) == "gpu" and not is_hopper(mesh):
-        return f"The flash kernel needs a Hopper GPU, such as an H100 or H200, and this device is {kind}."
-    if kernel == "blockwise" and default_attention(mesh) == "flash":
-        return "model.attention is set to blockwise."
-    if kernel == "blockwise":
-        return f"The flash kernel has never been compiled for {kind}. Set model.attention=flash to try it."
-    if platform(mesh) == "gpu" and dtype != "bfloat16":
-        return f"The GPU's flash kernel computes in bfloat16, and model.dtype is {dtype}."
-    if platform(mesh) == "gpu" and head_size > _WIDEST_GPU_HEAD:
-        return f"The GPU's flash kernel takes heads of up to {_WIDEST_GPU_HEAD}, and this model's have {head_size}."
-    return None
-
-
-def key_heads(dimensions: Dimensions, mesh: Mesh) -> int:
-    """How many attention works with: where `tensor` outnumbers the model's, copies give each device a whole one."""
-    wanted = math.lcm(dimensions.kv_heads, mesh.shape["tensor"])
-    return dimensions.kv_heads if dimensions.heads % wanted else wanted
-
-
-def grouped(q: Array, k: Array, v: Array, count: int) -> tuple[Array, Array, Array]:
-    """From [..., heads, H] each to queries [..., count, Q, H], and keys and values [..., count, H]."""
-    k, v = (x if x.shape[-2] == count else x.repeat(count // x.shape[-2], -2) for x in (k, v))
-    return q.reshape(*q.shape[:-2], count, -1, q.shape[-1]), k, v
+_MAX_GPU_HEAD_SIZE = 256  # A tensor core's matmul has at most this many columns.
+_FLASH_BACKENDS = {"gpu": "Mosaic GPU", "tpu": "Pallas TPU", "cpu": "Pallas TPU, interpreted"}
 
 
 def packed_attention(
     positions: Array, end: Array, mesh: Mesh, kernel: str, cap: float | None
 ) -> Callable[[Array, Array, Array, Array | None], Array]:
-    """A function of (q, k, v, window) for these rows [R, L]. The queries are scaled, and as `grouped` makes them."""
+    """Return a function `attend(q, k, v, window)` for the rows that `positions` and `end`, both [R, L], describe.
 
-    def local(q: Array, k: Array, v: Array, window: Array | None, rows: tuple) -> Array:
+    The function takes scaled queries [R, L, K, Q, H] and keys and values [R, L, K, H], as `group_heads` returns them,
+    and the size of the sliding window or None. Its result has the shape of the queries.
+    """
+
+    def attend_on_device(q: Array, k: Array, v: Array, window: Array | None, rows: tuple[Array, Array]) -> Array:
         positions, end = rows
-        first = jax.lax.axis_index("sequence") * q.shape[1] if q.shape[1] < k.shape[1] else jnp.int32(0)
-        operands = q, k, v, positions, end, first, window
-        if _obstacle(mesh, kernel, q.dtype.name, q.shape[-1]):
+        queries_are_sharded = q.shape[1] < k.shape[1]
+        first_query = jax.lax.axis_index("sequence") * q.shape[1] if queries_are_sharded else jnp.int32(0)
+        operands = (q, k, v, positions, end, first_query, window)
+        if _why_no_flash(mesh, kernel, q.dtype.name, q.shape[-1]):
             return blockwise_attention(*operands, cap=cap, blocks=tuning(mesh).blockwise)
+        # The flash kernels are imported here because Pallas is slow to import.
         if platform(mesh) == "gpu":
-            from jaxrl_llm.models import flash_gpu  # Pallas is slow to import
+            from jaxrl_llm.models import flash_gpu
 
             return flash_gpu.flash_attention(*operands, cap=cap)
         from jaxrl_llm.models import flash_tpu
 
-        return flash_tpu.flash_attention(
-            *operands, cap=cap, blocks=tuning(mesh).flash, interpret=platform(mesh) == "cpu"
-        )
+        interpret = platform(mesh) == "cpu"
+        return flash_tpu.flash_attention(*operands, cap=cap, blocks=tuning(mesh).flash, interpret=interpret)
 
     def attend(q: Array, k: Array, v: Array, window: Array | None) -> Array:
-        queries, keys, rows = (
-            sharding(mesh, axes, k.shape).spec for axes in ("rows length heads", "rows _ heads", "rows")
-        )
-        spread = per_device(local, mesh, (queries, keys, keys, PartitionSpec(), rows), queries)
-        return (local if mesh.size == 1 else spread)(q, k, v, window, (positions, end))
+        if mesh.size == 1:
+            return attend_on_device(q, k, v, window, (positions, end))
+        query_spec = sharding(mesh, "rows length heads", k.shape).spec
+        key_spec = sharding(mesh, "rows _ heads", k.shape).spec
+        row_spec = sharding(mesh, "rows", k.shape).spec
+        in_specs = (query_spec, key_spec, key_spec, PartitionSpec(), row_spec)
+        return per_device(attend_on_device, mesh, in_specs, query_spec)(q, k, v, window, (positions, end))
 
     return attend
+
+
+def attention_choice(network: Network) -> tuple[str, str | None]:
+    """Return the name of the learner's attention kernel and, if an accelerator gets the slow kernel, the reason."""
+    mesh = network.mesh
+    reason = _why_no_flash(mesh, network.attention, network.dtype, network.architecture.head_size)
+    if reason:
+        return "blockwise (plain XLA)", None if platform(mesh) == "cpu" else reason
+    return f"flash ({_FLASH_BACKENDS[platform(mesh)]})", None
+
+
+def key_heads(dimensions: Dimensions, mesh: Mesh) -> int:
+    """Return K, the number of key heads that attention works with on this mesh.
+
+    If the `tensor` axis does not divide the model's key heads, they are repeated so that each device gets whole heads,
+    provided that the query heads still divide evenly among them.
+    """
+    repeated = math.lcm(dimensions.kv_heads, mesh.shape["tensor"])
+    return dimensions.kv_heads if dimensions.heads % repeated else repeated
+
+
+def group_heads(q: Array, k: Array, v: Array, count: int) -> tuple[Array, Array, Array]:
+    """Return queries [..., K, Q, H] and keys and values [..., K, H], given each as [..., heads, H] and K as `count`."""
+    if k.shape[-2] != count:
+        k = k.repeat(count // k.shape[-2], -2)
+    if v.shape[-2] != count:
+        v = v.repeat(count // v.shape[-2], -2)
+    return q.reshape(*q.shape[:-2], count, -1, q.shape[-1]), k, v
+
+
+def _why_no_flash(mesh: Mesh, kernel: str, dtype: str, head_size: int) -> str | None:
+    """Return why attention must run in plain XLA, or None if a flash kernel can run."""
+    device = first_device(mesh).device_kind
+    on_gpu = platform(mesh) == "gpu"
+    if on_gpu and not is_hopper(mesh):
+        return f"The flash kernel needs a Hopper GPU, such as an H100 or H200, and this device is {device}."
+    if kernel == "blockwise" and default_attention(mesh) == "flash":
+        return "model.attention is set to blockwise."
+    if kernel == "blockwise":
+        return f"The flash kernel has never been compiled for {device}. Set model.attention=flash to try it."
+    if on_gpu and dtype != "bfloat16":
+        return f"The GPU's flash kernel computes in bfloat16, and model.dtype is {dtype}."
+    if on_gpu and head_size > _MAX_GPU_HEAD_SIZE:
+        return f"The GPU's flash kernel takes heads of up to {_MAX_GPU_HEAD_SIZE}, and this model's have {head_size}."
+    return None

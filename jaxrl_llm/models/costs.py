@@ -1,8 +1,7 @@
-"""The arithmetic that a model needs, and the most that a device can do.
+"""Estimates of a model's FLOPs and memory, from which the microbatch size and the checkpointing policy are chosen.
 
-What the update needs of a device's memory, by arithmetic, and so how much a microbatch may hold.
-
-It reads the device's capacity and not what is free, so that a resumed run splits its batches alike.
+The estimates use a device's total capacity and not its free memory, so that a resumed run splits its batches in the
+same way. This file also lists the accelerators' peak speeds, against which utilisation is measured.
 """
 
 import dataclasses
@@ -20,13 +19,20 @@ from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.models.tuning import tuning
 
+COPIES = 5  # Training holds the weights, two optimizer moments, the gradient and the optimizer's temporaries.
+_CPU_MICROBATCH_BYTES = 2**30  # On a CPU, a microbatch with more bytes of activations than this is no faster.
+_CPU_ACTIVATION_BYTES = 2**33  # On a CPU, layers are recomputed if their activations would take more than this.
+_USABLE_FRACTION = 0.8  # The rest of the free memory is left for what the compiler adds.
+_LONGEST_ROW = 16_384
+_SHORT_ROW = 2048  # With fewer tokens than this, gathering the weights takes longer than computing a layer twice.
+
 
 class Peak(NamedTuple):
-    """The maker's figures for one JAX device. They are 0 where they are not known."""
+    """The manufacturer's peak figures for one JAX device. A figure is 0 if it is not known."""
 
-    flops: float = 0  # Dense, in bfloat16.
-    bandwidth: float = 0  # Of its memory, in bytes a second.
-    device_kind: str = ""  # A pattern for the devices that have them.
+    flops: float = 0  # dense bfloat16 FLOPs per second
+    bandwidth: float = 0  # memory bandwidth in bytes per second
+    device_kind: str = ""  # a regular expression for the devices that have these figures
 
 
 PEAKS = {
@@ -36,14 +42,14 @@ PEAKS = {
     "v6e": Peak(920e12, 1.64e12, r"TPU v6( lite|e)"),
     "tpu7x": Peak(1155e12, 3.7e12, r"TPU ?7x"),
     "a100": Peak(312e12, 2.04e12, r"NVIDIA A100(?!.*MIG).*"),
-    "h100": Peak(989e12, 3.35e12, r"NVIDIA H100 80GB HBM3"),  # the PCIe and NVL cards are slower
+    "h100": Peak(989e12, 3.35e12, r"NVIDIA H100 80GB HBM3"),  # The PCIe and NVL cards are slower.
     "h200": Peak(989e12, 4.8e12, r"NVIDIA H200"),
     "b200": Peak(2250e12, 7.7e12, r"NVIDIA B200"),
 }
 
 
 class Counts(Protocol):
-    """What some rows hold, without their padding."""
+    """The tokens, targets and visible query-key pairs in some packed rows, without padding. `Packed` has them."""
 
     @property
     def tokens(self) -> int: ...
@@ -54,126 +60,158 @@ class Counts(Protocol):
 
 
 def peak(device_kind: str) -> Peak:
-    return next((each for each in PEAKS.values() if re.fullmatch(each.device_kind, device_kind)), Peak())
+    """Return the peak figures of a kind of device, or zeros if the kind is not listed."""
+    for figures in PEAKS.values():
+        if re.fullmatch(figures.device_kind, device_kind):
+            return figures
+    return Peak()
 
 
 def model_flops(network: Network, rows: Counts, *, logits: bool = True, backward: bool = False) -> float:
-    """Of a pass's products, with no recomputation. A frozen weight costs the backward pass one product, and not two."""
-    a = network.architecture
-    own = 2 * rows.tokens * active_weights(network, network.table()) + 2 * rows.targets * a.vocab * a.width * logits
+    """Return the matmul FLOPs of a forward pass over `rows`, and with `backward` those of the backward pass too.
+
+    Recomputation is not counted. In the backward pass a trained weight costs two matmuls, and a frozen weight one.
+    """
+    dimensions = network.architecture
+    model = 2 * rows.tokens * active_weights(network, network.table())
+    if logits:
+        model += 2 * rows.targets * dimensions.vocab * dimensions.width
     adapter = 2 * rows.tokens * active_weights(network, network.trained_table()) if network.lora else 0
-    pairs = sum(min(rows.pairs, rows.tokens * window) if window else rows.pairs for window in a.windows)
-    attention = 4 * pairs * a.heads * a.head_size
+    pairs = sum(min(rows.pairs, rows.tokens * window) if window else rows.pairs for window in dimensions.windows)
+    attention = 4 * pairs * dimensions.heads * dimensions.head_size
     if not backward:
-        return own + adapter + attention
-    return (2 if network.lora else 3) * own + 3 * (adapter + attention)
+        return model + adapter + attention
+    return (2 if network.lora else 3) * model + 3 * (adapter + attention)
 
 
 def active_weights(network: Network, table: Table) -> float:
-    """Those of the table's layers that multiply each token."""
-    a = network.architecture
-    layers = table.get("layers") or {name: weight for name, weight in table.items() if a.vocab not in weight.shape}
-    matrices = (weight for weight in jax.tree.leaves(layers) if weight.is_matrix)
-    return sum(math.prod(w.shape) * (a.active_experts / a.experts if "experts" in w.axes else 1) for w in matrices)
-
-
-_HOST_MICROBATCH = 2**30  # bytes of activations on a CPU, where a larger microbatch is no faster
-_HOST_LIMIT = 2**33  # and above which layers are computed again
-COPIES = 5  # of what is trained: itself, two moments, the gradient, and the optimizer's temporaries
-_MARGIN = 0.8  # for what the compiler adds
-_LONGEST_ROW = 16_384
-_SHORT_ROW = 2048  # below this, gathering the weights takes longer than computing a layer twice
+    """Return how many parameters of the table's layers multiply each token. Only a token's chosen experts count."""
+    dimensions = network.architecture
+    layers = table.get("layers")
+    if not layers:  # An NNX module's table is flat, so its embedding and head are recognised by their shapes.
+        layers = {name: weight for name, weight in table.items() if dimensions.vocab not in weight.shape}
+    active_share = dimensions.active_experts / dimensions.experts if dimensions.experts else 1
+    matrices = [weight for weight in jax.tree.leaves(layers) if weight.is_matrix]
+    return sum(math.prod(weight.shape) * (active_share if "experts" in weight.axes else 1) for weight in matrices)
 
 
 def capacity(mesh: Mesh) -> int | None:
-    """A device's memory, rounded down so that devices of one kind agree."""
-    if isinstance(mesh, AbstractMesh) or (first := mesh.devices.flat[0]).platform == "cpu":
+    """Return one device's memory in bytes, rounded down so that devices of one kind agree, or None if it is unknown."""
+    if isinstance(mesh, AbstractMesh):
         return None
-    if first.client.runtime_type == "compile_only_runtime":
-        return first.device_memory_bytes_limit
+    device = mesh.devices.flat[0]
+    if device.platform == "cpu":
+        return None
+    if device.client.runtime_type == "compile_only_runtime":
+        return device.device_memory_bytes_limit
     limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
     return limit and limit - limit % 2**24
 
 
 def bytes_in_use(mesh: Mesh) -> int:
-    """Return what this process's fullest device holds now."""
+    """Return the bytes that are allocated now on this process's fullest device."""
     return max((device.memory_stats() or {}).get("bytes_in_use", 0) for device in mesh.local_devices)
 
 
 def token_bytes(network: Network, remat: str) -> int:
-    """What one token adds on a device: what the backward pass keeps of every layer, and one layer at work."""
-    a, (attention, mlp) = network.architecture, _widths(network)
-    kept = 2 * a.width + attention + (0 if a.experts else mlp) if remat == "light" else a.width
-    return a.layers * kept * jnp.dtype(network.dtype).itemsize + working_bytes(network)
+    """Return one token's activation bytes on a device: what every layer saves, and what the running layer needs."""
+    dimensions = network.architecture
+    saved = dimensions.width
+    if remat == "light":
+        attention, mlp = _activation_widths(network)
+        saved = 2 * dimensions.width + attention + (0 if dimensions.experts else mlp)
+    return dimensions.layers * saved * jnp.dtype(network.dtype).itemsize + working_bytes(network)
 
 
 def working_bytes(network: Network) -> int:
-    """What one layer's passes need for a token."""
-    a, mesh, (attention, mlp) = network.architecture, network.mesh.shape, _widths(network)
-    routed = 2 * mesh["expert"] * a.width + a.active_experts * (2 * a.width + mlp) if a.experts else mlp
-    floats = 3 * (2 * a.width + attention + routed) + 4 * mesh["sequence"] * a.kv_heads * a.head_size
+    """Return the bytes per token that one layer needs on a device while its forward and backward passes run."""
+    dimensions = network.architecture
+    axes = network.mesh.shape
+    attention, mlp = _activation_widths(network)
+    if dimensions.experts:
+        mlp = 2 * axes["expert"] * dimensions.width + dimensions.active_experts * (2 * dimensions.width + mlp)
+    keys_and_values = 4 * axes["sequence"] * dimensions.kv_heads * dimensions.head_size
+    floats = 3 * (2 * dimensions.width + attention + mlp) + keys_and_values
     return floats * jnp.dtype(network.dtype).itemsize
 
 
-def _widths(network: Network) -> tuple[int, int]:
-    """A device's share of what attention and the MLP hold for a token."""
-    a, tensor = network.architecture, network.mesh.shape["tensor"]
-    return 2 * (a.heads + a.kv_heads) * a.head_size // tensor, 2 * a.mlp // tensor
-
-
 def scratch_bytes(network: Network) -> int:
-    """Return what the update needs whatever the row's length: the larger of the head's loop and a gathered layer.
+    """Return the bytes that an update needs at any row length: the larger of the head's loop and a gathered layer.
 
     For each matrix over the vocabulary, the head's loop holds a chunk of logits with its softmax and gradient, the
     gathered matrix, one chunk's gradient of it, and the float32 sum of those gradients if the matrix is trained.
     """
-    a, gathered = network.architecture, network.abstract_gathered()
-    vocab = a.vocab // network.mesh.shape["tensor"]
-    size = jnp.dtype(network.dtype).itemsize
-    q_heads = sum(weight.shape == (a.vocab, a.width) for weight in network.head_table().values())
-    trained = q_heads + (network.lora is None)
-    per_matrix = 3 * 4 * tuning(network.mesh).head_chunk + 2 * size * a.width
-    head = vocab * ((1 + q_heads) * per_matrix + trained * 4 * a.width)
-    copies = 7 if experts_choice(network)[0] == TILES else 3  # tiles repeat their experts
-    return max(head, copies * device_bytes(gathered.get("layers", gathered)) // a.layers)
+    dimensions = network.architecture
+    local_vocab = dimensions.vocab // network.mesh.shape["tensor"]
+    itemsize = jnp.dtype(network.dtype).itemsize
+    q_heads = sum(weight.shape == (dimensions.vocab, dimensions.width) for weight in network.head_table().values())
+    trained_matrices = q_heads + (1 if network.lora is None else 0)
+    per_matrix = 3 * 4 * tuning(network.mesh).head_chunk + 2 * itemsize * dimensions.width
+    head_loop = local_vocab * ((1 + q_heads) * per_matrix + trained_matrices * 4 * dimensions.width)
+
+    gathered = network.abstract_gathered()
+    layer_copies = 7 if experts_choice(network)[0] == TILES else 3  # Each tile has a copy of its expert's weights.
+    return max(head_loop, layer_copies * device_bytes(gathered.get("layers", gathered)) // dimensions.layers)
 
 
 def remat(network: Network, shape: tuple[int, ...]) -> str:
-    """For rows of this shape: the user's choice, or else the least recomputation that fits."""
+    """Return the checkpointing policy for rows of `shape` [rows, tokens]: the user's, or else the lightest that fits."""
+    if network.remat:
+        return network.remat
     tokens = math.prod(shape) // min(shape[0], row_shards(network.mesh)) // network.mesh.shape["sequence"]
-    return network.remat or ("light" if tokens * token_bytes(network, "light") <= _budget(network) else "full")
+    return "light" if tokens * token_bytes(network, "light") <= _activation_budget(network) else "full"
 
 
 def microbatch_tokens(network: Network) -> int:
-    """Tokens per device whose activations fit in the memory that the weights leave."""
-    budget = _budget(network) if network.capacity else _HOST_MICROBATCH
-    light, full = (min(budget // token_bytes(network, kind), _LONGEST_ROW) for kind in ("light", "full"))
+    """Return the number of tokens per device whose activations fit in the memory that the weights leave."""
+    budget = _activation_budget(network) if network.capacity else _CPU_MICROBATCH_BYTES
+    light = min(budget // token_bytes(network, "light"), _LONGEST_ROW)
+    full = min(budget // token_bytes(network, "full"), _LONGEST_ROW)
+    if network.remat == "full":
+        return max(1, full)
     if network.remat or not network.capacity or light >= _SHORT_ROW:
-        return max(1, full if network.remat == "full" else light)
+        return max(1, light)
     return max(1, min(full, 4 * _SHORT_ROW))
 
 
 def most_tokens(network: Network, optimizer_bytes: int) -> int | None:
-    """Return the tokens per device that no update could exceed: it leaves no margin, and recomputes all that it may."""
+    """Return an upper bound on an update's tokens per device, with no margin and as much recomputation as is allowed."""
     if not network.capacity:
         return None
-    held = 2 * device_bytes(network.abstract_params()) + optimizer_bytes  # The weights and their gradient.
-    held += device_bytes(network.abstract_base()) if network.lora else 0
-    return max(network.capacity - held, 0) // token_bytes(network, network.remat or "full")
+    resident = 2 * device_bytes(network.abstract_params()) + optimizer_bytes  # The weights have a gradient too.
+    if network.lora:
+        resident += device_bytes(network.abstract_base())
+    return max(network.capacity - resident, 0) // token_bytes(network, network.remat or "full")
 
 
 def beside_trained(network: Network, other: Network | None, gradients: int = 0, reserved: int = 0) -> Network:
-    """`network`, with the memory left by training `other` too, more copies of its gradient, and `reserved` bytes."""
+    """Return `network` with its capacity reduced by whatever else shares its devices.
+
+    Args:
+        other: A second network that is trained on the same devices.
+        gradients: The number of extra copies of `network`'s gradient.
+        reserved: Any further bytes per device.
+    """
     if not network.capacity or not (other or gradients or reserved):
         return network
     taken = reserved + gradients * device_bytes(network.abstract_params())
-    taken += COPIES * device_bytes(other.abstract_params()) if other else 0
+    if other:
+        taken += COPIES * device_bytes(other.abstract_params())
     return dataclasses.replace(network, capacity=max(network.capacity - taken, 1))
 
 
-def _budget(network: Network) -> int:
+def _activation_widths(network: Network) -> tuple[int, int]:
+    """Return how many numbers a device holds for one token in attention, and how many in one MLP."""
+    dimensions = network.architecture
+    tensor = network.mesh.shape["tensor"]
+    attention = 2 * (dimensions.heads + dimensions.kv_heads) * dimensions.head_size // tensor
+    return attention, 2 * dimensions.mlp // tensor
+
+
+def _activation_budget(network: Network) -> int:
+    """Return the bytes that a device has left for activations, after the training state and one frozen model."""
     if not network.capacity:
-        return _HOST_LIMIT
+        return _CPU_ACTIVATION_BYTES
     frozen = network.abstract_base() if network.lora else network.abstract_frozen()
     resident = COPIES * device_bytes(network.abstract_params()) + device_bytes(frozen)
-    return int(_MARGIN * (network.capacity - resident - scratch_bytes(network)))
+    return int(_USABLE_FRACTION * (network.capacity - resident - scratch_bytes(network)))

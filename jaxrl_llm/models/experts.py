@@ -1,17 +1,15 @@
-"""Which experts a token goes to. Axes: T tokens, A experts chosen per token, E experts.
+"""The mixture-of-experts MLP: routing tokens to experts, and applying the experts by grouped matmuls.
 
-Experts' MLPs on rows that are sorted by expert: `sizes` says how many each has. Rows past them all give zeros.
+The mixture is dropless: every token goes through every expert that it chose, however uneven the choices are. With
+expert parallelism, the devices along the `expert` mesh axis see each other's tokens, apply the experts that they hold,
+and add their results.
 
-A dropless mixture of experts: each token meets every expert that it chose, however uneven the choices.
-
-Devices along `expert` see each other's tokens, apply the experts that they hold, and add their results.
-Axes: T tokens, A experts chosen per token, E experts. A visit is one token's to one expert.
+Axes: T tokens, A experts chosen per token, E experts, N assignments. An assignment is one token's choice of one expert.
 """
 
 import functools
 import importlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,38 +23,131 @@ from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import GATHERED, constrain, per_device, sharding
 from jaxrl_llm.models.tuning import first_device, is_hopper, platform, tuning
 
-UNROUTED = -1  # in place of a token's choices: the router decides
+UNROUTED = -1  # In place of a token's replayed choices, this lets the router decide.
+GPU_KERNEL = "ragged_dot (Tokamax, Mosaic GPU)"
+TILES = "tiles (plain XLA)"
+_GPU_MULTIPLE = 64  # The sides of the GPU kernel's matrices must be multiples of this.
+_TOKENS_GATHERED = {**GATHERED, "rows": ("data", "fsdp")}  # Under these rules, `expert` does not split the rows.
+_HEADROOM = 1.25  # A chunk is this much larger than a device's even share, so that one chunk is usually enough.
 
-
-def route_dtype(dimensions: Dimensions) -> np.dtype:
-    """The smallest that holds every expert's number, since a batch's routes outweigh the rest of it."""
-    return np.min_scalar_type(-dimensions.experts)
+ExpertWeights = tuple[Array, ...]  # The gate, up and down matrices, each [E, in, out].
+_GroupedMlp = Callable[[Array, ExpertWeights, Array], Array]  # This is `grouped_mlp`, with its settings bound.
 
 
 def route(logits: Array, count: int, normalise: bool, replay: Array | None) -> tuple[Array, Array, Array]:
-    """The chosen experts [..., A], their gates, and the router's whole distribution [..., E].
+    """Return the `count` chosen experts [..., A], their gates [..., A], and the router's probabilities [..., E].
 
-    Replay fixes the choices only. The gates are still the router's, which so goes on learning.
+    `replay` [..., A] fixes only the choices. The gates still come from `logits` [..., E], so the router keeps learning.
     """
-    shares = jax.nn.softmax(logits)
-    chosen = jax.lax.top_k(jax.lax.stop_gradient(logits), count)[1]
+    probabilities = jax.nn.softmax(logits)
+    _, chosen = jax.lax.top_k(jax.lax.stop_gradient(logits), count)
     if replay is not None:
         chosen = jnp.where(replay == UNROUTED, chosen, replay)
-    picked = chosen[..., None] == jnp.arange(logits.shape[-1])
-    gates = jnp.where(picked, (logits if normalise else shares)[..., None, :], 0).sum(-1)
-    return chosen, jax.nn.softmax(gates) if normalise else gates, shares
+    one_hot = chosen[..., None] == jnp.arange(logits.shape[-1])
+    scores = logits if normalise else probabilities
+    gates = jnp.where(one_hot, scores[..., None, :], 0).sum(-1)
+    if normalise:
+        gates = jax.nn.softmax(gates)
+    return chosen, gates, probabilities
+
+
+def route_dtype(dimensions: Dimensions) -> np.dtype:
+    """Return the smallest dtype that holds every expert's number. Routes take more memory than the rest of a batch."""
+    return np.min_scalar_type(-dimensions.experts)
 
 
 def expert_load(routes: np.ndarray, experts: int) -> np.ndarray:
-    """[layers, E]: each expert's share of the choices in routes [T, layers, A]."""
+    """Return each expert's share [layers, E] of the choices in `routes` [T, layers, A]."""
     counts = np.stack([np.bincount(layer[layer != UNROUTED], minlength=experts) for layer in routes.swapaxes(0, 1)])
     return (counts / np.maximum(counts.sum(-1, keepdims=True), 1)).astype(np.float32)
 
 
-Experts = tuple[Array, ...]  # gate, up and down, each [experts, in, out]
-GPU_KERNEL = "ragged_dot (Tokamax, Mosaic GPU)"
-TILES = "tiles (plain XLA)"
-_GPU_MULTIPLE = 64  # of which the kernel's matrices must have their sides
+def mix(
+    hidden: Array,
+    chosen: Array,
+    gates: Array,
+    weights: ExpertWeights,
+    activation: Callable[[Array], Array],
+    mesh: Mesh,
+    gpu_kernel: bool = False,
+) -> Array:
+    """Return the sum of the `chosen` experts' MLPs on `hidden` [rows, ..., width], weighted by `gates` [rows, ..., A]."""
+    mlp = functools.partial(grouped_mlp, activation=activation, ragged=tuning(mesh).ragged_rows, gpu_kernel=gpu_kernel)
+    expert_count = len(weights[0])
+
+    def mix_on_device(hidden: Array, chosen: Array, gates: Array, *local_weights: Array) -> Array:
+        local_count = len(local_weights[0])
+        has_all_experts = local_count == expert_count
+        tokens = hidden.reshape(-1, hidden.shape[-1])
+        gates = gates.reshape(-1, gates.shape[-1])
+        chosen = chosen.reshape(-1)
+        chosen -= 0 if has_all_experts else local_count * jax.lax.axis_index("expert")
+        # Assignments to other devices' experts sort last.
+        chosen = jnp.where((chosen >= 0) & (chosen < local_count), chosen, local_count)
+        order = jnp.argsort(chosen)
+        sizes = (chosen[:, None] == jnp.arange(local_count)).sum(0)
+        if has_all_experts:
+            mixed = _mix_at_once(mlp, tokens, gates, local_weights, order, sizes)
+        else:
+            chunk_size = int(_HEADROOM * len(order) * local_count / expert_count) // 8 * 8 + 8
+            order = jnp.pad(order, (0, -len(order) % chunk_size))
+            mixed = _mix_in_chunks(mlp, chunk_size, tokens, gates, local_weights, order, sizes)
+        return mixed.astype(hidden.dtype).reshape(1, *hidden.shape)
+
+    if mesh.size == 1:
+        return mix_on_device(hidden, chosen, gates, *weights)[0]
+    token_spec = sharding(mesh, "rows length", hidden.shape, _TOKENS_GATHERED).spec
+    up_spec = sharding(mesh, "experts _ mlp", weights[0].shape).spec
+    expert_axis, _, mlp_axis = up_spec
+    down_spec = PartitionSpec(expert_axis, mlp_axis)
+    # Each device returns a partial sum, and a new first axis stacks the partial sums.
+    summed_axes = tuple(axis for axis in (expert_axis, mlp_axis) if axis)
+    out_spec = PartitionSpec(summed_axes or None, *token_spec)
+    in_specs = (token_spec, token_spec, token_spec, up_spec, up_spec, down_spec)
+    inputs = [constrain(array, mesh, "rows length") for array in (hidden, chosen, gates)]
+    partial_sums = per_device(mix_on_device, mesh, in_specs, out_spec)(*inputs, *weights)
+    return constrain(partial_sums.sum(0), mesh, "rows length")
+
+
+def grouped_mlp(
+    rows: Array,
+    weights: ExpertWeights,
+    sizes: Array,
+    activation: Callable[[Array], Array],
+    ragged: float,
+    gpu_kernel: bool,
+) -> Array:
+    """Apply each row's expert to `rows` [N, width], which are sorted by expert.
+
+    `sizes` [E] says how many rows each expert has. Any rows after the last expert's give zeros.
+
+    Without the GPU's kernel, up to `ragged` rows go through XLA's `ragged_dot`, and more rows go through batched matmuls
+    on tiles. The limit exists because, except on a TPU, XLA's `ragged_dot` multiplies every row by every expert.
+    """
+    in_group = (jnp.arange(len(rows)) < sizes.sum())[:, None]
+    gate, up, down = weights
+
+    def mlp(matmul: Callable[[Array, Array], Array], inputs: Array) -> Array:
+        return matmul(activation(matmul(inputs, gate)) * matmul(inputs, up), down)
+
+    def ragged_matmul(inputs: Array, weight: Array) -> Array:
+        # Without these masks, the rows in no group would be undefined in both the result and the gradient.
+        inputs = jnp.where(in_group, inputs, 0)
+        if not gpu_kernel:
+            return jnp.where(in_group, jax.lax.ragged_dot(inputs, weight, sizes, precision(weight)), 0)
+        from jaxrl_llm.models.experts_gpu import ragged_dot  # Tokamax is optional, and slow to import.
+
+        return jnp.where(in_group, ragged_dot(inputs, weight, sizes), 0)
+
+    if gpu_kernel or len(rows) <= ragged:
+        return mlp(ragged_matmul, rows)
+    tile_experts, slot_rows, row_slots = _tiles(sizes, len(rows))
+
+    def tiled_matmul(inputs: Array, weight: Array) -> Array:
+        return contract("tni,tio->tno", inputs, take_rows(weight, tile_experts)).astype(rows.dtype)
+
+    tiled = mlp(tiled_matmul, take_rows(rows, slot_rows))
+    return jnp.where(in_group, take_rows(tiled.reshape(-1, rows.shape[1]), row_slots), 0)
 
 
 def experts_choice(network: Network) -> tuple[str, str | None]:
@@ -67,179 +158,137 @@ def experts_choice(network: Network) -> tuple[str, str | None]:
         return "ragged_dot (XLA)", None
     if platform(network.mesh) == "cpu":
         return TILES, None
-    obstacle = _gpu_obstacle(network)
-    return TILES if obstacle else GPU_KERNEL, obstacle
+    reason = _why_no_gpu_kernel(network)
+    return TILES if reason else GPU_KERNEL, reason
 
 
-def _gpu_obstacle(network: Network) -> str | None:
+def _why_no_gpu_kernel(network: Network) -> str | None:
     """Return why a GPU cannot use Tokamax's kernel, or None if it can."""
-    a, mesh = network.architecture, network.mesh
-    (mlp,) = sharding(mesh, "mlp", (a.mlp,), GATHERED).shard_shape((a.mlp,))
+    dimensions = network.architecture
+    mesh = network.mesh
+    (local_mlp,) = sharding(mesh, "mlp", (dimensions.mlp,), GATHERED).shard_shape((dimensions.mlp,))
     if not is_hopper(mesh):
-        kind = first_device(mesh).device_kind
-        return f"Tokamax's grouped matmul has a gradient only on Hopper GPUs, and this device is {kind}."
+        device = first_device(mesh).device_kind
+        return f"Tokamax's grouped matmul has a gradient only on Hopper GPUs, and this device is {device}."
     if network.attention == "blockwise":
         return "model.attention is set to blockwise, which keeps the experts in plain XLA too."
     if network.dtype != "bfloat16":
         return f"Tokamax's grouped matmul computes in bfloat16, and the model's dtype is {network.dtype}."
-    if a.width % _GPU_MULTIPLE or mlp % _GPU_MULTIPLE:
+    if dimensions.width % _GPU_MULTIPLE or local_mlp % _GPU_MULTIPLE:
         return (
-            f"A device's share of an expert is {a.width} by {mlp}, "
+            f"A device's share of an expert is {dimensions.width} by {local_mlp}, "
             f"and Tokamax's grouped matmul needs multiples of {_GPU_MULTIPLE}."
         )
-    try:  # and before any program is traced, since the import adds to the keys of JAX's caches
+    # Importing Tokamax adds to the keys of JAX's caches, so it must happen before any program is traced.
+    try:
         importlib.import_module("tokamax")
     except ImportError as error:
         return f"The tokamax package cannot be imported ({error}). Run: pip install 'jaxrl-llm[cuda]'"
     return None
 
 
-def grouped_mlp(
-    rows: Array, weights: Experts, sizes: Array, activation: Callable[[Array], Array], ragged: float, gpu_kernel: bool
-) -> Array:
-    """Apply each row's expert: by the GPU's kernel, by XLA's `ragged_dot` for up to `ragged` rows, or else in tiles.
+def _tiles(sizes: Array, row_count: int) -> tuple[Array, Array, Array]:
+    """Pad each expert's rows to whole tiles of the mean size, which at most doubles the rows however uneven `sizes` is.
 
-    Except on a TPU, XLA computes `ragged_dot` as every row by every expert.
+    Returns:
+        Each tile's expert [tiles], the row in each slot [tiles, tile size], and each row's flattened slot [N].
     """
-    live = (jnp.arange(len(rows)) < sizes.sum())[:, None]
+    tile_size = -(-row_count // (8 * len(sizes))) * 8
+    tile_counts = -(-sizes // tile_size)
+    rows = jnp.arange(row_count)
+    # An expert's offset is the distance from its rows to their slots.
+    offsets = tile_size * (tile_counts.cumsum() - tile_counts) - (sizes.cumsum() - sizes)
 
-    def mlp(product: Callable[[Array, Array], Array], x: Array) -> Array:
-        return product(activation(product(x, weights[0])) * product(x, weights[1]), weights[2])
+    def expert_of(indices: Array, counts: Array) -> Array:
+        return (indices[:, None] >= counts.cumsum()[:-1]).sum(1)
 
-    def ragged_product(x: Array, weight: Array) -> Array:
-        """Rows in no group would come out undefined, in the backward pass too."""
-        x = jnp.where(live, x, 0)
-        if not gpu_kernel:
-            return jnp.where(live, jax.lax.ragged_dot(x, weight, sizes, precision(weight)), 0)
-        from jaxrl_llm.models.experts_gpu import ragged_dot  # Tokamax is optional, and slow to import
-
-        return jnp.where(live, ragged_dot(x, weight, sizes), 0)
-
-    if gpu_kernel or len(rows) <= ragged:
-        return mlp(ragged_product, rows)
-    owners, sources, places = _tiles(sizes, len(rows))
-
-    def tiled_product(x: Array, weight: Array) -> Array:
-        return contract("tni,tio->tno", x, take_rows(weight, owners)).astype(rows.dtype)
-
-    tiled = mlp(tiled_product, take_rows(rows, sources))
-    return jnp.where(live, take_rows(tiled.reshape(-1, rows.shape[1]), places), 0)
+    tile_experts = expert_of(jnp.arange(row_count // tile_size + len(sizes)), tile_counts)
+    slot_rows = jnp.arange(len(tile_experts) * tile_size).reshape(-1, tile_size) - offsets[tile_experts, None]
+    slot_rows = jnp.clip(slot_rows, 0, row_count - 1)
+    row_slots = jnp.minimum(rows + offsets[expert_of(rows, sizes)], slot_rows.size - 1)
+    return tile_experts, slot_rows, row_slots
 
 
-def _tiles(sizes: Array, count: int) -> tuple[Array, Array, Array]:
-    """Pad each expert's rows to whole tiles of the mean size, which at most doubles them, however uneven they are.
-
-    Returns each tile's expert, the row for each place in each tile, and each row's place.
-    """
-    size = -(-count // (8 * len(sizes))) * 8
-    spans, rows = -(-sizes // size), jnp.arange(count)
-    shifts = size * (spans.cumsum() - spans) - (sizes.cumsum() - sizes)  # from an expert's rows to their places
-
-    def owner(index: Array, counts: Array) -> Array:
-        return (index[:, None] >= counts.cumsum()[:-1]).sum(1)
-
-    owners = owner(jnp.arange(count // size + len(sizes)), spans)
-    sources = jnp.arange(len(owners) * size).reshape(-1, size) - shifts[owners, None]
-    return owners, jnp.clip(sources, 0, count - 1), jnp.minimum(rows + shifts[owner(rows, sizes)], sources.size - 1)
-
-
-Mlp = Callable[[Array, Experts, Array], Array]  # `grouped_mlp`, with its settings
-_VISITING = {**GATHERED, "rows": ("data", "fsdp")}
-_HEADROOM = 1.25  # over a device's even share of the visits, so that one turn is usually enough
-
-
-def mix(
-    x: Array,
-    chosen: Array,
-    gates: Array,
-    weights: Experts,
-    activation: Callable[[Array], Array],
-    mesh: Mesh,
-    gpu_kernel: bool = False,
+def _mix_at_once(
+    mlp: _GroupedMlp, tokens: Array, gates: Array, weights: ExpertWeights, order: Array, sizes: Array
 ) -> Array:
-    """The sum of the chosen experts' MLPs on x [R, ..., width], weighted by `gates` [R, ..., A]."""
-    mlp = functools.partial(grouped_mlp, activation=activation, ragged=tuning(mesh).ragged_rows, gpu_kernel=gpu_kernel)
-
-    def local(x: Array, chosen: Array, gates: Array, *held: Array) -> Array:
-        count, flat, gates = len(held[0]), x.reshape(-1, x.shape[-1]), gates.reshape(-1, gates.shape[-1])
-        chosen = chosen.reshape(-1) - (count * jax.lax.axis_index("expert") if count < len(weights[0]) else 0)
-        chosen = jnp.where((chosen >= 0) & (chosen < count), chosen, count)  # other devices' visits sort last
-        order, sizes = jnp.argsort(chosen), (chosen[:, None] == jnp.arange(count)).sum(0)
-        if count == len(weights[0]):
-            mixed = _at_once(mlp, flat, gates, held, order, sizes)
-        else:
-            size = int(_HEADROOM * len(order) * count / len(weights[0])) // 8 * 8 + 8
-            mixed = _in_turns(mlp, size, flat, gates, held, jnp.pad(order, (0, -len(order) % size)), sizes)
-        return mixed.astype(x.dtype).reshape(1, *x.shape)
-
-    if mesh.size == 1:
-        return local(x, chosen, gates, *weights)[0]
-    tokens = sharding(mesh, "rows length", x.shape, _VISITING).spec
-    experts, _, inner = widening = sharding(mesh, "experts _ mlp", weights[0].shape).spec
-    parts = PartitionSpec(tuple(axis for axis in (experts, inner) if axis) or None, *tokens)
-    spread = per_device(local, mesh, (tokens,) * 3 + (widening, widening, PartitionSpec(experts, inner)), parts)
-    inputs = (constrain(array, mesh, "rows length") for array in (x, chosen, gates))
-    return constrain(spread(*inputs, *weights).sum(0), mesh, "rows length")
-
-
-def _at_once(mlp: Mlp, x: Array, gates: Array, weights: Experts, order: Array, sizes: Array) -> Array:
-    back = jnp.argsort(order)
-    rows = mlp(_permute(x.repeat(gates.shape[1], 0), order, back), weights, sizes)
-    return (_permute(rows, back, order).reshape(*gates.shape, -1) * gates[..., None]).sum(1)
+    """Return the mixture [T, width] on a device that holds every expert. `order` [N] sorts assignments by expert."""
+    inverse = jnp.argsort(order)
+    rows = mlp(_permute(tokens.repeat(gates.shape[1], 0), order, inverse), weights, sizes)
+    return (_permute(rows, inverse, order).reshape(*gates.shape, -1) * gates[..., None]).sum(1)
 
 
 @jax.custom_vjp
-def _permute(rows: Array, order: Array, back: Array) -> Array:
-    """With the inverse at hand, the backward pass is a gather too, and not a scatter."""
+def _permute(rows: Array, order: Array, inverse: Array) -> Array:
+    """Return `rows[order]`. Given the inverse permutation, the backward pass is a gather too, and not a scatter."""
     return rows.at[order].get(mode="promise_in_bounds")
 
 
-_permute.defvjp(
-    lambda rows, order, back: (_permute.fun(rows, order, back), (order, back)),
-    lambda saved, d_rows: (_permute.fun(d_rows, saved[1], saved[0]), None, None),
-)
+def _permute_forward(rows: Array, order: Array, inverse: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _permute.fun(rows, order, inverse), (order, inverse)
 
 
-# A device that holds some of the experts could be sent every visit, but room for that would make every layer as
-# slow as the worst. So it takes `size` visits a turn, for as many turns as it needs. JAX cannot reverse such a loop.
+def _permute_backward(residuals: tuple[Array, Array], d_rows: Array) -> tuple[Array, None, None]:
+    order, inverse = residuals
+    return _permute.fun(d_rows, inverse, order), None, None
 
 
-def _turn(mlp: Mlp, size: int, turn: Array, order: Array, sizes: Array) -> tuple[Array, Callable]:
-    """A turn's visits, and the function from their rows and gates, and the weights, to their results."""
-    within = jnp.diff(jnp.clip(sizes.cumsum() - turn * size, 0, size), prepend=0)
-
-    def results(rows: Array, gates: Array, weights: Experts) -> Array:
-        return gates[:, None] * mlp(rows, weights, within)
-
-    return jax.lax.dynamic_slice_in_dim(order, turn * size, size), results
+_permute.defvjp(_permute_forward, _permute_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _in_turns(mlp: Mlp, size: int, x: Array, gates: Array, weights: Experts, order: Array, sizes: Array) -> Array:
-    def step(turn: Array, total: Array) -> Array:
-        visits, results = _turn(mlp, size, turn, order, sizes)
-        tokens = visits // gates.shape[1]
-        return add_rows(total, tokens, through_forward_rules(results, x[tokens], gates.ravel()[visits], weights))
+def _mix_in_chunks(
+    mlp: _GroupedMlp, chunk_size: int, tokens: Array, gates: Array, weights: ExpertWeights, order: Array, sizes: Array
+) -> Array:
+    """Return one device's part [T, width] of the mixture, when the device holds only some of the experts.
 
-    return jax.lax.fori_loop(0, -(-sizes.sum() // size), step, jnp.zeros(x.shape))
+    The device could be sent every assignment, but buffers for that would make every layer as slow as the worst case. So
+    it takes `chunk_size` assignments at a time, for as many chunks as it needs. JAX cannot differentiate a loop of
+    unknown length in reverse mode, so the backward pass is written by hand.
+    """
+
+    def step(number: Array, total: Array) -> Array:
+        assignments, apply = _chunk(mlp, chunk_size, number, order, sizes)
+        token_indices = assignments // gates.shape[1]
+        results = through_forward_rules(apply, tokens[token_indices], gates.ravel()[assignments], weights)
+        return add_rows(total, token_indices, results)
+
+    return jax.lax.fori_loop(0, -(-sizes.sum() // chunk_size), step, jnp.zeros(tokens.shape))
 
 
-def _backward(mlp: Mlp, size: int, inputs: tuple, d_total: Array) -> tuple:
-    x, gates, weights, order, sizes = inputs
+def _mix_in_chunks_forward(mlp: _GroupedMlp, chunk_size: int, *inputs: Array | ExpertWeights) -> tuple[Array, tuple]:
+    return _mix_in_chunks.fun(mlp, chunk_size, *inputs), inputs
 
-    def step(turn: Array, totals: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
-        visits, results = _turn(mlp, size, turn, order, sizes)
-        tokens = visits // gates.shape[1]
-        d_rows, d_gates, d_weights = jax.vjp(results, x[tokens], gates.ravel()[visits], weights)[1](d_total[tokens])
+
+def _mix_in_chunks_backward(mlp: _GroupedMlp, chunk_size: int, inputs: tuple, d_total: Array) -> tuple:
+    tokens, gates, weights, order, sizes = inputs
+
+    def step(number: Array, totals: tuple[Array, Array, ExpertWeights]) -> tuple[Array, Array, ExpertWeights]:
+        assignments, apply = _chunk(mlp, chunk_size, number, order, sizes)
+        token_indices = assignments // gates.shape[1]
+        _, vjp = jax.vjp(apply, tokens[token_indices], gates.ravel()[assignments], weights)
+        d_rows, d_gates, d_weights = vjp(d_total[token_indices])
         return (
-            add_rows(totals[0], tokens, d_rows),
-            add_rows(totals[1], visits, d_gates),
+            add_rows(totals[0], token_indices, d_rows),
+            add_rows(totals[1], assignments, d_gates),
             jax.tree.map(jnp.add, totals[2], d_weights),
         )
 
-    zeros = jnp.zeros(x.shape), jnp.zeros(gates.size), jax.tree.map(jnp.zeros_like, weights)
-    d_x, d_gates, d_weights = jax.lax.fori_loop(0, -(-sizes.sum() // size), step, zeros)
-    return d_x.astype(x.dtype), d_gates.reshape(gates.shape), d_weights, None, None
+    zeros = (jnp.zeros(tokens.shape), jnp.zeros(gates.size), jax.tree.map(jnp.zeros_like, weights))
+    d_tokens, d_gates, d_weights = jax.lax.fori_loop(0, -(-sizes.sum() // chunk_size), step, zeros)
+    return d_tokens.astype(tokens.dtype), d_gates.reshape(gates.shape), d_weights, None, None
 
 
-_in_turns.defvjp(lambda *inputs: (_in_turns.fun(*inputs), inputs[2:]), _backward)
+_mix_in_chunks.defvjp(_mix_in_chunks_forward, _mix_in_chunks_backward)
+
+
+def _chunk(
+    mlp: _GroupedMlp, chunk_size: int, number: Array, order: Array, sizes: Array
+) -> tuple[Array, Callable[[Array, Array, ExpertWeights], Array]]:
+    """Return one chunk's assignments [chunk_size], and the function that computes their gated results."""
+    sizes_in_chunk = jnp.diff(jnp.clip(sizes.cumsum() - number * chunk_size, 0, chunk_size), prepend=0)
+
+    def apply(rows: Array, gates: Array, weights: ExpertWeights) -> Array:
+        return gates[:, None] * mlp(rows, weights, sizes_in_chunk)
+
+    return jax.lax.dynamic_slice_in_dim(order, number * chunk_size, chunk_size), apply

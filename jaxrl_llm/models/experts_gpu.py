@@ -1,4 +1,7 @@
-"""A grouped matmul on Hopper GPUs, by Tokamax's Mosaic GPU kernels. Axes: T rows, E experts, I inputs, O outputs."""
+"""The experts' grouped matmul on Hopper GPUs, computed by Tokamax's Mosaic GPU kernels.
+
+Axes: N rows, which are sorted by expert, E experts, I input features, O output features.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,35 +9,40 @@ import tokamax
 from jax import Array
 from jax.lax import RaggedDotDimensionNumbers
 
-_BLOCK = 128  # rows that the weights' gradient sums at a time
-_BY_WEIGHT = RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))  # [T, I] and [E, I, O] give [T, O]
-_BY_ROWS = RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())  # [T, I] and [T, O] give [E, I, O]
+_BLOCK = 128  # The kernel for the weights' gradient sums this many rows at a time.
+_ROWS_BY_WEIGHT = RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))  # [N, I] and [E, I, O] give [N, O].
+_ROWS_BY_ROWS = RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())  # [N, I] and [N, O] give [E, I, O].
 
 
 def ragged_dot(rows: Array, weight: Array, sizes: Array) -> Array:
-    """Return `jax.lax.ragged_dot` of bfloat16 operands, except that rows in no group come out undefined."""
-    whole_blocks = jnp.pad(rows, ((0, -len(rows) % _BLOCK), (0, 0)))
-    return _product(whole_blocks, weight, sizes)[: len(rows)]
+    """Return `jax.lax.ragged_dot` [N, O] of bfloat16 `rows` [N, I] and `weight` [E, I, O], in groups of `sizes` [E].
 
-
-def _kernel(left: Array, right: Array, sizes: Array, axes: RaggedDotDimensionNumbers) -> Array:
-    """Call Tokamax with its default blocks. Its look-up of tuned ones logs a long warning for each shape it lacks.
-
-    Its own gradient is traced outside this context, which is why there is one below.
+    The result is undefined for rows that are in no group.
     """
+    padded = jnp.pad(rows, ((0, -len(rows) % _BLOCK), (0, 0)))
+    return _matmul(padded, weight, sizes)[: len(rows)]
+
+
+def _call_tokamax(left: Array, right: Array, sizes: Array, axes: RaggedDotDimensionNumbers) -> Array:
+    """Call Tokamax with its default block sizes. Its autotuning cache logs a long warning for each shape it lacks."""
     with tokamax.config.ignore_autotuning_cache(True):
         return tokamax.ragged_dot_general(left, right, sizes, axes, implementation="mosaic")
 
 
 @jax.custom_vjp
-def _product(rows: Array, weight: Array, sizes: Array) -> Array:
-    return _kernel(rows, weight, sizes, _BY_WEIGHT)
+def _matmul(rows: Array, weight: Array, sizes: Array) -> Array:
+    """Multiply with a custom gradient, since Tokamax's own would be traced outside `_call_tokamax`'s context."""
+    return _call_tokamax(rows, weight, sizes, _ROWS_BY_WEIGHT)
+
+
+def _forward(rows: Array, weight: Array, sizes: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+    return _matmul.fun(rows, weight, sizes), (rows, weight, sizes)
 
 
 def _backward(inputs: tuple[Array, Array, Array], d_result: Array) -> tuple[Array, Array, None]:
     rows, weight, sizes = inputs
-    d_weight = _kernel(rows, d_result, sizes, _BY_ROWS)
-    return _product(d_result, weight.mT, sizes), d_weight, None
+    d_weight = _call_tokamax(rows, d_result, sizes, _ROWS_BY_ROWS)
+    return _matmul(d_result, weight.mT, sizes), d_weight, None
 
 
-_product.defvjp(lambda *inputs: (_product.fun(*inputs), inputs), _backward)
+_matmul.defvjp(_forward, _backward)

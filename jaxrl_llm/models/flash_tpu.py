@@ -1,191 +1,90 @@
-"""A block-sparse loop as one TPU kernel: each fixed block meets its live moving blocks, carrying float32 state.
+"""Flash attention (Dao 2023, arXiv:2307.08691) over packed rows, as three Pallas kernels for TPUs.
 
-Operands are pytrees of matrices [R, K, G, L, H] and vectors [R, K, G, L]: R rows, K heads, G members of a head's
-group, L tokens. K or G may be 1 and is then shared. A fixed block meets every member of the moving group. Inside
-the kernel a matrix is [block, H], a fixed vector a column and a moving vector a row. Padding is zeros.
+Each kernel is a block-sparse sweep. One side's block stays fixed and carries float32 state, while the other side's
+blocks move past it. Blocks that the mask hides are skipped. The queries are fixed for the output and for their own
+gradient, and the keys are fixed for the gradients of keys and values. Scores have the fixed side first, so no sweep
+transposes them.
 
-Flash attention (Dao 2023, arXiv:2307.08691) over packed rows, as Pallas kernels for TPUs.
+A side's operands are matrices [R, K, G, L, H] and vectors [R, K, G, L]. An operand whose K or G is 1 is shared along
+that axis. A fixed block visits every member of the moving side's group. Inside a kernel, a matrix is [block, H], a
+fixed vector is a column and a moving vector is a row. Padding is zeros.
 
-Three sweeps make it: blocks of queries meet keys for the output and again for the queries' gradient, and blocks of
-keys meet queries for the other two gradients. Scores have the fixed side first, so no sweep transposes them.
-
-Axes: R rows, L tokens, Lq of them queries, K key heads, Q query heads per key head, H head size.
+Axes: R rows, L tokens, Lq of which are queries, K key heads, Q query heads per key head, G members of a head's group
+(Q for queries, 1 for keys), H head size.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, Ref, ShapeDtypeStruct, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.models.blockwise_attention import HIDDEN, Mask, live_blocks
+from jaxrl_llm.models.attention_mask import HIDDEN, Mask, live_blocks
 
-State = tuple[Array, ...]
-LANES = 128  # a TPU moves vectors in multiples of this
-TPU_SCALARS = 2**18 - 2**12  # int32s in 1 MiB of scalar memory, less the compiler's share
+_LANES = 128  # A TPU moves vectors in multiples of this length.
+_MAX_SCALARS = 2**18 - 2**12  # The int32s that fit in 1 MiB of scalar memory, less the compiler's share.
 
-
-class Kernel(NamedTuple):
-    name: str
-    start: Callable[[int, int], State]  # given a fixed matrix's block shape; each part has that shape or is a column
-    step: Callable[[State, Any, Any], State]  # given a fixed and a moving block
-    finish: Callable[[State], State]  # the outputs' blocks: matrices, or columns for vectors
-
-
-class _Plan(NamedTuple):
-    sizes: tuple[int, int]  # tokens in a fixed and in a moving block
-    counts: tuple[int, ...]  # fixed and moving blocks in a row
-    pairs: Array  # flat indices into [R, fixed blocks, moving blocks], the live ones first and in order
-    starts: Array  # [R * fixed blocks + 1] where each fixed block's pairs begin
-
-
-def sweep(
-    kernel: Kernel,
-    fixed: Any,
-    moving: Any,
-    live: Callable[[int, int], Array],
-    blocks: tuple[int, int],
-    interpret: bool,
-) -> list[Array]:
-    """Run `kernel`, whose outputs are laid out like the fixed operands. A block that meets nothing gives zeros.
-
-    Args:
-        fixed, moving: The first leaf of each is a matrix with all of that side's heads and members.
-        live: From the two block sizes to [R, fixed blocks, moving blocks], true for the pairs that meet.
-        blocks: Upper bounds on the two sizes, which give way only to the hardware's smallest block.
-    """
-    length, width = _lead(fixed).shape[3:]
-    sizes = _block_size(length, blocks[0]), _block_size(_lead(moving).shape[3], blocks[1])
-
-    def pad(size: int, x: Array) -> Array:
-        return jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, -x.shape[3] % size), (0, 0)][: x.ndim])
-
-    fixed, moving = jax.tree.map(partial(pad, sizes[0]), fixed), jax.tree.map(partial(pad, sizes[1]), moving)
-    table = live(*sizes)
-    places = jnp.where(table.ravel(), table.cumsum(dtype=jnp.int32) - 1, table.size)
-    pairs = jnp.zeros(table.size, jnp.int32).at[places].set(lax.iota(jnp.int32, table.size), mode="drop")
-    plan = _Plan(sizes, table.shape[1:], pairs, jnp.pad(table.sum(-1).cumsum(dtype=jnp.int32), (1, 0)))
-    shapes = [
-        jax.ShapeDtypeStruct(_lead(fixed).shape[: 4 if x.shape[1] == 1 else 5], x.dtype)
-        for x in jax.eval_shape(lambda: kernel.finish(kernel.start(sizes[0], width)))
-    ]
-    outs = _launch(kernel, plan, fixed, moving, shapes, interpret)
-    met = jnp.repeat(table.any(-1), sizes[0], -1)[:, None, None, :length]  # a TPU never writes the other blocks
-    return [
-        jnp.where(met, x[..., :length], 0) if x.ndim == 4 else jnp.where(met[..., None], x[..., :length, :], 0)
-        for x in outs
-    ]
-
-
-def _lead(side: Any) -> Array:
-    return jax.tree.leaves(side)[0]
-
-
-def _head(x: Any, row: Any, head: Any, member: Any) -> tuple:
-    """Where x keeps that head, along axes that it may share."""
-    return row, head if x.shape[1] > 1 else 0, member if x.shape[2] > 1 else 0
-
-
-def _block_size(length: int, bound: int) -> int:
-    """The smallest block that needs no more blocks than the bound does."""
-    return pl.cdiv(length, pl.cdiv(length, max(1, bound // LANES) * LANES) * LANES) * LANES
-
-
-def _launch(kernel: Kernel, plan: _Plan, fixed: Any, moving: Any, shapes: list, interpret: bool) -> list[Array]:
-    """The grid walks the list of live pairs, so no step is idle however uneven the fixed blocks' shares are."""
-    (_, heads, members, _, width), visitors = _lead(fixed).shape, _lead(moving).shape[2]
-    size, (across, along) = plan.sizes[0], plan.counts
-    if plan.pairs.size + plan.starts.size > TPU_SCALARS:
-        raise ConfigError(
-            f"A device's rows make {plan.pairs.size} pairs of attention blocks, but a TPU can list only {TPU_SCALARS}. "
-            "Raise mesh.sequence, lower microbatch_tokens or batch_size, or set model.attention=blockwise."
-        )
-
-    def spec(side: int, x: Any) -> pl.BlockSpec:
-        def at(head: Array, member: Array, turn: Array, visitor: Array, pairs: Any, _: Any) -> tuple:
-            owner = lax.div(pairs[turn], along)
-            block = lax.rem(pairs[turn], along) if side else lax.rem(owner, across)
-            place = _head(x, lax.div(owner, across), head, visitor if side else member)
-            return (*place, 0, block) if x.ndim == 4 else (*place, block, 0)
-
-        return pl.BlockSpec((None,) * 3 + ((1, plan.sizes[side]) if x.ndim == 4 else (plan.sizes[side], width)), at)
-
-    def body(pairs: Any, starts: Any, own: Any, other: Any, *refs: Any) -> None:
-        *outs, state, turned = refs
-        turn, visitor = pl.program_id(2), pl.program_id(3)
-        owner, (leaves, tree) = lax.div(pairs[turn], along), jax.tree.flatten(own)
-        columns = dict(zip((at for at, ref in enumerate(leaves) if ref.shape[0] == 1), turned, strict=True))
-
-        def keep(values: State) -> None:
-            for ref, value in zip(state, values, strict=True):
-                ref[...] = value
-
-        @pl.when((turn == starts[owner]) & (visitor == 0))
-        def _() -> None:
-            keep(kernel.start(size, width))
-            for at, column in columns.items():
-                column[...] = leaves[at][...].T
-
-        block = jax.tree.unflatten(tree, [columns.get(at, ref)[...] for at, ref in enumerate(leaves)])
-        keep(kernel.step(tuple(ref[...] for ref in state), block, jax.tree.map(lambda ref: ref[...], other)))
-
-        @pl.when((turn + 1 == starts[owner + 1]) & (visitor == visitors - 1))
-        def _() -> None:
-            for ref, value in zip(outs, kernel.finish(tuple(ref[...] for ref in state)), strict=True):
-                ref[...] = value.T if value.shape[1] == 1 else value
-
-    def stored(x: Any) -> tuple[int, ...]:
-        """Vectors travel as rows, since main memory would pad a column to 128 times its size."""
-        return (*x.shape[:3], 1, x.shape[3]) if x.ndim == 4 else x.shape
-
-    grid = tpu.PrefetchScalarGridSpec(
-        num_scalar_prefetch=2,
-        grid=(heads, members, plan.starts[-1], visitors),
-        in_specs=[jax.tree.map(partial(spec, 0), fixed), jax.tree.map(partial(spec, 1), moving)],
-        out_specs=[spec(0, x) for x in shapes],
-        scratch_shapes=[
-            [tpu.VMEM(x.shape, x.dtype) for x in jax.eval_shape(lambda: kernel.start(size, width))],
-            [tpu.VMEM((size, 1), x.dtype) for x in jax.tree.leaves(fixed) if x.ndim == 4],
-        ],
-    )
-    outs = pl.pallas_call(
-        body,
-        [jax.ShapeDtypeStruct(stored(x), x.dtype) for x in shapes],
-        grid_spec=grid,
-        compiler_params=tpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary", "arbitrary")),
-        interpret=interpret,
-        name=kernel.name,
-    )(plan.pairs, plan.starts, *jax.tree.map(lambda x: x.reshape(stored(x)), (fixed, moving)))
-    return [out.reshape(x.shape) for out, x in zip(outs, shapes, strict=True)]
+_State = tuple[Array, ...]
 
 
 class _Options(NamedTuple):
     cap: float | None
     blocks: tuple[int, int]
-    sweep: Callable[..., list[Array]]
+    interpret: bool
 
 
 class _Queries(NamedTuple):
-    q: Array
-    place: Array
-    horizon: Array | None  # keys at this depth or less are outside the window
-    d_out: Array | None = None
-    log_mass: Array | None = None
-    expected: Array | None = None  # the mean, under the softmax, of the weights' gradient
+    """The operands of the query side. The last three are only for the backward pass."""
+
+    q: Array  # [R, K, Q, Lq, H]
+    place: Array  # [R, 1, 1, Lq] the index in the row
+    horizon: Array | None  # [R, 1, 1, Lq] the greatest depth that is outside the sliding window
+    d_out: Array | None = None  # [R, K, Q, Lq, H]
+    logsumexp: Array | None = None  # [R, K, Q, Lq]
+    delta: Array | None = None  # [R, K, Q, Lq] the mean, under the softmax, of the weights' gradient
 
 
 class _Keys(NamedTuple):
-    k: Array
-    v: Array
-    place: Array
-    end: Array
-    depth: Array | None
+    """The operands of the key side."""
+
+    k: Array  # [R, K, 1, L, H]
+    v: Array  # [R, K, 1, L, H]
+    place: Array  # [R, 1, 1, L] the index in the row
+    end: Array  # [R, 1, 1, L]
+    depth: Array | None  # [R, 1, 1, L], only with a sliding window
+
+
+_Side = _Queries | _Keys
+
+
+class _Kernel(NamedTuple):
+    """What a sweep computes.
+
+    Attributes:
+        start: Takes the shape of a fixed matrix's block, and returns state arrays that have that shape or are columns.
+        step: Takes the state, a fixed block and a moving block, and returns the next state.
+        finish: Takes the last state, and returns a block of each output: a matrix, or a column for a vector.
+    """
+
+    name: str
+    start: Callable[[int, int], _State]
+    step: Callable[..., _State]
+    finish: Callable[[_State], _State]
+
+
+class _Schedule(NamedTuple):
+    """The pairs of a fixed and a moving block that a sweep visits."""
+
+    sizes: tuple[int, int]  # the tokens in a fixed and in a moving block
+    counts: tuple[int, ...]  # the fixed and the moving blocks in a row
+    pairs: Array  # flat indices into [R, fixed blocks, moving blocks], with the live pairs first and in order
+    starts: Array  # [R * fixed blocks + 1] where each fixed block's pairs begin
 
 
 def flash_attention(
@@ -194,38 +93,134 @@ def flash_attention(
     v: Array,
     positions: Array,
     end: Array,
-    first: Array,
+    first_query: Array,
     window: Array | None,
     *,
     cap: float | None,
     blocks: tuple[int, int],
     interpret: bool = False,
 ) -> Array:
-    """Attention on one device, where key k is visible to query q when k <= q < end[k] and it is within the window.
+    """Return attention on one device. Key k is visible to query q when k <= q < end[k] and k is within the window.
 
     Args:
         q: [R, Lq, K, Q, H] scaled queries, in bfloat16 or float32. The result has this shape and dtype.
         k, v: [R, L, K, H] the whole row's keys and values.
-        positions: [R, L] each token's depth in a forest laid out depth first.
+        positions: [R, L] each token's depth in a forest that is laid out depth first.
         end: [R, L] where each token's subtree ends.
-        first: [] the first query's place in the row.
+        first_query: [] the first query's index in the row.
         window: [] if given, a key is visible only when positions[q] - positions[k] < window.
         cap: If given, scores become cap * tanh(scores / cap).
-        blocks: Most queries and most keys in a block. A TPU takes at least 128 of each.
-        interpret: Emulate the kernels, as a CPU must.
+        blocks: The most queries and the most keys in a block. A TPU takes at least 128 of each.
+        interpret: Whether to emulate the kernels, as a CPU must.
     """
-    options = _Options(cap, blocks, partial(sweep, interpret=interpret))
-    return _attend(options, q, k, v, (positions, end, first, window))
+    return _attend(_Options(cap, blocks, interpret), q, k, v, Mask(positions, end, first_query, window))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(options: _Options, q: Array, k: Array, v: Array, mask: Mask) -> Array:
+    return _forward(options, q, k, v, mask)[0]
+
+
+def _forward(options: _Options, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Array, tuple]:
+    """Return the attention output, computed by an online softmax, and the residuals for `_backward`."""
+
+    def start(size: int, width: int) -> _State:
+        zeros = jnp.zeros((size, 1), jnp.float32)
+        return jnp.zeros((size, width), jnp.float32), zeros + HIDDEN, zeros
+
+    def step(state: _State, queries: _Queries, keys: _Keys) -> _State:
+        out, max_score, sum_exp = state
+        scores, _ = _scores(_dot(queries.q, keys.k, 1), queries, keys, options.cap)
+        new_max = jnp.maximum(max_score, scores.max(1, keepdims=True))
+        weights = jnp.exp(scores - new_max)
+        rescale = jnp.exp(max_score - new_max)
+        out = rescale * out + _dot(weights, keys.v, 0)
+        return out, new_max, rescale * sum_exp + weights.sum(1, keepdims=True)
+
+    def finish(state: _State) -> _State:
+        out, max_score, sum_exp = state
+        return (out / sum_exp).astype(q.dtype), max_score + jnp.log(sum_exp)
+
+    kernel = _Kernel("attention", start, step, finish)
+    queries, keys = _sides(q, k, v, mask)
+    live = partial(live_blocks, mask, q.shape[1])
+    out, logsumexp = _sweep(kernel, queries, keys, live, options.blocks, options.interpret)
+    out, logsumexp = checkpoint_name((jnp.moveaxis(out, 3, 1), logsumexp), "attention")
+    return out, (q, k, v, mask, out, logsumexp)
+
+
+def _backward(options: _Options, residuals: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
+    """Return the gradients of q, k and v."""
+    q, k, v, mask, out, logsumexp = residuals
+    queries, keys = _sides(q, k, v, mask)
+    delta = jnp.moveaxis((d_out.astype(jnp.float32) * out).sum(-1), 1, 3)
+    queries = queries._replace(d_out=jnp.moveaxis(d_out, 1, 3), logsumexp=logsumexp, delta=delta)
+
+    def softmax_backward(products: Array, d_weights: Array, queries: _Queries, keys: _Keys) -> tuple[Array, Array]:
+        """Return the softmax's weights, and the gradient of the query-key products."""
+        assert queries.logsumexp is not None and queries.delta is not None
+        scores, cap_derivative = _scores(products, queries, keys, options.cap)
+        weights = jnp.exp(scores - queries.logsumexp)
+        return weights, weights * (d_weights - queries.delta) * cap_derivative
+
+    def query_step(state: _State, queries: _Queries, keys: _Keys) -> _State:
+        assert queries.d_out is not None
+        _, d_products = softmax_backward(_dot(queries.q, keys.k, 1), _dot(queries.d_out, keys.v, 1), queries, keys)
+        return (state[0] + _dot(d_products, keys.k, 0),)
+
+    def key_step(state: _State, keys: _Keys, queries: _Queries) -> _State:
+        assert queries.d_out is not None
+        d_k, d_v = state
+        products = _dot(keys.k, queries.q, 1)
+        weights, d_products = softmax_backward(products, _dot(keys.v, queries.d_out, 1), queries, keys)
+        return d_k + _dot(d_products, queries.q, 0), d_v + _dot(weights, queries.d_out, 0)
+
+    def summing_kernel(name: str, count: int, step: Callable[..., _State]) -> _Kernel:
+        """Return a kernel whose state is `count` sums that start at zero."""
+
+        def start(size: int, width: int) -> _State:
+            return (jnp.zeros((size, width), jnp.float32),) * count
+
+        return _Kernel(name, start, step, finish=lambda state: tuple(total.astype(q.dtype) for total in state))
+
+    live_by_query = partial(live_blocks, mask, q.shape[1])
+
+    def live_by_key(key_block: int, query_block: int) -> Array:
+        return live_by_query(query_block, key_block).swapaxes(1, 2)
+
+    sweep = partial(_sweep, interpret=options.interpret)
+    (d_q,) = sweep(summing_kernel("attention_dq", 1, query_step), queries, keys, live_by_query, options.blocks)
+    d_k, d_v = sweep(summing_kernel("attention_dkv", 2, key_step), keys, queries, live_by_key, options.blocks[::-1])
+    return jnp.moveaxis(d_q, 3, 1), d_k[:, :, 0].swapaxes(1, 2), d_v[:, :, 0].swapaxes(1, 2), None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _sides(q: Array, k: Array, v: Array, mask: Mask) -> tuple[_Queries, _Keys]:
+    """Return the operands of the queries and of the keys, in a sweep's layout."""
+    indices = mask.indices()
+    depth = None
+    horizon = None
+    if mask.window is not None:
+        depth = mask.positions[:, None, None]
+        horizon = mask.at_queries(mask.positions, q.shape[1])[:, None, None] - mask.window
+    k = k.swapaxes(1, 2)[:, :, None]
+    v = v.swapaxes(1, 2)[:, :, None]
+    keys = _Keys(k, v, indices[:, None, None], mask.end[:, None, None], depth)
+    queries = _Queries(jnp.moveaxis(q, 1, 3), mask.at_queries(indices, q.shape[1])[:, None, None], horizon)
+    return queries, keys
 
 
 def _dot(left: Array, right: Array, axis: int) -> Array:
-    """Sum over left's columns and `axis` of right, in right's precision. Accelerators would round float32 unasked."""
+    """Contract the columns of `left` with `axis` of `right`, in the precision of `right`, to a float32 matrix."""
+    # By default, an accelerator rounds float32 operands to a lower precision.
     precision = lax.Precision.HIGHEST if right.dtype == jnp.float32 else lax.Precision.DEFAULT
     return lax.dot_general(left.astype(right.dtype), right, (((1,), (axis,)), ((), ())), precision, jnp.float32)
 
 
 def _scores(products: Array, queries: _Queries, keys: _Keys, cap: float | None) -> tuple[Array, Array | float]:
-    """Capped and masked scores, and the cap's slope."""
+    """Return one pair of blocks' capped and masked scores, and the derivative of the cap."""
     visible = (keys.place <= queries.place) & (queries.place < keys.end)
     if keys.depth is not None and queries.horizon is not None:
         visible &= keys.depth > queries.horizon
@@ -235,77 +230,147 @@ def _scores(products: Array, queries: _Queries, keys: _Keys, cap: float | None) 
     return jnp.where(visible, cap * squashed, HIDDEN), 1 - squashed * squashed
 
 
-def _sides(q: Array, k: Array, v: Array, mask: Mask) -> tuple[_Queries, _Keys]:
-    positions, end, first, window = mask
-    places = lax.broadcasted_iota(jnp.int32, end.shape, 1)
+def _sweep(
+    kernel: _Kernel,
+    fixed: _Side,
+    moving: _Side,
+    live: Callable[[int, int], Array],
+    blocks: tuple[int, int],
+    interpret: bool,
+) -> list[Array]:
+    """Run `kernel`, whose outputs are laid out like the fixed operands. A block that visits nothing gives zeros.
 
-    def own(x: Array) -> Array:
-        return lax.dynamic_slice_in_dim(x, first, q.shape[1], 1)[:, None, None]
+    Args:
+        fixed, moving: The first operand of each is a matrix that has all of that side's heads and group members.
+        live: Takes the two block sizes, and returns [R, fixed blocks, moving blocks], true for the pairs to visit.
+        blocks: Upper bounds on the two block sizes. A bound below the hardware's smallest block is raised.
+    """
+    length, width = fixed[0].shape[3:]
+    fixed_size = _block_size(length, blocks[0])
+    moving_size = _block_size(moving[0].shape[3], blocks[1])
 
-    depth, horizon = (None, None) if window is None else (positions[:, None, None], own(positions) - window)
-    k, v = k.swapaxes(1, 2)[:, :, None], v.swapaxes(1, 2)[:, :, None]
-    keys = _Keys(k, v, places[:, None, None], end[:, None, None], depth)
-    return _Queries(jnp.moveaxis(q, 1, 3), own(places), horizon), keys
+    def pad(size: int, operand: Array) -> Array:
+        return jnp.pad(operand, [(0, 0), (0, 0), (0, 0), (0, -operand.shape[3] % size), (0, 0)][: operand.ndim])
 
+    fixed = jax.tree.map(partial(pad, fixed_size), fixed)
+    moving = jax.tree.map(partial(pad, moving_size), moving)
+    table = live(fixed_size, moving_size)
+    ranks = jnp.where(table.ravel(), table.cumsum(dtype=jnp.int32) - 1, table.size)
+    pairs = jnp.zeros(table.size, jnp.int32).at[ranks].set(lax.iota(jnp.int32, table.size), mode="drop")
+    starts = jnp.pad(table.sum(-1).cumsum(dtype=jnp.int32), (1, 0))
+    schedule = _Schedule((fixed_size, moving_size), table.shape[1:], pairs, starts)
 
-def _forward(options: _Options, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Array, tuple]:
-    def start(size: int, width: int) -> State:
-        zero = jnp.zeros((size, 1), jnp.float32)
-        return jnp.zeros((size, width), jnp.float32), zero + HIDDEN, zero
+    shapes = []
+    for block in jax.eval_shape(lambda: kernel.finish(kernel.start(fixed_size, width))):
+        is_column = block.shape[1] == 1
+        shapes.append(ShapeDtypeStruct(fixed[0].shape[:4] if is_column else fixed[0].shape, block.dtype))
+    outputs = _launch(kernel, schedule, fixed, moving, shapes, interpret)
 
-    def step(state: State, queries: _Queries, keys: _Keys) -> State:
-        (out, top, mass), (scores, _) = state, _scores(_dot(queries.q, keys.k, 1), queries, keys, options.cap)
-        new_top = jnp.maximum(top, scores.max(1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        return fade * out + _dot(weights, keys.v, 0), new_top, fade * mass + weights.sum(1, keepdims=True)
+    # A TPU never writes the output of a block that visits nothing.
+    written = jnp.repeat(table.any(-1), fixed_size, -1)[:, None, None, :length]
 
-    def finish(state: State) -> State:
-        out, top, mass = state
-        return (out / mass).astype(q.dtype), top + jnp.log(mass)
+    def unpad(output: Array) -> Array:
+        if _is_vector(output):
+            return jnp.where(written, output[..., :length], 0)
+        return jnp.where(written[..., None], output[..., :length, :], 0)
 
-    kernel, live = Kernel("attention", start, step, finish), partial(live_blocks, mask, q.shape[1])
-    out, log_mass = options.sweep(kernel, *_sides(q, k, v, mask), live, options.blocks)
-    out, log_mass = checkpoint_name((jnp.moveaxis(out, 3, 1), log_mass), "attention")
-    return out, (q, k, v, mask, out, log_mass)
-
-
-def _backward(options: _Options, saved: tuple, d_out: Array) -> tuple:
-    q, k, v, mask, out, log_mass = saved
-    (queries, keys), live = _sides(q, k, v, mask), partial(live_blocks, mask, q.shape[1])
-    expected = jnp.moveaxis((d_out.astype(jnp.float32) * out).sum(-1), 1, 3)
-    queries = queries._replace(d_out=jnp.moveaxis(d_out, 1, 3), log_mass=log_mass, expected=expected)
-
-    def pull(products: Array, d_weights: Array, queries: Any, keys: _Keys) -> tuple[Array, Array]:
-        """The softmax's weights, and the gradient of the products."""
-        scores, slope = _scores(products, queries, keys, options.cap)
-        weights = jnp.exp(scores - queries.log_mass)
-        return weights, weights * (d_weights - queries.expected) * slope
-
-    def to_queries(state: State, queries: Any, keys: _Keys) -> State:
-        _, d_products = pull(_dot(queries.q, keys.k, 1), _dot(queries.d_out, keys.v, 1), queries, keys)
-        return (state[0] + _dot(d_products, keys.k, 0),)
-
-    def to_keys(state: State, keys: _Keys, queries: Any) -> State:
-        weights, d_products = pull(_dot(keys.k, queries.q, 1), _dot(keys.v, queries.d_out, 1), queries, keys)
-        return state[0] + _dot(d_products, queries.q, 0), state[1] + _dot(weights, queries.d_out, 0)
-
-    def sums(name: str, count: int, step: Callable[..., State]) -> Kernel:
-        def finish(state: State) -> State:
-            return tuple(x.astype(q.dtype) for x in state)
-
-        return Kernel(name, lambda *shape: (jnp.zeros(shape, jnp.float32),) * count, step, finish)
-
-    def live_by_key(fixed: int, moving: int) -> Array:
-        return live(moving, fixed).swapaxes(1, 2)
-
-    (d_q,) = options.sweep(sums("attention_dq", 1, to_queries), queries, keys, live, options.blocks)
-    d_k, d_v = options.sweep(sums("attention_dkv", 2, to_keys), keys, queries, live_by_key, options.blocks[::-1])
-    return jnp.moveaxis(d_q, 3, 1), d_k[:, :, 0].swapaxes(1, 2), d_v[:, :, 0].swapaxes(1, 2), None
+    return [unpad(output) for output in outputs]
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: _Options, q: Array, k: Array, v: Array, mask: Mask) -> Array:
-    return _forward(options, q, k, v, mask)[0]
+def _launch(
+    kernel: _Kernel, schedule: _Schedule, fixed: _Side, moving: _Side, shapes: list[ShapeDtypeStruct], interpret: bool
+) -> list[Array]:
+    """Call Pallas with a grid over the live pairs, so that no step is idle however unevenly the pairs are spread."""
+    _, heads, fixed_members, _, width = fixed[0].shape
+    moving_members = moving[0].shape[2]
+    fixed_size = schedule.sizes[0]
+    fixed_count, moving_count = schedule.counts
+    if schedule.pairs.size + schedule.starts.size > _MAX_SCALARS:
+        raise ConfigError(
+            f"A device's rows make {schedule.pairs.size} pairs of attention blocks, but a TPU's scalar memory can list "
+            f"only {_MAX_SCALARS}. Raise mesh.sequence, lower microbatch_tokens or batch_size, or set "
+            "model.attention=blockwise."
+        )
+
+    def block_spec(operand: Array | ShapeDtypeStruct, moves: bool = False) -> pl.BlockSpec:
+        def index_map(head: Array, fixed_member: Array, step: Array, moving_member: Array, pairs: Ref, _: Ref) -> tuple:
+            fixed_block = lax.div(pairs[step], moving_count)  # This counts over all the rows.
+            block = lax.rem(pairs[step], moving_count) if moves else lax.rem(fixed_block, fixed_count)
+            row = lax.div(fixed_block, fixed_count)
+            member = moving_member if moves else fixed_member
+            leading = (row, head if operand.shape[1] > 1 else 0, member if operand.shape[2] > 1 else 0)
+            return (*leading, 0, block) if _is_vector(operand) else (*leading, block, 0)
+
+        size = schedule.sizes[1] if moves else fixed_size
+        block_shape = (1, size) if _is_vector(operand) else (size, width)
+        return pl.BlockSpec((None, None, None, *block_shape), index_map)
+
+    def body(pairs: Ref, starts: Ref, fixed_refs: _Side, moving_refs: _Side, *refs: Ref) -> None:
+        *output_refs, state_refs, column_refs = refs
+        step = pl.program_id(2)
+        moving_member = pl.program_id(3)
+        fixed_block = lax.div(pairs[step], moving_count)
+        leaves, structure = jax.tree.flatten(fixed_refs)
+        # The fixed vectors arrive as rows, and are transposed into scratch columns once for each fixed block.
+        vector_numbers = [number for number, ref in enumerate(leaves) if ref.shape[0] == 1]
+        columns = dict(zip(vector_numbers, jax.tree.leaves(column_refs), strict=True))
+        state = jax.tree.leaves(state_refs)
+
+        @pl.when((step == starts[fixed_block]) & (moving_member == 0))
+        def start() -> None:
+            _store(state, kernel.start(fixed_size, width))
+            for number, column in columns.items():
+                column[...] = leaves[number][...].T
+
+        fixed_values = structure.unflatten([columns.get(number, ref)[...] for number, ref in enumerate(leaves)])
+        _store(state, kernel.step(_load(state), fixed_values, jax.tree.map(lambda ref: ref[...], moving_refs)))
+
+        @pl.when((step + 1 == starts[fixed_block + 1]) & (moving_member == moving_members - 1))
+        def finish() -> None:
+            for ref, value in zip(output_refs, kernel.finish(_load(state)), strict=True):
+                ref[...] = value.T if value.shape[1] == 1 else value
+
+    grid = tpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=2,
+        grid=(heads, fixed_members, schedule.starts[-1], moving_members),
+        in_specs=[jax.tree.map(block_spec, fixed), jax.tree.map(partial(block_spec, moves=True), moving)],
+        out_specs=[block_spec(shape) for shape in shapes],
+        scratch_shapes=[
+            [tpu.VMEM(part.shape, part.dtype) for part in jax.eval_shape(lambda: kernel.start(fixed_size, width))],
+            [tpu.VMEM((fixed_size, 1), operand.dtype) for operand in jax.tree.leaves(fixed) if _is_vector(operand)],
+        ],
+    )
+    operands = jax.tree.map(lambda operand: operand.reshape(_stored_shape(operand)), (fixed, moving))
+    outputs = pl.pallas_call(
+        body,
+        [ShapeDtypeStruct(_stored_shape(shape), shape.dtype) for shape in shapes],
+        grid_spec=grid,
+        compiler_params=tpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary", "arbitrary")),
+        interpret=interpret,
+        name=kernel.name,
+    )(schedule.pairs, schedule.starts, *operands)
+    return [output.reshape(shape.shape) for output, shape in zip(outputs, shapes, strict=True)]
 
 
-_attend.defvjp(_forward, _backward)
+def _block_size(length: int, bound: int) -> int:
+    """Return the smallest block size that covers `length` tokens in no more blocks than size `bound` does."""
+    block_count = pl.cdiv(length, max(1, bound // _LANES) * _LANES)
+    return pl.cdiv(length, block_count * _LANES) * _LANES
+
+
+def _is_vector(operand: Array | ShapeDtypeStruct) -> bool:
+    return operand.ndim == 4
+
+
+def _stored_shape(operand: Array | ShapeDtypeStruct) -> tuple[int, ...]:
+    """Return an operand's shape in HBM. A vector is a row there, since a column would be padded to 128 times its size."""
+    return (*operand.shape[:3], 1, operand.shape[3]) if _is_vector(operand) else operand.shape
+
+
+def _load(refs: Sequence[Ref]) -> _State:
+    return tuple(ref[...] for ref in refs)
+
+
+def _store(refs: Sequence[Ref], values: _State) -> None:
+    for ref, value in zip(refs, values, strict=True):
+        ref[...] = value

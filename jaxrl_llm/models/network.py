@@ -1,10 +1,16 @@
-"""What the loop and the sampler ask of a model. The decoder and a user's Flax NNX module both answer it."""
+"""The interface that the training loop and the sampler use to run a model.
+
+The built-in `Decoder` implements it, and so does the wrapper around a user's Flax NNX module. A network holds no
+weights. Its table describes them, and its methods take them as a plain pytree.
+
+Axes: R rows, L tokens in a row, V vocabulary, E experts, A experts chosen per token.
+"""
 
 import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,49 +18,56 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxrl_llm.models.architecture import Dimensions, Table, Weight
-from jaxrl_llm.models.array_ops import Tokens
+from jaxrl_llm.models.array_ops import MatmulLayout
 from jaxrl_llm.models.heads import NAMES, Heads
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.sharding import GATHERED, STORED, Rules, constrain, sharding, shardings_of
 from jaxrl_llm.models.truncation import EXCLUDED
 from jaxrl_llm.runtime import hosts
 
-Params = dict[str, Any]  # a plain pytree of arrays, laid out as the network's table says
-Attend = Callable[[Array, Array, Array], tuple[Array, Any]]  # (q, k, v), `grouped` -> (attended, whatever it caches)
-Run = Callable[..., Any]  # (a jitted function, *arguments) -> its result; a plan compiles it instead
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Params = dict[str, Any]  # A plain pytree of arrays, with the structure of the network's table.
+LayerCache = Any  # The pytree in which the sampler keeps keys and values. A network passes it on without reading it.
+# One layer's attention. It takes q, k and v as `group_heads` returns them, and returns its output and its new cache.
+Attend = Callable[[Array, Array, Array], tuple[Array, LayerCache]]
+# Called as run(jitted, *arguments). `run_now` runs the function, while the `plan` command only compiles it.
+Run = Callable[..., Params]
 
 
-def run_now(function: Any, *arguments: Any) -> Any:
+def run_now(function: Callable[..., Params], *arguments: object) -> Params:
+    """Return `function(*arguments)`. This is the default `Run`."""
     return function(*arguments)
 
 
 class Pass(NamedTuple):
-    """What a forward pass gives. Whatever a program does not read is not computed."""
+    """The result of a forward pass. A compiled program does not compute the fields that it does not read."""
 
     hidden: Array  # [..., width] after the last norm
-    cache: Any  # of `step`, what each layer's attention cached
-    routes: Array | None = None  # [..., layers, active experts]
-    balance: Array | None = None  # [...] each token's share of the balance loss
+    cache: LayerCache  # from `step`, a list of each layer's cache; from `hidden`, None
+    routes: Array | None = None  # [..., layers, A] the chosen experts
+    balance: Array | None = None  # [...] each token's share of the load-balancing loss
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Network(abc.ABC):
-    """A model without its weights: all that a compiled program depends on."""
+    """A model without its weights. It holds everything that a compiled program depends on, and is hashable."""
 
     architecture: Dimensions
-    dtype: str
+    dtype: str  # the dtype of computation
     mesh: Mesh
-    attention: str  # the kernel
-    capacity: int | None  # a device's memory in bytes; None on a CPU
-    remat: str | None = None  # None picks by the row's length
+    attention: str  # the attention kernel, "flash" or "blockwise"
+    capacity: int | None  # one device's memory in bytes, or None on a CPU
+    remat: str | None = None  # the activation checkpointing policy, or None to choose by the row's length
     lora: Lora | None = None
     heads: Heads | None = None
-    exact_in: str = "float32"  # the narrowest dtype that is known to hold the model's own weights without rounding
-    tokens: int | None = None  # The tokenizer's ids, if the model's vocabulary is padded beyond them.
+    exact_in: str = "float32"  # the lowest precision that is known to hold the model's own weights without rounding
+    tokens: int | None = None  # the number of the tokenizer's ids, if the model's vocabulary is padded beyond them
 
     @abc.abstractmethod
     def table(self) -> Table:
-        """The model's own weights, without any adapter."""
+        """Return the shapes and logical axes of the model's own weights, without any adapter."""
 
     @abc.abstractmethod
     def hidden(
@@ -66,131 +79,151 @@ class Network(abc.ABC):
         routes: Array | None = None,
         load: Array | None = None,
     ) -> Pass:
-        """Run packed rows [R, L]. With experts, `routes` are replayed and `load` [layers, E] gives the balance."""
+        """Run the learner's packed rows, whose `tokens`, `positions` and `end` are each [R, L].
+
+        A model with experts replays `routes` [R, L, layers, A], and computes the balance loss from `load` [layers, E].
+        """
 
     @abc.abstractmethod
     def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
-        """Run tokens [D, T] with `decoding_weights`, each layer attending as the sampler says."""
+        """Run the sampler's tokens [replicas, tokens] with `decoding_weights`. Layer i attends by `attends[i]`."""
 
     @abc.abstractmethod
     def head(self, weights: Params) -> Params:
-        """The weights that `logits` reads."""
+        """Return the weights that `logits` reads."""
 
     @abc.abstractmethod
     def logits(self, head: Params, hidden: Array) -> Array:
-        """Float32 whatever the precision: bfloat16 cannot tell 20.0 from 20.06."""
+        """Return logits [..., V] for `hidden` [..., width], always in float32: bfloat16 cannot tell 20.0 from 20.06."""
 
     @abc.abstractmethod
     def decoding_weights(self, weights: Params, run: Run = run_now) -> Params:
-        """The stored weights as `step` reads them: cast and gathered, once a step and not once a token."""
+        """Return the weights as `step` reads them, so that they are cast and gathered once and not for every token."""
 
     def decoding_logits(self, weights: Params, hidden: Array) -> Array:
-        """What a token is drawn from. With Q heads that is ILQL's rule, from which the state's value cancels."""
+        """Return the logits [..., V] that a token is sampled from.
+
+        With Q heads, this follows ILQL's rule of adding a multiple of Q - V. The softmax cancels V, so it is left out.
+        """
         logits = self.logits(self.head(weights), hidden)
         if self.heads and self.heads.steer:
             logits += self.heads.steer * self.target_q(weights, hidden)
         return self.known(logits)
 
     def known(self, logits: Array) -> Array:
-        """Return logits [..., V] that exclude the ids which the tokenizer lacks."""
+        """Return `logits` [..., V] with the ids that the tokenizer does not know masked out."""
         if self.tokens is None:
             return logits
         return jnp.where(jnp.arange(logits.shape[-1]) < self.tokens, logits, EXCLUDED)
 
-    def for_tokenizer(self, tokenizer: Any) -> Self:
-        """Return the network that gives no probability to ids beyond the tokenizer's last."""
+    def for_tokenizer(self, tokenizer: "PreTrainedTokenizerBase") -> Self:
+        """Return a copy that gives no probability to ids beyond the tokenizer's last."""
         tokens = max(len(tokenizer), 1 + max(tokenizer.added_tokens_decoder, default=0))
         return dataclasses.replace(self, tokens=tokens if tokens < self.architecture.vocab else None)
 
     def over_vocabulary(self, weight: Array, hidden: Array) -> Array:
-        """The product with a matrix [vocab, width], in float32."""
-        tokens = Tokens.of(hidden, self.mesh, self.dtype)
-        return tokens.restore(tokens.product(weight, tokens.flatten(hidden)))
+        """Return the float32 product [..., V] of `hidden` [..., width] and `weight` [V, width]."""
+        layout = MatmulLayout.of(hidden, self.mesh, self.dtype)
+        return layout.restore(layout.matmul(weight, layout.flatten(hidden)))
 
     def target_q(self, weights: Params, hidden: Array) -> Array:
-        copies = [self.over_vocabulary(weights[n], hidden) for n in ("target_q", "target_twin_q") if n in weights]
-        return jax.lax.stop_gradient(functools.reduce(jnp.minimum, copies))
+        """Return the minimum [..., V] over the target Q heads, with no gradient."""
+        names = [name for name in ("target_q", "target_twin_q") if name in weights]
+        values = [self.over_vocabulary(weights[name], hidden) for name in names]
+        return jax.lax.stop_gradient(functools.reduce(jnp.minimum, values))
 
     @property
     def classifies(self) -> bool:
-        """Whether it is a reward model, which has no logits."""
+        """Whether the network is a reward model, which gives scores and has no logits."""
         return self.heads is not None and self.heads.classifies
 
     def on(self, mesh: Mesh) -> Self:
-        """Computing on another arrangement of the same devices."""
+        """Return a copy that computes on `mesh`, which is another arrangement of the same devices."""
         return dataclasses.replace(self, mesh=mesh)
 
     def moved(self, weights: Params, home: Mesh, run: Run = run_now) -> Params:
-        """Weights that are stored on `home`, cast and stored on this mesh. No other program sees both."""
-        hosts.await_turn(sharding(home))  # a sampler's first use of its devices
-        return weights if home == self.mesh else run(_mover(self, home), weights)
+        """Return weights that are stored on `home`, cast and resharded for this network's mesh.
+
+        This is the only program that sees both meshes. If the meshes are equal, the weights are returned unchanged.
+        """
+        hosts.await_turn(sharding(home))  # This is a sampler's first use of its devices.
+        return weights if home == self.mesh else run(_resharding_program(self, home), weights)
 
     def trained_table(self) -> Table:
-        return self.lora.table(self.table()) | self.head_table() if self.lora else self.table()
+        """Return the table of the trained weights: the whole model or, with LoRA, the adapter and the extra heads."""
+        if self.lora:
+            return self.lora.table(self.table()) | self.head_table()
+        return self.table()
 
     def head_table(self) -> Table:
-        """The heads' part of the table, which is trained beside an adapter too."""
+        """Return the extra heads' part of the table. These weights are trained in full even with LoRA."""
         return {name: weight for name, weight in self.table().items() if self.heads and name in NAMES}
 
     def abstract_params(self) -> Params:
-        """The shapes and shardings of what is trained."""
+        """Return the shapes, dtypes and shardings of the trained weights."""
         return self._abstract(self.trained_table(), "float32", STORED)
 
     def abstract_frozen(self) -> Params:
-        """Those of weights that are only computed with, such as a reference's."""
+        """Return the shapes, dtypes and shardings of a frozen copy of the model, such as the reference model."""
         return self._abstract(self.table(), self.dtype, STORED)
 
     def abstract_base(self) -> Params:
-        """Those of LoRA's base. Exports are made from it, so it is narrow only where that loses nothing."""
+        """Return the shapes, dtypes and shardings of LoRA's base model.
+
+        Exports are made from the base, so it is kept in lower precision only where that loses nothing.
+        """
         table = {name: weight for name, weight in self.table().items() if name not in self.head_table()}
         return self._abstract(table, self.dtype if self.dtype == self.exact_in else "float32", STORED)
 
     def abstract_gathered(self) -> Params:
+        """Return the shapes, dtypes and shardings that the model's weights have after `gather`."""
         return self._abstract(self.table(), self.dtype, GATHERED)
 
     def gather(self, array: Array, weight: Weight) -> Array:
-        """A stored weight, or one layer of it, as a product reads it. The cast comes first, to halve the traffic."""
-        dtype, axes = (
-            self.dtype if weight.is_matrix else "float32",
-            weight.last_axes(array.ndim),
-        )
+        """Cast and all-gather a stored weight, or one layer of it. The cast comes first, to halve the traffic."""
+        array = array.astype(self.dtype if weight.is_matrix else "float32")
         if self.mesh.size == 1:
-            return array.astype(dtype)
-        return constrain(constrain(array.astype(dtype), self.mesh, axes), self.mesh, axes, GATHERED)
+            return array
+        axes = weight.last_axes(array.ndim)
+        return constrain(constrain(array, self.mesh, axes), self.mesh, axes, GATHERED)
 
-    def _abstract(self, table: Table, dtype: str, rules: Rules) -> Params:
-        def leaf(w: Weight) -> jax.ShapeDtypeStruct:
-            where = sharding(self.mesh, w.axes, w.shape, rules)
-            return jax.ShapeDtypeStruct(w.shape, jnp.dtype(dtype if w.is_matrix else "float32"), sharding=where)
+    def _abstract(self, table: Table, matrix_dtype: str, rules: Rules) -> Params:
+        def describe(weight: Weight) -> jax.ShapeDtypeStruct:
+            dtype = jnp.dtype(matrix_dtype if weight.is_matrix else "float32")
+            layout = sharding(self.mesh, weight.axes, weight.shape, rules)
+            return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=layout)
 
-        return jax.tree.map(leaf, table)
+        return jax.tree.map(describe, table)
 
 
 def joined(params: Params, base: Params | None) -> Params:
-    """All the weights: an adapter's beside those of its frozen base."""
+    """Return all of a model's weights: `params`, and any LoRA `base` with its gradient stopped."""
     if base is None:
         return params
-    return beside(params, jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, Array) else x, base))
+    frozen = jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if isinstance(leaf, Array) else leaf, base)
+    return beside(params, frozen)
 
 
 def beside(adapter: Params, base: Params) -> Params:
+    """Return one pytree that holds the leaves of both an adapter and its base model."""
     return base | adapter | {"layers": base["layers"] | adapter["layers"]}
 
 
 @functools.lru_cache(maxsize=16)
-def _mover(network: Network, home: Mesh) -> Any:
+def _resharding_program(network: Network, home: Mesh) -> Callable[[Params], Params]:
+    """Return the jitted function that moves weights from `home` to the network's mesh and dtype."""
     table = beside(network.trained_table(), network.table()) if network.lora else network.table()
-    target = network._abstract(table, network.dtype, STORED)
+    targets = network._abstract(table, network.dtype, STORED)
 
     def move(weights: Params) -> Params:
-        return jax.tree.map(move_one, weights, table, target)
+        return jax.tree.map(move_weight, weights, table, targets)
 
-    def move_one(array: Array, weight: Weight, leaf: jax.ShapeDtypeStruct) -> Array:
-        def across(part: Array) -> Array:
+    def move_weight(array: Array, weight: Weight, target: jax.ShapeDtypeStruct) -> Array:
+        def reshard(part: Array) -> Array:
             axes = weight.last_axes(part.ndim)
-            return constrain(constrain(part.astype(leaf.dtype), home, axes), network.mesh, axes)
+            return constrain(constrain(part.astype(target.dtype), home, axes), network.mesh, axes)
 
         # Between some layouts the compiler gathers a whole array on every device, so it gets one layer at a time.
-        return jax.lax.map(across, array) if weight.stacked else across(array)
+        return jax.lax.map(reshard, array) if weight.stacked else reshard(array)
 
-    return jax.jit(move, out_shardings=shardings_of(target))
+    return jax.jit(move, out_shardings=shardings_of(targets))

@@ -1,9 +1,14 @@
-"""A user's Flax NNX module as a network. docs/reference/models.md says what the module must offer."""
+"""Wraps a user's Flax NNX module as a `Network`, so that it can be trained and sampled like a built-in model.
+
+docs/reference/models.md says what the module must offer.
+
+Axes: R rows, L tokens in a row, V vocabulary.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,99 +18,118 @@ from jax import Array
 
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.models.architecture import Dimensions, Table, Weight
-from jaxrl_llm.models.attention import grouped, key_heads, packed_attention
-from jaxrl_llm.models.network import Attend, Network, Params, Pass, Run, run_now
+from jaxrl_llm.models.attention import group_heads, key_heads, packed_attention
+from jaxrl_llm.models.network import Attend, LayerCache, Network, Params, Pass, Run, run_now
 from jaxrl_llm.models.sharding import constrain
 
 
-class Blueprint:
-    """A module less its parameters. Other variables are constants, and dropout is off."""
+class _AttendCall(NamedTuple):
+    """The shapes (heads, head size) and the sliding window with which one layer called `attend`."""
 
-    def __init__(self, graph: Any, state: Any, constants: Any) -> None:
-        self.graph, self.structure, self.constants = graph, jax.tree.structure(state), constants
-        self.table = {name: _weight(name, leaf.shape) for name, leaf in _flat(state).items()}
-        self.head: list[str] = []  # the parameters that `logits` reads
+    q: tuple[int, ...]
+    k: tuple[int, ...]
+    v: tuple[int, ...]
+    window: int | None
+
+
+class Blueprint:
+    """An NNX module without its parameters. Its other variables are treated as constants, and dropout is off."""
+
+    def __init__(self, graph: nnx.GraphDef, state: nnx.State, constants: Sequence[nnx.State]) -> None:
+        self.graph = graph
+        self.structure = jax.tree.structure(state)
+        self.constants = constants
+        self.table = {name: _table_entry(name, leaf.shape) for name, leaf in _flatten(state).items()}
+        self.head: list[str] = []  # The names of the parameters that `logits` reads. `measure` finds them.
 
     @classmethod
-    def of(cls, module: nnx.Module) -> tuple["Blueprint", Params]:
+    def of(cls, module: nnx.Module) -> tuple[Self, Params]:
+        """Split a copy of `module` into its blueprint and a flat dict of its parameters."""
         if not isinstance(module, nnx.Module) or not callable(module) or not hasattr(module, "logits"):
             raise ConfigError(
                 f"{type(module).__name__} must be an nnx.Module with __call__(tokens, positions, attend), which "
-                "returns hidden states, and logits(hidden). examples/nnx_model.py has one."
+                "returns hidden states, and logits(hidden). See examples/nnx_model.py for such a module."
             )
         module = nnx.clone(module)
         module.eval()
         graph, state, *constants = nnx.split(module, nnx.Param, ...)
-        return cls(graph, state, constants), _flat(state)
+        return cls(graph, state, constants), _flatten(state)
 
     def build(self, params: Params) -> Any:
-        """The module. What `params` lacks must go unread."""
+        """Return the user's module with these parameters. Missing parameters are zeros, and must not be read."""
         leaves = [params[name] if name in params else jnp.zeros(weight.shape) for name, weight in self.table.items()]
         return nnx.merge(self.graph, jax.tree.unflatten(self.structure, leaves), *self.constants, copy=True)
 
     def measure(self, params: Params, context: int) -> Dimensions:
-        """Run the module once, to learn its sizes and to see that it keeps to the contract."""
-        calls: list[tuple] = []
+        """Run the module once to find its dimensions, and raise if it would not work on packed rows."""
+        calls: list[_AttendCall] = []
 
         def run(params: Params, tokens: Array) -> tuple[Array, list[Array]]:
-            def alone(q: Array, k: Array, v: Array, *, window: int | None = None) -> Array:
-                calls.append((q.shape[2:], k.shape[2:], v.shape[2:], window))
-                cached.append(k)
+            keys: list[Array] = []  # Returning the keys shows whether they can leave the module, as the KV cache needs.
+
+            def attend_to_self(q: Array, k: Array, v: Array, *, window: int | None = None) -> Array:
+                calls.append(_AttendCall(q.shape[2:], k.shape[2:], v.shape[2:], window))
+                keys.append(k)
                 return v.repeat(q.shape[2] // v.shape[2], 2)
 
-            cached: list[Array] = []
-            return self.build(params)(tokens, tokens, alone), cached
+            return self.build(params)(tokens, tokens, attend_to_self), keys
 
-        try:  # without attention, a token's result must not depend on its neighbours or on its place in the row
-            hidden = np.asarray(jax.jit(run)(params, jnp.array([[0, 1, 2], [2, 0, 1]]))[0], np.float32)
-            program = jax.make_jaxpr(lambda p, h: self.build(p).logits(h))(params, hidden)
+        try:
+            rotated_rows = jnp.array([[0, 1, 2], [2, 0, 1]])
+            hidden = np.asarray(jax.jit(run)(params, rotated_rows)[0], np.float32)
+            logits_jaxpr = jax.make_jaxpr(lambda params, hidden: self.build(params).logits(hidden))(params, hidden)
         except jax.errors.UnexpectedTracerError as error:
             raise ConfigError(
                 "The module calls `attend` inside a transformation such as nnx.remat or nnx.scan, from which its keys "
-                "and values cannot be cached. Call it outside; what comes before and after it may stay inside."
+                "and values cannot be cached. Call `attend` outside the transformation. The code before and after the "
+                "call may stay inside."
             ) from error
-        except Exception as error:  # the user's code
+        except Exception as error:  # The user's code may raise anything.
             raise ConfigError(
-                f"The module raised {summary(error)} when called as (tokens, positions, attend)."
+                f"The module raised {summary(error)} when called as (tokens, positions, attend). "
+                "See examples/nnx_model.py for a module that works."
             ) from error
-        if not np.allclose(np.roll(hidden[0], 1, 0), hidden[1], atol=1e-2 * np.abs(hidden).max()) or not calls:
+
+        # Without attention, a token's result must not depend on its neighbours or on its index in the row.
+        independent = np.allclose(np.roll(hidden[0], 1, 0), hidden[1], atol=1e-2 * np.abs(hidden).max())
+        if not independent or not calls:
             raise ConfigError(
-                "The module's tokens must meet only through `attend`, and it must take their places from `positions`. "
-                "Replace its own attention by attend(q, k, v); recurrence and convolution are not supported."
+                "The module would not work with sequence packing: its tokens must interact only through `attend`, and "
+                "it must take their positions from `positions`. Replace its own attention by attend(q, k, v). "
+                "Recurrence and convolution are not supported."
             )
-        (queries, keys, values, _), read = calls[0], {id(v) for step in program.eqns for v in step.invars}
-        if any(call[:3] != calls[0][:3] for call in calls) or keys != values or queries[1:] != keys[1:]:
-            raise ConfigError(f"The module calls attend with heads of shapes {calls}. Use one size in every layer.")
-        self.head = [name for name, v in zip(sorted(params), program.jaxpr.invars, strict=False) if id(v) in read]
+        first = calls[0]
+        layers_agree = all((call.q, call.k, call.v) == (first.q, first.k, first.v) for call in calls)
+        if not layers_agree or first.k != first.v or first.q[1:] != first.k[1:]:
+            raise ConfigError(
+                f"The module calls attend with heads of shapes {[call[:3] for call in calls]}, listed as q, k and v for "
+                "each layer, but the KV cache has one shape. Use the same shapes in every layer, with one head size "
+                "and as many value heads as key heads."
+            )
+
+        used = {id(variable) for equation in logits_jaxpr.eqns for variable in equation.invars}
+        inputs = zip(sorted(params), logits_jaxpr.jaxpr.invars, strict=False)
+        self.head = [name for name, variable in inputs if id(variable) in used]
         return Dimensions(
-            vocab=program.out_avals[0].shape[-1],
+            vocab=logits_jaxpr.out_avals[0].shape[-1],
             width=hidden.shape[-1],
-            mlp=4 * hidden.shape[-1],  # only for estimates of memory
-            heads=queries[0],
-            kv_heads=keys[0],
-            head_size=queries[1],
+            mlp=4 * hidden.shape[-1],  # This guess is used only to estimate memory.
+            heads=first.q[0],
+            kv_heads=first.k[0],
+            head_size=first.q[1],
             context=context,
-            windows=tuple(call[3] for call in calls),
+            windows=tuple(call.window for call in calls),
         )
-
-
-def _flat(state: Any) -> Params:
-    """By names such as blocks.0.up.kernel, in the order of the state's leaves."""
-    leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf for path, leaf in leaves}
-
-
-def _weight(name: str, shape: tuple[int, ...]) -> Weight:
-    """A matrix is stored split along its longest axis."""
-    split = int(np.argmax(shape)) if len(shape) > 1 else None
-    return Weight(name, shape, " ".join("embed" if axis == split else "_" for axis in range(len(shape))))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Wrapped(Network):
+    """A network that runs a user's NNX module, and supplies the module's `attend` function."""
+
     blueprint: Blueprint
 
     def table(self) -> Table:
+        """Return the flat table of the module's parameters."""
         return self.blueprint.table
 
     def hidden(
@@ -117,32 +141,37 @@ class Wrapped(Network):
         routes: Array | None = None,
         load: Array | None = None,
     ) -> Pass:
+        """Run the module on packed rows [R, L]. It has no experts, so `routes` and `load` are ignored."""
         attention = packed_attention(positions, end, self.mesh, self.attention, None)
 
-        def attend(window: int | None, q: Array, k: Array, v: Array) -> tuple[Array, Any]:
+        def attend(window: int | None, q: Array, k: Array, v: Array) -> tuple[Array, None]:
             return attention(q, k, v, None if window is None else jnp.int32(window)), None
 
         attends = [functools.partial(attend, window) for window in self.architecture.windows]
-        hidden, _ = self._run(self._gathered(weights), tokens, positions, attends, lambda x: x)
+        hidden, _ = self._run(self._gathered(weights), tokens, positions, attends, lambda heads: heads)
         return Pass(constrain(hidden, self.mesh, "rows length"), None)
 
     def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
-        rows = (tokens.size, 1)  # the module sees each token as a row
+        """Run the module on the sampler's tokens. The module sees each token as a row of length 1."""
+        shape = (tokens.size, 1)
 
-        def by_slot(x: Array) -> Array:
-            return x.reshape(*tokens.shape, *x.shape[2:])
+        def to_sampler_layout(array: Array) -> Array:
+            return array.reshape(*tokens.shape, *array.shape[2:])
 
-        hidden, cache = self._run(weights, tokens.reshape(rows), positions.reshape(rows), attends, by_slot)
-        return Pass(by_slot(hidden), cache)
+        hidden, caches = self._run(weights, tokens.reshape(shape), positions.reshape(shape), attends, to_sampler_layout)
+        return Pass(to_sampler_layout(hidden), caches)
 
     def head(self, weights: Params) -> Params:
+        """Return the parameters that the module's `logits` reads."""
         return {name: weights[name] for name in self.blueprint.head}
 
     def logits(self, head: Params, hidden: Array) -> Array:
-        head, hidden = jax.tree.map(lambda x: x.astype(jnp.float32), (head, hidden))
+        """Return the module's logits [..., V] for `hidden` [..., width], with inputs and result in float32."""
+        head, hidden = jax.tree.map(lambda array: array.astype(jnp.float32), (head, hidden))
         return self.blueprint.build(head).logits(hidden).astype(jnp.float32)
 
     def decoding_weights(self, weights: Params, run: Run = run_now) -> Params:
+        """Return all the parameters, cast and all-gathered."""
         return run(Wrapped._gathered, self, weights)
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -155,14 +184,30 @@ class Wrapped(Network):
         tokens: Array,
         positions: Array,
         attends: Sequence[Attend],
-        shaped: Callable[[Array], Array],
-    ) -> tuple[Array, list[Any]]:
-        caches: list[Any] = []
+        reshape: Callable[[Array], Array],
+    ) -> tuple[Array, list[LayerCache]]:
+        """Return the module's hidden states and each layer's cache. `reshape` lays q, k and v out for `attends`."""
+        caches: list[LayerCache] = []
 
         def attend(q: Array, k: Array, v: Array, *, window: int | None = None) -> Array:
-            scaled, k, v = (shaped(x).astype(self.dtype) for x in (q * q.shape[-1] ** -0.5, k, v))
-            attended, cache = attends[len(caches)](*grouped(scaled, k, v, key_heads(self.architecture, self.mesh)))
+            scaled, k, v = (reshape(heads).astype(self.dtype) for heads in (q * q.shape[-1] ** -0.5, k, v))
+            layer = len(caches)
+            attended, cache = attends[layer](*group_heads(scaled, k, v, key_heads(self.architecture, self.mesh)))
             caches.append(cache)
             return attended.reshape(q.shape).astype(q.dtype)
 
         return self.blueprint.build(weights)(tokens, positions, attend), caches
+
+
+def _flatten(state: nnx.State) -> Params:
+    """Return the state's leaves, in order, under names such as blocks.0.up.kernel."""
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path[:-1], simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def _table_entry(name: str, shape: tuple[int, ...]) -> Weight:
+    """Describe one parameter. A matrix is sharded along its longest axis, and a vector is replicated."""
+    axes = ["_"] * len(shape)
+    if len(shape) > 1:
+        axes[int(np.argmax(shape))] = "embed"
+    return Weight(name, shape, " ".join(axes))

@@ -1,19 +1,23 @@
-"""Between a microbatch's targets [R, M] and the loss's view [P, G, T], by the microbatch's own indices alone.
+"""Sequence packing: lays prompts and responses out in rows for the model, and maps the outputs back for the loss.
 
-Responses that begin alike share targets, so several entries of the view may stand for one target.
+A row is a forest of tokens in depth-first order. Sorting the sequences gives that order, and puts each sequence next to
+the one with which it shares the longest prefix. A shared prefix is then computed once per row, whether it is a group's
+prompt, a system prompt, the trunk of a tree or two identical responses. Packing runs on the host, and `bin_packing`
+decides which sequences go in which row.
 
-From sequences to packed rows, on the host.
+A target is a token whose outputs the loss needs. The model returns outputs by target, [R, M], while the loss sees them
+by response, [P, G, T]. That second layout is called the view. Responses that begin alike share targets, so several
+entries of the view may stand for one target.
 
-A row is a forest of tokens laid out depth first. Sorting sequences gives that order, and puts each next to the
-one with which it shares most. So whatever they share is computed once per row: a group's prompt, a system prompt,
-the trunk of a tree, two identical responses.
+Axes: P prompts, G responses per prompt, T tokens in a response, R rows, L tokens in a row, M targets in a row,
+E experts, A experts chosen per token.
 """
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,98 +32,116 @@ from jaxrl_llm.models.experts import UNROUTED
 from jaxrl_llm.models.sharding import row_shards, sharding
 from jaxrl_llm.runtime import hosts
 
-_BLOCK = 16_384  # Entries that a device moves at once.
+_BLOCK = 16_384  # A device copies this many entries between the view and the targets at a time.
+
+# A pytree's leaf: a NumPy array on the host, a JAX array on the devices, or only a shape while a run is planned.
+_Leaf = Any
+
+
+class Rows(struct.PyTreeNode):
+    """The arrays of one microbatch, with a row for each shard of the mesh. A row's targets come before its padding."""
+
+    tokens: _Leaf  # [R, L]
+    positions: _Leaf  # [R, L] each token's position in its own sequence
+    end: _Leaf  # [R, L] where each token's subtree ends, which defines the whole attention mask
+    sources: _Leaf  # [R, M] the index of the token whose hidden state predicts each target
+    places: _Leaf  # [R, M] the index of each target itself
+    labels: _Leaf  # [R, M] each target's token id
+    counts: _Leaf  # [R] the number of targets in each row
+    routes: _Leaf = None  # [R, L, layers, A] the choices of experts to replay
+
+
+class Microbatch(NamedTuple):
+    """The input of one forward pass. Its shapes do not depend on the batch's shape."""
+
+    rows: Rows
+    load: _Leaf = None  # [layers, E] the experts' load over the whole minibatch, for the load-balancing loss
+
+
+class Routes(NamedTuple):
+    """The experts that the sampler chose, at each token whose output predicts the next token."""
+
+    prompts: Sequence[np.ndarray]  # for each prompt, [its length - 1, layers, A]
+    responses: np.ndarray  # [P, G, T, layers, A], indexed by the token that is predicted
 
 
 class Placement(NamedTuple):
-    """The entries of the flattened view that one microbatch holds, and the flattened target of each. On the host."""
+    """The mapping between one microbatch's targets and the view, on the host."""
 
-    entries: np.ndarray
-    targets: np.ndarray
+    entries: np.ndarray  # the flat indices into [P, G, T] that the microbatch holds
+    targets: np.ndarray  # for each of those entries, its flat index into [R, M]
 
     def write(self, view: np.ndarray, outputs: np.ndarray) -> None:
-        """Copy the microbatch's outputs [R, M] into `view`."""
+        """Copy the microbatch's outputs [R, M] into `view` [P, G, T]."""
         view.put(self.entries, outputs.take(self.targets))
 
     def collect(self, slopes: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Return the sum of `slopes` [P, G, T] at each target, in an array of `shape` [R, M]."""
+        """Return the sum of the gradients `slopes` [P, G, T] at each target, in an array of `shape` [R, M]."""
         sums = np.bincount(self.targets, slopes.take(self.entries), math.prod(shape))
         return sums.astype(np.float32).reshape(shape)
 
 
 class DevicePlacement(NamedTuple):
-    """The same within a program. The arrays list a whole minibatch, of which `start` to `stop` are this one's."""
+    """A `Placement` for use inside a compiled program.
 
-    entries: Any
-    targets: Any
-    start: Any
-    stop: Any
+    The index arrays cover a whole minibatch, and the slice from `start` to `stop` belongs to one microbatch.
+    """
+
+    entries: _Leaf
+    targets: _Leaf
+    start: _Leaf
+    stop: _Leaf
 
     @classmethod
-    def whole(cls, placements: Sequence[Placement], size: int) -> "DevicePlacement":
-        """Return the lists of a view that has `size` entries. Their length depends on nothing else."""
-        lists = np.zeros((2, size + min(size, _BLOCK)), np.int32)
+    def whole(cls, placements: Sequence[Placement], size: int) -> Self:
+        """Concatenate the placements of a view that has `size` entries. The arrays' length depends only on `size`."""
+        entries, targets = np.zeros((2, size + min(size, _BLOCK)), np.int32)
         stop = 0
         for placement in placements:
-            lists[:, stop : stop + len(placement.entries)] = placement
+            start = stop
             stop += len(placement.entries)
-        return cls(lists[0], lists[1], np.int32(0), np.int32(stop))
+            entries[start:stop] = placement.entries
+            targets[start:stop] = placement.targets
+        return cls(entries, targets, np.int32(0), np.int32(stop))
 
     def write(self, view: Array, outputs: Array) -> Array:
-        """Return `view` with the microbatch's outputs [R, M] in their places."""
-        flat = self._moved(outputs.ravel(), view.ravel(), self.targets, self.entries, add=False)
+        """Return `view` [P, G, T] with the microbatch's outputs [R, M] written into it."""
+        flat = self._copy(outputs.ravel(), view.ravel(), self.targets, self.entries, add=False)
         return flat.reshape(view.shape)
 
     def collect(self, slopes: Array, shape: tuple[int, ...]) -> Array:
-        """Return the sum of `slopes` [P, G, T] at each target, in an array of `shape` [R, M]."""
+        """Return the sum of the gradients `slopes` [P, G, T] at each target, in an array of `shape` [R, M]."""
         zeros = jnp.zeros(math.prod(shape))
-        return self._moved(slopes.ravel(), zeros, self.entries, self.targets, add=True).reshape(shape)
+        return self._copy(slopes.ravel(), zeros, self.entries, self.targets, add=True).reshape(shape)
 
-    def _moved(self, source: Array, into: Array, origins: Array, places: Array, add: bool) -> Array:
+    def _copy(self, source: Array, destination: Array, from_indices: Array, to_indices: Array, add: bool) -> Array:
+        """Copy or add this microbatch's entries from one flat array to another, a block at a time."""
         block = min(len(self.entries) // 2, _BLOCK)
 
-        def move(turn: Array, into: Array) -> Array:
-            first = self.start + turn * block
-            own_origins, own_places = (jax.lax.dynamic_slice_in_dim(x, first, block) for x in (origins, places))
-            own_places = jnp.where(first + jnp.arange(block) < self.stop, own_places, len(into) + jnp.arange(block))
+        def copy_block(number: Array, destination: Array) -> Array:
+            first = self.start + number * block
+            reads = jax.lax.dynamic_slice_in_dim(from_indices, first, block)
+            writes = jax.lax.dynamic_slice_in_dim(to_indices, first, block)
+            # Entries after `stop` go to distinct indices past the end, where they are dropped.
+            writes = jnp.where(first + jnp.arange(block) < self.stop, writes, len(destination) + jnp.arange(block))
             if add:
-                return add_rows(into, own_places, source[own_origins])
-            return into.at[own_places].set(source[own_origins], mode="drop", unique_indices=True)
+                return add_rows(destination, writes, source[reads])
+            return destination.at[writes].set(source[reads], mode="drop", unique_indices=True)
 
-        return jax.lax.fori_loop(0, -(-(self.stop - self.start) // block), move, into)
-
-
-class Rows(struct.PyTreeNode):
-    """One microbatch, a row for each shard of the mesh. R rows of L tokens, with up to M targets each."""
-
-    tokens: Any  # [R, L]
-    positions: Any  # [R, L]
-    end: Any  # [R, L] where each token's subtree ends: the whole attention mask
-    sources: Any  # [R, M] for each target, the token whose hidden state predicts it; a row's targets come first
-    places: Any  # [R, M] for each target, where it stands itself
-    labels: Any  # [R, M] for each target, its id
-    counts: Any  # [R] targets per row
-    routes: Any = None  # [R, L, layers, active experts] the choices to replay
-
-
-class Microbatch(NamedTuple):
-    """What the model is given. Its shapes do not depend on the batch's."""
-
-    rows: Rows
-    load: Any = None  # [layers, experts] over the whole minibatch, for the balance loss
+        return jax.lax.fori_loop(0, -(-(self.stop - self.start) // block), copy_block, destination)
 
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """A minibatch's microbatches, where their targets stand in the loss's view, and what they hold in all."""
+    """A packed minibatch: its microbatches, their placements in the view, and totals over all of its rows."""
 
     microbatches: list[Microbatch]
     placements: list[Placement]
-    shape: tuple[int, ...]  # [P, G, T] of the view
-    tokens: int = 0  # that are computed, over all the rows
-    room: int = 0  # those and the padding
-    targets: int = 0  # tokens whose outputs the head computes
-    pairs: int = 0  # of a query and a key that it sees
+    shape: tuple[int, ...]  # the view's shape, [P, G, T]
+    tokens: int = 0  # the tokens in the rows, without padding
+    room: int = 0  # the tokens in the rows, with padding
+    targets: int = 0  # the tokens whose outputs the head computes
+    pairs: int = 0  # the pairs of a query and a key that it sees
 
     def __iter__(self) -> Iterator[Microbatch]:
         return iter(self.microbatches)
@@ -127,43 +149,40 @@ class Packed:
     def __len__(self) -> int:
         return len(self.microbatches)
 
-    def placed(self, mesh: Mesh) -> "Packed":
-        """Return it with its rows on the devices."""
-        where = sharding(mesh, "rows", (row_shards(mesh),))
-        return dataclasses.replace(self, microbatches=[m._replace(rows=hosts.place(m.rows, where)) for m in self])
+    def placed(self, mesh: Mesh) -> Self:
+        """Return a copy whose rows are on the devices."""
+        layout = sharding(mesh, "rows", (row_shards(mesh),))
+        microbatches = [microbatch._replace(rows=hosts.place(microbatch.rows, layout)) for microbatch in self]
+        return dataclasses.replace(self, microbatches=microbatches)
 
-    def with_load(self, load: Any) -> "Packed":
-        return dataclasses.replace(self, microbatches=[m._replace(load=load) for m in self])
+    def with_load(self, load: Array | np.ndarray | None) -> Self:
+        """Return a copy in which every microbatch has the experts' `load` [layers, E]."""
+        return dataclasses.replace(self, microbatches=[microbatch._replace(load=load) for microbatch in self])
 
-    def unrouted(self) -> "Packed":
-        """Return it for a model that chooses its own experts."""
-        return dataclasses.replace(self, microbatches=[Microbatch(m.rows.replace(routes=None)) for m in self])
+    def unrouted(self) -> Self:
+        """Return a copy with no routes to replay and no load, for a model that chooses its own experts."""
+        microbatches = [Microbatch(microbatch.rows.replace(routes=None)) for microbatch in self]
+        return dataclasses.replace(self, microbatches=microbatches)
 
     def has_whole_groups(self) -> bool:
         """Return whether no group has tokens in two microbatches."""
-        groups = [np.unique(placement.entries // math.prod(self.shape[1:])).tolist() for placement in self.placements]
+        entries_per_group = math.prod(self.shape[1:])
+        groups = [np.unique(placement.entries // entries_per_group).tolist() for placement in self.placements]
         return sum(map(len, groups)) == len(set(itertools.chain(*groups)))
 
 
-class Routes(NamedTuple):
-    """The experts that the sampler chose at each place whose output predicts the next token."""
+class _Sequence(NamedTuple):
+    """A prompt followed by one response, or by one branch of a response."""
 
-    prompts: Sequence[np.ndarray]  # per prompt, [its length - 1, layers, active experts]
-    responses: np.ndarray  # [P, G, T, layers, active experts], by the token predicted
-
-
-class _Path(NamedTuple):
-    """A prompt and one response, or one branch of it."""
-
-    ids: np.ndarray
-    response: tuple[int, ...]  # its place in [P, G]
-    wanted: np.ndarray  # true at the response's tokens whose outputs are needed, as its last is
-    start: int  # the tokens before those: the prompt, and what the branch shares with the one before
-    first: int  # the place in T of the first of those
+    ids: np.ndarray  # the token ids, big-endian so that their bytes sort as the ids do
+    response: tuple[int, ...]  # the response's index in [P, G]
+    wanted: np.ndarray  # for each token after the context, whether it is a target; the last token always is
+    context: int  # the length of the prompt and of what the branch shares with the branch before it
+    offset: int  # the index in T of the first token after the context
 
 
 def pack(prompts: Sequence[Sequence[int]], tokens: np.ndarray, wanted: np.ndarray, mesh: Mesh, limit: int) -> Packed:
-    """`lay_out` on the devices, in rows of whatever length suits, up to `limit` tokens a device."""
+    """Pack responses as `lay_out` does and put them on the devices, with up to `limit` tokens per device."""
     return lay_out(prompts, tokens, wanted, mesh, RowShapes.up_to(limit, mesh)).placed(mesh)
 
 
@@ -177,107 +196,133 @@ def lay_out(
     together: bool = False,
     positions: np.ndarray | None = None,
 ) -> Packed:
-    """Responses in microbatches, on the host.
+    """Pack responses into microbatches, on the host.
 
     Args:
-        prompts: The ids of each group's prompt.
-        tokens: [P, G, T] response ids.
-        wanted: [P, G, T] true where the head's outputs are needed. What follows a response's last is left out.
+        prompts: The token ids of each group's prompt.
+        tokens: [P, G, T] the responses' token ids.
+        wanted: [P, G, T] true at the targets. Tokens after a response's last target are left out.
         mesh: Decides how many rows a microbatch has.
-        shapes: Those that rows may have. They give way to a sequence that is longer.
-        routes: What the rows are to replay.
+        shapes: The lengths that rows may have. A longer length is added if a sequence needs it.
+        routes: The choices of experts that the rows are to replay.
         together: Whether to keep each group in one row, where it fits.
         positions: [P, G, T] each token's position in its response, if any response has branches (see `Batch`).
     """
-    paths: list[_Path] = []
+    sequences: list[_Sequence] = []
     for response in map(tuple, np.argwhere(wanted.any(-1)).tolist()):
-        placed = None if positions is None else positions[response]
-        paths += _paths(prompts[response[0]], tokens[response], np.asarray(wanted[response], bool), response, placed)
-    if not paths:
+        is_target = np.asarray(wanted[response], bool)
+        response_positions = None if positions is None else positions[response]
+        sequences += _branches(prompts[response[0]], tokens[response], is_target, response, response_positions)
+    if not sequences:
         return Packed([], [], wanted.shape)
-    paths.sort(key=lambda path: path.ids.tobytes())
-    sizes, groups = [len(path.ids) for path in paths], [path.response[0] for path in paths]
+    sequences.sort(key=lambda sequence: sequence.ids.tobytes())
+    sizes = [len(sequence.ids) for sequence in sequences]
+    groups = [sequence.response[0] for sequence in sequences]
     lengths = shapes.holding(max(sizes), mesh).lengths
 
     microbatches = []
     placements = []
-    for length, members in arrange(sizes, _shared(paths), groups, lengths, mesh, together):
+    for length, members in arrange(sizes, _shared_prefixes(sequences), groups, lengths, mesh, together):
         rows = blank_rows(mesh, length, length)
         if routes:
-            shape = *rows.tokens.shape, *routes.responses.shape[3:]
+            shape = (*rows.tokens.shape, *routes.responses.shape[3:])
             rows = rows.replace(routes=np.full(shape, UNROUTED, routes.responses.dtype))
-        ranks = [_fill(rows, row, [paths[i] for i in own], routes) for row, own in enumerate(members)]
+        entries = []
+        target_numbers = []
+        for row, indices in enumerate(members):
+            row_sequences = [sequences[index] for index in indices]
+            entries += [_view_entries(sequence, wanted.shape) for sequence in row_sequences]
+            target_numbers.append(_fill_row(rows, row, row_sequences, routes))
         room = shapes.target_room(length, int(rows.counts.max()), mesh)
         rows = rows.replace(sources=rows.sources[:, :room], places=rows.places[:, :room], labels=rows.labels[:, :room])
+        targets = [row * room + numbers for row, numbers in enumerate(target_numbers)]
         microbatches.append(Microbatch(rows))
-        entries = [_entries(paths[i], wanted.shape) for own in members for i in own]
-        targets = [row * room + rank for row, own in enumerate(ranks) for rank in own]
         placements.append(Placement(np.concatenate(entries), np.concatenate(targets)))
-    tallies = np.sum([_tally(microbatch.rows) for microbatch in microbatches], 0).tolist()
-    return Packed(microbatches, placements, wanted.shape, *tallies)
-
-
-def _paths(
-    prompt: Sequence[int], tokens: np.ndarray, wanted: np.ndarray, response: tuple[int, ...], positions: Any
-) -> Iterator[_Path]:
-    """Yield the branches of one response [T] that have a wanted token, each up to its last."""
-    length = wanted.tobytes().rindex(1) + 1
-    forks = [] if positions is None else (np.flatnonzero(np.diff(positions[:length]) != 1) + 1).tolist()
-    ids: Any = prompt
-    for first, stop in itertools.pairwise([0, *forks, length]):
-        start = len(prompt) + (int(positions[first]) if first else 0)
-        ids = np.concatenate([ids[:start], tokens[first:stop]], dtype=">u4", casting="unsafe")  # bytes sort as ids do
-        if own := wanted[first:stop].tobytes().rfind(1) + 1:
-            yield _Path(ids[: start + own], response, wanted[first : first + own], start, first)
-
-
-def _entries(path: _Path, shape: tuple[int, ...]) -> np.ndarray:
-    """Return where a response's wanted tokens stand in the flattened view."""
-    return np.ravel_multi_index((*path.response, path.first), shape) + np.flatnonzero(path.wanted)
-
-
-def _tally(rows: Rows) -> tuple[int, int, int, int]:
-    """Return the counts that `Packed` keeps, for one microbatch."""
-    tokens = int((rows.places.max(1) + 1)[rows.counts > 0].sum())  # a row's last token is a target
-    return tokens, rows.tokens.size, int(rows.counts.sum()), int(rows.positions.sum(dtype=np.int64)) + tokens
-
-
-def _shared(paths: list[_Path]) -> list[int]:
-    """How many tokens each has in common with the one before."""
-    return [0, *(common_prefix(a.ids, b.ids) for a, b in itertools.pairwise(paths))]
-
-
-def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    """Return how many ids both start with."""
-    length = min(len(a), len(b))
-    return int(np.append(a[:length] != b[:length], True).argmax())
+    totals = np.sum([_totals(microbatch.rows) for microbatch in microbatches], 0).tolist()
+    return Packed(microbatches, placements, wanted.shape, *totals)
 
 
 def blank_rows(mesh: Mesh, length: int, targets: int) -> Rows:
-    """Rows of padding, in which each token sees only itself."""
+    """Return rows of `length` padding tokens with room for `targets` targets. Each token sees only itself."""
     count = row_shards(mesh)
-    (tokens, positions), by_target = np.zeros((2, count, length), np.int32), np.zeros((3, count, targets), np.int32)
+    tokens, positions = np.zeros((2, count, length), np.int32)
+    sources, places, labels = np.zeros((3, count, targets), np.int32)
     end = np.tile(np.arange(1, length + 1, dtype=np.int32), (count, 1))
-    return Rows(tokens, positions, end, by_target[0], by_target[1], by_target[2], np.zeros(count, np.int32))
+    return Rows(tokens, positions, end, sources, places, labels, counts=np.zeros(count, np.int32))
 
 
-def _fill(rows: Rows, row: int, paths: list[_Path], routes: Routes | None) -> list[np.ndarray]:
-    """Write sorted paths into a blank row. Returns the places of each one's wanted tokens among the row's targets."""
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """Return the length of the longest prefix that two arrays of token ids share."""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
+
+
+def _branches(
+    prompt: Sequence[int],
+    tokens: np.ndarray,
+    wanted: np.ndarray,
+    response: tuple[int, ...],
+    positions: np.ndarray | None,
+) -> Iterator[_Sequence]:
+    """Yield each branch of one response [T] that has a target, cut after its last target."""
+    length = wanted.tobytes().rindex(1) + 1
+    forks = [] if positions is None else (np.flatnonzero(np.diff(positions[:length]) != 1) + 1).tolist()
+    ids = np.asarray(prompt)
+    for offset, stop in itertools.pairwise([0, *forks, length]):
+        context = len(prompt)
+        if offset and positions is not None:
+            context += int(positions[offset])
+        ids = np.concatenate([ids[:context], tokens[offset:stop]], dtype=">u4", casting="unsafe")
+        kept = wanted[offset:stop].tobytes().rfind(1) + 1
+        if kept:
+            yield _Sequence(ids[: context + kept], response, wanted[offset : offset + kept], context, offset)
+
+
+def _fill_row(rows: Rows, row: int, sequences: list[_Sequence], routes: Routes | None) -> np.ndarray:
+    """Write sorted sequences into a blank row, and return the index in M of each sequence's targets, concatenated."""
     length = rows.tokens.shape[1]
-    nodes, used = np.zeros(0, int), 0  # where the current sequence's tokens are
-    parents, is_target, places = np.arange(-1, length - 1), np.zeros(length, bool), []
-    for path, common in zip(paths, _shared(paths), strict=True):
-        new = slice(used, used := used + len(path.ids) - common)
-        nodes = np.concatenate([nodes[:common], np.arange(new.start, used)])
-        rows.tokens[row, new], rows.positions[row, new] = path.ids[common:], np.arange(common, len(nodes))
-        rows.end[row, new] = rows.end[row, nodes[:common]] = used
-        parents[new][:1] = nodes[common - 1] if common else 0
+    parents = np.arange(-1, length - 1)
+    is_target = np.zeros(length, bool)
+    target_indices = []
+    path = np.zeros(0, int)  # The index in the row of each token of the current sequence.
+    used = 0
+    for sequence, shared in zip(sequences, _shared_prefixes(sequences), strict=True):
+        new = slice(used, used + len(sequence.ids) - shared)
+        used = new.stop
+        path = np.concatenate([path[:shared], np.arange(new.start, new.stop)])
+        rows.tokens[row, new] = sequence.ids[shared:]
+        rows.positions[row, new] = np.arange(shared, len(path))
+        rows.end[row, new] = used
+        rows.end[row, path[:shared]] = used
+        parents[new][:1] = path[shared - 1] if shared else 0  # A repeated sequence adds no token, so `new` may be empty.
         if routes:
-            chosen = routes.prompts[path.response[0]], routes.responses[path.response][: len(nodes) - path.start]
-            rows.routes[row, nodes[:-1]] = np.concatenate(chosen)
-        places.append(nodes[path.start :][path.wanted])
-        is_target[places[-1]] = True
-    targets, ranks = np.flatnonzero(is_target), np.cumsum(is_target, dtype=np.int32) - 1
-    rows.counts[row], rows.places[row, : len(targets)] = len(targets), targets
-    rows.sources[row, : len(targets)], rows.labels[row, : len(targets)] = parents[targets], rows.tokens[row][targets]
-    return [ranks[place] for place in places]
+            in_prompt = routes.prompts[sequence.response[0]]
+            in_response = routes.responses[sequence.response][: len(path) - sequence.context]
+            rows.routes[row, path[:-1]] = np.concatenate([in_prompt, in_response])
+        target_indices.append(path[sequence.context :][sequence.wanted])
+        is_target[target_indices[-1]] = True
+
+    targets = np.flatnonzero(is_target)
+    rows.counts[row] = len(targets)
+    rows.places[row, : len(targets)] = targets
+    rows.sources[row, : len(targets)] = parents[targets]
+    rows.labels[row, : len(targets)] = rows.tokens[row][targets]
+    target_numbers = np.cumsum(is_target, dtype=np.int32) - 1
+    return target_numbers[np.concatenate(target_indices)]
+
+
+def _shared_prefixes(sequences: list[_Sequence]) -> list[int]:
+    """Return how many leading tokens each sequence shares with the sequence before it."""
+    return [0, *(common_prefix(before.ids, after.ids) for before, after in itertools.pairwise(sequences))]
+
+
+def _view_entries(sequence: _Sequence, shape: tuple[int, ...]) -> np.ndarray:
+    """Return the flat indices of a sequence's targets in a view of this shape."""
+    return np.ravel_multi_index((*sequence.response, sequence.offset), shape) + np.flatnonzero(sequence.wanted)
+
+
+def _totals(rows: Rows) -> tuple[int, int, int, int]:
+    """Return one microbatch's `tokens`, `room`, `targets` and `pairs`, as `Packed` defines them."""
+    tokens = int((rows.places.max(1) + 1)[rows.counts > 0].sum())  # A row's last token is always a target.
+    pairs = int(rows.positions.sum(dtype=np.int64)) + tokens
+    return tokens, rows.tokens.size, int(rows.counts.sum()), pairs

@@ -1,14 +1,22 @@
-"""A network's named outputs and their gradients. These programs know no loss, so all methods share them."""
+"""Forward and backward passes of a network over a packed minibatch, with gradient accumulation over microbatches.
+
+The compiled programs here know nothing of the loss. The forward pass gives named per-token outputs, and the backward
+pass takes the loss's gradient with respect to those outputs. So all methods share the same programs.
+
+Axes: P prompts, G responses per prompt, T tokens in a response, R rows of a microbatch, M targets in a row.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding
+from jax.stages import Wrapped
 
 from jaxrl_llm.models.costs import microbatch_tokens, token_bytes
 from jaxrl_llm.models.decoder import Decoder
@@ -22,12 +30,14 @@ from jaxrl_llm.models.truncation import Truncation
 from jaxrl_llm.models.tuning import platform
 from jaxrl_llm.runtime import hosts, process_settings
 
-View = dict[str, Any]  # outputs as the loss sees them, each [P, G, T]
-add = jax.jit(functools.partial(jax.tree.map, jnp.add), donate_argnums=0)
+View = dict[str, Any]  # The outputs in the layout that the loss sees. Each is a NumPy or JAX array [P, G, T].
+_Result = TypeVar("_Result")
+
+add = jax.jit(functools.partial(jax.tree.map, jnp.add), donate_argnums=0)  # It adds a second pytree into the first.
 
 
 class Trained(NamedTuple):
-    """What a gradient is taken with respect to."""
+    """The weights that a gradient is taken with respect to: the model's, and those of any value head."""
 
     params: Params
     probe: Params | None = None
@@ -35,82 +45,99 @@ class Trained(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """All that those programs depend on. "values" come from `probe`, and a divergence from the `other` model."""
+    """A network and the outputs to compute from it. It is hashable, and the compiled programs depend on nothing else."""
 
     decoder: Network
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # the outputs, such as "logp" and "entropy"
     temperature: float = 1.0
-    probe: Probe | None = None
-    other: Other | None = None  # without its weights
-    truncation: Truncation | None = None  # of the distribution under which "logp" is taken
+    probe: Probe | None = None  # the value head that gives "values"
+    other: Other | None = None  # the model that a divergence is measured from, without its weights
+    truncation: Truncation | None = None  # the top-k and top-p under which "logp" is taken
 
     @property
     def own_head(self) -> bool:
+        """Whether "values" are the model's own log-probabilities, and so need no separate value head."""
         return self.probe is not None and self.probe.reads == "logp"
 
     def needed(self, params: Params) -> Params:
-        """Without the model's own heads, if only the probe is read."""
-        unread = self.probe and not self.own_head and self.names == ("values",) and isinstance(self.decoder, Decoder)
-        return {name: value for name, value in params.items() if not (unread and name in ("head", *NAMES))}
+        """Return `params`, without the model's output heads if only the value head is read."""
+        only_values = self.probe and not self.own_head and self.names == ("values",)
+        unused = ("head", *NAMES) if only_values and isinstance(self.decoder, Decoder) else ()
+        return {name: value for name, value in params.items() if name not in unused}
 
-    def shardings(self) -> tuple[Trained, Any]:
-        """Of a gradient, and of a view."""
-        whole: Any = sharding(self.decoder.mesh)
-        return Trained(shardings_of(self.needed(self.decoder.abstract_params())), whole), whole
+    def shardings(self) -> tuple[tuple, NamedSharding]:
+        """Return the shardings of a gradient, in the structure of `Trained`, and the sharding of the outputs."""
+        replicated: Any = sharding(self.decoder.mesh)  # It stands in for the whole pytree of the value head.
+        return Trained(shardings_of(self.needed(self.decoder.abstract_params())), replicated), replicated
 
     def outputs(self, trained: Trained, base: Params | None, other: Params | None, microbatch: Microbatch) -> Outputs:
-        """Return this network's outputs at the microbatch's targets [R, M]. `other` is the other model's weights."""
-        probe = functools.partial(self.probe, trained.probe or {}) if self.probe else None
-        weights, compared = joined(trained.params, base), self.other and self.other._replace(weights=other)
-        outputs = functools.partial(token_outputs, self.decoder, weights, microbatch, temperature=self.temperature)
+        """Return the outputs [R, M] at the microbatch's targets. `other` holds the compared model's weights."""
+        weights = joined(trained.params, base)
         if self.own_head:
-            return {"values": outputs(("logp",))["logp"]}
-        return outputs(self.names, probe=probe, other=compared, truncation=self.truncation)
+            return {"values": token_outputs(self.decoder, weights, microbatch, ("logp",), self.temperature)["logp"]}
+        probe = functools.partial(self.probe, trained.probe or {}) if self.probe else None
+        compared = self.other._replace(weights=other) if self.other else None
+        return token_outputs(
+            self.decoder, weights, microbatch, self.names, self.temperature, probe, compared, self.truncation
+        )
 
-    def backward(self, slopes_at: Callable[..., tuple[Outputs, Any]]) -> Callable[..., tuple[Trained, Any]]:
-        """Return a program that takes the arguments of `outputs` and more, and adds a gradient to `onto`.
+    def backward(self, output_gradients: Callable[..., tuple[Outputs, object]]) -> Wrapped:
+        """Return a jitted function that adds one microbatch's gradient to its keyword argument `onto`.
 
-        `slopes_at(outputs, *more)` gives the loss's slope along each output, and whatever else the program is to
-        return. Each layer's share is added in place as it is found, so there is never a second gradient in memory.
+        The function takes the arguments of `outputs`, and then any extra arguments. It calls
+        `output_gradients(outputs, *extra)`, which returns the loss's gradient with respect to each output and an
+        auxiliary result. The function returns the new sum and that result.
+
+        Each layer's gradient is added in place as soon as it is computed, so memory never holds a second gradient.
         """
 
         def gradient(
-            trained: Trained, base: Params | None, other: Params | None, microbatch: Microbatch, *more: Any, onto: Any
-        ) -> tuple[Trained, Any]:
-            outputs, pull = jax.vjp(lambda own: self.outputs(own, base, other, microbatch), trained)
-            slopes, result = slopes_at(outputs, *more)
+            trained: Trained,
+            base: Params | None,
+            other: Params | None,
+            microbatch: Microbatch,
+            *extra: object,
+            onto: Trained,
+        ) -> tuple[Trained, object]:
+            outputs, vjp = jax.vjp(lambda weights: self.outputs(weights, base, other, microbatch), trained)
+            d_outputs, auxiliary = output_gradients(outputs, *extra)
             sums = jax.tree.map(jax.new_ref, onto)
-            pull.with_refs(sums)(slopes)  # type: ignore[attr-defined]
-            return jax.tree.map(jax.freeze, sums), result
+            vjp.with_refs(sums)(d_outputs)  # type: ignore[attr-defined]
+            return jax.tree.map(jax.freeze, sums), auxiliary
 
         return jax.jit(gradient, donate_argnames="onto", out_shardings=self.shardings())
 
 
 class Programs(NamedTuple):
-    forward: Any  # `Reader.outputs`
-    pull: Any  # `Reader.backward`, given the slopes [R, M]. It also returns the outputs
-    zeros: Any
+    """The jitted functions of one `Reader`."""
+
+    forward: Wrapped  # `Reader.outputs`
+    pull: Wrapped  # `Reader.backward`, which takes the outputs' gradients [R, M] and also returns the outputs
+    zeros: Wrapped  # returns a gradient of zeros
 
 
 @functools.lru_cache(maxsize=32)
 def programs(reader: Reader) -> Programs:
-    gradient, whole = reader.shardings()
-    zeros = jax.jit(functools.partial(jax.tree.map, jnp.zeros_like), out_shardings=gradient)
-    pull = reader.backward(lambda outputs, slopes: (slopes, outputs))
-    return Programs(jax.jit(reader.outputs, out_shardings=whole), pull, zeros)
+    """Return the reader's jitted functions. They are cached, so that equal readers compile once."""
+    gradient_shardings, replicated = reader.shardings()
+    return Programs(
+        forward=jax.jit(reader.outputs, out_shardings=replicated),
+        pull=reader.backward(lambda outputs, d_outputs: (d_outputs, outputs)),
+        zeros=jax.jit(functools.partial(jax.tree.map, jnp.zeros_like), out_shardings=gradient_shardings),
+    )
 
 
 class Net(NamedTuple):
-    """A network at work on a minibatch."""
+    """A network together with its weights and the packed minibatch that it runs on."""
 
     reader: Reader
     trained: Trained
-    base: Params | None
+    base: Params | None  # LoRA's frozen base model
     packed: Packed
-    other: Params | None = None  # all the weights of the reader's other model
+    other: Params | None = None  # all the weights of the model that the reader compares with
 
-    def arguments(self, microbatch: Microbatch) -> tuple[Any, ...]:
-        """Return what each of the reader's programs takes first."""
+    def arguments(self, microbatch: Microbatch) -> tuple[Trained, Params | None, Params | None, Microbatch]:
+        """Return the leading arguments of the reader's forward and backward programs."""
         return self.trained, self.base, self.other, microbatch
 
     def outputs(self) -> list[Outputs]:
@@ -119,53 +146,68 @@ class Net(NamedTuple):
         return [programs(self.reader).forward(*self.arguments(microbatch)) for microbatch in self.packed]
 
     def forward(self, view: View) -> View:
-        """Return `view` with this network's outputs at the tokens that the minibatch holds."""
-        return self._filled(view, self.outputs())
+        """Return `view` with this network's outputs filled in at the tokens that the minibatch holds."""
+        return self._fill(view, self.outputs())
 
     def pull(self, view: View, slopes: View) -> tuple[Trained, View]:
-        """Return the gradient of a loss that has these slopes [P, G, T], and the view filled in."""
+        """Return the weights' gradient, and `view` with this network's outputs filled in.
+
+        `slopes` holds the loss's gradient [P, G, T] with respect to each output.
+        """
         slopes = jax.device_get({name: slopes[name] for name in self.reader.names})
         grads = self.zeros()
         outputs = []
         for microbatch, placement in zip(self.packed, self.packed.placements, strict=True):
-            own = {name: placement.collect(slope, microbatch.rows.labels.shape) for name, slope in slopes.items()}
-            own = hosts.place(own, microbatch.rows.labels.sharding)
-            grads, found = self.add_gradient(programs(self.reader).pull, microbatch, own, onto=grads)
-            outputs.append(found)
-        return grads, self._filled(view, outputs)
+            labels = microbatch.rows.labels
+            d_outputs = {name: placement.collect(slope, labels.shape) for name, slope in slopes.items()}
+            d_outputs = hosts.place(d_outputs, labels.sharding)
+            grads, microbatch_outputs = self.add_gradient(programs(self.reader).pull, microbatch, d_outputs, onto=grads)
+            outputs.append(microbatch_outputs)
+        return grads, self._fill(view, outputs)
 
     def zeros(self) -> Trained:
-        """Return a gradient to add to."""
+        """Return a gradient of zeros to accumulate into."""
         return programs(self.reader).zeros(self.trained)
 
-    def add_gradient(self, program: Any, microbatch: Microbatch, *more: Any, onto: Trained) -> tuple[Trained, Any]:
-        """Launch a `Reader.backward` program. An accelerator queues it behind the one before, and never waits."""
+    def add_gradient(
+        self, program: Callable[..., tuple[Trained, _Result]], microbatch: Microbatch, *extra: object, onto: Trained
+    ) -> tuple[Trained, _Result]:
+        """Launch a program from `Reader.backward`. On an accelerator it is queued, and the host does not wait."""
         if len(self.packed) > 1 and platform(self.reader.decoder.mesh) == "cpu":
             jax.block_until_ready(onto)  # On a CPU, queued microbatches would each claim their activations' memory.
             process_settings.make_room(microbatch.rows.tokens.size * token_bytes(self.reader.decoder, "light"))
-        return program(*self.arguments(microbatch), *more, onto=onto)
+        return program(*self.arguments(microbatch), *extra, onto=onto)
 
-    def _filled(self, view: View, outputs: list[Outputs]) -> View:
-        own = {name: np.array(view[name], np.float32) for name in self.reader.names}
-        for placement, found in zip(self.packed.placements, jax.device_get(outputs), strict=True):
-            for name, array in own.items():
-                placement.write(array, found[name])
-        return view | own
+    def _fill(self, view: View, outputs: list[Outputs]) -> View:
+        """Return a copy of `view` into which each microbatch's outputs are written."""
+        filled = {name: np.array(view[name], np.float32) for name in self.reader.names}
+        for placement, microbatch_outputs in zip(self.packed.placements, jax.device_get(outputs), strict=True):
+            for name, array in filled.items():
+                placement.write(array, microbatch_outputs[name])
+        return view | filled
 
 
-def total(parts: Iterable[Any]) -> Any:
-    """None for no parts. Waiting keeps queued microbatches from each claiming a gradient's worth of memory."""
+def total(parts: Iterable[_Result]) -> _Result | None:
+    """Return the sum of some pytrees, or None if there are none.
+
+    It waits for each addition, since queued microbatches would each claim a gradient's worth of memory.
+    """
     result = None
     for part in parts:
         result = part if result is None else jax.block_until_ready(add(result, part))
-        del part
+        del part  # This frees the part before the next part is computed.
     return result
 
 
 def logp(
-    model: Model, prompts: Sequence[Any], tokens: np.ndarray, mask: np.ndarray, temperature: float, limit: int | None
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    tokens: np.ndarray,
+    mask: np.ndarray,
+    temperature: float,
+    limit: int | None,
 ) -> Array:
-    """[P, G, T] log-probs of given responses, 0 where `mask` is false, in microbatches of up to `limit` tokens."""
+    """Return the log-probabilities [P, G, T] of given responses. The arguments are those of `read`."""
     model.check_writes()
     return read(model, "logp", prompts, tokens, mask, temperature, limit)
 
@@ -173,21 +215,27 @@ def logp(
 def read(
     model: Model,
     name: str,
-    prompts: Sequence[Any],
+    prompts: Sequence[Sequence[int]],
     tokens: np.ndarray,
     mask: np.ndarray,
     temperature: float = 1.0,
     limit: int | None = None,
 ) -> Array:
-    """Likewise, any one output."""
+    """Return the output `name` [P, G, T] for the responses `tokens` [P, G, T], with 0 where `mask` is false.
+
+    A microbatch holds up to `limit` tokens per device, or by default as many as fit in memory.
+    """
     packed = pack(prompts, tokens, mask, model.decoder.mesh, limit or microbatch_tokens(model.decoder))
     net = Net(Reader(model.decoder, (name,), temperature), Trained(model.params), model.base, packed)
-    found = [outputs[name] for outputs in net.outputs()]
-    arrays: Any = jnp if any(isinstance(x, jax.core.Tracer) for x in found) else np  # NumPy compiles nothing.
+    per_microbatch = [outputs[name] for outputs in net.outputs()]
+
+    # The outputs are concatenated after a single zero, which the masked tokens point to.
     index = np.zeros(mask.shape, np.int32)
-    first = 1
-    for placement, outputs in zip(packed.placements, found, strict=True):
-        index.put(placement.entries, first + placement.targets)
-        first += outputs.size
-    flat = arrays.concatenate([np.zeros(1, np.float32), *(arrays.asarray(x).ravel() for x in found)])
+    offset = 1
+    for placement, output in zip(packed.placements, per_microbatch, strict=True):
+        index.put(placement.entries, offset + placement.targets)
+        offset += output.size
+    is_traced = any(isinstance(output, jax.core.Tracer) for output in per_microbatch)
+    xp = jnp if is_traced else np  # NumPy is preferred because it compiles nothing.
+    flat = xp.concatenate([np.zeros(1, np.float32), *(xp.asarray(output).ravel() for output in per_microbatch)])
     return jax.device_put(flat[index])

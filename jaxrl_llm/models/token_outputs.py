@@ -1,19 +1,15 @@
-"""The head's loop over chunks of tokens, inside which no weight or gradient moves between devices.
+"""Computes a microbatch's per-token outputs, such as log-probabilities, entropies and a critic's values.
 
-The heads are gathered once, before the loop. Each device sums its own tokens' gradient of them in float32, and the
-devices' sums are reduced and scattered once, after the loop. Only `tensor` talks inside it, a few numbers a token.
+The logits of a whole microbatch rarely fit in memory, so `head_loop` computes them one chunk of targets at a time. A
+target is a token whose outputs the loss needs.
 
-Axes: R rows, D devices that split them, M targets in a row, C of them in a chunk.
-
-The chunked head: named per-token outputs, without ever holding all the logits.
-
-A head that gives one number a token, such as a critic's value. One that reads "logp" stands for the model's own.
+Axes: R rows, L tokens in a row, M targets in a row, C targets in a chunk, V vocabulary.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,149 +18,68 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.kernels import jensen_shannon
 from jaxrl_llm.kernels.protocol import Q_OUTPUTS
-from jaxrl_llm.models.architecture import Weight
-from jaxrl_llm.models.array_ops import add_rows, contract, take_rows, through_forward_rules
+from jaxrl_llm.models.array_ops import add_rows, contract, take_rows
+from jaxrl_llm.models.head_loop import HeadLoop, HeadWeights
 from jaxrl_llm.models.heads import rating
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.packing import Microbatch, Rows
-from jaxrl_llm.models.sharding import GATHERED, constrain, sharding
+from jaxrl_llm.models.sharding import constrain
 from jaxrl_llm.models.truncation import EXCLUDED, Truncation, kept_tokens
 from jaxrl_llm.models.tuning import tuning
 
-ChunkOutputs = dict[str, Array]
-Heads = dict[str, Params]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class HeadLoop:
-    """Runs a function of the heads on rows that are split over devices.
-
-    Attributes:
-        chunk: From gathered heads, one device's hidden states [rows, C, width] and its labels, to [rows, C] by name.
-        networks: The owner of each head, by the head's name. "own" is the network that is being read.
-    """
-
-    chunk: Callable[[Heads, Array, Array], ChunkOutputs]
-    networks: dict[str, Network]
-
-    def at_once(self, heads: Heads, hidden: Array, labels: Array) -> ChunkOutputs:
-        """Return the outputs [R, M] with no loop, keeping the logits for the backward pass."""
-        return _outputs(self, _gathered(self, heads), hidden, labels)
-
-    def in_chunks(self, size: int, heads: Heads, hidden: Array, labels: Array, turns: Array) -> ChunkOutputs:
-        """Return the outputs [R, M] of the first `turns` chunks of `size` targets, and zeros after them."""
-        return _chunked(self, size, heads, hidden, labels, turns)
-
-
-def _each_weight(loop: HeadLoop, function: Callable[[Network, Array, Weight], Array], heads: Heads) -> Heads:
-    def of_head(network: Network, head: Params) -> Params:
-        return {name: function(network, array, network.table()[name]) for name, array in head.items()}
-
-    return {name: of_head(loop.networks[name], head) for name, head in heads.items()}
-
-
-def _gathered(loop: HeadLoop, heads: Heads) -> Heads:
-    return _each_weight(loop, Network.gather, heads)
-
-
-def _devices(loop: HeadLoop, rows: int) -> tuple[int, Any]:
-    """Return D, and the mesh axes that those devices lie along."""
-    where = sharding(loop.networks["own"].mesh, "stretches", (rows,))
-    return rows // where.shard_shape((rows,))[0], where.spec[0]
-
-
-def _by_device(loop: HeadLoop, function: Callable[..., Any], *arrays: Any) -> Any:
-    """Apply `function` to each device's rows of the arrays [R, ...]. Its results gain a first axis, D, if D > 1."""
-    count, axes = _devices(loop, len(arrays[0]))
-    if count == 1:
-        return function(*arrays)
-    shares = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), arrays)
-    return jax.vmap(function, spmd_axis_name=axes)(*shares)
-
-
-def _outputs(loop: HeadLoop, gathered: Heads, hidden: Array, labels: Array) -> ChunkOutputs:
-    outputs = _by_device(loop, functools.partial(loop.chunk, gathered), hidden, labels)
-    return {name: x.reshape(labels.shape) for name, x in outputs.items()}
-
-
-# Only the chunks that hold a target are computed, so that their number needs no bucket. JAX cannot reverse a
-# loop of unknown length, so the backward pass is a second loop, which recomputes each chunk's logits.
-# The forward rule calls no function with a custom gradient, so that forward mode can differentiate the gradient.
-
-
-def _cut(tree: Any, turn: Array | int, size: int) -> Any:
-    return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, turn * size, size, 1), tree)
-
-
-def _paste(tree: Any, part: Any, turn: Array, size: int) -> Any:
-    return jax.tree.map(lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, turn * size, 1), tree, part)
-
-
-def _forward_loop(
-    outputs_of: Callable[..., ChunkOutputs], size: int, gathered: Heads, hidden: Array, labels: Array, turns: Array
-) -> ChunkOutputs:
-    def step(turn: Array, outputs: ChunkOutputs) -> ChunkOutputs:
-        return _paste(outputs, outputs_of(gathered, *_cut((hidden, labels), turn, size)), turn, size)
-
-    names = jax.eval_shape(outputs_of, gathered, *_cut((hidden, labels), 0, size))
-    return jax.lax.fori_loop(0, turns, step, {name: jnp.zeros(labels.shape) for name in names})
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _chunked(loop: HeadLoop, size: int, heads: Heads, hidden: Array, labels: Array, turns: Array) -> ChunkOutputs:
-    return _forward_loop(functools.partial(_outputs, loop), size, _gathered(loop, heads), hidden, labels, turns)
-
-
-def _remember(loop: HeadLoop, size: int, heads: Heads, *inputs: Array) -> tuple[ChunkOutputs, tuple]:
-    outputs_of = functools.partial(_outputs, loop)
-    if any(network.dtype != "float32" for network in loop.networks.values()):
-        outputs_of = functools.partial(through_forward_rules, outputs_of)
-    gathered = _gathered(loop, heads)
-    return _forward_loop(outputs_of, size, gathered, *inputs), (heads, gathered, *inputs)
-
-
-def _backward(loop: HeadLoop, size: int, saved: tuple, d_outputs: ChunkOutputs) -> tuple:
-    heads, gathered, hidden, labels, turns = saved
-    count, _ = _devices(loop, len(hidden))
-
-    def pull(hidden: Array, labels: Array, d_outputs: ChunkOutputs) -> tuple[Heads, Array]:
-        return jax.vjp(lambda heads, hidden: loop.chunk(heads, hidden, labels), gathered, hidden)[1](d_outputs)
-
-    def on_its_device(network: Network, sums: Array, weight: Weight) -> Array:
-        return sums if count == 1 else constrain(sums, network.mesh, f"stretches {weight.axes}", GATHERED)
-
-    def scattered(network: Network, sums: Array, weight: Weight) -> Array:
-        return sums if count == 1 else constrain(sums.sum(0), network.mesh, weight.axes)
-
-    def step(turn: Array, totals: tuple[Heads, Array]) -> tuple[Heads, Array]:
-        d_heads, d_hidden = _by_device(loop, pull, *_cut((hidden, labels, d_outputs), turn, size))
-        sums = _each_weight(loop, on_its_device, jax.tree.map(jnp.add, totals[0], d_heads))
-        return sums, _paste(totals[1], d_hidden.reshape(len(hidden), size, -1), turn, size)
-
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape if count == 1 else (count, *x.shape)), heads)
-    start = _each_weight(loop, on_its_device, zeros), jnp.zeros_like(hidden)
-    sums, d_hidden = jax.lax.fori_loop(0, turns, step, start)
-    d_heads = jax.tree.map(lambda d, x: d.astype(x.dtype), _each_weight(loop, scattered, sums), heads)
-    return d_heads, d_hidden, None, None
-
-
-_chunked.defvjp(_remember, _backward)
-
-
-Outputs = dict[str, Array]
-
-
-def entropy(log_probs: Array) -> Array:
-    return -(jnp.exp(log_probs) * jnp.maximum(log_probs, -1e30)).sum(-1)  # a logit of -inf adds 0, not NaN
+Outputs = dict[str, Array]  # Each output [R, M], by its name.
+_take_per_row = jax.vmap(take_rows)  # It gathers [R, M, ...] from [R, L, ...] at indices [R, M].
 
 
 class Other(NamedTuple):
-    """A model to compare with over the whole vocabulary, by `jensen_shannon`. It takes no gradient."""
+    """A second model, which `jensen_shannon` compares with over the whole vocabulary. It gets no gradient."""
 
     decoder: Network
     mix: float = 0.0
     temperature: float = 1.0
-    weights: Any = None
+    weights: Params | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """A value head: a small MLP that maps hidden states to one number for each target.
+
+    Attributes:
+        reads: Which hidden state a target's value comes from. "before" is that of the preceding token, "after" is the
+            target's own, and "mean" is the mean over all preceding tokens. With "logp" there is no MLP, and the
+            value is the model's own log-probability.
+        layers: The number of linear layers.
+        detached: Whether the gradient stops at the hidden states.
+    """
+
+    reads: str = "before"
+    layers: int = 1
+    detached: bool = False
+
+    def init(self, width: int, key: Array) -> Params:
+        """Return new weights. The last layer is zero, so that all values start at zero."""
+        if self.reads == "logp":
+            return {}
+        params = {"out": jnp.zeros(width), "out_bias": jnp.zeros(())}
+        bound = width**-0.5
+        for number in range(self.layers - 1):
+            layer_key = jax.random.fold_in(key, number)
+            params[f"hidden_{number}"] = jax.random.uniform(layer_key, (width, width), minval=-bound, maxval=bound)
+            params[f"hidden_{number}_bias"] = jnp.zeros(width)
+        return params
+
+    def __call__(self, params: Params, hidden: Array, rows: Rows) -> Array:
+        """Return a float32 value for each target [R, M], from the hidden states [R, L, width]."""
+        features = (jax.lax.stop_gradient(hidden) if self.detached else hidden).astype(jnp.float32)
+        if self.reads == "mean":  # A token enters the running sum at its own index, and leaves where its subtree ends.
+            leaving = jax.vmap(add_rows)(jnp.zeros_like(features), rows.end, features)
+            features = (features - leaving).cumsum(1) / (rows.positions[..., None] + 1)
+        features = _take_per_row(features, rows.places if self.reads == "after" else rows.sources)
+        for number in range(self.layers - 1):
+            weight = params[f"hidden_{number}"].astype(hidden.dtype)
+            features = contract("rmi,oi->rmo", features, weight) + params[f"hidden_{number}_bias"]
+            features = jax.nn.standardize(jax.nn.gelu(features, approximate=False))
+        return (features * params["out"]).sum(-1) + params["out_bias"]  # One column is too little work for a matmul.
 
 
 def token_outputs(
@@ -177,154 +92,170 @@ def token_outputs(
     other: Other | None = None,
     truncation: Truncation | None = None,
 ) -> Outputs:
-    """The named outputs at each of the rows' targets, [R, M]. Those past a row's count mean nothing.
+    """Return the named outputs at each of the rows' targets, [R, M]. Entries past a row's count are meaningless.
 
-    "values" are the `probe`'s, or else a classifier's. "divergence" and "exact_kl" are both from the `other` model.
-    With a `truncation`, "logp" is under the distribution that it leaves, to which the target itself always belongs.
+    "values" come from `probe`, or else from a classifier's head. "divergence" and "exact_kl" both compare with the
+    `other` model. With a `truncation`, "logp" is under the truncated distribution, which always includes the target.
     """
-    rows, load = microbatch.rows, microbatch.load if "balance" in names else None
-    at = jax.vmap(take_rows)
+    rows = microbatch.rows
+    load = microbatch.load if "balance" in names else None
     result = decoder.hidden(weights, rows.tokens, rows.positions, rows.end, rows.routes, load)
-    outputs = {"values": probe(result.hidden, rows)} if probe else {}
+
+    outputs = {}
+    if probe:
+        outputs["values"] = probe(result.hidden, rows)
     if load is not None:
-        outputs["balance"] = at(result.balance, rows.sources)
+        outputs["balance"] = _take_per_row(result.balance, rows.sources)
     if decoder.classifies:
-        after = at(result.hidden, rows.places)
-        outputs |= {name: rating(weights, after) for name in ("values", "q") if name in names and name not in outputs}
+        at_targets = _take_per_row(result.hidden, rows.places)
+        for name in ("values", "q"):
+            if name in names and name not in outputs:
+                outputs[name] = rating(weights, at_targets)
         if "target_q" in names:
-            outputs["target_q"] = jax.lax.stop_gradient(rating(weights, after, "target_score"))
+            outputs["target_q"] = jax.lax.stop_gradient(rating(weights, at_targets, "target_score"))
     if set(names) <= set(outputs):
         return outputs
+
+    # The remaining outputs need a product with the whole vocabulary.
     networks = {"own": decoder, "q": decoder}
-    heads, hidden = {"own": decoder.head(weights)}, at(result.hidden.astype(jnp.float32), rows.sources)
+    heads = {"own": decoder.head(weights)}
+    hidden = _take_per_row(result.hidden.astype(jnp.float32), rows.sources)
     if set(names) & set(Q_OUTPUTS):
         heads["q"] = {name: weights[name] for name in decoder.head_table()}
     if other:
-        frozen, routes = jax.lax.stop_gradient(other.weights), rows.routes if "exact_kl" in names else None
-        theirs = other.decoder.hidden(frozen, rows.tokens, rows.positions, rows.end, routes).hidden.astype(jnp.float32)
-        heads["other"], hidden = other.decoder.head(frozen), jnp.concatenate([hidden, at(theirs, rows.sources)], -1)
+        frozen = jax.lax.stop_gradient(other.weights or {})
+        routes = rows.routes if "exact_kl" in names else None
+        other_hidden = other.decoder.hidden(frozen, rows.tokens, rows.positions, rows.end, routes).hidden
+        hidden = jnp.concatenate([hidden, _take_per_row(other_hidden.astype(jnp.float32), rows.sources)], -1)
+        heads["other"] = other.decoder.head(frozen)
         networks["other"] = other.decoder
-    compared = other and other._replace(weights=None)
-    chunk = functools.partial(_from_logits, decoder, compared, names, temperature, truncation)
-    return outputs | _over_vocabulary(HeadLoop(chunk, networks), heads, hidden, rows)
+        other = other._replace(weights=None)
+    chunk = functools.partial(_chunk_outputs, decoder, other, names, temperature, truncation)
+    return outputs | _run_heads(HeadLoop(chunk, networks), heads, hidden, rows)
 
 
-def _from_logits(
+def entropy(log_probs: Array) -> Array:
+    """Return the entropy [...] of `log_probs` [..., V]. A log-probability of -inf adds 0, and not NaN."""
+    return -(jnp.exp(log_probs) * jnp.maximum(log_probs, -1e30)).sum(-1)
+
+
+def _run_heads(loop: HeadLoop, heads: HeadWeights, hidden: Array, rows: Rows) -> Outputs:
+    """Return the loop's outputs [R, M] for `hidden` [R, M, features], in chunks unless the logits are few."""
+    decoder = loop.networks["own"]
+    mesh = decoder.mesh
+    shards = mesh.shape["sequence"]
+
+    def interleave(array: Array) -> Array:
+        """Reshape [R, M, ...] to [R * shards, M / shards, ...], so that a row's devices take its targets in turn."""
+        array = array.reshape(len(array), -1, shards, *array.shape[2:]).swapaxes(1, 2)
+        return constrain(array.reshape(-1, *array.shape[2:]), mesh, "stretches")
+
+    hidden = interleave(hidden)
+    labels = interleave(rows.labels)
+    length = labels.shape[1]
+    matrix_count = len(heads) + max(len(heads.get("q", ())) - 1, 0)
+    if matrix_count * length * decoder.architecture.vocab <= tuning(mesh).kept_logits:
+        outputs = loop.at_once(heads, hidden, labels)
+    else:
+        chunk_size = min(tuning(mesh).head_chunk, length)
+        chunk_count = -(-rows.counts.max() // (chunk_size * shards))
+        padding = ((0, 0), (0, -length % chunk_size))
+        hidden = jnp.pad(hidden, (*padding, (0, 0)))
+        outputs = loop.in_chunks(chunk_size, heads, hidden, jnp.pad(labels, padding), chunk_count)
+    return {
+        name: output[:, :length].reshape(-1, shards, length).mT.reshape(rows.labels.shape)
+        for name, output in outputs.items()
+    }
+
+
+def _chunk_outputs(
     decoder: Network,
     other: Other | None,
     names: tuple[str, ...],
     temperature: float,
     truncation: Truncation | None,
-    heads: dict[str, Params],
+    heads: HeadWeights,
     hidden: Array,
     labels: Array,
 ) -> Outputs:
-    """Compute one device's chunk from gathered heads. `hidden` holds the two models' states side by side."""
-    mesh, width = decoder.mesh, decoder.architecture.width
-    hidden, theirs = (hidden[..., :width], hidden[..., width:]) if other else (hidden, None)
+    """Return the outputs [rows, C] of one device's chunk, from gathered heads and `labels` [rows, C].
 
-    def spread(logits: Array) -> Array:
+    `hidden` [rows, C, features] holds the decoder's states, followed along the last axis by any other model's.
+    """
+    mesh = decoder.mesh
+    other_hidden = None
+    if other:
+        width = decoder.architecture.width
+        both = hidden
+        hidden = both[..., :width]
+        other_hidden = both[..., width:]
+
+    def shard_and_mask(logits: Array) -> Array:
         return decoder.known(constrain(logits, mesh, "_ _ vocab"))
 
-    def drawn_from(logits: Array) -> Array:
+    unscaled = shard_and_mask(decoder.logits(heads["own"], hidden))
+    logits = unscaled / temperature
+    ids = jnp.arange(logits.shape[-1])
+    normaliser = jax.nn.logsumexp(logits, -1)
+
+    def truncated_logits() -> Array:
         if truncation is None:
             return logits
         return jnp.where(kept_tokens(logits, *truncation) | (labels[..., None] == ids), logits, EXCLUDED)
 
-    raw = spread(decoder.logits(heads["own"], hidden))
-    logits = raw / temperature
-    ids = jnp.arange(logits.shape[-1])
-    normaliser = jax.nn.logsumexp(logits, -1)
-    outputs = {
-        "logp": lambda: _log_prob(mesh, drawn_from(logits), labels),
+    # Each output is a function, so that only those in `names` are traced.
+    formulas: dict[str, Callable[[], Array]] = {
+        "logp": lambda: _log_prob(mesh, truncated_logits(), labels),
         "entropy": lambda: entropy(logits - normaliser[..., None]),
         "mean_logit": lambda: logits.mean(-1, where=ids < decoder.tokens if decoder.tokens else None) - normaliser,
         "collision": lambda: jnp.exp(2 * (logits - normaliser[..., None])).sum(-1),
     }
-    if other and theirs is not None:
-        both = raw, spread(other.decoder.logits(heads["other"], theirs))
-        shared = min(x.shape[-1] for x in both)  # models pad one tokenizer's vocabulary to different sizes
-        compare = functools.partial(jensen_shannon, *(x[..., :shared] / other.temperature for x in both), mix=other.mix)
-        outputs |= {"divergence": compare, "exact_kl": compare}
+    if other and other_hidden is not None:
+        other_logits = shard_and_mask(other.decoder.logits(heads["other"], other_hidden))
+        # Two models may pad one tokenizer's vocabulary to different sizes.
+        vocab = min(unscaled.shape[-1], other_logits.shape[-1])
+        compared = (unscaled[..., :vocab] / other.temperature, other_logits[..., :vocab] / other.temperature)
+        formulas["divergence"] = functools.partial(jensen_shannon, *compared, mix=other.mix)
+        formulas["exact_kl"] = formulas["divergence"]
     if "q" in heads:
-        matrices = heads["q"]
-        live = {n: spread(decoder.over_vocabulary(matrices[n], hidden)) for n in ("q", "twin_q") if n in matrices}
-        target = spread(decoder.target_q(matrices, hidden))
-        outputs |= {n: functools.partial(_chosen, q, labels, mesh) for n, q in (live | {"target_q": target}).items()}
-        outputs["q_gap"] = lambda: jnp.stack([jax.nn.logsumexp(q, -1) - outputs[n]() for n, q in live.items()]).sum(0)
-        outputs["target_max"] = lambda: target.max(-1)
-    return {name: compute() for name, compute in outputs.items() if name in names}
+        q_values = {
+            name: shard_and_mask(decoder.over_vocabulary(heads["q"][name], hidden))
+            for name in ("q", "twin_q")
+            if name in heads["q"]
+        }
+        target_q = shard_and_mask(decoder.target_q(heads["q"], hidden))
+
+        def q_gap() -> Array:
+            return jnp.stack([jax.nn.logsumexp(q, -1) - _at_labels(q, labels, mesh) for q in q_values.values()]).sum(0)
+
+        formulas |= {name: functools.partial(_at_labels, q, labels, mesh) for name, q in q_values.items()}
+        formulas["target_q"] = lambda: _at_labels(target_q, labels, mesh)
+        formulas["q_gap"] = q_gap
+        formulas["target_max"] = lambda: target_q.max(-1)
+    return {name: formula() for name, formula in formulas.items() if name in names}
 
 
-def _over_vocabulary(loop: HeadLoop, heads: dict[str, Params], hidden: Array, rows: Rows) -> Outputs:
-    decoder = loop.networks["own"]
-    mesh, parts = decoder.mesh, decoder.mesh.shape["sequence"]
-    matrices = len(heads) + max(len(heads.get("q", ())) - 1, 0)
-
-    def dealt(x: Array) -> Array:
-        """From [R, M, ...] to [R * parts, M / parts, ...]: a row's devices take its targets in turn."""
-        x = x.reshape(len(x), -1, parts, *x.shape[2:]).swapaxes(1, 2)
-        return constrain(x.reshape(-1, *x.shape[2:]), mesh, "stretches")
-
-    hidden, labels = dealt(hidden), dealt(rows.labels)
-    length, tuned = labels.shape[1], tuning(mesh)
-    if matrices * length * decoder.architecture.vocab <= tuned.kept_logits:  # few enough to keep, not recompute
-        outputs = loop.at_once(heads, hidden, labels)
-    else:
-        size = min(tuned.head_chunk, length)
-        spare, turns = ((0, 0), (0, -length % size)), -(-rows.counts.max() // (size * parts))
-        hidden, labels = jnp.pad(hidden, (*spare, (0, 0))), jnp.pad(labels, spare)
-        outputs = loop.in_chunks(size, heads, hidden, labels, turns)
-    return {n: x[:, :length].reshape(-1, parts, length).mT.reshape(rows.labels.shape) for n, x in outputs.items()}
-
-
-def _chosen(logits: Array, labels: Array, mesh: Mesh) -> Array:
+def _at_labels(logits: Array, labels: Array, mesh: Mesh) -> Array:
+    """Return the entries [...] of `logits` [..., V] at `labels` [...]."""
     if tuning(mesh).flat:
         return jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
-    return jnp.where(labels[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)  # its gradient fuses
+    # Unlike a gather's gradient, a masked sum's gradient fuses with its neighbours.
+    return jnp.where(labels[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(-1)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _log_prob(mesh: Mesh, logits: Array, labels: Array) -> Array:
-    return _chosen(logits, labels, mesh) - jax.nn.logsumexp(logits, -1)
+    """Return the log-softmax of `logits` [..., V] at `labels` [...]."""
+    return _at_labels(logits, labels, mesh) - jax.nn.logsumexp(logits, -1)
 
 
 @_log_prob.defjvp
-def _with_slope(mesh: Mesh, inputs: tuple[Array, Array], tangents: tuple) -> tuple[Array, Array]:
-    """The gradient in one pass over the logits, with no scatter."""
+def _log_prob_jvp(mesh: Mesh, inputs: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Compute the derivative, one-hot minus softmax, in one pass over the logits and with no scatter."""
     logits, labels = inputs
-    top = jax.lax.stop_gradient(logits.max(-1))
-    weights = jnp.exp(logits - top[..., None])
-    mass = weights.sum(-1)
-    slope = (labels[..., None] == jnp.arange(logits.shape[-1])) - weights * (1 / mass[..., None])
-    return _chosen(logits, labels, mesh) - top - jnp.log(mass), (slope * tangents[0]).sum(-1)
-
-
-@dataclasses.dataclass(frozen=True)
-class Probe:
-    reads: str = "before"  # the token's parent's state; "after" for its own; "mean" for that of all its ancestors
-    layers: int = 1
-    detached: bool = False  # whether its gradient stops at the hidden states
-
-    def init(self, width: int, key: Array) -> Params:
-        """The last layer is zero, so that the first values are."""
-        if self.reads == "logp":
-            return {}
-        params, bound = {"out": jnp.zeros(width), "out_bias": jnp.zeros(())}, width**-0.5
-        for number in range(self.layers - 1):
-            drawn = jax.random.uniform(jax.random.fold_in(key, number), (width, width), minval=-bound, maxval=bound)
-            params |= {f"hidden_{number}": drawn, f"hidden_{number}_bias": jnp.zeros(width)}
-        return params
-
-    def __call__(self, params: Params, hidden: Array, rows: Rows) -> Array:
-        """From hidden states [R, L, width] to a float32 number at each target, [R, M]."""
-        x = (jax.lax.stop_gradient(hidden) if self.detached else hidden).astype(jnp.float32)
-        if self.reads == "mean":  # a token joins the running sum where it stands, and leaves where its subtree ends
-            leaving = jax.vmap(add_rows)(jnp.zeros_like(x), rows.end, x)
-            x = (x - leaving).cumsum(1) / (rows.positions[..., None] + 1)
-        x = jax.vmap(take_rows)(x, rows.places if self.reads == "after" else rows.sources)
-        for number in range(self.layers - 1):
-            weight = params[f"hidden_{number}"].astype(hidden.dtype)
-            x = contract("rmi,oi->rmo", x, weight) + params[f"hidden_{number}_bias"]
-            x = jax.nn.standardize(jax.nn.gelu(x, approximate=False))
-        return (x * params["out"]).sum(-1) + params["out_bias"]  # one column is no work for a matrix unit
+    max_logit = jax.lax.stop_gradient(logits.max(-1))
+    weights = jnp.exp(logits - max_logit[..., None])
+    sum_exp = weights.sum(-1)
+    derivative = (labels[..., None] == jnp.arange(logits.shape[-1])) - weights * (1 / sum_exp[..., None])
+    log_prob = _at_labels(logits, labels, mesh) - max_logit - jnp.log(sum_exp)
+    return log_prob, (derivative * tangents[0]).sum(-1)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from numpy.testing import assert_allclose
 
 from jaxrl_llm.models import flash_gpu
-from jaxrl_llm.models.blockwise_attention import full_blocks, live_blocks
+from jaxrl_llm.models.attention_mask import Mask, full_blocks, live_blocks
 from jaxrl_llm.models.flash_tpu import flash_attention
 from jaxrl_llm.models.packing import pack
 from jaxrl_llm.models.sharding import MeshShape
@@ -115,7 +115,7 @@ def test_the_table_keeps_every_visible_block_and_little_else(first, count, queri
         by_query = np.logical_or.reduceat(mask, np.arange(0, count, queries), 1)
         return np.logical_or.reduceat(by_query, np.arange(0, 1008, keys), 2)
 
-    table = jit(lambda window: live_blocks((positions, end, first, window), count, queries, keys))
+    table = jit(lambda window: live_blocks(Mask(positions, end, first, window), count, queries, keys))
     assert (table(None) == needed(None)).all()
     for window in (1, 2, 17, 50, 2**30):
         assert (needed(window) <= table(window)).all()
@@ -130,7 +130,7 @@ def test_a_block_skips_the_mask_exactly_when_all_of_it_is_visible(first, count, 
     by_query = np.logical_and.reduceat(mask, np.arange(0, count, queries), 1)
     wanted = np.logical_and.reduceat(by_query, np.arange(0, 1008, keys), 2)
     assert wanted.any() or window == 40
-    assert (full_blocks((positions, end, first, window), count, queries, keys) == wanted).all()
+    assert (full_blocks(Mask(positions, end, first, window), count, queries, keys) == wanted).all()
 
 
 def test_sharded_queries_in_scanned_layers_keep_the_output_and_a_compact_log_mass():
