@@ -7,7 +7,7 @@ one at a time, unless the indices are known to be unique. So on a GPU, `add_rows
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxrl_llm.models.tuning import tuning
-
-_Result = TypeVar("_Result")
 
 
 def precision(operand: Array) -> jax.lax.Precision | None:
@@ -57,7 +55,7 @@ _low_precision_contract = jax.custom_vjp(plain_contract, nondiff_argnums=(0,))
 _low_precision_contract.defvjp(_contract_forward, _contract_backward)
 
 
-def through_forward_rules(function: Callable[..., _Result], *inputs: object) -> _Result:
+def through_forward_rules[Result](function: Callable[..., Result], *inputs: object) -> Result:
     """Call `function` so that forward mode can differentiate it, even if it calls `contract`.
 
     JAX refuses forward mode on a `custom_vjp`, but `jax.vjp` replaces each `custom_vjp` with its forward rule.
@@ -119,7 +117,7 @@ class MatmulLayout:
 
 
 def add_rows(total: Array, indices: Array, rows: Array) -> Array:
-    """Return `total` with `rows` [N, ...] added at `indices` [N], which may repeat. Indices past the end are dropped."""
+    """Return `total` with `rows` [N, ...] added at `indices` [N]. Indices may repeat, and those past the end add 0."""
     return jax.lax.platform_dependent(total, indices, rows, cuda=add_sorted, default=_add_directly)
 
 

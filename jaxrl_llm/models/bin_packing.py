@@ -110,7 +110,7 @@ class RowShapes:
         return self.lengths[0 if self.exceeds_limit else -1]
 
     def holding(self, tokens: int, mesh: Mesh) -> Self:
-        """Return the shapes for a batch whose longest sequence has `tokens` tokens, adding a length if none holds it."""
+        """Return the shapes for a batch whose longest sequence has `tokens` tokens, adding a length if needed."""
         if tokens <= self.assured < self.lengths[-1]:
             return dataclasses.replace(self, lengths=self.lengths[:1])
         if tokens <= self.lengths[-1]:
@@ -303,7 +303,7 @@ class _Packer:
 
         # Cut runs for the shortest length that holds the mean row.
         mean_row = trie.trunk + (sum(trie.tokens) - trie.trunk) / row_count
-        first = np.searchsorted(lengths, self._round_up(mean_row)) if self.shards > 1 else -1
+        first = int(np.searchsorted(lengths, self._round_up(mean_row))) if self.shards > 1 else -1
         for length in lengths[first:]:
             runs, tokens = trie.runs(units, length, split_groups=self.shards > 1)
             mean_row = trie.trunk + tokens / row_count

@@ -12,7 +12,7 @@ tokens, C keys in a chunk.
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxrl_llm.models.array_ops import add_rows, plain_contract, soft_cap
 from jaxrl_llm.models.attention_mask import HIDDEN, NO_WINDOW
 
-_Totals = TypeVar("_Totals")
-_Inputs = TypeVar("_Inputs")
-_Outputs = TypeVar("_Outputs")
 _State = tuple[Array, Array, Array]  # What one block accumulates over its chunks of keys.
 _Update = Callable[[Array, Array, _State], _State]  # It takes key indices [R, C] and their mask [R, 1, C, B * Q].
 _Fold = Callable[[_Update, _State], _State]  # This is `_fold_over_keys`, bound to one block.
@@ -135,18 +132,18 @@ def _backward(sizes: _Sizes, cap: float | None, residuals: tuple, d_out: Array) 
 _attend.defvjp(_forward, _backward)
 
 
-def _scan_blocks(
+def _scan_blocks[Totals, Inputs, Outputs](
     sizes: _Sizes,
     mask: _BlockMask,
-    visit: Callable[[_Fold, _Totals, _Inputs], tuple[_Totals, _Outputs]],
-    totals: _Totals,
-    inputs: _Inputs,
-) -> tuple[_Totals, _Outputs]:
+    visit: Callable[[_Fold, Totals, Inputs], tuple[Totals, Outputs]],
+    totals: Totals,
+    inputs: Inputs,
+) -> tuple[Totals, Outputs]:
     """Scan `visit(fold, totals, inputs)` over the blocks of queries. `fold` loops over the keys that the block sees."""
     rows = jnp.arange(len(mask.end))[:, None]
     indices = jnp.arange(mask.end.shape[1])
 
-    def step(carry: tuple[Array, _Totals], block: tuple[Array, _Inputs]) -> tuple[tuple[Array, _Totals], _Outputs]:
+    def step(carry: tuple[Array, Totals], block: tuple[Array, Inputs]) -> tuple[tuple[Array, Totals], Outputs]:
         ancestors, totals = carry
         start, inputs = block
         depths = jax.lax.dynamic_slice_in_dim(mask.positions, start, sizes.block, 1)

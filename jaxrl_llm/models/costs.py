@@ -155,7 +155,7 @@ def scratch_bytes(network: Network) -> int:
 
 
 def remat(network: Network, shape: tuple[int, ...]) -> str:
-    """Return the checkpointing policy for rows of `shape` [rows, tokens]: the user's, or else the lightest that fits."""
+    """Return the checkpointing policy for `shape` [rows, tokens]: the user's, or else the lightest that fits."""
     if network.remat:
         return network.remat
     tokens = math.prod(shape) // min(shape[0], row_shards(network.mesh)) // network.mesh.shape["sequence"]
@@ -175,7 +175,7 @@ def microbatch_tokens(network: Network) -> int:
 
 
 def most_tokens(network: Network, optimizer_bytes: int) -> int | None:
-    """Return an upper bound on an update's tokens per device, with no margin and as much recomputation as is allowed."""
+    """Return an upper bound on an update's tokens per device, with no margin and all allowed recomputation."""
     if not network.capacity:
         return None
     resident = 2 * device_bytes(network.abstract_params()) + optimizer_bytes  # The weights have a gradient too.

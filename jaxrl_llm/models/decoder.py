@@ -57,7 +57,7 @@ class Decoder(Network):
     architecture: Architecture
 
     def table(self) -> Table:
-        """Return the table of the architecture's weights and any extra heads. A classifier has no language model head."""
+        """Return the table of the weights and any extra heads. A classifier has no language model head."""
         table = weight_table(self.architecture)
         if self.heads is None:
             return table
@@ -191,7 +191,7 @@ class Decoder(Network):
     def _layer(
         self, weights: Params, hidden: Array, rotation: Rotation | None, attend: Attend, replay: Array | None
     ) -> _LayerOutput:
-        """Run one transformer block on `hidden` [R, ..., width]. The learner and the sampler differ only in `attend`."""
+        """Run one layer on `hidden` [R, ..., width]. The learner and the sampler differ only in `attend`."""
         layout = MatmulLayout.of(hidden, self.mesh, self.dtype)
 
         def add_residual(name: str, residual: Array, update: Array) -> Array:
@@ -242,7 +242,7 @@ class Decoder(Network):
         return layout.restore(output)
 
     def _expert_mlp(self, weights: Params, hidden: Array, replay: Array | None) -> tuple[Array, Array, Array]:
-        """Return the mixture's output [R, ..., width], the chosen experts [R, ..., A] and the router's probabilities."""
+        """Return the MoE output [R, ..., width], the chosen experts [R, ..., A] and the router's probabilities."""
         architecture = self.architecture
         hidden = constrain(hidden, self.mesh, "rows length")
         logits = constrain(contract("...i,ei->...e", hidden, weights["router"]), self.mesh, "rows length")
@@ -284,7 +284,7 @@ class Decoder(Network):
         ]
 
     def _norm(self, weights: Params, name: str, hidden: Array) -> Array:
-        """Apply the norm `name`, if the weights have it, to each slice of the last axis that is as long as its scale."""
+        """Apply the norm `name`, if it exists, to each slice of the last axis that is as long as its scale."""
         if name not in weights:
             return hidden
         kind = self.architecture.norm

@@ -71,7 +71,7 @@ def mix(
     mesh: Mesh,
     gpu_kernel: bool = False,
 ) -> Array:
-    """Return the sum of the `chosen` experts' MLPs on `hidden` [rows, ..., width], weighted by `gates` [rows, ..., A]."""
+    """Return the sum of the `chosen` experts' MLPs on `hidden` [..., width], weighted by `gates` [..., A]."""
     mlp = functools.partial(grouped_mlp, activation=activation, ragged=tuning(mesh).ragged_rows, gpu_kernel=gpu_kernel)
     expert_count = len(weights[0])
 
@@ -121,8 +121,8 @@ def grouped_mlp(
 
     `sizes` [E] says how many rows each expert has. Any rows after the last expert's give zeros.
 
-    Without the GPU's kernel, up to `ragged` rows go through XLA's `ragged_dot`, and more rows go through batched matmuls
-    on tiles. The limit exists because, except on a TPU, XLA's `ragged_dot` multiplies every row by every expert.
+    Without the GPU's kernel, up to `ragged` rows go through XLA's `ragged_dot`, and more rows go through batched
+    matmuls on tiles. That is because, except on a TPU, `ragged_dot` multiplies every row by every expert.
     """
     in_group = (jnp.arange(len(rows)) < sizes.sum())[:, None]
     gate, up, down = weights

@@ -182,7 +182,7 @@ _attend.defvjp(_forward, _backward)
 
 
 def _sides(q: Array, k: Array, v: Array, mask: Mask) -> tuple[_Side, _Side]:
-    """Return the operands of the queries and of the keys. A key within the window is deeper than the query's horizon."""
+    """Return the operands of the queries and the keys. A key within the window is deeper than the query's horizon."""
     indices = mask.indices()
     queries = {"q": q, "place": mask.at_queries(indices, q.shape[1])[:, None]}
     keys = {"k": k, "v": v, "place": indices[:, None], "end": mask.end[:, None]}
@@ -194,7 +194,9 @@ def _sides(q: Array, k: Array, v: Array, mask: Mask) -> tuple[_Side, _Side]:
 
 def _block_tables(mask: Mask, query_count: int, query_block: int, key_block: int) -> tuple[Array, Array]:
     """Return which pairs of blocks are live and which are wholly visible, each as [R, query blocks, key blocks]."""
-    return live_blocks(mask, query_count, query_block, key_block), full_blocks(mask, query_count, query_block, key_block)
+    return live_blocks(mask, query_count, query_block, key_block), full_blocks(
+        mask, query_count, query_block, key_block
+    )
 
 
 def _apply_cap(scores: Array, cap: float | None) -> tuple[Array, Array | None]:

@@ -158,7 +158,8 @@ def _backward(options: _Options, residuals: tuple, d_out: Array) -> tuple[Array,
 
     def softmax_backward(products: Array, d_weights: Array, queries: _Queries, keys: _Keys) -> tuple[Array, Array]:
         """Return the softmax's weights, and the gradient of the query-key products."""
-        assert queries.logsumexp is not None and queries.delta is not None
+        assert queries.logsumexp is not None
+        assert queries.delta is not None
         scores, cap_derivative = _scores(products, queries, keys, options.cap)
         weights = jnp.exp(scores - queries.logsumexp)
         return weights, weights * (d_weights - queries.delta) * cap_derivative
@@ -322,7 +323,9 @@ def _launch(
             for number, column in columns.items():
                 column[...] = leaves[number][...].T
 
-        fixed_values = structure.unflatten([columns.get(number, ref)[...] for number, ref in enumerate(leaves)])
+        fixed_values = jax.tree.unflatten(
+            structure, [columns.get(number, ref)[...] for number, ref in enumerate(leaves)]
+        )
         _store(state, kernel.step(_load(state), fixed_values, jax.tree.map(lambda ref: ref[...], moving_refs)))
 
         @pl.when((step + 1 == starts[fixed_block + 1]) & (moving_member == moving_members - 1))
@@ -363,7 +366,7 @@ def _is_vector(operand: Array | ShapeDtypeStruct) -> bool:
 
 
 def _stored_shape(operand: Array | ShapeDtypeStruct) -> tuple[int, ...]:
-    """Return an operand's shape in HBM. A vector is a row there, since a column would be padded to 128 times its size."""
+    """Return an operand's shape in HBM. A vector is a row, since padding would make a column 128 times larger."""
     return (*operand.shape[:3], 1, operand.shape[3]) if _is_vector(operand) else operand.shape
 
 

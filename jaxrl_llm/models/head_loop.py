@@ -10,7 +10,6 @@ Axes: R rows, D devices that split the rows, M targets in a row, C targets in a 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,6 @@ from jaxrl_llm.models.sharding import GATHERED, constrain, sharding
 HeadWeights = dict[str, Params]  # Each head's weights, by the head's name.
 _Outputs = dict[str, Array]
 _HeadFunction = Callable[[HeadWeights, Array, Array], _Outputs]
-_Tree = TypeVar("_Tree")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,7 +68,9 @@ def _forward(
     return _loop_over_chunks(apply, size, gathered, hidden, labels, count), (heads, gathered, hidden, labels, count)
 
 
-def _backward(loop: HeadLoop, size: int, residuals: tuple, d_outputs: _Outputs) -> tuple[HeadWeights, Array, None, None]:
+def _backward(
+    loop: HeadLoop, size: int, residuals: tuple, d_outputs: _Outputs
+) -> tuple[HeadWeights, Array, None, None]:
     """Return the gradients of the heads and of the hidden states."""
     heads, gathered, hidden, labels, count = residuals
     devices, _ = _row_devices(loop, len(hidden))
@@ -123,7 +123,9 @@ def _gather(loop: HeadLoop, heads: HeadWeights) -> HeadWeights:
     return _map_weights(loop, Network.gather, heads)
 
 
-def _map_weights(loop: HeadLoop, function: Callable[[Network, Array, Weight], Array], heads: HeadWeights) -> HeadWeights:
+def _map_weights(
+    loop: HeadLoop, function: Callable[[Network, Array, Weight], Array], heads: HeadWeights
+) -> HeadWeights:
     """Apply `function` to every array of the heads, with the array's network and its entry in that network's table."""
 
     def map_head(network: Network, head: Params) -> Params:
@@ -138,7 +140,7 @@ def _row_devices(loop: HeadLoop, rows: int) -> tuple[int, str | tuple[str, ...] 
     return rows // layout.shard_shape((rows,))[0], layout.spec[0]
 
 
-def _map_devices(loop: HeadLoop, function: Callable[..., _Tree], *arrays: Array | _Outputs) -> _Tree:
+def _map_devices[Tree](loop: HeadLoop, function: Callable[..., Tree], *arrays: Array | _Outputs) -> Tree:
     """Apply `function` to each device's rows of the arrays [R, ...]. Its results gain a first axis, D, if D > 1."""
     devices, axes = _row_devices(loop, len(arrays[0]))
     if devices == 1:
@@ -147,9 +149,9 @@ def _map_devices(loop: HeadLoop, function: Callable[..., _Tree], *arrays: Array 
     return jax.vmap(function, spmd_axis_name=axes)(*by_device)
 
 
-def _get_chunk(tree: _Tree, number: Array | int, size: int) -> _Tree:
+def _get_chunk[Tree](tree: Tree, number: Array | int, size: int) -> Tree:
     return jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, number * size, size, 1), tree)
 
 
-def _set_chunk(tree: _Tree, chunk: _Tree, number: Array, size: int) -> _Tree:
+def _set_chunk[Tree](tree: Tree, chunk: Tree, number: Array, size: int) -> Tree:
     return jax.tree.map(lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, number * size, 1), tree, chunk)

@@ -102,9 +102,9 @@ class Blueprint:
         layers_agree = all((call.q, call.k, call.v) == (first.q, first.k, first.v) for call in calls)
         if not layers_agree or first.k != first.v or first.q[1:] != first.k[1:]:
             raise ConfigError(
-                f"The module calls attend with heads of shapes {[call[:3] for call in calls]}, listed as q, k and v for "
-                "each layer, but the KV cache has one shape. Use the same shapes in every layer, with one head size "
-                "and as many value heads as key heads."
+                f"The module calls attend with heads of shapes {[call[:3] for call in calls]}, listed as q, k and v "
+                "for each layer, but the KV cache has one shape. Use the same shapes in every layer, with one head "
+                "size and as many value heads as key heads."
             )
 
         used = {id(variable) for equation in logits_jaxpr.eqns for variable in equation.invars}

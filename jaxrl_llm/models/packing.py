@@ -181,13 +181,15 @@ class _Sequence(NamedTuple):
     offset: int  # the index in T of the first token after the context
 
 
-def pack(prompts: Sequence[Sequence[int]], tokens: np.ndarray, wanted: np.ndarray, mesh: Mesh, limit: int) -> Packed:
+def pack(
+    prompts: Sequence[Sequence[int] | np.ndarray], tokens: np.ndarray, wanted: np.ndarray, mesh: Mesh, limit: int
+) -> Packed:
     """Pack responses as `lay_out` does and put them on the devices, with up to `limit` tokens per device."""
     return lay_out(prompts, tokens, wanted, mesh, RowShapes.up_to(limit, mesh)).placed(mesh)
 
 
 def lay_out(
-    prompts: Sequence[Sequence[int]],
+    prompts: Sequence[Sequence[int] | np.ndarray],
     tokens: np.ndarray,
     wanted: np.ndarray,
     mesh: Mesh,
@@ -258,7 +260,7 @@ def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def _branches(
-    prompt: Sequence[int],
+    prompt: Sequence[int] | np.ndarray,
     tokens: np.ndarray,
     wanted: np.ndarray,
     response: tuple[int, ...],
@@ -294,7 +296,8 @@ def _fill_row(rows: Rows, row: int, sequences: list[_Sequence], routes: Routes |
         rows.positions[row, new] = np.arange(shared, len(path))
         rows.end[row, new] = used
         rows.end[row, path[:shared]] = used
-        parents[new][:1] = path[shared - 1] if shared else 0  # A repeated sequence adds no token, so `new` may be empty.
+        # A repeated sequence adds no token, so `new` may be empty.
+        parents[new][:1] = path[shared - 1] if shared else 0
         if routes:
             in_prompt = routes.prompts[sequence.response[0]]
             in_response = routes.responses[sequence.response][: len(path) - sequence.context]

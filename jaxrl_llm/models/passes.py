@@ -9,14 +9,13 @@ Axes: P prompts, G responses per prompt, T tokens in a response, R rows of a mic
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
-from jax.stages import Wrapped
 
 from jaxrl_llm.models.costs import microbatch_tokens, token_bytes
 from jaxrl_llm.models.decoder import Decoder
@@ -31,7 +30,6 @@ from jaxrl_llm.models.tuning import platform
 from jaxrl_llm.runtime import hosts, process_settings
 
 View = dict[str, Any]  # The outputs in the layout that the loss sees. Each is a NumPy or JAX array [P, G, T].
-_Result = TypeVar("_Result")
 
 add = jax.jit(functools.partial(jax.tree.map, jnp.add), donate_argnums=0)  # It adds a second pytree into the first.
 
@@ -45,7 +43,7 @@ class Trained(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """A network and the outputs to compute from it. It is hashable, and the compiled programs depend on nothing else."""
+    """A network and the outputs to compute from it. The compiled programs depend on nothing else."""
 
     decoder: Network
     names: tuple[str, ...]  # the outputs, such as "logp" and "entropy"
@@ -65,7 +63,7 @@ class Reader:
         unused = ("head", *NAMES) if only_values and isinstance(self.decoder, Decoder) else ()
         return {name: value for name, value in params.items() if name not in unused}
 
-    def shardings(self) -> tuple[tuple, NamedSharding]:
+    def shardings(self) -> tuple[Trained, NamedSharding]:
         """Return the shardings of a gradient, in the structure of `Trained`, and the sharding of the outputs."""
         replicated: Any = sharding(self.decoder.mesh)  # It stands in for the whole pytree of the value head.
         return Trained(shardings_of(self.needed(self.decoder.abstract_params())), replicated), replicated
@@ -81,7 +79,7 @@ class Reader:
             self.decoder, weights, microbatch, self.names, self.temperature, probe, compared, self.truncation
         )
 
-    def backward(self, output_gradients: Callable[..., tuple[Outputs, object]]) -> Wrapped:
+    def backward(self, output_gradients: Callable[..., tuple[Outputs, object]]) -> jax.stages.Wrapped:
         """Return a jitted function that adds one microbatch's gradient to its keyword argument `onto`.
 
         The function takes the arguments of `outputs`, and then any extra arguments. It calls
@@ -111,9 +109,11 @@ class Reader:
 class Programs(NamedTuple):
     """The jitted functions of one `Reader`."""
 
-    forward: Wrapped  # `Reader.outputs`
-    pull: Wrapped  # `Reader.backward`, which takes the outputs' gradients [R, M] and also returns the outputs
-    zeros: Wrapped  # returns a gradient of zeros
+    forward: jax.stages.Wrapped  # `Reader.outputs`
+    pull: (
+        jax.stages.Wrapped
+    )  # `Reader.backward`, which takes the outputs' gradients [R, M] and also returns the outputs
+    zeros: jax.stages.Wrapped  # returns a gradient of zeros
 
 
 @functools.lru_cache(maxsize=32)
@@ -169,9 +169,9 @@ class Net(NamedTuple):
         """Return a gradient of zeros to accumulate into."""
         return programs(self.reader).zeros(self.trained)
 
-    def add_gradient(
-        self, program: Callable[..., tuple[Trained, _Result]], microbatch: Microbatch, *extra: object, onto: Trained
-    ) -> tuple[Trained, _Result]:
+    def add_gradient[Result](
+        self, program: Callable[..., tuple[Trained, Result]], microbatch: Microbatch, *extra: object, onto: Trained
+    ) -> tuple[Trained, Result]:
         """Launch a program from `Reader.backward`. On an accelerator it is queued, and the host does not wait."""
         if len(self.packed) > 1 and platform(self.reader.decoder.mesh) == "cpu":
             jax.block_until_ready(onto)  # On a CPU, queued microbatches would each claim their activations' memory.
@@ -187,7 +187,7 @@ class Net(NamedTuple):
         return view | filled
 
 
-def total(parts: Iterable[_Result]) -> _Result | None:
+def total[Result](parts: Iterable[Result]) -> Result | None:
     """Return the sum of some pytrees, or None if there are none.
 
     It waits for each addition, since queued microbatches would each claim a gradient's worth of memory.
@@ -215,7 +215,7 @@ def logp(
 def read(
     model: Model,
     name: str,
-    prompts: Sequence[Sequence[int]],
+    prompts: Sequence[Sequence[int] | np.ndarray],
     tokens: np.ndarray,
     mask: np.ndarray,
     temperature: float = 1.0,

@@ -1,4 +1,4 @@
-"""On a real GPU: `make test-gpu`."""
+"""Precision, kernels and training on a real GPU. Run these tests with `make test-gpu`."""
 
 import json
 

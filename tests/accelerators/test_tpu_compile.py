@@ -25,7 +25,7 @@ def workload(folder, hardware, **keys):
 
 
 def largest_exchange(program):
-    """The most numbers in the result of any collective."""
+    """Return the largest number of elements in the result of any collective."""
     results = re.findall(
         r"= (.*?) (?:all-\w+(?:-all)?|reduce-scatter|collective-permute)(?:-start)?\(", program.as_text()
     )

@@ -24,7 +24,7 @@ jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  
 
 
 def packed(rows, length):
-    """Positions and ends of rows that each hold two groups, with a fork inside a response, and then padding."""
+    """Return the positions and ends of rows that each hold two groups, with a fork inside a response, and then padding."""
     found = []
     for seed in range(rows):
         random = np.random.default_rng(seed)
@@ -41,7 +41,7 @@ def packed(rows, length):
 
 
 def visible(positions, end, window):
-    """[R, queries, keys]"""
+    """Return the dense mask [R, queries, keys]."""
     place = np.arange(end.shape[1])
     near = positions[:, :, None] - positions[:, None] < (window or np.inf)
     return (place <= place[:, None]) & (place[:, None] < end[:, None]) & near
@@ -54,7 +54,7 @@ def dense(q, k, v, mask, cap=None):
 
 
 def operands(rows, count, length, heads, group, width, dtype=np.float32):
-    """Queries, keys, values and the output's gradient."""
+    """Return random queries, keys, values and the output's gradient."""
     random, shapes = np.random.default_rng(0), [(rows, count, heads, group, width), (rows, length, heads, width)]
     q, k, v, d_out = (random.normal(size=shapes[n]) for n in (0, 1, 1, 0))
     return [x.astype(dtype) for x in (2 * q / width**0.5, k, v, d_out)]

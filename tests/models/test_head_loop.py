@@ -37,10 +37,8 @@ def test_a_split_vocabulary_adds_only_sums_for_each_token():
     inside = lowered.collectives_in_loops(compiled_gradient(fsdp=4, tensor=2), rf"\b{VOCAB // 2}\]")
     assert {collective.kind for collective in inside} == {"all-reduce"}
     chunk = tuning(MeshShape().build()).head_chunk
-    assert {collective.size for collective in inside} == {
-        chunk,
-        chunk * WIDTH,
-    }  # the softmax's, and the state's gradient
+    # The softmax needs a number for each token, and the hidden state's gradient needs a vector.
+    assert {collective.size for collective in inside} == {chunk, chunk * WIDTH}
 
 
 def test_a_head_that_lora_freezes_has_no_sum():

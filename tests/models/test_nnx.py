@@ -1,3 +1,5 @@
+"""Training, sampling and resuming a user's Flax NNX module, and refusing modules that packing would break."""
+
 import runpy
 from pathlib import Path
 
@@ -18,7 +20,7 @@ ONE = {"mesh": {"fsdp": 1}}
 
 
 class Windowed(EXAMPLE["Transformer"]):
-    """With dropout, which must be off, and a sliding window."""
+    """The example's transformer with a sliding window, and with dropout, which the wrapper must turn off."""
 
     def __init__(self, seed=0):
         super().__init__(len(tiny.VOCAB), nnx.Rngs(seed))
@@ -99,11 +101,11 @@ def test_attention_inside_a_transformation_is_refused(folder):
 
 
 def test_a_head_that_returns_bfloat16_still_samples(folder):
-    class Narrow(Windowed):
+    class LowPrecision(Windowed):
         def logits(self, hidden):
             return super().logits(hidden).astype(jnp.bfloat16)
 
-    assert jr.generate(jr.from_nnx(Narrow(), folder, context=128, **ONE), "hi", max_new_tokens=4, temperature=1.0)
+    assert jr.generate(jr.from_nnx(LowPrecision(), folder, context=128, **ONE), "hi", max_new_tokens=4, temperature=1.0)
 
 
 def test_a_slot_that_idles_past_the_context_spoils_no_other(folder):

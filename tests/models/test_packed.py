@@ -22,7 +22,7 @@ def random_batch(seed=0, prompts=3, group=4, tokens=90):
     starts = [[1, 5, 6, *random.integers(5, 48, random.integers(1, 30))] for _ in range(prompts)]
     responses = random.integers(0, 48, (prompts, group, tokens))
     responses[0, 1, :20] = responses[0, 0, :20]  # a tree
-    responses[1, 1] = responses[1, 0]  # twins
+    responses[1, 1] = responses[1, 0]  # two identical responses
     return starts, responses, np.arange(tokens) < random.integers(1, tokens + 1, (prompts, group, 1))
 
 
@@ -97,7 +97,7 @@ def test_attention_matches_a_dense_mask_and_reads_no_hidden_key(model, window, c
     ours = jax.jit(lambda *x: attention(*x, window))
     tiny.assert_close(jax.jit(with_gradients, static_argnums=0)(ours), jax.jit(with_gradients, static_argnums=0)(dense))
     block = slice(length // 2 // 64 * 64, length // 2 // 64 * 64 + 64)
-    unseen = ~ancestor[block].any(0) & (np.asarray(rows.positions[0]) > 0)  # roots fill the spare places of a round
+    unseen = ~ancestor[block].any(0) & (np.asarray(rows.positions[0]) > 0)  # roots fill a chunk's spare slots
     assert unseen.sum() > length / 2
     assert np.isfinite(ours(q, k, jnp.where(unseen[:, None, None], jnp.nan, v))[0, block]).all()
 

@@ -1,4 +1,4 @@
-"""What rows hold and what they waste, by arithmetic. No model runs."""
+"""Sequence packing: what the rows hold and how much padding they have. No model runs."""
 
 import numpy as np
 import pytest
@@ -13,27 +13,27 @@ from jaxrl_llm.training.lengths import Responses, expected_lengths
 
 
 def devices(shards, sequence=1):
-    """One CPU, or accelerators."""
+    """Return a mesh of one CPU if `shards` is 0, and otherwise a mesh of accelerators."""
     cpu, sizes = MeshShape(fsdp=1).build(), {"fsdp": shards, "sequence": sequence}
     return Hardware.named(f"h100-{shards * sequence}").abstract_mesh(MeshShape(**sizes)) if shards else cpu
 
 
 def lay_out(prompts, tokens, wanted, mesh, limit, routes=None, together=False):
-    """With rows of any multiple of 128 tokens a device."""
+    """Pack into rows that may have any multiple of 128 tokens per device."""
     parts = mesh.shape["sequence"]
     shapes = RowShapes(tuple(range(128 * parts, limit * parts + 1, 128 * parts)))
     return packing.lay_out(prompts, tokens, wanted, mesh, shapes, routes, together)
 
 
 def index_of(placement, shape):
-    """Each token's place among a microbatch's targets, or -1."""
+    """Return each token's index among a microbatch's targets, or -1."""
     index = np.full(shape, -1)
     index.put(*placement)
     return index
 
 
 def unlike(lengths, prompt, system=0):
-    """Responses of these lengths [P, G]. They share nothing but their prompts, and those only a system prompt."""
+    """Return a batch of these lengths [P, G]. Responses share only their prompt, and prompts a system prompt."""
     lengths = np.asarray(lengths)
     tokens = np.broadcast_to(np.arange(lengths.shape[1])[:, None], (*lengths.shape, lengths.max()))
     prompts = [[0] * system + [1 + p] * prompt for p in range(len(lengths))]
@@ -41,13 +41,13 @@ def unlike(lengths, prompt, system=0):
 
 
 def uneven(seed, shape, median):
-    """Lengths that vary about tenfold, by prompt and by response."""
+    """Return lengths that vary about tenfold, by prompt and by response."""
     random = np.random.default_rng(seed)
     return (median * random.lognormal(0, 0.3, (shape[0], 1)) * random.lognormal(0, 0.35, shape)).astype(int) + 1
 
 
 def loads(microbatches):
-    """[microbatches, rows] of real tokens, and of visible pairs. Padding alone is a root with no subtree."""
+    """Return the real tokens and the visible pairs, each [microbatches, rows]. Only padding is a childless root."""
     places = [np.arange(m.rows.end.shape[1]) for m in microbatches]
     spans = [m.rows.end - place for m, place in zip(microbatches, places, strict=True)]
     real = [(span > 1) | (m.rows.positions > 0) for m, span in zip(microbatches, spans, strict=True)]
@@ -70,7 +70,7 @@ def test_every_wanted_token_stands_once_below_its_own_ancestors(seed, together, 
     wanted = (np.arange(80) < random.integers(0, 81, (9, 5, 1))) & (random.random(tokens.shape) < 0.8)
 
     def code(ids):
-        """Stands for the experts chosen after these ids."""
+        """Return a stand-in for the experts chosen after these ids."""
         return np.cumsum(np.arange(1, len(ids) + 1) * ids)[:, None, None] % 101
 
     chosen = np.array([[code(np.append(p, t))[len(p) - 1 : -1] for t in tokens[i]] for i, p in enumerate(prompts)])

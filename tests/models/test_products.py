@@ -44,5 +44,5 @@ def test_the_gradient_and_its_forward_derivative_are_near_those_of_float32(tmp_p
 
         return jax.jit(both)(model.params, rows)
 
-    for narrow, wide in zip(derivatives("bfloat16"), derivatives("float32"), strict=True):
-        tiny.assert_close(narrow, wide, 0.1)
+    for in_bfloat16, in_float32 in zip(derivatives("bfloat16"), derivatives("float32"), strict=True):
+        tiny.assert_close(in_bfloat16, in_float32, 0.1)

@@ -1,3 +1,5 @@
+"""The deterministic scatter-add, and the gather whose gradient uses it, against NumPy."""
+
 import jax
 import numpy as np
 import pytest
