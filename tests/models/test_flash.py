@@ -24,7 +24,7 @@ jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  
 
 
 def packed(rows, length):
-    """Return the positions and ends of rows that each hold two groups, with a fork inside a response, and then padding."""
+    """Return positions and ends for rows that hold two groups, with a fork inside a response, and then padding."""
     found = []
     for seed in range(rows):
         random = np.random.default_rng(seed)
