@@ -34,6 +34,7 @@ SEEN = {
     Example: ("index", "prompt", "row"),
     Order: ("__getitem__", "examples", "seed"),
 }
+INTERNAL = {"needs"}  # attributes of public classes that only the package reads
 SETTINGS = ("Heads",)  # classes that users only construct
 
 
@@ -61,7 +62,7 @@ def members(name: str, kind: type) -> Iterator[str]:
     ours = [base for base in kind.__mro__ if base.__module__.startswith("jaxrl_llm")]
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     own = {member for base in ours for member in vars(base) if member[0] != "_" or member == "__call__"}
-    for member in HANDED_OUT.get(kind.__name__) or sorted(own - fields):
+    for member in HANDED_OUT.get(kind.__name__) or sorted(own - fields - INTERNAL):
         value = None if member in fields else getattr(kind, member)
         yield f"{name}.{member}{signature(value) if inspect.isroutine(value) else ''}"
 

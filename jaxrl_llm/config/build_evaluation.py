@@ -28,7 +28,7 @@ from jaxrl_llm.runs.state import Frozen, HostState, State
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import locate
 from jaxrl_llm.storage.compilation_cache import kept_programs
-from jaxrl_llm.training.held_out_loss import HeldOutLoss
+from jaxrl_llm.training.held_out import HeldOutLoss
 from jaxrl_llm.training.learner import Learner
 from jaxrl_llm.training.optimizer import Optimizer, Optimizers
 

@@ -1,6 +1,7 @@
 """From a parsed config to a checked job. Everything that can be wrong is found here, before any weights load."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -31,6 +32,7 @@ from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.row_formats import FORMS
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.evaluation.held_out_rewards import evaluation_demand
+from jaxrl_llm.methods import PRESETS
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.bin_packing import Lengths
 from jaxrl_llm.models.costs import COPIES, beside_trained
@@ -41,7 +43,7 @@ from jaxrl_llm.parts import name_of, spec_of
 from jaxrl_llm.rollouts.batch import room_for
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.sampler.sizes import Demand, decoding_mesh
-from jaxrl_llm.training.auxiliary_models import abstract_critic
+from jaxrl_llm.training.critic import abstract_critic
 from jaxrl_llm.training.job import Job, Rollouts
 from jaxrl_llm.training.learner import extra_gradients
 from jaxrl_llm.training.lengths import Responses, check_longest_fits, expected_lengths
@@ -49,6 +51,7 @@ from jaxrl_llm.training.metrics import metric_names
 from jaxrl_llm.training.minibatches import Updates
 from jaxrl_llm.training.optimizer import Optimizers
 from jaxrl_llm.training.reference import abstract_snapshot
+from jaxrl_llm.training.reward_model_training import RewardModelLearner
 
 
 def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
@@ -126,25 +129,29 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, dict[str, Any]]:
         sampled.append(evaluation_demand(task, task.eval_sets))
     reserved = sampler_reserve(updates, critic.decoder if critic else None)
     task = dataclasses.replace(task, decoding=decoding, demands=tuple(sampled), reserved=reserved)
-    return Job(
-        task,
-        examples,
-        shares,
-        config.data.shuffle,
-        method,
-        group_size,
-        optimizers,
-        updates,
-        reference,
-        critic,
-        corpus,
-        callbacks,
-        steps,
-        build_rater(rated, method, task, scheduled, updates),
-        Rollouts(config.rollout.lag, config.rollout.dtype, apart, layout, wanted),
-        minibatch_shape(config, method, group_size, room_for(examples)),
-        count_rewards(config, method),
-    ), description
+    preset = PRESETS.get(method.name)
+    reward_training = build_rater(rated, method, task, scheduled, updates)
+    job = Job(
+        task=task,
+        examples=examples,
+        shares=shares,
+        shuffle=config.data.shuffle,
+        method=method,
+        method_settings=frozenset(spec_of(preset).parameters if preset else ()),
+        group_size=group_size,
+        optimizers=optimizers,
+        updates=updates,
+        reference=reference,
+        critic=critic,
+        corpus=corpus,
+        callbacks=callbacks,
+        horizon=steps,
+        auxiliary_models=(functools.partial(RewardModelLearner, reward_training),) if reward_training else (),
+        rollouts=Rollouts(config.rollout.lag, config.rollout.dtype, apart, layout, wanted),
+        minibatch_shape=minibatch_shape(config, method, group_size, room_for(examples)),
+        reward_count=count_rewards(config, method),
+    )
+    return job, description
 
 
 def describe_models(config: Config, job: Job) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from jaxrl_llm.methods.method import CHAINS
 from jaxrl_llm.methods.needs import VALUES, arrays_named, loss_parts
 from jaxrl_llm.parts import Part, bind, name_of, run_check, spec_of, traits_of, unbind
 from jaxrl_llm.rewards.specification import Reward
-from jaxrl_llm.training.abstract_inputs import OF_STEPS, model_outputs, scored_arrays
+from jaxrl_llm.training.abstract_inputs import STEP_ARRAYS, model_outputs, scored_arrays
 
 _REWARDS = {"rewards", "token_rewards", "win_rate"}
 _ADVICE = {
@@ -121,7 +121,7 @@ def _check_read(method: Method) -> None:
 
 
 def check_steps(method: Method, rewards: Sequence[Reward]) -> None:
-    if method.needs.arrays & OF_STEPS - set(method.needs.rollout_arrays) and not any(
+    if method.needs.arrays & STEP_ARRAYS - set(method.needs.rollout_arrays) and not any(
         reward.stepwise and reward.weight for reward in rewards
     ):
         raise ConfigError(

@@ -40,7 +40,7 @@ from jaxrl_llm.parts import name_of, traits_of
 from jaxrl_llm.rewards.specification import waves
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.training.minibatches import Updates
-from jaxrl_llm.training.reward_model_training import RaterJob
+from jaxrl_llm.training.reward_model_training import RewardModelJob
 
 
 def open_reference(config: Config, method: Method, policy: ModelSource) -> ModelSource | None:
@@ -107,7 +107,9 @@ def read_corpus(config: Config, method: Method, policy: ModelSource) -> np.ndarr
     return readers.cut(rows, key, policy.files.tokenizer, policy.files.stop_ids[:1], length)
 
 
-def build_rater(config: Config, method: methods.Method, task: Task, steps: int, updates: Updates) -> RaterJob | None:
+def build_rater(
+    config: Config, method: methods.Method, task: Task, steps: int, updates: Updates
+) -> RewardModelJob | None:
     """`updates` are the policy's, and `steps` what a schedule spans."""
     if method.rater is None:
         return None
@@ -132,7 +134,7 @@ def build_rater(config: Config, method: methods.Method, task: Task, steps: int, 
     beside = updates.reserved - itself + policy + device_bytes(task.model.decoder.abstract_frozen())
     own = Updates(microbatch_tokens=updates.microbatch_tokens, reserved=beside)
     tokens = config.rollout.max_new_tokens
-    return RaterJob(models[0], source, methods.reward_model(), optimizer, own, rules, task.judge, tokens)
+    return RewardModelJob(models[0], source, methods.reward_model(), optimizer, own, rules, task.judge, tokens)
 
 
 _KEY = "eval.against"

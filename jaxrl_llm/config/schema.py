@@ -69,10 +69,10 @@ class RolloutConfig(Sampling):
     Attributes:
         group_size: Responses sampled for each prompt. By default the method's.
         mesh: The layout for [decoding](scale.md#decoding). By default the fastest, by arithmetic.
-        lag: Steps to [sample ahead](overlap.md#lag).
+        lag: Steps to [sample ahead](async-rollouts.md#lag).
         devices: So many only sample and score, and do not train. It needs a lag.
-        dtype: Of [decoding](overlap.md#narrower-decoding) in training. By default the model's.
-        correction: Whether to [correct](overlap.md#the-correction) the mismatch that a lag or a narrower dtype causes.
+        dtype: Of [decoding](async-rollouts.md#decode-in-lower-precision) in training. By default the model's.
+        correction: Whether to [correct](async-rollouts.md#the-correction) the mismatch that a lag or a narrower dtype causes.
     """
 
     group_size: int | None = None

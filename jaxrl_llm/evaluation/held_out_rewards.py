@@ -93,7 +93,7 @@ class Answering:
 
     def _unscored(self, actor: Actor, examples: list[Example], group_size: int) -> Batch:
         if self.task.episodes:
-            return self.task.rollout.play(actor, examples)
+            return self.task.episodes.play(actor, examples)
         return actor.generate(examples, group_size=group_size)
 
     def _chunks(self, examples: list[Example]) -> Iterator[list[Example]]:

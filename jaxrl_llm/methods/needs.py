@@ -47,6 +47,8 @@ class Needs:
         corrects_for_sampler: Whether the loss itself allows for a sampler that differs from the learner.
         rollout: What the method's rollout says of itself.
         rollout_arrays: The optional arrays that the rollout's batches may have.
+        rollout_memory: Whether the rollout keeps values from step to step, in a `memory` that checkpoints store.
+        draws_by_progress: Whether the prompt source is told the share of the run that is done.
     """
 
     arrays: frozenset[str]
@@ -65,6 +67,8 @@ class Needs:
     corrects_for_sampler: bool
     rollout: Traits
     rollout_arrays: frozenset[str]
+    rollout_memory: bool
+    draws_by_progress: bool
 
     def before_updates(self, updates: int) -> frozenset[str]:
         """Return the outputs that need a forward pass before a batch's `updates` updates."""
@@ -108,6 +112,8 @@ def needs_of(method: Method) -> Needs:
         corrects_for_sampler=surrogate.off_policy or _weights_by_sampler(method),
         rollout=rollout.traits,
         rollout_arrays=frozenset(("routes", *OPTIONAL) if gives is None else gives),
+        rollout_memory="memory" in rollout.parameters,
+        draws_by_progress="progress" in spec_of(method.prompts.draw).parameters,
     )
 
 

@@ -43,7 +43,7 @@ def estimated_memory(work: Workload) -> dict[str, int]:
     decoder, length = work.decoder, work.rows[0]
     gradients = device_bytes(decoder.abstract_params())
     activations = length // decoder.mesh.shape["sequence"] * costs.token_bytes(decoder, work.remat)
-    activations, extras = activations * (2 if work.learner.method.step else 1), work.method_extras()  # with tangents
+    activations, extras = activations * work.learner.rule.activation_copies, work.method_extras()  # with tangents
     sampling = sampling_bytes(work, work.sampler) if work.samples else {}
     phases = sampling | {"update": gradients + activations + costs.scratch_bytes(decoder) + extras["update"]}
     if state := work.offloaded().get("optimizer"):  # The compiler may bring all of it to the device at once.

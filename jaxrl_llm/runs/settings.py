@@ -163,7 +163,7 @@ class Settings:
         checkpoint: When the run is saved.
         eval: How it is [evaluated](evaluation.md).
         log: What it shows and records.
-        profile: Write a [trace](overlap.md#profiling) of three steps for XProf. It needs `output`.
+        profile: Write a [trace](async-rollouts.md#profiling) of three steps for XProf. It needs `output`.
         output: The [run folder](runs.md). Without it nothing is kept.
     """
 

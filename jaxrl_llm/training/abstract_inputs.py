@@ -1,7 +1,9 @@
-"""What an update is given, as shapes alone: enough to check a method, plan a run, or compile before weights load."""
+"""What an update is given, as shapes alone: enough to check a method, plan a run, or compile before weights load.
+
+A `shape` is a minibatch's [P, G, T]: prompts, responses per prompt and tokens.
+"""
 
 import functools
-from typing import Any
 
 import jax
 
@@ -14,46 +16,52 @@ from jaxrl_llm.rollouts.batch import abstract_arrays
 from jaxrl_llm.runs.state import Frozen, HostState, State
 from jaxrl_llm.runtime.compilation import Program
 from jaxrl_llm.training.learner import Learner
+from jaxrl_llm.training.minibatches import Arrays
+from jaxrl_llm.training.networks import EXTRA_PASSES
 
-OF_STEPS = {"step_rewards", "step_ends"}
+STEP_ARRAYS = frozenset({"step_rewards", "step_ends"})  # These come from a reward that scores each step.
 
 
-def scored_arrays(method: Method, shape: tuple[int, int, int], rewards: int, *added: str) -> dict[str, Any]:
-    """Return what the loop has once a batch of [P, G, T] is scored by so many `rewards`, with the `added` arrays."""
+def scored_arrays(method: Method, shape: tuple[int, int, int], rewards: int, *added: str) -> Arrays:
+    """Return the arrays that the loop has once a batch is scored by so many `rewards`, with the `added` arrays."""
 
-    def score(arrays: dict[str, Any]) -> dict[str, Any]:
+    def score(arrays: Arrays) -> Arrays:
         arrays = arrays | {"state": method.init()}
         arrays |= scoring.judge(method, arrays)
         return arrays | scoring.shape(method, arrays)
 
-    more = {*method.needs.rollout_arrays, *added} - {"routes"}
-    more |= method.needs.arrays & {"mismatched", *OF_STEPS}
-    return jax.eval_shape(score, abstract_arrays(shape, *more, rewards=rewards))
+    optional = {*method.needs.rollout_arrays, *added} - {"routes"}
+    optional |= method.needs.arrays & {*EXTRA_PASSES, *STEP_ARRAYS}
+    return jax.eval_shape(score, abstract_arrays(shape, *optional, rewards=rewards))
 
 
-def model_outputs(method: Method, shape: tuple[int, int, int]) -> dict[str, Any]:
-    """Return the outputs that the loop will compute."""
-    names = (method.needs.arrays & MODEL_OUTPUTS | {"logp", "old_logp"}) - VALUES
-    names |= VALUES if method.critic or (method.heads and method.heads.classifies) else set()
+def model_outputs(method: Method, shape: tuple[int, int, int]) -> Arrays:
+    """Return the models' outputs that the loop will compute."""
+    names = ((method.needs.arrays & MODEL_OUTPUTS) | {"logp", "old_logp"}) - VALUES
+    if method.critic or (method.heads and method.heads.classifies):
+        names |= VALUES
     return dict.fromkeys(names, jax.ShapeDtypeStruct(shape, "float32"))
 
 
 def update_programs(
     learner: Learner, reference: Model | None, shape: tuple[int, int, int], rewards: int, *added: str
 ) -> list[Program]:
-    """Return the learner's programs for minibatches of [P, G, T]. The reference's weights are abstract."""
+    """Return the programs of the learner's step. The reference's weights are abstract."""
     method = learner.method
     outputs = model_outputs(method, shape)
+    by_token = outputs["logp"]
     arrays = scored_arrays(method, shape, rewards, *added)
     if learner.ahead or not method.needs.advantage_outputs:
         arrays |= jax.eval_shape(functools.partial(credit, method), arrays | outputs)
-    readers = [learner.networks.reader, learner.critic and learner.critic.reader]
-    ahead = {name for reader in readers if reader and learner.ahead & set(reader.names) for name in reader.names}
-    fixed = ["ref_logp"] * ("ref_logp" in outputs) + [f"old_{name}" for name in ahead & {"logp", "values"}]
-    arrays |= dict.fromkeys(fixed, outputs["logp"])
+    if "ref_logp" in outputs:
+        arrays["ref_logp"] = by_token
+    for reader in (learner.networks.reader, learner.critic and learner.critic.reader):
+        if reader and learner.ahead & set(reader.names):
+            arrays |= {f"old_{name}": by_token for name in ("logp", "values") if name in reader.names}
+
     state = State(*learner.policy.abstract, HostState())
     frozen = Frozen(learner.decoder.abstract_base() if learner.decoder.lora else None, reference=reference)
     if learner.critic:
         state.auxiliary["critic"] = learner.critic.abstract()
         frozen.critic_base = learner.critic.network.abstract_base() if learner.critic.network.lora else None
-    return learner.programs(state, frozen, dict.fromkeys(learner.networks.outputs, outputs["logp"]), arrays)
+    return learner.programs(state, frozen, dict.fromkeys(learner.networks.outputs, by_token), arrays)

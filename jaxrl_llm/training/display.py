@@ -1,14 +1,11 @@
-"""What a run shows: a progress bar on a terminal, and plain lines anywhere else.
-
-Telling the user which kernels a run computes with, and why if one is the slow one.
-"""
+"""What a run shows: a progress bar on a terminal, and plain lines anywhere else."""
 
 import contextlib
 import datetime
 import logging
 import statistics
 import sys
-from typing import Any
+from collections import deque
 
 import numpy as np
 from rich.console import Console
@@ -24,25 +21,31 @@ from jaxrl_llm.redaction import scrubbed
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runs.settings import Logging
 from jaxrl_llm.runtime import hosts
-from jaxrl_llm.training.collector import training_sampler
+from jaxrl_llm.training.actors import training_sampler
 from jaxrl_llm.training.job import Job
+from jaxrl_llm.training.metrics import Metrics
 
-_SHOWN = 300  # characters of a sample
+_EXCERPT_CHARACTERS = 300
+_TIMED_STEPS = 20  # The number of recent steps from which the time left is estimated.
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Fall silent. Rich would end the process."""
+        """Fall silent when the output is closed. Rich would otherwise end the process."""
         self.quiet = True
 
 
 class Display:
+    """Shows a run's progress on the first host, unless `log.quiet` is set."""
+
     def __init__(self, settings: Logging, steps: int) -> None:
-        self.settings, self.steps, self.accuracies = settings, steps, frozenset[str]()
+        self.settings = settings
+        self.steps = steps
         self.quiet = settings.quiet or not hosts.is_first()
-        self.seconds: list[float] = []
-        columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
         self.on_terminal = sys.stdout.isatty() and not self.quiet
+        self.accuracies: frozenset[str] = frozenset()  # The held-out metrics that are shown as percentages.
+        self.step_seconds: deque[float] = deque(maxlen=_TIMED_STEPS)
+        columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}", markup=False)
         self.bar = Progress(*columns, console=_Console(), disable=not self.on_terminal, refresh_per_second=1)
         self.task = self.bar.add_task("starting", total=steps)
 
@@ -58,70 +61,80 @@ class Display:
                 self.bar.stop()
 
     def say(self, text: str) -> None:
-        text = scrubbed(text)
+        """Print a line, without secrets and without control characters."""
+        text = printable(scrubbed(text))
         with _unless_closed():
             if self.on_terminal:
-                self.bar.console.out(printable(text), highlight=False)
+                self.bar.console.out(text, highlight=False)
             elif not self.quiet:
-                print(printable(text), flush=True)
+                print(text, flush=True)
+
+    def first_example(self, job: Job) -> None:
+        """Show the first training example as the model sees it, so that a wrong chat template is noticed at once."""
+        example = job.examples[0]
+        response = example.given[0].first_branch if example.given else ()
+        text = job.task.model.files.tokenizer.decode([*example.ids, *response])
+        self.say(f"The first example, as the model sees it:\n{text}\n")
 
     def resumed(self, step: int) -> None:
+        """Show that the run goes on from a checkpoint."""
         self.bar.update(self.task, completed=step)
         self.say(f"Resumed from step {step}.")
 
-    def step(self, metrics: dict[str, Any], batch: Batch) -> None:
+    def step(self, metrics: Metrics, batch: Batch) -> None:
+        """Show a step's main figures and, every `log.show_every` steps, one prompt's best and worst response."""
         step = metrics["step"]
-        self.seconds = [*self.seconds[-19:], metrics["time/step"]]
-        typical = statistics.median_low(self.seconds)  # a step that compiled is no guide
-        left = datetime.timedelta(seconds=round(typical * (self.steps - step)))
-        shown = [
-            name
-            for name in ("loss" * self.on_terminal * ("reward" not in metrics), "reward", "accuracy")
-            if name in metrics
-        ]
-        status = (
-            "".join(f"{name} {metrics[name]:z.3f}  " for name in shown)
-            + f"{metrics['tokens_per_second']:.0f} tokens/s  {left} left"
-        )
+        self.step_seconds.append(metrics["time/step"])
+        typical = statistics.median_low(self.step_seconds)  # A mean would be swayed by a step that compiled.
+        time_left = datetime.timedelta(seconds=round(typical * (self.steps - step)))
+
+        names = ["reward", "accuracy"]
+        if self.on_terminal and "reward" not in metrics:
+            names.insert(0, "loss")
+        figures = "".join(f"{name} {metrics[name]:z.3f}  " for name in names if name in metrics)
+        status = f"{figures}{metrics['tokens_per_second']:.0f} tokens/s  {time_left} left"
         self.bar.update(self.task, completed=step, description=status)
         if not self.on_terminal:
             loss = f"loss {metrics['loss']:z.4f}" if "loss" in metrics else "no update"
             self.say(f"step {step}/{self.steps}  {loss}  {status}")
-        if "reward" in metrics and self.settings.show_every and (step == 1 or step % self.settings.show_every == 0):
-            prompt, ranked = batch.examples[0].prompt, np.argsort(-batch.rewards[0], kind="stable")
-            self.say(f"  prompt: {_excerpt(prompt if isinstance(prompt, str) else prompt[-1].get('content'))}")
-            for g in dict.fromkeys((ranked[0], ranked[-1])):
-                self.say(f"  reward {batch.rewards[0, g]:.3g}: {_excerpt(batch.responses[0][g])}")
+
+        every = self.settings.show_every
+        if "reward" in metrics and every and (step == 1 or step % every == 0):
+            self._show_first_group(batch)
 
     def evaluated(self, step: int, evaluation: Evaluation) -> None:
-        self.accuracies, metrics = evaluation.accuracies, evaluation.metrics
-        figures = ", ".join(
-            f"{label} {value}" + f" ({interval})" * bool(interval)
-            for label, value, interval in headlines(metrics, self.accuracies)
-        )
-        lost = (f", {n} {name}" for name in ("unscored", "undecided", "dropped") if (n := metrics.get(f"eval/{name}")))
-        self.say(f"step {step}  held-out {figures} on {metrics['eval/count']} prompts{''.join(lost)}")
+        """Show an evaluation's main figures, and how many rows it could not count."""
+        self.accuracies = evaluation.accuracies
+        metrics = evaluation.metrics
+        figures = []
+        for label, value, interval in headlines(metrics, self.accuracies):
+            figures.append(f"{label} {value} ({interval})" if interval else f"{label} {value}")
+        line = f"step {step}  held-out {', '.join(figures)} on {metrics['eval/count']} prompts"
+        for name in ("unscored", "undecided", "dropped"):
+            if metrics.get(f"eval/{name}"):
+                line += f", {metrics[f'eval/{name}']} {name}"
+        self.say(line)
 
-    def finished(self, history: list[dict[str, Any]]) -> None:
-        if len(evaluated := [metrics for metrics in history if "eval/count" in metrics]) < 2:
+    def finished(self, history: list[Metrics]) -> None:
+        """Show the first and the last evaluation side by side."""
+        evaluations = [metrics for metrics in history if "eval/count" in metrics]
+        if len(evaluations) < 2:
             return
-        before = {label: value for label, value, _ in headlines(evaluated[0], self.accuracies)}
-        for label, value, _ in headlines(evaluated[-1], self.accuracies):
+        before = {label: value for label, value, _ in headlines(evaluations[0], self.accuracies)}
+        for label, value, _ in headlines(evaluations[-1], self.accuracies):
             if label in before:
                 self.say(f"Held-out {label}: {before[label]} before, {value} after.")
 
-
-def _unless_closed() -> contextlib.AbstractContextManager[None]:
-    """A closed terminal or pipe, as when Ctrl-C ends `tee`, must not end the run."""
-    return contextlib.suppress(OSError, ValueError)
-
-
-def _excerpt(text: Any) -> str:
-    return repr(str(text)[:_SHOWN]) + "..." * (len(str(text)) > _SHOWN)
+    def _show_first_group(self, batch: Batch) -> None:
+        prompt = batch.examples[0].prompt
+        self.say(f"  prompt: {_excerpt(prompt if isinstance(prompt, str) else prompt[-1].get('content'))}")
+        best_first = np.argsort(-batch.rewards[0], kind="stable")
+        for number in dict.fromkeys((best_first[0], best_first[-1])):
+            self.say(f"  reward {batch.rewards[0, number]:.3g}: {_excerpt(batch.responses[0][number])}")
 
 
 def describe_kernels(job: Job, row_lengths: tuple[int, ...]) -> str:
-    """Return one line that names the run's kernels, and warn of each that an accelerator could have had faster."""
+    """Return one line that names the run's accelerator kernels, and warn of each that could have been a faster one."""
     policy = job.task.model.abstract().model()
     choices = {"attention": attention_choice(policy.decoder)}
     if policy.decoder.architecture.experts:
@@ -135,3 +148,13 @@ def describe_kernels(job: Job, row_lengths: tuple[int, ...]) -> str:
             logging.getLogger(__name__).warning("This run has the slow kernel for %s. %s", use, reason)
     kernels = "; ".join(f"{use}: {name}" for use, (name, _) in choices.items())
     return f"Kernels for {kernels}. Rows have {' or '.join(map(str, row_lengths))} tokens."
+
+
+def _unless_closed() -> contextlib.AbstractContextManager[None]:
+    """Return a context in which a closed terminal or pipe, as when Ctrl-C ends `tee`, does not end the run."""
+    return contextlib.suppress(OSError, ValueError)
+
+
+def _excerpt(value: object) -> str:
+    text = str(value)
+    return repr(text) if len(text) <= _EXCERPT_CHARACTERS else f"{text[:_EXCERPT_CHARACTERS]!r}..."

@@ -4,65 +4,88 @@ import logging
 import statistics
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxrl_llm.methods import PRESETS
-from jaxrl_llm.parts import spec_of
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.reward_arrays import spread
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.training.job import Job
+from jaxrl_llm.training.metrics import Metrics
 
-WINDOW = 5  # steps that each figure is averaged over
-MOST = 0.5  # of the groups, or of the responses
-LOW_ENTROPY, ENTROPY_LEFT = 0.1, 0.25  # nats a token, and the share of what it was at first
-WIDE_GAP = 0.1  # nats a token; bfloat16 alone makes about 0.02
+WINDOW = 5  # The number of steps over which each figure is averaged.
+MOST = 0.5  # The share of the groups, or of the responses, above which a symptom is reported.
+LOW_ENTROPY = 0.1  # In nats a token.
+ENTROPY_LEFT = 0.25  # The share of its first value below which entropy has collapsed.
+WIDE_GAP = 0.1  # In nats a token. Rounding to bfloat16 alone makes about 0.02.
 
-History = list[dict[str, Any]]
+History = list[Metrics]
+
+
+class _FlatGroups(NamedTuple):
+    """A step's groups in which every response had the same reward."""
+
+    rewards: np.ndarray  # That reward, for each such group.
+    out_of: int  # The number of groups in the step.
 
 
 class Health:
+    """Watches a run's metrics. Each check returns a warning, or None while all is well."""
+
     def __init__(self, job: Job) -> None:
-        self.job, self.method, self.declared = job, job.method, job.method.needs.rollout
+        self.job = job
+        self.method = job.method
+        self.rollout = job.method.needs.rollout
         self.checks: list[Callable[[History], str | None]] = [self._no_gradient]
-        if self.declared.samples:
-            self.checks += [self._no_spread, self._cut_off, self._collapsed, self._disagreeing]
-        self.flat: deque[tuple[int, np.ndarray]] = deque(maxlen=WINDOW)  # a step's groups, and the flat ones' rewards
-        self.lowest, self.highest = np.inf, -np.inf  # rewards
+        if self.rollout.samples:
+            self.checks += [self._equal_rewards, self._truncation, self._entropy_collapse, self._sampler_mismatch]
+        self.flat_groups: deque[_FlatGroups] = deque(maxlen=WINDOW)
+        self.lowest_reward = np.inf
+        self.highest_reward = -np.inf
 
     def observe(self, history: History, batch: Batch, advantages: np.ndarray | None) -> None:
-        """After each step, whose metrics are the last of `history`."""
+        """Run the checks after a step, whose metrics are the last of `history`. `advantages` is [P, G]."""
         scored = ~np.isnan(batch.rewards)
-        flat, rewards = ~spread(batch) & scored.any(-1), batch.rewards[scored]
-        if advantages is not None and not self.method.costs:  # some methods learn from equal rewards
-            flat &= ~np.nan_to_num(advantages).any(-1)
-        self.flat.append((len(flat), np.fmax.reduce(batch.rewards, -1)[flat]))
-        self.lowest, self.highest = rewards.min(initial=self.lowest), rewards.max(initial=self.highest)
-        if history[-1]["step"] < WINDOW or not hosts.is_first():
+        is_flat = ~spread(batch) & scored.any(-1)
+        if advantages is not None and not self.method.costs:  # Some methods learn from equal rewards.
+            is_flat &= ~np.nan_to_num(advantages).any(-1)
+        self.flat_groups.append(_FlatGroups(np.fmax.reduce(batch.rewards, -1)[is_flat], len(is_flat)))
+        self.lowest_reward = batch.rewards[scored].min(initial=self.lowest_reward)
+        self.highest_reward = batch.rewards[scored].max(initial=self.highest_reward)
+
+        step = history[-1]["step"]
+        if step < WINDOW or not hosts.is_first():
             return
         for check in list(self.checks):
-            if message := check(history):
-                logging.getLogger(__name__).warning("Step %d: %s", history[-1]["step"], message)
+            message = check(history)
+            if message:
+                logging.getLogger(__name__).warning("Step %d: %s", step, message)
                 self.checks.remove(check)
 
     def _no_gradient(self, history: History) -> str | None:
-        if history[-1]["step"] > WINDOW or any(x.get("grad_norm") or x.get("critic/grad_norm") for x in history):
+        if history[-1]["step"] > WINDOW:
+            return None
+        if any(line.get("grad_norm") or line.get("critic/grad_norm") for line in history):
             return None
         return f"No gradient in the first {WINDOW} steps. Check that the rewards differ, by the method's margins."
 
-    def _no_spread(self, _: History) -> str | None:
-        groups, rewards = sum(count for count, _ in self.flat), np.concatenate([own for _, own in self.flat])
-        compares = self.declared.scores and self.job.group_size > 1 and not self.method.critic
-        if not compares or len(self.flat) < WINDOW or len(rewards) <= MOST * groups:
+    def _equal_rewards(self, _: History) -> str | None:
+        groups = sum(step.out_of for step in self.flat_groups)
+        rewards = np.concatenate([step.rewards for step in self.flat_groups])
+        compares_in_group = self.rollout.scores and self.job.group_size > 1 and not self.method.critic
+        if not compares_in_group or len(self.flat_groups) < WINDOW or len(rewards) <= MOST * groups:
             return None
-        if self.lowest < self.highest and (rewards == self.highest).mean() > MOST:
+
+        rewards_have_varied = self.lowest_reward < self.highest_reward
+        if rewards_have_varied and (rewards == self.highest_reward).mean() > MOST:
             fix = "Most had the best reward, so the model has learned these prompts. Give harder ones in data.train."
         else:
-            unless = "If that reward is the best, give harder prompts. If not, raise"
+            opening = (
+                "Raise" if rewards_have_varied else "If that reward is the best, give harder prompts. If not, raise"
+            )
             fix = (
-                f"{'Raise' if self.lowest < self.highest else unless} rollout.group_size (now {self.job.group_size}) "
+                f"{opening} rollout.group_size (now {self.job.group_size}) "
                 f"or rollout.temperature (now {self.job.task.sampling.temperature:g}), give easier prompts, or add a "
                 "reward for partial success."
             )
@@ -71,8 +94,9 @@ class Health:
             f"to learn from them. {fix}"
         )
 
-    def _cut_off(self, history: History) -> str | None:
-        if not (share := _mean(history[-WINDOW:], "truncated")) > MOST:
+    def _truncation(self, history: History) -> str | None:
+        share = _mean(history[-WINDOW:], "truncated")
+        if not share > MOST:
             return None
         turns = ", or episode.max_turns" if self.job.task.episodes else ""
         return (
@@ -81,49 +105,56 @@ class Health:
             "the model runs on after its answer."
         )
 
-    def _collapsed(self, history: History) -> str | None:
-        first, now = _mean(history[: WINDOW + 1 - history[0]["step"]], "entropy"), _mean(history[-WINDOW:], "entropy")
+    def _entropy_collapse(self, history: History) -> str | None:
+        first = _mean(history[: WINDOW + 1 - history[0]["step"]], "entropy")  # The history may start at step 0 or 1.
+        now = _mean(history[-WINDOW:], "entropy")
         if not now < min(LOW_ENTROPY, ENTROPY_LEFT * first):
             return None
-        preset = PRESETS.get(self.method.name)
-        settings = spec_of(preset).parameters if preset else {}
-        clips = "clip_high" in settings and self.job.updates.count > 1  # with one update no ratio reaches a bound
-        fixes = {
-            "lower optimizer.learning_rate": not self.method.step,
-            "lower method.max_kl": "max_kl" in settings,
-            "raise method.beta": "beta" in settings,
-            "raise method.clip_high": clips,
-            "add entropy_bonus to method.penalties": True,
-        }
+
+        settings = self.job.method_settings
+        fixes = [] if self.method.step else ["lower optimizer.learning_rate"]
+        if "max_kl" in settings:
+            fixes.append("lower method.max_kl")
+        if "beta" in settings:
+            fixes.append("raise method.beta")
+        if "clip_high" in settings and self.job.updates.count > 1:  # With one update, no ratio reaches a bound.
+            fixes.append("raise method.clip_high")
+        fixes.append("add entropy_bonus to method.penalties")
         return (
             f"Entropy has collapsed from {first:.2g} to {now:.2g} nats a token, so the model hardly explores. "
-            f"Unless it has solved the task, {', or '.join(fix for fix, helps in fixes.items() if helps)}."
+            f"Unless it has solved the task, {', or '.join(fixes)}."
         )
 
-    def _disagreeing(self, history: History) -> str | None:
-        rollouts, decoder = self.job.rollouts, self.job.task.model.decoder
-        if self.job.task.sampling.truncation != self.job.updates.truncation:  # The gap is then that of top-k or top-p.
+    def _sampler_mismatch(self, history: History) -> str | None:
+        job = self.job
+        if job.task.sampling.truncation != job.updates.truncation:  # The gap is then that of top-k or top-p.
             return None
-        if not self.declared.on_policy or not (gap := _mean(history[-WINDOW:], "sampler_gap")) > WIDE_GAP:
+        gap = _mean(history[-WINDOW:], "sampler_gap")
+        if not self.rollout.on_policy or not gap > WIDE_GAP:
             return None
-        own_rollout = not self.method.needs.rollout.plain_sampling  # which may keep samples from earlier steps
-        fixes = {
-            f"lower rollout.lag (now {rollouts.lag})": rollouts.lag,
-            "leave out rollout.dtype": rollouts.dtype not in (None, decoder.dtype),
-            "set moe.replay to true": decoder.architecture.experts and not self.job.updates.replay,
-            "set model.dtype to float32": decoder.dtype != "float32",
-            "lower optimizer.learning_rate, so that older samples stay close to the policy": (
-                (rollouts.lag or (self.method.refill and self.method.refill.carry) or own_rollout)
-                and not self.method.step
-            ),
-        }
-        fixes["check the machine with jaxrl-llm doctor"] = not any(fixes.values())
+
+        decoder = job.task.model.decoder
+        fixes = []
+        if job.rollouts.lag:
+            fixes.append(f"lower rollout.lag (now {job.rollouts.lag})")
+        if job.rollouts.dtype not in (None, decoder.dtype):
+            fixes.append("leave out rollout.dtype")
+        if decoder.architecture.experts and not job.updates.replay:
+            fixes.append("set moe.replay to true")
+        if decoder.dtype != "float32":
+            fixes.append("set model.dtype to float32")
+        carries_groups = self.method.refill and self.method.refill.carry
+        may_use_old_samples = job.rollouts.lag or carries_groups or not self.rollout.plain_sampling
+        if may_use_old_samples and not self.method.step:
+            fixes.append("lower optimizer.learning_rate, so that older samples stay close to the policy")
+        advice = ", or ".join(fixes) or "check the machine with jaxrl-llm doctor"
         return (
             f"The sampler and the learner disagree about the sampled tokens' log-probs, by {gap:.2g} on average, which "
-            f"biases the gradient. To close the gap, {', or '.join(fix for fix, helps in fixes.items() if helps)}."
+            f"biases the gradient. To close the gap, {advice}."
         )
 
 
 def _mean(lines: History, name: str) -> float:
-    """NaN, which passes no threshold, if no line has the metric."""
-    return statistics.fmean([line[name] for line in lines if not np.isnan(line.get(name, np.nan))] or [np.nan])
+    """Return a metric's mean over the lines that have it. If none has, return NaN, which passes no threshold."""
+    values = [line[name] for line in lines if not np.isnan(line.get(name, np.nan))]
+    return statistics.fmean(values) if values else np.nan

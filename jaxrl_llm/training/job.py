@@ -1,8 +1,8 @@
-"""A checked job: everything that the loop needs, with no weights loaded yet."""
+"""A checked job: everything that the loop needs, with no weights loaded yet. `config/` builds it."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import numpy as np
 from jax.sharding import Mesh
@@ -10,42 +10,95 @@ from jax.sharding import Mesh
 from jaxrl_llm.data.examples import Example, Share
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.methods.method import Method
+from jaxrl_llm.models.model import Model
+from jaxrl_llm.rewards.scoring import Occasion
+from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.sampler.sizes import Demand
 from jaxrl_llm.training.minibatches import Updates
-from jaxrl_llm.training.optimizer import Optimizers
+from jaxrl_llm.training.optimizer import Optimizers, TrainedState
 
-if TYPE_CHECKING:
-    from jaxrl_llm.training.reward_model_training import RaterJob
+
+class AuxiliaryModel(Protocol):
+    """A model that a run trains beside the policy, on batches of its own. Checkpoints and exports include it."""
+
+    name: str  # Its key in the run's state, and the folder of its export.
+
+    def start(self) -> TrainedState:
+        """Return its first weights and optimizer state."""
+
+    def abstract(self) -> TrainedState:
+        """Return the shapes and shardings of those arrays."""
+
+    def attach(self, state: TrainedState) -> None:
+        """Work on `state` from now on, and change it in place."""
+
+    def learn(self, sampled: Batch, occasion: Occasion) -> dict[str, float]:
+        """Learn from all that a step sampled, and return metrics."""
+
+    def model(self) -> Model:
+        """Return the model as it is now."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Rollouts:
-    """When, where and how narrowly training's responses are sampled."""
+    """When, where and in what precision training's responses are sampled.
+
+    Attributes:
+        lag: The number of steps by which generation runs ahead of the update.
+        dtype: The dtype of decoding, if it is not the learner's.
+        apart: The devices that only generate, if the run has any.
+        decoding: The layout for decoding, of those devices or else of the learner's.
+        demand: How many sequences the sampler must expect, and how long.
+    """
 
     lag: int
     dtype: str | None
-    apart: Mesh | None  # devices that the learner does not use
-    decoding: Mesh  # the layout of those, or else of the learner's
+    apart: Mesh | None
+    decoding: Mesh
     demand: Demand
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Job:
+    """Everything that a run needs.
+
+    Attributes:
+        task: The model, the held-out prompts and the rewards.
+        examples: The tokenised training examples.
+        shares: Each source's share of the prompts, if the data is a mix with weights.
+        shuffle: Whether each epoch has a new order.
+        method: The method, with any importance correction that the run adds.
+        method_settings: The settings that the method's preset takes, which a warning may advise changing.
+        group_size: The number of responses to each prompt.
+        optimizers: Those of the policy and of a critic.
+        updates: How a batch is cut into updates.
+        reference: The reference model, or None if no part reads it.
+        critic: The starting model of a critic that has its own network.
+        corpus: [N, length + 1] pieces of plain text to mix into each update.
+        callbacks: The user's functions to call after each step.
+        horizon: The number of steps that schedules span.
+        auxiliary_models: A function that makes each model that is trained beside the policy.
+        rollouts: When and where responses are sampled.
+        minibatch_shape: The [P, G, T] of a minibatch: prompts, responses per prompt and tokens.
+        reward_count: The number of rewards that training sees.
+    """
+
     task: Task
     examples: list[Example]
-    shares: tuple[Share, ...]  # of a mix with weights
+    shares: tuple[Share, ...]
     shuffle: bool
     method: Method
+    method_settings: frozenset[str]
     group_size: int
     optimizers: Optimizers
     updates: Updates
-    reference: ModelSource | None  # None if no part reads it
-    critic: ModelSource | None  # of a critic that has its own network
-    corpus: np.ndarray | None  # [N, length + 1] pieces of text to mix in
-    callbacks: tuple[Callable[..., Any], ...]
-    horizon: int  # the steps that schedules span
-    rater: "RaterJob | None"
+    reference: ModelSource | None
+    critic: ModelSource | None
+    corpus: np.ndarray | None
+    callbacks: tuple[Callable[..., object], ...]
+    horizon: int
+    auxiliary_models: tuple[Callable[[], AuxiliaryModel], ...]
     rollouts: Rollouts
-    view: tuple[int, int, int]  # [P, G, T] of a minibatch
-    components: int  # the rewards that training sees
+    minibatch_shape: tuple[int, int, int]
+    reward_count: int

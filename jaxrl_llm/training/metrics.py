@@ -1,6 +1,7 @@
-"""What is logged about a step."""
+"""What is logged about a step. Every metric that depends on the clock starts with "time/" or "tokens_per_second"."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Mesh
@@ -12,86 +13,137 @@ from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.costs import peak
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.reward_arrays import logged_columns, mean, response_metrics, spread
+from jaxrl_llm.runs.state import HostState
 from jaxrl_llm.sampler.engine import Usage
+from jaxrl_llm.training.job import Job
 from jaxrl_llm.training.minibatches import Updates
+
+# One line of metrics.jsonl, or a part of one. The values are numbers, but for the list under "edited".
+Metrics = dict[str, Any]
+
+
+class GenerationCosts(NamedTuple):
+    """What collecting one batch cost."""
+
+    seconds_generating: float
+    seconds_scoring: float
+    usage: Usage  # The memory traffic of decoding.
 
 
 def metric_names(method: Method, updates: Updates, of_loss: list[str], task: Task) -> list[str]:
-    """What `checkpoint.best` may name, so that it can be checked before a run starts."""
-    scoring = ["reward unscored completion_length truncated", *(f"reward/{r.name}" for r in task.training.rewards)]
-    logged = {
-        "grad_norm completion_length": True,
-        "entropy sampler_gap": method.needs.rollout.samples,
-        " ".join([*scoring, "zero_spread"]): method.needs.rollout.scores or method.needs.rollout.own_rewards,
-        "correct": "correct" in method.needs.arrays,
-        "balance": updates.balance,
-        "clip_fraction": updates.count > 1 and method.advantage,
-        "kept": method.select or method.needs.samples_reference,
-        "rounds": method.refill,
-        "resets": method.resets,
-        "critic/grad_norm": method.critic,
-        "rater/pairs rater/loss rater/accuracy": method.rater,
-        "step/kl step/share": method.step,
-        **{f"loss/{field}": getattr(method, field) for field in ("pretraining", "sparsity")},
-    }
-    training = [name for names, present in logged.items() if present for name in names.split()]
-    return [*of_loss, *training, *state_metrics(method.init()), *held_out_names(task, of_loss)]
+    """Return the metrics that `checkpoint.best` may name, so that it can be checked before a run starts."""
+    rollout = method.needs.rollout
+    rewards = [f"reward/{reward.name}" for reward in task.training.rewards]
+    scoring = ["reward", "unscored", "completion_length", "truncated", *rewards, "zero_spread"]
+    conditions_and_names = [
+        (True, ["grad_norm", "completion_length"]),
+        (rollout.samples, ["entropy", "sampler_gap"]),
+        (rollout.scores or rollout.own_rewards, scoring),
+        ("correct" in method.needs.arrays, ["correct"]),
+        (updates.balance, ["balance"]),
+        (updates.count > 1 and method.advantage, ["clip_fraction"]),
+        (method.select or method.needs.samples_reference, ["kept"]),
+        (method.refill, ["rounds"]),
+        (method.resets, ["resets"]),
+        (method.critic, ["critic/grad_norm"]),
+        (method.rater, ["rater/pairs", "rater/loss", "rater/accuracy"]),
+        (method.step, ["step/kl", "step/share"]),
+        (method.pretraining, ["loss/pretraining"]),
+        (method.sparsity, ["loss/sparsity"]),
+    ]
+    of_step = [name for is_logged, names in conditions_and_names if is_logged for name in names]
+    return [*of_loss, *of_step, *state_metrics(method.init()), *held_out_names(task, of_loss)]
 
 
-def batch_metrics(method: Method, batch: Batch, sampled: Batch) -> dict[str, float]:
-    """Over all that was `sampled`, since what a refill keeps is no fair sample of the policy."""
-    present, drawn = ~np.isnan(sampled.rewards), sampled.origin == Origin.SAMPLED
-    if method.needs.rollout.scores or method.needs.rollout.own_rewards:
-        metrics = response_metrics([sampled]) | {"zero_spread": mean(~spread(sampled))}
-    else:
-        metrics = {"completion_length": mean(sampled.lengths[present])}
-    if method.needs.rollout.scores or drawn.any():
-        metrics["entropy"] = mean(sampled.sampler_entropy[drawn])
-    if "correct" in method.needs.arrays:
-        metrics["correct"] = mean(sampled.correct if method.needs.rollout.scores else sampled.correct[present])
-    if method.select or (method.needs.rollout.scores and not batch.keep.all()):
-        metrics["kept"] = mean(batch.keep)
-    return metrics | ({"rounds": len(sampled.examples) // len(batch.examples)} if method.refill else {})
+def collection_metrics(job: Job, host: HostState, batch: Batch, sampled: Batch, costs: GenerationCosts) -> Metrics:
+    """Return the metrics of collecting `batch`, for which all of `sampled` was generated."""
+    metrics = _batch_metrics(job.method, batch, sampled) | state_metrics({"prompts": host.prompts})
+    metrics["time/generate"] = costs.seconds_generating
+    metrics["time/score"] = costs.seconds_scoring
+    if job.method.needs.rollout.samples:
+        metrics["tokens_per_second/generate"] = int(sampled.lengths.sum()) / costs.seconds_generating
+        metrics |= bandwidth_metrics(costs.usage, job.rollouts.decoding, job.task.settings.log.peak_gbps)
+    return metrics
 
 
-def state_metrics(kernels: dict[str, Any]) -> dict[str, float]:
-    """The stateful kernels' scalars."""
-    own = ((part, state) for part, state in kernels.items() if isinstance(state, dict))
-    return {f"state/{part}/{name}": x for part, state in own for name, x in state.items() if isinstance(x, float)}
+def step_metrics(job: Job, host: HostState, tokens: int, seconds: float) -> Metrics:
+    """Return the kernels' state and the speed of a whole step, which sampled so many `tokens`."""
+    apart = job.rollouts.apart
+    devices = job.task.model.decoder.mesh.size + (apart.size if apart else 0)
+    speed = {"tokens_per_second": tokens / seconds, "time/step": seconds, "time/compute": seconds * devices}
+    return state_metrics(host.kernels) | speed
 
 
-def speed_metrics(tokens: int, flops: float, seconds: float, mesh: Mesh, peak_tflops: float | None) -> dict[str, float]:
-    """Of an update. Every name that depends on the clock starts with "time/" or "tokens_per_second"."""
-    rate, most = (
-        flops / seconds / mesh.size,
-        peak_tflops * 1e12 if peak_tflops else peak(mesh.devices.flat[0].device_kind).flops,
-    )
+def state_metrics(states: Mapping[str, object]) -> Metrics:
+    """Return the scalars in each part's state, as `state/PART/NAME`."""
+    metrics: Metrics = {}
+    for part, state in states.items():
+        if isinstance(state, dict):
+            metrics |= {f"state/{part}/{name}": value for name, value in state.items() if isinstance(value, float)}
+    return metrics
+
+
+def speed_metrics(tokens: int, flops: float, seconds: float, mesh: Mesh, peak_tflops: float | None) -> Metrics:
+    """Return an update's speed, and its model FLOPs utilisation (MFU) if the devices' peak is known."""
+    rate = flops / seconds / mesh.size
+    peak_rate = peak_tflops * 1e12 if peak_tflops else peak(mesh.devices.flat[0].device_kind).flops
     metrics = {"time/update": seconds, "tokens_per_second/update": tokens / seconds, "time/tflops": rate / 1e12}
-    return metrics | ({"time/mfu": rate / most} if most else {})
+    if peak_rate:
+        metrics["time/mfu"] = rate / peak_rate
+    return metrics
 
 
 def bandwidth_metrics(usage: Usage, mesh: Mesh, peak_gbps: float | None) -> dict[str, float]:
-    """Return the rate at which decoding read a device's memory, and its share of the peak if that is known."""
+    """Return the rate at which decoding read a device's memory, and its share of the peak (MBU) if that is known."""
     rate = usage.bytes / usage.seconds if usage.seconds else 0.0
-    most = peak_gbps * 1e9 if peak_gbps else peak(mesh.devices.flat[0].device_kind).bandwidth
-    return {"time/gbps": rate / 1e9} | ({"time/mbu": rate / most} if most else {})
+    peak_rate = peak_gbps * 1e9 if peak_gbps else peak(mesh.devices.flat[0].device_kind).bandwidth
+    metrics = {"time/gbps": rate / 1e9}
+    if peak_rate:
+        metrics["time/mbu"] = rate / peak_rate
+    return metrics
 
 
-def sample_records(batch: Batch, advantages: np.ndarray | None, step: int, count: int) -> list[dict[str, Any]]:
-    """The first groups, as lines of samples.jsonl."""
-    return [
-        {
+def sample_records(batch: Batch, advantages: np.ndarray | None, step: int, count: int) -> list[dict[str, object]]:
+    """Return the batch's first `count` groups as lines of samples.jsonl. `advantages` is [P, G]."""
+    records = []
+    for row, example in enumerate(batch.examples[:count]):
+        record: dict[str, object] = {
             "step": step,
             "prompt": example.prompt,
-            "responses": batch.responses[p],
-            "rewards": batch.rewards[p].tolist(),
-            "scores": {name: scores[p].tolist() for name, scores in batch.scores.items()},
-            "truncated": batch.truncated[p].tolist(),
+            "responses": batch.responses[row],
+            "rewards": batch.rewards[row].tolist(),
+            "scores": {name: scores[row].tolist() for name, scores in batch.scores.items()},
+            "truncated": batch.truncated[row].tolist(),
         }
-        | ({} if advantages is None else {"advantages": advantages[p].tolist()})
-        | ({} if batch.keep[p].all() else {"kept": batch.keep[p].tolist()})
-        | ({"notes": notes} if (notes := {n: x[p].tolist() for n, x in batch.notes.items() if any(x[p])}) else {})
-        | logged_columns(batch, p)
-        | ({"messages": [episode.messages for episode in batch.episodes[p]]} if batch.episodes else {})
-        for p, example in enumerate(batch.examples[:count])
-    ]
+        if advantages is not None:
+            record["advantages"] = advantages[row].tolist()
+        if not batch.keep[row].all():
+            record["kept"] = batch.keep[row].tolist()
+        notes = {name: values[row].tolist() for name, values in batch.notes.items() if any(values[row])}
+        if notes:
+            record["notes"] = notes
+        record |= logged_columns(batch, row)
+        if batch.episodes:
+            record["messages"] = [episode.messages for episode in batch.episodes[row]]
+        records.append(record)
+    return records
+
+
+def _batch_metrics(method: Method, batch: Batch, sampled: Batch) -> Metrics:
+    """Return the means over all that was `sampled`, since what dynamic sampling keeps is no fair sample of it."""
+    rollout = method.needs.rollout
+    has_reward = ~np.isnan(sampled.rewards)
+    was_generated = sampled.origin == Origin.SAMPLED
+    if rollout.scores or rollout.own_rewards:
+        metrics = response_metrics([sampled]) | {"zero_spread": mean(~spread(sampled))}
+    else:
+        metrics = {"completion_length": mean(sampled.lengths[has_reward])}
+    if rollout.scores or was_generated.any():
+        metrics["entropy"] = mean(sampled.sampler_entropy[was_generated])
+    if "correct" in method.needs.arrays:
+        metrics["correct"] = mean(sampled.correct if rollout.scores else sampled.correct[has_reward])
+    if method.select or (rollout.scores and not batch.keep.all()):
+        metrics["kept"] = mean(batch.keep)
+    if method.refill:
+        metrics["rounds"] = len(sampled.examples) // len(batch.examples)
+    return metrics

@@ -1,6 +1,6 @@
-"""Cutting a batch into the minibatches that updates take, and putting their results together.
+"""Cutting a batch into the minibatches that updates take, and packing each into rows for the model.
 
-Refusing a batch whose groups the method would not respect.
+Axes: P prompts, G responses per prompt, T tokens. A span is a slice of the P axis.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import VOCABULARY
 from jaxrl_llm.methods import Method
@@ -26,44 +27,66 @@ from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.compilation import abstract
 
+# Arrays by their names in `kernels.VOCABULARY`. They may be on the host, on the devices or abstract.
 Arrays = dict[str, Any]
+
+_WITHOUT_PROMPT_AXIS = frozenset({"key", "state", *(name for name, axes in VOCABULARY.items() if axes in ("", "K"))})
 
 
 @dataclasses.dataclass(frozen=True)
 class Updates:
-    """How a batch is used."""
+    """How a batch is turned into updates.
+
+    Attributes:
+        passes: How many times the batch is trained on.
+        minibatches: How many updates each pass is cut into.
+        microbatch_tokens: The most tokens that a device computes at once. With None, as many as fit.
+        temperature: Divides the logits, as it did in sampling.
+        replay: Whether the learner uses the experts that the sampler chose (Routing Replay).
+        balance: The weight of the experts' load-balancing loss.
+        reserved: The bytes of a device that frozen models take, less those that offloading frees.
+        truncation: The top-k and top-p under which a policy gradient's log-probs are taken.
+        lengths: The lengths to expect, which settle the rows' lengths. With None, each batch settles its own.
+    """
 
     passes: int = 1
     minibatches: int = 1
     microbatch_tokens: int | None = None
     temperature: float = 1.0
-    replay: bool = False  # the sampler's choices of experts
-    balance: float = 0.0  # the weight of the experts' balance loss
-    reserved: int = 0  # bytes of a device that other frozen models take, less those that offloading frees
-    truncation: Truncation | None = None  # under which a policy gradient's log-probs are taken
-    lengths: Lengths | None = None  # by which the rows' lengths are settled; None leaves them to each batch
+    replay: bool = False
+    balance: float = 0.0
+    reserved: int = 0
+    truncation: Truncation | None = None
+    lengths: Lengths | None = None
 
     @property
     def routed(self) -> bool:
-        """Whether the sampler must record its choices of experts."""
+        """Return whether the sampler must record its choices of experts."""
         return self.replay or self.balance > 0
 
     @property
     def count(self) -> int:
+        """Return the number of updates that a batch gets."""
         return self.passes * self.minibatches
 
     def spans(self, groups: int) -> list[slice]:
+        """Return each minibatch's span of a batch of so many groups."""
         size = groups // self.minibatches
         return [slice(start, start + size) for start in range(0, groups, size)]
 
 
 class Minibatch(NamedTuple):
-    span: slice  # of the batch's groups
+    """Some of a batch's groups, packed into microbatches of rows."""
+
+    span: slice
     packed: Packed
 
 
 class Packer:
-    """Lays minibatches out in the run's row shapes. `limit` is the tokens that a device may hold."""
+    """Packs minibatches into the run's row shapes.
+
+    `limit` is the most tokens of a microbatch on one device. With `together`, a group stays in one row if it fits.
+    """
 
     def __init__(self, decoder: Network, updates: Updates, limit: int, together: bool = False) -> None:
         self.decoder = decoder
@@ -75,16 +98,19 @@ class Packer:
         self._warned = False
 
     def __call__(self, batch: Batch, wanted: np.ndarray, span: slice) -> Minibatch:
-        """The `wanted` tokens [P, G, T] of some groups."""
-        prompts, wanted = [example.ids for example in batch.examples[span]], wanted[span]
+        """Return the groups in `span`, packed so as to compute the batch's `wanted` tokens [P, G, T]."""
+        mesh = self.decoder.mesh
+        prompts = [example.ids for example in batch.examples[span]]
+        wanted = wanted[span]
+        positions = None if batch.positions is None else batch.positions[span]
         routes = batch.routes and Routes(batch.routes.prompts[span], batch.routes.responses[span])
         if self.updates.replay and not routes and not self._warned:
             logging.getLogger(__name__).warning("The rollout returned no routes, so moe.replay does nothing.")
             self._warned = True
-        replayed, mesh = routes if self.updates.replay else None, self.decoder.mesh
-        positions = None if batch.positions is None else batch.positions[span]
-        laid = lay_out(prompts, batch.tokens[span], wanted, mesh, self.shapes, replayed, self.together, positions)
-        packed = laid.placed(mesh)
+
+        replayed = routes if self.updates.replay else None
+        layout = lay_out(prompts, batch.tokens[span], wanted, mesh, self.shapes, replayed, self.together, positions)
+        packed = layout.placed(mesh)
         if not self.updates.balance:
             return Minibatch(span, packed)
         if not routes:
@@ -93,42 +119,56 @@ class Packer:
         return Minibatch(span, packed.with_load(hosts.place(load, sharding(mesh))))
 
     def abstract(self, shape: tuple[int, ...]) -> Minibatch:
-        """Return a minibatch whose view has `shape`, with one abstract microbatch of each length, longest first."""
+        """Return a minibatch of `shape` [P, G, T], with one abstract microbatch of each length, longest first."""
         mesh = self.decoder.mesh
-        a = self.decoder.architecture
-        load = np.zeros((a.layers, a.experts), np.float32) if self.updates.balance else None
+        architecture = self.decoder.architecture
+        load = np.zeros((architecture.layers, architecture.experts), np.float32) if self.updates.balance else None
         microbatches = []
         for length in reversed(self.shapes.lengths):
             rows = blank_rows(mesh, length, self.shapes.target_room(length, 1, mesh))
             if self.updates.replay:
-                routes = jax.ShapeDtypeStruct((*rows.end.shape, a.layers, a.active_experts), route_dtype(a))
-                rows = rows.replace(routes=routes)
+                routes_shape = (*rows.end.shape, architecture.layers, architecture.active_experts)
+                rows = rows.replace(routes=jax.ShapeDtypeStruct(routes_shape, route_dtype(architecture)))
             rows = abstract(rows, sharding(mesh, "rows", rows.counts.shape))
             microbatches.append(Microbatch(rows, abstract(load, sharding(mesh))))
         return Minibatch(slice(None), Packed(microbatches, [], shape))
 
 
 def forward(nets: Iterable[Net], spans: list[slice], view: Arrays) -> Arrays:
-    """One network's outputs over the whole batch, given it at work on each minibatch."""
-    pairs = zip(nets, spans, strict=True)
-    return concatenated([net.forward({name: view[name][span] for name in net.reader.names}) for net, span in pairs])
+    """Return one network's outputs [P, G, T] over the whole batch, given that network at work on each span."""
+    outputs = []
+    for net, span in zip(nets, spans, strict=True):
+        outputs.append(net.forward({name: view[name][span] for name in net.reader.names}))
+    return concatenated(outputs)
 
 
-def concatenated(parts: list[Arrays]) -> Arrays:
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def concatenated(minibatches: list[Arrays]) -> Arrays:
+    """Return the minibatches' arrays, joined along the P axis."""
+    return {name: np.concatenate([arrays[name] for arrays in minibatches]) for name in minibatches[0]}
 
 
-def share_of(arrays: Arrays, span: slice) -> Arrays:
-    """One minibatch's groups."""
-    whole = ("key", "state", *(name for name, axes in VOCABULARY.items() if axes in ("", "K")))
-    return {name: value if name in whole else value[span] for name, value in arrays.items()}
+def slice_groups(arrays: Arrays, span: slice) -> Arrays:
+    """Return the arrays of the groups in `span`."""
+    return {name: array if name in _WITHOUT_PROMPT_AXIS else array[span] for name, array in arrays.items()}
+
+
+def padded(examples: list[Example], size: int) -> list[Example]:
+    """Return `size` examples by repeating the last, so that a short batch needs no program of its own."""
+    return examples + examples[-1:] * (size - len(examples))
+
+
+def keep_first(batch: Batch, count: int) -> Batch:
+    """Return the batch with all but its first `count` groups dropped from the loss."""
+    return batch.replace(keep=batch.keep & (np.arange(len(batch.examples)) < count)[:, None])
 
 
 def check_groups(method: Method, batch: Batch) -> None:
-    """Refuse `group_ids` that are not the batch's rows, unless a kernel reads them or `roles` says the same."""
-    if method.advantage is None or "roles" in batch.extras or method.needs.reads_anything:
-        return
-    if "group_ids" in method.needs.arrays:
+    """Raise `TrainingError` if the batch's `group_ids` are not its rows, and the advantage would ignore them.
+
+    They may differ from the rows if a kernel reads them, or if the array `roles` says the same.
+    """
+    needs = method.needs
+    if method.advantage is None or "roles" in batch.extras or needs.reads_anything or "group_ids" in needs.arrays:
         return
     ids = batch.group_ids
     prompts = {(group, tuple(example.ids)) for group, example in zip(ids[:, 0].tolist(), batch.examples, strict=True)}

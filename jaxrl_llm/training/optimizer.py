@@ -1,19 +1,16 @@
-"""Showing an optimizer each layer's weights as tensors of their own, though they are stored stacked.
-
-LAMB, LARS and Fromage scale each tensor's update by that tensor's norm, which must not span the layers.
-
-Applying a gradient: any Optax transformation, in place, with its state sharded like the weights.
-"""
+"""Applying a gradient with any Optax optimizer, in place, with the optimizer's state sharded like the weights."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, cast
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.sharding import Mesh
+from jax.typing import ArrayLike
+from optax import OptState
 
 from jaxrl_llm.models import transfers
 from jaxrl_llm.models.heads import TARGET
@@ -21,111 +18,149 @@ from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.sharding import sharding, shardings_of
 from jaxrl_llm.runs.schedule_free import schedule_free_state
 
+# These scale each tensor's update by that tensor's norm. Layers are stored stacked, so they need `per_layer`.
 NEED_LAYERS_APART = (optax.lamb, optax.lars, optax.fromage)
 
 
-def per_layer(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Return the transformation as applied to unstacked layers. Its state stays stacked, like the weights."""
+class TrainedState(TypedDict):
+    """The weights and the optimizer state of a model that is trained beside the policy, as a checkpoint has them."""
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        stacked = _is_stacked(params)
-        apart = optax.tree.map_params(inner, _unstacked, state, stacked)
-        updates, apart = inner.update(
-            jax.tree.map(_unstacked, grads, stacked), apart, jax.tree.map(_unstacked, params, stacked)
-        )
-        return _restacked(grads, updates), _restacked(state, apart)
-
-    return optax.GradientTransformation(inner.init, update)
-
-
-def _is_stacked(params: Params) -> Params:
-    return jax.tree.map_with_path(lambda path, _: jax.tree_util.DictKey("layers") in path, params)
-
-
-def _unstacked(array: jax.Array, is_stacked: bool) -> jax.Array | list[jax.Array]:
-    return list(array) if is_stacked else array
-
-
-def _restacked(like: Any, apart: Any) -> Any:
-    return jax.tree.map(lambda _, parts: jnp.stack(parts) if isinstance(parts, list) else parts, like, apart)
+    params: Params
+    optimizer: OptState
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
+    """An Optax transformation, with the gradient clipping and the other settings that surround it.
+
+    Attributes:
+        transformation: Turns a gradient into an update.
+        max_grad_norm: The global norm to which the gradient is clipped.
+        learning_rate: The schedule, by the update's number. It is only logged: `transformation` already applies it.
+        scale: Multiplies every update.
+        target_rate: The rate at which the target copies of Q heads follow those heads. No gradient moves the copies.
+        offloaded: Whether the state is in host memory, except inside `apply`.
+    """
+
     transformation: optax.GradientTransformation
     max_grad_norm: float | None = None
-    learning_rate: Callable[[int], Any] | None = None  # by update, for the log
-    scale: float = 1.0  # of every update
-    target_rate: float | None = None  # at which the heads' slow copies follow them; no gradient moves those
-    offloaded: bool = False  # whether the state is in host memory, except inside `apply`
+    learning_rate: Callable[[int], ArrayLike] | None = None
+    scale: float = 1.0
+    target_rate: float | None = None
+    offloaded: bool = False
 
-    def abstract_state(self, params: Params, mesh: Mesh) -> Any:
-        """The state's shapes and shardings. An array that mirrors a parameter is placed like it; others are whole."""
-        by_path = dict(jax.tree.leaves_with_path(params))
+    def abstract_state(self, params: Params, mesh: Mesh) -> OptState:
+        """Return the state's shapes. An array that mirrors a weight is sharded like it, and any other is replicated."""
+        weights = dict(jax.tree.leaves_with_path(params))
 
-        def place(path: tuple, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            twins = (by_path.get(path[start:]) for start in range(len(path)))
-            where = next((t.sharding for t in twins if t is not None and t.shape == leaf.shape), sharding(mesh))
-            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where)
+        def placed(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            for start in range(len(path)):
+                weight = weights.get(path[start:])
+                if weight is not None and weight.shape == leaf.shape:
+                    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=weight.sharding)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding(mesh))
 
-        state = jax.tree.map_with_path(place, jax.eval_shape(self.init, params))
+        state = jax.tree.map_with_path(placed, jax.eval_shape(self.init, params))
         return transfers.to_host(state) if self.offloaded else state
 
-    def init(self, params: Params) -> Any:
-        return _strongly_typed(self.transformation.init(self._trained(params)))
+    def init(self, params: Params) -> OptState:
+        """Return the first state."""
+        return _strongly_typed(self.transformation.init(self._without_targets(params)))
 
-    def _trained(self, params: Params) -> Params:
-        return {name: x for name, x in params.items() if not (self.target_rate and name.startswith(TARGET))}
-
-    def apply(self, params: Params, state: Any, grads: Params, norm: Array, loss: Array) -> tuple[Params, Any]:
-        copies, params, grads = params, self._trained(params), self._trained(grads)
-        state = transfers.to_device(state)
+    def apply(
+        self, params: Params, state: OptState, grads: Params, norm: Array, loss: Array
+    ) -> tuple[Params, OptState]:
+        """Return the weights and the state after one update. `norm` is the gradient's global norm."""
+        trained = self._without_targets(params)
+        grads = self._without_targets(grads)
+        before = transfers.to_device(state)
         if self.max_grad_norm is not None:
-            scale = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
-            grads = jax.tree.map(lambda grad: grad * scale, grads)
-        before = state
-        updates, state = optax.with_extra_args_support(self.transformation).update(grads, state, params, value=loss)
+            clipping = self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm)
+            grads = jax.tree.map(lambda grad: grad * clipping, grads)
+        updates, after = optax.with_extra_args_support(self.transformation).update(grads, before, trained, value=loss)
         if self.scale != 1:
-            updates, state = _scaled(self.scale, updates, before, state)
-        moved: Any = optax.apply_updates(params, updates)
-        for name in copies.keys() - params.keys():
-            moved[name] = optax.incremental_update(
-                moved[name.removeprefix(TARGET)], copies[name], self.target_rate or 0
-            )
-        return moved, _strongly_typed(state)
+            updates, after = _scaled(self.scale, updates, before, after)
 
-    def reset(self, params: Params, state: Any) -> Any:
-        """As new, but for where its schedules have got to."""
+        moved = cast(Params, optax.apply_updates(trained, updates))
+        for name in params.keys() - trained.keys():
+            head = moved[name.removeprefix(TARGET)]
+            moved[name] = optax.incremental_update(head, params[name], self.target_rate or 0)
+        return moved, _strongly_typed(after)
 
-        def is_clock(node: Any) -> bool:
-            return type(node).__name__.endswith("ScheduleState")  # Optax exports only one of the two
+    def reset(self, params: Params, state: OptState) -> OptState:
+        """Return a new state, in which only the schedules keep their place."""
 
-        return jax.tree.map(lambda old, new: old if is_clock(old) else new, state, self.init(params), is_leaf=is_clock)
+        def is_schedule(node: object) -> bool:
+            return type(node).__name__.endswith("ScheduleState")  # Optax has two such classes, and exports only one.
+
+        fresh = self.init(params)
+        return jax.tree.map(lambda old, new: old if is_schedule(old) else new, state, fresh, is_leaf=is_schedule)
+
+    def _without_targets(self, params: Params) -> Params:
+        return {name: value for name, value in params.items() if not (self.target_rate and name.startswith(TARGET))}
 
 
 class Optimizers(NamedTuple):
+    """The optimizers of a run."""
+
     policy: Optimizer
     critic: Optimizer | None = None
 
 
 class Trainee:
-    """An optimizer's programs for one tree of parameters."""
+    """An optimizer's compiled programs, `init`, `apply` and `reset`, for one tree of weights.
+
+    Attributes:
+        abstract: The shapes and shardings of the weights and of the optimizer's state.
+    """
 
     def __init__(self, optimizer: Optimizer, params: Params, mesh: Mesh) -> None:
-        self.optimizer, self.abstract = optimizer, (params, optimizer.abstract_state(params, mesh))
-        placed = shardings_of(self.abstract)
-        self.init = jax.jit(optimizer.init, out_shardings=placed[1])
-        self.apply = jax.jit(optimizer.apply, donate_argnums=(0, 1), out_shardings=placed)
-        self.reset = jax.jit(optimizer.reset, donate_argnums=1, keep_unused=True, out_shardings=placed[1])
+        self.optimizer = optimizer
+        self.abstract = (params, optimizer.abstract_state(params, mesh))
+        params_sharding, state_sharding = shardings_of(self.abstract)
+        self.init = jax.jit(optimizer.init, out_shardings=state_sharding)
+        self.apply = jax.jit(optimizer.apply, donate_argnums=(0, 1), out_shardings=(params_sharding, state_sharding))
+        self.reset = jax.jit(optimizer.reset, donate_argnums=1, keep_unused=True, out_shardings=state_sharding)
+
+    def abstract_state(self) -> TrainedState:
+        """Return `abstract` in the form that a checkpoint has for a model other than the policy."""
+        params, optimizer = self.abstract
+        return {"params": params, "optimizer": optimizer}
 
 
-def _scaled(scale: float, updates: Any, before: Any, after: Any) -> tuple[Any, Any]:
+def per_layer(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Return the transformation as applied to unstacked layers. Its state stays stacked, like the weights."""
+
+    def update(
+        updates: optax.Updates, state: OptState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, OptState]:
+        is_stacked = jax.tree.map_with_path(lambda path, _: jax.tree_util.DictKey("layers") in path, params)
+        new_updates, new_state = inner.update(
+            jax.tree.map(_unstacked, updates, is_stacked),
+            optax.tree.map_params(inner, _unstacked, state, is_stacked),
+            jax.tree.map(_unstacked, params, is_stacked),
+        )
+        return jax.tree.map(_restacked, updates, new_updates), jax.tree.map(_restacked, state, new_state)
+
+    return optax.GradientTransformation(inner.init, update)
+
+
+def _unstacked(array: Array, is_stacked: bool) -> Array | list[Array]:
+    return list(array) if is_stacked else array
+
+
+def _restacked(_: Array, layers: Array | list[Array]) -> Array:
+    return jnp.stack(layers) if isinstance(layers, list) else layers
+
+
+def _scaled(scale: float, updates: optax.Updates, before: OptState, after: OptState) -> tuple[optax.Updates, OptState]:
     """Return the updates and the state `after` them, as a learning rate `scale` times as high would give them.
 
     A schedule-free optimizer's update is partly a drift towards its average, which no learning rate multiplies. So
     its iterate moves further, and the weights follow by the share that the iterate has in them.
     """
-    old, new = schedule_free_state(before), schedule_free_state(after)
+    old = schedule_free_state(before)
+    new = schedule_free_state(after)
     if old is None or new is None:
         return optax.tree.scale(scale, updates), after
     further = optax.tree.scale(scale - 1, optax.tree.sub(new.z, old.z))
@@ -136,6 +171,6 @@ def _scaled(scale: float, updates: Any, before: Any, after: Any) -> tuple[Any, A
     return optax.tree.add_scale(updates, share, further), state
 
 
-def _strongly_typed(state: Any) -> Any:
-    """A weakly typed scalar would not come back from a checkpoint as such, and would need a second compilation."""
-    return jax.tree.map(lambda x: jnp.asarray(x).astype(jnp.asarray(x).dtype), state)
+def _strongly_typed(state: OptState) -> OptState:
+    """Return the state without weak types, which a checkpoint would lose at the cost of a second compilation."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf).astype(jnp.asarray(leaf).dtype), state)

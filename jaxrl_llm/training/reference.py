@@ -1,11 +1,8 @@
-"""The reference's log-probs of responses that the data gives, computed once for each example.
-
-When a method's `resets` fall due, and what they do.
-"""
+"""The reference model during a run: caching its log-probs of fixed responses, and resetting it to the policy."""
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -19,78 +16,93 @@ from jaxrl_llm.models.sharding import shardings_of
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runs.state import HostState
 from jaxrl_llm.training.learner import Learner
+from jaxrl_llm.training.minibatches import keep_first, padded
 
 
-class Remembered:
-    """Rounding depends on what shares a row, and a resumed run must get the same bits without storing them. So an
-    example is always computed with the same others: those that `order` first gives in the same stretch of `size`.
+class ReferenceCache:
+    """The reference's log-probs of the responses that the data gives, computed once for each example.
+
+    Rounding depends on which sequences share a packed row, and a resumed run must get the same bits without storing
+    them. So an example is always computed with the same others: those that `order` first gives in the same chunk of
+    `size` places.
     """
 
     def __init__(self, learner: Learner, order: Order, size: int) -> None:
-        self.learner, self.order, self.size = learner, order, size
-        self.stretches: list[list[Example]] = []
-        self.homes: dict[int, int] = {}  # each example's stretch, by its index
-        self.logp: dict[int, np.ndarray] = {}  # of its trained tokens
+        self.learner = learner
+        self.order = order
+        self.size = size
+        self._chunks: list[list[Example]] = []
+        self._chunk_numbers: dict[int, int] = {}  # By an example's index.
+        self._logp: dict[int, np.ndarray] = {}  # By an example's index, of its trained tokens alone.
 
-    def __call__(self, reference: Model | None, batch: Batch) -> Batch:
-        """With its `ref_logp`, if the method reads that and samples nothing."""
+    def with_ref_logp(self, reference: Model | None, batch: Batch) -> Batch:
+        """Return the batch with its `ref_logp`, if the method reads that and takes every response from the data."""
         method = self.learner.method
-        read = "ref_logp" in self.learner.networks.named
-        if reference is None or not read or method.needs.rollout.samples or method.paired:
+        if reference is None or "ref_logp" not in method.needs.arrays or method.needs.rollout.samples or method.paired:
             return batch
-        result, mask = np.zeros(batch.tokens.shape, np.float32), batch.mask
-        for p, example in enumerate(batch.examples):
-            if example.index not in self.logp:
-                members = self._stretch(example)
-                stretch = Batch.given(filled(members, self.size), mask.shape[1:])  # type: ignore[arg-type]
-                logp = self.learner.reference_logp(reference, only_first(stretch, len(members)))
-                self.logp |= {e.index: x[own] for e, x, own in zip(members, logp, stretch.mask, strict=False)}
-            result[p][mask[p]] = self.logp[example.index]
-        return batch.replace(ref_logp=result)
+        mask = batch.mask
+        ref_logp = np.zeros(batch.tokens.shape, np.float32)
+        for row, example in enumerate(batch.examples):
+            if example.index not in self._logp:
+                self._compute(reference, self._chunk_of(example), (mask.shape[1], mask.shape[2]))
+            ref_logp[row][mask[row]] = self._logp[example.index]
+        return batch.replace(ref_logp=ref_logp)
 
-    def _stretch(self, example: Example) -> list[Example]:
-        while example.index not in self.homes:
-            number = len(self.stretches)
-            drawn = (self.order[place] for place in range(number * self.size, (number + 1) * self.size))
-            self.stretches.append(list({e.index: e for e in drawn if e.index not in self.homes}.values()))
-            self.homes |= {member.index: number for member in self.stretches[-1]}
-        return self.stretches[self.homes[example.index]]
+    def clear(self) -> None:
+        """Forget the log-probs, since the reference has changed."""
+        self._logp.clear()
+
+    def _compute(self, reference: Model, chunk: list[Example], room: tuple[int, int]) -> None:
+        """Cache the log-probs of a chunk's examples, laid out with room for [G, T] each."""
+        batch = Batch.given(padded(chunk, self.size), room)
+        logp = self.learner.reference_logp(reference, keep_first(batch, len(chunk)))
+        mask = batch.mask
+        for row, example in enumerate(chunk):
+            self._logp[example.index] = logp[row][mask[row]]
+
+    def _chunk_of(self, example: Example) -> list[Example]:
+        """Return the examples with which this example is computed, itself included."""
+        while example.index not in self._chunk_numbers:
+            number = len(self._chunks)
+            drawn = [self.order[place] for place in range(number * self.size, (number + 1) * self.size)]
+            new = {member.index: member for member in drawn if member.index not in self._chunk_numbers}
+            self._chunks.append(list(new.values()))
+            self._chunk_numbers |= dict.fromkeys(new, number)
+        return self._chunks[self._chunk_numbers[example.index]]
 
 
-def filled(examples: list[Example], size: int) -> list[Example]:
-    """With the last repeated, so that a short batch needs no program of its own."""
-    return examples + examples[-1:] * (size - len(examples))
+def reset_is_due(resets: Resets, host: HostState, held_out_reward: float | None) -> bool:
+    """Return whether to reset after this step. Record the step's held-out reward, and any reset, in `host`."""
+    if held_out_reward is not None and not math.isnan(held_out_reward):
+        if host.peak is None or math.isnan(host.peak) or held_out_reward > host.peak:
+            host.peak = held_out_reward
+            host.stalled = 0
+        else:
+            host.stalled += 1
 
-
-def only_first(batch: Batch, count: int) -> Batch:
-    return batch.replace(keep=batch.keep & (np.arange(len(batch.examples)) < count)[:, None])
-
-
-def due(resets: Resets, host: HostState, held_out: float | None) -> bool:
-    """Note a step's held-out reward, if it has one, and any reset."""
-    if held_out is not None and not math.isnan(held_out):
-        host.peak = None if host.peak is not None and math.isnan(host.peak) else host.peak
-        host.peak, host.stalled = (
-            (held_out, 0) if host.peak is None or held_out > host.peak else (host.peak, host.stalled + 1)
-        )
-    late = resets.every is not None and host.step - host.last_reset >= resets.every
-    if not late and not (resets.patience is not None and host.stalled >= resets.patience):
+    is_late = resets.every is not None and host.step - host.last_reset >= resets.every
+    has_stalled = resets.patience is not None and host.stalled >= resets.patience
+    if not is_late and not has_stalled:
         return False
-    host.resets, host.last_reset, host.peak, host.stalled = host.resets + 1, host.step, held_out, 0
+    host.resets += 1
+    host.last_reset = host.step
+    host.peak = held_out_reward
+    host.stalled = 0
     return True
 
 
 def abstract_snapshot(decoder: Network) -> Params:
-    """The policy as a reference: its adapter, or its weights in the dtype of computation."""
+    """Return the shapes of a frozen copy of the policy: its adapter, or its weights in the dtype of computation."""
     return decoder.abstract_params() if decoder.lora else decoder.abstract_frozen()
 
 
-def snapshot(decoder: Network, params: Params) -> Params:
-    return _copier(decoder)(params)
+def copy_weights(decoder: Network, params: Params) -> Params:
+    """Return a frozen copy of the policy's trained weights, with the shapes that `abstract_snapshot` gives."""
+    return _copy_program(decoder)(params)
 
 
 @functools.lru_cache(maxsize=4)
-def _copier(decoder: Network) -> Any:
-    like = abstract_snapshot(decoder)
-    copy = functools.partial(jax.tree.map, lambda leaf, x: jnp.array(x, leaf.dtype), like)
-    return jax.jit(copy, out_shardings=shardings_of(like))
+def _copy_program(decoder: Network) -> Callable[[Params], Params]:
+    shapes = abstract_snapshot(decoder)
+    copy = functools.partial(jax.tree.map, lambda shape, array: jnp.array(array, shape.dtype), shapes)
+    return jax.jit(copy, out_shardings=shardings_of(shapes))

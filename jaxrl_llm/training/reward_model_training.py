@@ -1,10 +1,12 @@
-"""Training the run's reward model beside the policy, on accepted responses and their spoiled rewrites."""
+"""Training the run's reward model beside the policy, which a method asks for with `rater`.
+
+It learns from pairs of a response that the run's other rewards accept, and a rewrite of it that they reject.
+"""
 
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,88 +24,147 @@ from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.runs.state import Frozen, HostState, State
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.training.learner import Learner
-from jaxrl_llm.training.minibatches import Updates
-from jaxrl_llm.training.optimizer import Optimizer, Optimizers
-from jaxrl_llm.training.reference import filled, only_first
+from jaxrl_llm.training.minibatches import Updates, keep_first, padded
+from jaxrl_llm.training.optimizer import Optimizer, Optimizers, TrainedState
 
-_IDLE_STEPS = 10
+_ACCEPTED_ABOVE = 0.5
+_STEPS_BEFORE_WARNING = 10
 
 
 @dataclasses.dataclass(frozen=True)
-class RaterJob:
+class RewardModelJob:
+    """How a reward model is trained.
+
+    Attributes:
+        reward: The run's reward that the model gives.
+        source: Where the model's first weights come from.
+        method: The loss on pairs.
+        optimizer: Like the policy's.
+        updates: How a batch of pairs is turned into an update.
+        rules: The run's other rewards, which accept or reject a response.
+        judge: The source of the judge that writes the rewrites.
+        max_new_tokens: The most tokens of one of the policy's responses.
+    """
+
     reward: Reward
     source: ModelSource
     method: Method
     optimizer: Optimizer
     updates: Updates
-    rules: Scorer  # the run's other rewards
-    judge: Any  # which writes the rewrites
-    max_new_tokens: int  # of a response
+    rules: Scorer
+    judge: Any
+    max_new_tokens: int
 
 
-class RaterLearner:
-    def __init__(self, job: RaterJob) -> None:
-        self.job, self.idle = job, 0
+class _Response(NamedTuple):
+    example: Example
+    text: str
+
+
+class _Pair(NamedTuple):
+    example: Example
+    accepted: str
+    rewritten: str
+
+
+class RewardModelLearner:
+    """An `AuxiliaryModel` that makes one update of the reward model after each collection."""
+
+    name = "rater"
+
+    def __init__(self, job: RewardModelJob) -> None:
+        self.job = job
         self.learner = Learner(job.source.decoder, job.method, Optimizers(job.optimizer), job.updates)
+        self.steps_without_pairs = 0
 
-    def abstract(self) -> dict[str, Any]:
-        return dict(zip(("params", "optimizer"), self.learner.policy.abstract, strict=True))
-
-    def start(self) -> dict[str, Any]:
+    def start(self) -> TrainedState:
+        """Return the first weights and optimizer state."""
         params = self.job.source.read()
         return {"params": params, "optimizer": self.learner.policy.init(params)}
 
-    def serve(self, saved: dict[str, Any]) -> None:
-        """From now on the reward is the model that `saved` holds, as it changes."""
-        base = self.job.source.read_base()
-        self.job.reward.model.model = lambda: self.job.source.model(saved["params"], base)
+    def abstract(self) -> TrainedState:
+        """Return the shapes and shardings of the state."""
+        return self.learner.policy.abstract_state()
 
-    @property
+    def attach(self, state: TrainedState) -> None:
+        """Train `state` from now on, and have the run's reward score with its weights as they change."""
+        self.state = state
+        self.base = self.job.source.read_base()
+        self.job.reward.model.model = self.model
+
     def model(self) -> Model:
-        return self.job.reward.model.model()
+        """Return the reward model as it is now."""
+        return self.job.source.model(self.state["params"], self.base)
 
-    def step(self, saved: dict[str, Any], batch: Batch, occasion: Occasion) -> dict[str, float]:
-        """One update on a pair from each group that has one. With none, nothing changes."""
-        pairs = self._pairs(batch, occasion)
-        self.idle = 0 if pairs else self.idle + 1
-        if self.idle == _IDLE_STEPS:
+    def learn(self, sampled: Batch, occasion: Occasion) -> dict[str, float]:
+        """Make one update on a pair from each group that has one. If no group has, nothing changes."""
+        pairs = self._pairs(sampled, occasion)
+        self.steps_without_pairs = 0 if pairs else self.steps_without_pairs + 1
+        if self.steps_without_pairs == _STEPS_BEFORE_WARNING:
             logging.getLogger(__name__).warning(
                 "The reward model has had no pair for %d steps. One needs a response to which every other reward gives "
                 "over 0.5, and a rewrite of it to which one does not.",
-                self.idle,
+                self.steps_without_pairs,
             )
         if not pairs:
             return {"rater/pairs": 0}
-        given = Batch.given(filled(pairs, len(batch.examples)), (2, bucket(room_for(pairs)[1], 64)))
-        state = State(saved["params"], saved["optimizer"], HostState(step=occasion.trainer_state.global_step))
-        found = self.learner.step(state, Frozen(self.model.base), only_first(given, len(pairs)), jax.random.key(0))
-        saved.update(params=state.params, optimizer=state.optimizer)
-        return {"rater/pairs": len(pairs), "rater/loss": found["loss"], "rater/accuracy": found["accuracy"]}
+
+        room = (2, bucket(room_for(pairs)[1], 64))
+        batch = keep_first(Batch.given(padded(pairs, len(sampled.examples)), room), len(pairs))
+        state = State(self.state["params"], self.state["optimizer"], HostState(step=occasion.trainer_state.global_step))
+        metrics = self.learner.step(state, Frozen(self.base), batch, jax.random.key(0))
+        self.state["params"] = state.params
+        self.state["optimizer"] = state.optimizer
+        return {"rater/pairs": len(pairs), "rater/loss": metrics["loss"], "rater/accuracy": metrics["accuracy"]}
 
     def _pairs(self, batch: Batch, occasion: Occasion) -> list[Example]:
-        """The first response that the rules accept, and a rewrite of it that they reject."""
-        rules, tokenizer = self.job.rules, occasion.policy.tokenizer
-        scores = np.stack([batch.scores[rule.name] for rule in rules.rewards], -1)
-        accepted: Any = (scores > 0.5).any(-1) & ~(scores <= 0.5).any(-1)
-        right = [(batch.examples[p], batch.responses[p][row.argmax()]) for p, row in enumerate(accepted) if row.any()]
-        judge, room = self.job.judge.at(occasion.policy, occasion.seed), self.job.max_new_tokens * 5 // 4
-        rewrite = functools.partial(spoiled, judge, rule=None, max_new_tokens=room)
-        both = [
-            (example, text, text[: text.rfind(answer_part(text))] + wrong)  # the thinking must not tell them apart
-            for (example, text), wrong in zip(right, self._spread(rewrite, right), strict=True)
-            if wrong
-        ]
-        samples = [
-            Sample(example, number, text, tokenizer.encode(text, add_special_tokens=False), False, [], {})
-            for number, (example, _, text) in enumerate(both)
-        ]
-        verdicts = rules(samples, occasion, None).values()
-        both = [each for n, each in enumerate(both) if any(own[n].score <= 0.5 for own in verdicts)]
+        """Return each group's first accepted response with a rewrite of it, where the rules reject that rewrite."""
+        accepted = self._first_accepted(batch)
+        pairs = []
+        for (example, text), wrong_answer in zip(accepted, self._wrong_answers(accepted, occasion), strict=True):
+            if wrong_answer:
+                thinking = text[: text.rfind(answer_part(text))]  # It is kept, so that it cannot tell the two apart.
+                pairs.append(_Pair(example, text, thinking + wrong_answer))
+
         read = READS[self.job.reward.reads]
-        return self.job.reward.model.pairs([(rules.record(example), read(a), read(b)) for example, a, b in both])
+        rows = [
+            (self.job.rules.record(pair.example), read(pair.accepted), read(pair.rewritten))
+            for pair in self._with_rejected_rewrite(pairs, occasion)
+        ]
+        return self.job.reward.model.pairs(rows)
 
-    def _spread(self, rewrite: Callable[..., Any], right: list[tuple[Example, str]]) -> list[str | None]:
-        def of(items: list[tuple[Example, str]]) -> list[str | None]:
-            return list(rewrite([example.prompt for example, _ in items], [text for _, text in items])) if items else []
+    def _first_accepted(self, batch: Batch) -> list[_Response]:
+        """Return, for each group that has one, the first response that some rule accepts and none rejects."""
+        scores = np.stack([batch.scores[rule.name] for rule in self.job.rules.rewards], -1)  # [P, G, rules]
+        accepted = np.asarray((scores > _ACCEPTED_ABOVE).any(-1) & ~(scores <= _ACCEPTED_ABOVE).any(-1))
+        return [
+            _Response(batch.examples[row], batch.responses[row][group.argmax()])
+            for row, group in enumerate(accepted)
+            if group.any()
+        ]
 
-        return of(right) if self.job.judge.on_mesh else hosts.divided(of, right)
+    def _wrong_answers(self, responses: list[_Response], occasion: Occasion) -> list[str | None]:
+        """Have the judge rewrite each response so that it is wrong. A rewrite that failed is None."""
+        judge = self.job.judge.at(occasion.policy, occasion.seed)
+        rewrite = functools.partial(spoiled, judge, rule=None, max_new_tokens=self.job.max_new_tokens * 5 // 4)
+
+        def rewritten(share: list[_Response]) -> list[str | None]:
+            if not share:
+                return []
+            return list(rewrite([response.example.prompt for response in share], [response.text for response in share]))
+
+        return rewritten(responses) if self.job.judge.on_mesh else hosts.divided(rewritten, responses)
+
+    def _with_rejected_rewrite(self, pairs: list[_Pair], occasion: Occasion) -> list[_Pair]:
+        """Return the pairs whose rewrite some rule rejects."""
+        tokenizer = occasion.policy.tokenizer
+        samples = []
+        for number, pair in enumerate(pairs):
+            ids = tokenizer.encode(pair.rewritten, add_special_tokens=False)
+            samples.append(Sample(pair.example, number, pair.rewritten, ids, False, [], {}))
+        by_rule = self.job.rules(samples, occasion, None).values()
+        return [
+            pair
+            for number, pair in enumerate(pairs)
+            if any(verdicts[number].score <= _ACCEPTED_ABOVE for verdicts in by_rule)
+        ]

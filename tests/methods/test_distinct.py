@@ -15,7 +15,7 @@ from jaxrl_llm.config.schema import parse
 from jaxrl_llm.methods import scoring
 from jaxrl_llm.methods.derived import credit
 from jaxrl_llm.methods.loss import loss_of
-from jaxrl_llm.training.minibatches import Updates, share_of
+from jaxrl_llm.training.minibatches import Updates, slice_groups
 
 DEFAULTS = parse({"model": "unused"})
 # What decides a batch's rows and scores, or acts between steps, and so is no part of the update.
@@ -89,7 +89,7 @@ def updated(method):
 
     params, scale = START, None
     for span in updates.passes * updates.spans(P):
-        share = share_of(arrays, span)
+        share = slice_groups(arrays, span)
         slopes = jax.grad(lambda live, share=share: loss_of(method, live | share)[0])(OUTPUTS(params, tokens[span]))
         gradient = PULL_BACK(params, tokens[span], slopes)
         scale = scale or np.linalg.norm(gradient["logits"]) or 1.0

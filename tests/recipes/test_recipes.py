@@ -65,9 +65,9 @@ class Seen:
         stages, train, sampled = {}, Loop.train, writing.Writing._sampled
 
         def note_training(loop, *rest):
-            reference, critic = loop.frozen.reference, loop.job.critic
+            reference, critic = loop.models.frozen.reference, loop.job.critic
             stages[loop.output.name] = {
-                "start": weights(loop.state.params),
+                "start": weights(loop.models.state.params),
                 "reference": reference and weights(reference.params),
                 "critic": critic and weights(critic.read()),
                 "rows": [example.row for example in loop.job.examples],
@@ -134,7 +134,7 @@ def test_a_recipe_that_was_stopped_within_a_stage_ends_with_the_same_weights(see
     overrides, step = [*seen.overrides("iterated_dpo"), f"output={tmp_path}", "checkpoint.every=2"], Loop._step
 
     def failing(loop):
-        if (loop.output.name, loop.state.host.step) == ("dpo_2", 3):
+        if (loop.output.name, loop.host.step) == ("dpo_2", 3):
             raise KeyboardInterrupt
         return step(loop)
 

@@ -33,9 +33,9 @@ def test_only_the_adapter_trains_and_the_reference_is_the_base_itself(job, model
     assert run.metrics[0]["kl"] == 0 < run.metrics[1]["kl"]
     assert max(metrics["sampler_gap"] for metrics in run.metrics) < 1e-5
     np.testing.assert_array_equal(tiny.flat(run.model.base), tiny.flat(model.params))
-    assert loops[0].frozen.reference.params["layers"]["q"] is run.model.base["layers"]["q"]
+    assert loops[0].models.frozen.reference.params["layers"]["q"] is run.model.base["layers"]["q"]
     size = 2 * 4 * (2 * 64 + 2 * 48 + 3 * 96)  # layers * rank * (inputs + outputs of each product)
-    assert (tiny.flat(run.params).size, tiny.flat(loops[0].state.optimizer).size) == (size, 2 * size + 1)
+    assert (tiny.flat(run.params).size, tiny.flat(loops[0].models.state.optimizer).size) == (size, 2 * size + 1)
 
 
 def test_the_gradient_is_the_merged_models_by_the_chain_rule_on_any_mesh(job, one_pass, tmp_path):

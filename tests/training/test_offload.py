@@ -33,8 +33,12 @@ def homes(monkeypatch):
 
     def watched(loop, *arguments):
         last = advance(loop, *arguments)
-        optimizers = loop.state.optimizer, loop.state.auxiliary.get("critic", {}).get("optimizer")
-        trees = loop.state.params, optimizers, (loop.frozen.reference, loop.state.auxiliary.get("reference"))
+        optimizers = loop.models.state.optimizer, loop.models.state.auxiliary.get("critic", {}).get("optimizer")
+        trees = (
+            loop.models.state.params,
+            optimizers,
+            (loop.models.frozen.reference, loop.models.state.auxiliary.get("reference")),
+        )
         seen.append([{x.sharding.memory_kind for x in jax.tree.leaves(tree) if x.size > 1} for tree in trees])
         return last
 

@@ -13,6 +13,7 @@ from observing import LONG, SGD, change, observed, scored
 import jaxrl_llm as jr
 from jaxrl_llm.models import passes
 from jaxrl_llm.training import learner, minibatches
+from jaxrl_llm.training.optimizer import Optimizer
 
 
 def squared_gap(logp, advantage, mask):
@@ -60,7 +61,7 @@ def test_the_loop_follows_the_gradient_of_method_loss_for_any_microbatch(
 def test_optimizer_state_is_sharded_like_the_weights(folder):
     model = jr.load(folder)
     state = learner.Learner(
-        model.decoder, METHODS["grpo"], learner.Optimizers(learner.Optimizer(optax.adam(1))), learner.Updates()
+        model.decoder, METHODS["grpo"], learner.Optimizers(Optimizer(optax.adam(1))), learner.Updates()
     )
     moments = state.policy.init(model.params)[0].nu
     assert moments["embed"].addressable_shards[0].data.shape == (48, 4)

@@ -1,0 +1,137 @@
+"""The models of a run, new or resumed: the state that training changes, and the weights that stay frozen."""
+
+import dataclasses
+
+import jax
+
+from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.models import transfers
+from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.network import Params
+from jaxrl_llm.models.weights import fingerprint
+from jaxrl_llm.runs import oom
+from jaxrl_llm.runs.checkpoint import restore
+from jaxrl_llm.runs.model_source import ModelSource, check_base
+from jaxrl_llm.runs.recovery import resume_point
+from jaxrl_llm.runs.schedule_free import averaged
+from jaxrl_llm.runs.state import Frozen, HostState, State
+from jaxrl_llm.storage import Location
+from jaxrl_llm.training.job import Job
+from jaxrl_llm.training.learner import Learner
+from jaxrl_llm.training.reference import abstract_snapshot, copy_weights
+
+
+class RunModels:
+    """Loads a run's weights, from the newest undamaged checkpoint in `output` if there is one.
+
+    Attributes:
+        state: All that training changes, and so all that a checkpoint holds.
+        frozen: The weights that the run reads and does not train.
+        auxiliary: The models that the run trains beside the policy, each on batches of its own.
+    """
+
+    def __init__(self, job: Job, output: Location | None, learner: Learner) -> None:
+        self.job = job
+        self.learner = learner
+        self.auxiliary = [make() for make in job.auxiliary_models]
+        self.state = self._load_state(output)
+        for model in self.auxiliary:
+            model.attach(self.state.auxiliary[model.name])
+
+        self.source, base = _load_base(job.task.model, output, self.state)
+        self.frozen = Frozen(base)
+        self.frozen.reference = self._load_reference()
+        if job.critic:
+            self.frozen.critic_base = base if job.critic is job.task.model else job.critic.read_base()
+
+    def policy(self) -> Model:
+        """Return the model that samples and is trained."""
+        return self.source.model(self.state.params, self.frozen.base)
+
+    def result(self) -> Model:
+        """Return the model to evaluate and export. With a schedule-free optimizer, it averages the iterates."""
+        return self.source.model(averaged(self.state.params, self.state.optimizer), self.frozen.base)
+
+    def reset_optimizer(self) -> None:
+        """Clear the moments of the policy's optimizer."""
+        self.state.optimizer = self.learner.policy.reset(self.state.params, self.state.optimizer)
+
+    def reset_reference(self) -> None:
+        """Make a copy of the policy the reference."""
+        # The old reference is freed before the new one is made.
+        self.frozen.reference = None
+        self.state.auxiliary["reference"] = None
+        self.state.auxiliary["reference"] = copy_weights(self.source.decoder, self.state.params)
+        self.frozen.reference = self._load_reference()
+
+    def _load_state(self, output: Location | None) -> State:
+        host = resume_point(output) if output else None
+        with oom.loading():
+            state = restore(output, self._abstract_state(host)) if output and host else self._new_state()
+            jax.block_until_ready((state.params, state.optimizer, state.auxiliary))  # An OOM must surface here.
+        return state
+
+    def _new_state(self) -> State:
+        job = self.job
+        params = job.task.model.read()
+        state = State(params, self.learner.policy.init(params), HostState(job.method.prompts.init(len(job.examples))))
+        state.host.keep(job.method.init())
+        if self.learner.critic:
+            network = job.critic.read() if job.critic else None
+            state.auxiliary["critic"] = self.learner.critic.start(network, job.task.settings.seed)
+        for model in self.auxiliary:
+            state.auxiliary[model.name] = model.start()
+        return state
+
+    def _abstract_state(self, host: HostState) -> State:
+        """Return the shapes and shardings into which a checkpoint with this host state is read."""
+        job = self.job
+        state = State(*self.learner.policy.abstract, host)
+        if self.learner.critic:
+            state.auxiliary["critic"] = self.learner.critic.abstract()
+        for model in self.auxiliary:
+            state.auxiliary[model.name] = model.abstract()
+        if host.resets and job.reference and job.method.resets and job.method.resets.reference:
+            state.auxiliary["reference"] = abstract_snapshot(job.task.model.decoder)
+        return state
+
+    def _load_reference(self) -> Model | None:
+        """Return the reference: the policy as of the last reset if there was one, or else the job's reference."""
+        job = self.job
+        state = self.state
+        if job.reference is None:
+            return None
+        offloaded = "reference" in job.task.settings.offload
+        if "reference" in state.auxiliary:
+            if offloaded:
+                state.auxiliary["reference"] = transfers.to_host(state.auxiliary["reference"])
+            return self.source.model(state.auxiliary["reference"], self.frozen.base)
+
+        reference = job.reference.frozen(self.frozen.base if job.reference is job.task.model else None)
+        weights_fingerprint = int(fingerprint(reference.weights))
+        if state.host.reference not in (None, weights_fingerprint):
+            raise ConfigError(
+                f"The weights of the reference, {reference.files.name}, have changed since this run began. "
+                "Put the old ones back, or choose another output folder."
+            )
+        state.host.reference = weights_fingerprint
+        return jax.block_until_ready(transfers.to_host(reference)) if offloaded else reference
+
+
+def _load_base(source: ModelSource, output: Location | None, state: State) -> tuple[ModelSource, Params | None]:
+    """Return the policy's source and the base weights that LoRA freezes, which are None without LoRA.
+
+    Checkpoints leave the base out. So if the base has no lasting address, the run folder keeps one copy of it.
+    """
+    if not source.decoder.lora:
+        return source, None
+    host = state.host
+    own_copy = output / "base" if output and not source.address else None
+    if own_copy:
+        source = source.with_base_in(own_copy, saved=host.step > 0)
+    base = source.read_base() or {}
+    host.base = check_base(base, host.base, source.files.name)
+    if own_copy and host.step == 0:
+        with_heads = base | {name: state.params[name] for name in source.decoder.head_table()}
+        Model(with_heads, dataclasses.replace(source.decoder, lora=None), source.files).save(own_copy, overwrite=True)
+    return source, base

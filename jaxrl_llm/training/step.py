@@ -1,0 +1,174 @@
+"""One training step: draw prompts, generate, score, select, update and report.
+
+`Stages.step` runs the stages in order. With `rollout.lag`, `lag.py` runs the same stages, but overlaps the update of
+one step with the generation of a later step.
+"""
+
+import functools
+import json
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.profiler import TraceAnnotation
+
+from jaxrl_llm.data.examples import Example, Order
+from jaxrl_llm.errors import TrainingError
+from jaxrl_llm.kernels import Origin
+from jaxrl_llm.methods.scoring import judge
+from jaxrl_llm.models.model import Model
+from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.rollouts.batch_storage import restored, stored
+from jaxrl_llm.rollouts.replay import without_replayed
+from jaxrl_llm.runs import oom
+from jaxrl_llm.runs.recovery import Unfinished
+from jaxrl_llm.runs.run import Run
+from jaxrl_llm.runtime.hosts import Aside
+from jaxrl_llm.runtime.signals import StopSignals
+from jaxrl_llm.training.actors import ActorFactory, Actors, step_key
+from jaxrl_llm.training.batch_filters import DynamicSampling, UnscoredBatches, has_no_score
+from jaxrl_llm.training.job import Job
+from jaxrl_llm.training.learner import Learner
+from jaxrl_llm.training.metrics import Metrics, collection_metrics, sample_records, speed_metrics, step_metrics
+from jaxrl_llm.training.reference import ReferenceCache
+from jaxrl_llm.training.run_models import RunModels
+
+
+class Collected(NamedTuple):
+    """A scored batch that is ready to train on, with the metrics of its making."""
+
+    batch: Batch
+    metrics: Metrics
+    tokens: int  # The number of tokens in all the responses that were sampled for the batch, dropped ones included.
+
+    def to_json(self) -> str:
+        """Return the text under which a checkpoint stores a batch that was collected ahead."""
+        return json.dumps([stored(self.batch), self.metrics, self.tokens], default=str)
+
+    @classmethod
+    def from_json(cls, text: str, examples: list[Example]) -> "Collected":
+        """Return the batch that `to_json` wrote. `examples` are the run's training examples."""
+        batch, metrics, tokens = json.loads(text)
+        return cls(restored(batch, examples), metrics, tokens)
+
+
+class StepResult(NamedTuple):
+    """What a step hands to the loop."""
+
+    lines: Unfinished  # The step's metrics and samples, to which the loop adds evaluation's before it logs them.
+    batch: Batch
+
+
+class Stages:
+    """The stages of a step. They change `models.state` in place."""
+
+    def __init__(
+        self, job: Job, order: Order, learner: Learner, models: RunModels, run: Run, signals: StopSignals
+    ) -> None:
+        self.job = job
+        self.method = job.method
+        self.settings = job.task.settings
+        self.order = order
+        self.learner = learner
+        self.models = models
+        self.host = models.state.host
+        self.run = run
+        self.signals = signals
+        self.actors = ActorFactory(job, learner, models)
+        self.dynamic_sampling = DynamicSampling(job.method, order.examples)
+        self.unscored = UnscoredBatches(job.method)
+        self.reference_cache = ReferenceCache(learner, order, self.settings.batch_size)
+        self._select_kernels = jax.jit(functools.partial(judge, job.method))
+
+    def step(self) -> StepResult:
+        """Train for one step, on responses from the current weights."""
+        start = time.perf_counter()
+        collected = self.collect(self.models.policy(), self.host.step + 1)
+        learned = self.update(collected.batch)
+        return self.report(collected, learned, start)
+
+    def collect(self, policy: Model, step: int, update: Aside | None = None) -> Collected:
+        """Return the batch that `step` trains on. A lagged `update` starts once it need not compete for the devices."""
+        with self.signals.interruptible(), oom.generation(self.job.task.sampling, self.settings.batch_size):
+            with self.actors.for_step(policy, step, update) as actors:
+                batch, sampled = self.dynamic_sampling.fill(self.host, actors, self._sample_round)
+                self.unscored.observe(sampled, actors.policy.trainer_state)
+            return self._collected(batch, without_replayed(sampled), actors)
+
+    def _sample_round(self, actors: Actors, key: Array) -> Batch:
+        """Return one batch of scored responses. Dynamic sampling asks for more rounds if too few groups are useful."""
+        examples = self._draw_prompts(actors)
+        batch = self._generate_and_score(actors, examples)
+        batch = self._select(actors, batch, key)
+        self.host.prompts = self.method.prompts.observe(self.host.prompts, without_replayed(batch))
+        return batch
+
+    def update(self, batch: Batch) -> Metrics:
+        """Move the weights by the method's loss on a batch, and return the update's metrics."""
+        learner = self.learner
+        if has_no_score(self.method, batch):
+            learner.advantages = None
+            return {"skipped_updates": self.host.skipped}
+
+        start = time.perf_counter()
+        learner.networks.flops = 0.0
+        with TraceAnnotation("update"), oom.update(learner.limit):
+            key = jax.random.split(step_key(self.job, self.host.step + 1))[1]
+            batch = self.reference_cache.with_ref_logp(self.models.frozen.reference, batch)
+            learned = learner.step(self.models.state, self.models.frozen, batch, key)
+        seconds = time.perf_counter() - start
+        peak = self.settings.log.peak_tflops
+        return learned | speed_metrics(learner.tokens, learner.networks.flops, seconds, learner.decoder.mesh, peak)
+
+    def report(self, collected: Collected, learned: Metrics, start: float) -> StepResult:
+        """Count a step whose update is made, and return what is logged of it. `start` is the time when it began."""
+        self.host.step += 1
+        self.run.step = self.host.step
+        self.run.model = self.models.result()
+        seconds = time.perf_counter() - start
+        metrics = {"step": self.host.step, **learned, **collected.metrics}
+        metrics |= step_metrics(self.job, self.host, collected.tokens, seconds)
+        samples = sample_records(collected.batch, self.learner.advantages, self.host.step, self.settings.log.samples)
+        return StepResult(Unfinished(metrics, samples), collected.batch)
+
+    def _draw_prompts(self, actors: Actors) -> Sequence[Example]:
+        """Return the next `batch_size` prompts from the method's prompt source."""
+        optional = {"progress": actors.policy.progress} if self.method.needs.draws_by_progress else {}
+        size = self.settings.batch_size
+        self.host.prompts, examples = self.method.prompts.draw(self.host.prompts, self.order, size, **optional)
+        self.host.drawn += len(examples)
+        return examples
+
+    def _generate_and_score(self, actors: Actors, examples: Sequence[Example]) -> Batch:
+        """Run the method's rollout, which samples responses and calls the rewards through the actor."""
+        optional: dict[str, object] = {}
+        if self.method.needs.samples_reference:
+            optional["reference"] = actors.reference
+        if self.method.needs.rollout_memory:
+            optional["memory"] = self.host.memory
+        batch = self.method.rollout(actors.policy, examples, **optional)
+        if not np.isfinite(batch.sampler_logp[batch.origin == Origin.SAMPLED]).all():
+            raise TrainingError(
+                f"The model's log-probs are not finite in step {actors.policy.version + 1}: its weights have diverged. "
+                "Start again from an earlier checkpoint, with a lower optimizer.learning_rate."
+            )
+        return batch.replace(progress=actors.policy.progress)
+
+    def _select(self, actors: Actors, batch: Batch, key: Array) -> Batch:
+        """Mark which responses are correct, and which the method's `select` kernels keep."""
+        flags = self._select_kernels(batch.arrays() | {"key": key, "state": actors.kernel_state})
+        return batch.replace(**jax.device_get(flags))
+
+    def _collected(self, batch: Batch, sampled: Batch, actors: Actors) -> Collected:
+        """Finish a collection: train any auxiliary model on all that was `sampled`, and take the metrics."""
+        if self.method.paired:
+            batch = batch.best_and_worst()
+        occasion, costs = actors.release()
+        metrics: Metrics = {}
+        for model in self.models.auxiliary:
+            metrics |= model.learn(sampled, occasion)
+        metrics |= collection_metrics(self.job, self.host, batch, sampled, costs)
+        return Collected(batch, metrics, int(sampled.lengths.sum()))
