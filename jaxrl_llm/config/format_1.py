@@ -35,9 +35,9 @@ from jaxrl_llm.config.reward_config import is_model
 from jaxrl_llm.config.schema import Config, normalised, parse
 from jaxrl_llm.config.values import named
 from jaxrl_llm.data.cells import common_length, is_blank, parsed
-from jaxrl_llm.data.chat_templates import STAND_IN, Lost, Prompt, Renderer
+from jaxrl_llm.data.chat_templates import PLACEHOLDER, Omission, Prompt, Renderer
 from jaxrl_llm.data.conversations import Message, is_message
-from jaxrl_llm.data.encoding import Encoder, Marked, as_turns, is_unfinished, plain_passage, whole_passage
+from jaxrl_llm.data.encoding import Encoder, MaskedTokens, as_turns, is_unfinished, plain_passage, whole_passage
 from jaxrl_llm.data.examples import digest
 from jaxrl_llm.data.passages import Passage, Tokenised, conversation_of
 from jaxrl_llm.data.readers import Row
@@ -156,7 +156,7 @@ class _Format1Renderer(Renderer):
     def escaped(self, messages: list[Message]) -> list[Message]:
         return messages
 
-    def lost(self, messages: list[Message], arguments: Mapping[str, object], opening: bool) -> tuple[Lost, ...]:
+    def lost(self, messages: list[Message], arguments: Mapping[str, object], opening: bool) -> tuple[Omission, ...]:
         return ()
 
 
@@ -178,15 +178,15 @@ class _Format1Encoder(Encoder):
         spans = [self._span(messages, turn, passage.text, record.template_args) for turn in assistant_turns]
         return passage._replace(spans=spans)
 
-    def marked(self, passage: Passage, sequence: Tokenised) -> Marked:
+    def marked(self, passage: Passage, sequence: Tokenised) -> MaskedTokens:
         return super().marked(passage, sequence)._replace(joint=not self.classifier)
 
     def _span(self, messages: list[Message], turn: int, text: str, arguments: Mapping[str, object]) -> tuple[int, int]:
         """Return the range of characters of an assistant turn in `text`, the whole rendered conversation."""
         head = self.render.opened(messages[:turn], arguments)
         if not text.startswith(head):
-            stand_in = [*messages[:turn], {"role": "assistant", "content": STAND_IN}, *messages[turn + 1 :]]
-            head = self.render.apply(stand_in, arguments).partition(STAND_IN)[0]
+            stand_in = [*messages[:turn], {"role": "assistant", "content": PLACEHOLDER}, *messages[turn + 1 :]]
+            head = self.render.apply(stand_in, arguments).partition(PLACEHOLDER)[0]
         start = common_length(text, head)
         through_turn = self.render.apply(messages[: turn + 1], arguments)
         if text.startswith(through_turn):

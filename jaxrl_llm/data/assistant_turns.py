@@ -16,8 +16,8 @@ from jaxrl_llm.data.cells import common_length
 from jaxrl_llm.data.chat_templates import (
     BREAK,
     CALL_ID,
-    STAND_IN,
-    Lost,
+    PLACEHOLDER,
+    Omission,
     Renderer,
     continuing_ids,
     escaped,
@@ -90,7 +90,7 @@ class Conversation:
             raise self._error(turn, "leaves out its text", _TEMPLATE_ADVICE)
         if message.get("tool_calls"):
             lost = self.render.lost(self.messages[: turn + 1], self.arguments, opening=False)
-            if Lost(turn, is_call=True) in lost:
+            if Omission(turn, is_call=True) in lost:
                 raise self._error(turn, "leaves out one of its calls", _TEMPLATE_ADVICE)
         return self._cut_at_stop_token(written, message)
 
@@ -102,8 +102,8 @@ class Conversation:
         assistant_turn = {"role": "assistant", "content": text}
         written = whole[len(prompt) :]
         if not (whole.startswith(prompt) and _contains_message(written, assistant_turn)):
-            placeholder = self._render_ending_with(turn, {"role": "assistant", "content": STAND_IN})
-            written = text + placeholder.partition(STAND_IN)[2]
+            placeholder = self._render_ending_with(turn, {"role": "assistant", "content": PLACEHOLDER})
+            written = text + placeholder.partition(PLACEHOLDER)[2]
         return self._cut_at_stop_token(written, assistant_turn)
 
     def _opening_in_finished(self, turn: int, prompt: str) -> str:
@@ -122,7 +122,7 @@ class Conversation:
 
     def _before_content(self, turn: int) -> str:
         """Return the text that the template writes before an assistant turn's content, when that turn is last."""
-        return self._render_ending_with(turn, {"role": "assistant", "content": STAND_IN}).partition(STAND_IN)[0]
+        return self._render_ending_with(turn, {"role": "assistant", "content": PLACEHOLDER}).partition(PLACEHOLDER)[0]
 
     def _assembled(self, turn: int, prompt: str) -> str:
         """Return a turn's text built from the row's content and the template's markers.
@@ -134,14 +134,14 @@ class Conversation:
         answer = message["content"][len(inline) :]
         without_reasoning = {key: value for key, value in message.items() if key != REASONING}
         head = self._before_content(turn)
-        whole = self._render_ending_with(turn, without_reasoning | {"content": STAND_IN if answer.strip() else ""})
+        whole = self._render_ending_with(turn, without_reasoning | {"content": PLACEHOLDER if answer.strip() else ""})
         start = common_length(whole, head)
         if start < len(head):
             start = len(_HALF_MARKER.sub("", whole[:start]))
         previous_content = self.messages[turn - 1]["content"].strip()
         if previous_content in head and previous_content not in whole[:start]:
             raise self._error(turn, "does not show where it starts", _TEMPLATE_ADVICE)
-        body = whole[start:].replace(STAND_IN, answer)
+        body = whole[start:].replace(PLACEHOLDER, answer)
 
         reasoning = (message.get(REASONING) or "").strip()
         closing = re.search(rf"\n?{_THINK_CLOSE}\s*$", head[-32:])
@@ -192,6 +192,8 @@ def _inline_thinking(content: str) -> str:
 
 def _thinking_and_answer(message: Message) -> tuple[list[str], str]:
     """Return a message's reasoning, from its reasoning field and its inline `<think>` block, and its answer."""
+    if _THINK_CLOSE not in message["content"] and not message.get(REASONING):  # This is the common case.
+        return [], message["content"].strip()
     inline = _inline_thinking(message["content"])
     thoughts = [message.get(REASONING) or "", inline.strip().removeprefix(_THINK_OPEN).removesuffix(_THINK_CLOSE)]
     return [thought.strip() for thought in thoughts if thought.strip()], message["content"][len(inline) :].strip()
@@ -244,16 +246,19 @@ def reply_ids(
         return inline_ids(tokenizer, "".join(f"\n{message['content']}" for message in messages) + "\n")
 
     # Render the replies after a placeholder exchange, and keep the text that follows the placeholder.
-    policy_turn: Message = {"role": "assistant", "content": STAND_IN}
+    policy_turn: Message = {"role": "assistant", "content": PLACEHOLDER}
     replies = [message | {"content": _escaped_observation(tokenizer, message["content"])} for message in messages]
     writes_calls = render.template({**render.settings.template_args, **(arguments or {})}).call_style is not None
     results = [reply for reply in replies if reply["role"] == "tool" and writes_calls]
     for result in results:  # A template that writes tool calls may reject a result that follows no call.
-        function = {"name": _escaped_observation(tokenizer, result.get("name") or "tool"), "arguments": {STAND_IN: 0}}
+        function = {
+            "name": _escaped_observation(tokenizer, result.get("name") or "tool"),
+            "arguments": {PLACEHOLDER: 0},
+        }
         result |= {"name": function["name"], "tool_call_id": CALL_ID}
         policy_turn["tool_calls"] = [{"type": "function", "id": CALL_ID, "function": function}]
-    user_turn = {"role": "user", "content": STAND_IN}
-    text = render.apply([user_turn, policy_turn, *replies], arguments, opening=True).rpartition(STAND_IN)[2]
+    user_turn = {"role": "user", "content": PLACEHOLDER}
+    text = render.apply([user_turn, policy_turn, *replies], arguments, opening=True).rpartition(PLACEHOLDER)[2]
 
     start, stop_token = min(((text.find(end), end) for end in render.ends if end in text), default=(0, ""))
     if results and not stop_token:
@@ -284,5 +289,5 @@ def shortened(tokenizer: Tokenizer, text: str, tokens: int) -> str:
 
 
 def _escaped_observation(tokenizer: Tokenizer, text: str) -> str:
-    """Return text in which nothing can be mistaken for a special token or for the `STAND_IN` placeholder."""
-    return escaped(tokenizer, text).replace(STAND_IN, STAND_IN[0] + BREAK + STAND_IN[1:])
+    """Return text in which nothing can be mistaken for a special token or for `PLACEHOLDER`."""
+    return escaped(tokenizer, text).replace(PLACEHOLDER, PLACEHOLDER[0] + BREAK + PLACEHOLDER[1:])

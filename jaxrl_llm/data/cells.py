@@ -32,7 +32,7 @@ _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}((\.\d{3})+,\d+|(\s\d{3})+(,\d+)?)")  # German and French use these.
 
 
-def wrong(value: object, column: str, advice: str) -> ConfigError:
+def cell_error(value: object, column: str, advice: str) -> ConfigError:
     """Return the error for a cell that cannot be used, with `advice` on what the cell should hold."""
     if is_blank(value):
         return ConfigError(f"has an empty cell in column {column!r}. {advice}")
@@ -57,7 +57,7 @@ def as_text(value: object, column: str) -> str:
         return value
     if isinstance(value, numbers.Real) and not is_blank(value):
         return json.dumps(value) if isinstance(value, bool) else str(value)
-    raise wrong(value, column, "It must be text, or a list of messages with 'role' and 'content'.")
+    raise cell_error(value, column, "It must be text, or a list of messages with 'role' and 'content'.")
 
 
 def as_label(value: object, column: str) -> bool:
@@ -65,7 +65,7 @@ def as_label(value: object, column: str) -> bool:
     label = _LABELS.get(str(value).strip().lower())
     if label is None:
         advice = "A label is true, yes or 1, or false, no or 0. Other numbers go in a column 'score'."
-        raise wrong(value, column, advice)
+        raise cell_error(value, column, advice)
     return label
 
 
@@ -80,12 +80,12 @@ def as_number(value: object, column: str) -> float:
         text = re.sub(r"[.\s]", "", text).replace(",", ".")
     if _THOUSANDS.fullmatch(text) and _DECIMAL_COMMA.fullmatch(text):
         readings = f"{text.replace(',', '')} or {text.replace(',', '.')}"
-        raise wrong(value, column, f"That could be {readings}. Write the number that you mean without a comma.")
+        raise cell_error(value, column, f"That could be {readings}. Write the number that you mean without a comma.")
     if _THOUSANDS.fullmatch(text) or _DECIMAL_COMMA.fullmatch(text):
         text = text.replace(",", "" if _THOUSANDS.fullmatch(text) else ".")
     number = float(text) if _PLAIN.fullmatch(text) else float(_LABELS.get(text, math.nan))
     if not abs(number) < 1e30:
-        raise wrong(value, column, "It must be a finite number.")
+        raise cell_error(value, column, "It must be a finite number.")
     return number
 
 
@@ -107,5 +107,5 @@ def as_list(value: object, column: str) -> list[object]:
     """Return a cell as a list, parsing the cell first if it is text."""
     items = parsed(value)
     if not isinstance(items, list | tuple):
-        raise wrong(value, column, "It must be a list.")
+        raise cell_error(value, column, "It must be a list.")
     return list(items)

@@ -15,7 +15,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from jaxrl_llm.data.conversations import REASONING, JsonText, Message, described
+from jaxrl_llm.data.conversations import REASONING, JsonText, Message, tool_schemas
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.errors import ConfigError, summary
 
@@ -24,7 +24,7 @@ CallStyle = Literal["mapping", "text"]  # A template takes a tool call's argumen
 
 # Text is split at this Unicode noncharacter before tokenising, so no token spans it and it yields no token itself.
 BREAK = "\ufdd0"
-STAND_IN = "\ue000turn\ue000"  # This placeholder replaces a turn's text, to show where a template puts the text.
+PLACEHOLDER = "\ue000turn\ue000"  # This replaces a turn's text, to show where a template puts the text.
 CALL_ID = "call00000"  # Some templates require a tool call's id to have nine letters and digits.
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")  # Their turns may spell special tokens on purpose.
@@ -64,7 +64,7 @@ def marker_pattern(tokenizer: Tokenizer, tags: bool = True) -> re.Pattern[str]:
 
 
 @functools.lru_cache(maxsize=16)
-def anchor_of(tokenizer: Tokenizer) -> str:
+def continuation_anchor(tokenizer: Tokenizer) -> str:
     """Return text to put before a continuation, so that SentencePiece adds no space to its first word."""
     return "\x01" if len(tokenizer.encode("\x01", add_special_tokens=False)) > 1 else ""
 
@@ -75,7 +75,7 @@ def continuing_ids(tokenizer: Tokenizer, text: str) -> list[int]:
     def encode(text: str) -> list[int]:
         return tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    _, ids = encode_after(encode, [anchor_of(tokenizer)], text)
+    _, ids = encode_after(encode, [continuation_anchor(tokenizer)], text)
     return ids
 
 
@@ -92,7 +92,7 @@ def encode_after(encode: Callable[[str], list[int]], contexts: Iterable[str], te
     return "", encode(text)
 
 
-class Lost(NamedTuple):
+class Omission(NamedTuple):
     """A turn's text, or one of its tool calls, that the chat template leaves out."""
 
     turn: int
@@ -111,18 +111,20 @@ class Template:
     def __init__(self, tokenizer: Tokenizer, text: str) -> None:
         self.tokenizer = tokenizer
         self.text = text
-        self._lost: dict[int, tuple[Lost, ...]] = {}
+        self._lost: dict[int, tuple[Omission, ...]] = {}
 
     def __call__(
         self, messages: list[Message], arguments: Mapping[str, object], opening: bool = False, unfinished: bool = False
     ) -> str:
-        """Return the messages with the `opening` of an assistant's turn, or with the last turn left `unfinished`."""
+        """Return the rendered messages. `opening` adds the generation prompt; `unfinished` leaves the last turn
+        open.
+        """
         if arguments.get("tools") and not self._shows_tools:
             messages = _with_tools_as_text(messages, arguments["tools"])
             arguments = {name: value for name, value in arguments.items() if name != "tools"}
         return self._render(self._adapted(messages), arguments, opening, unfinished)
 
-    def lost(self, messages: list[Message], arguments: Mapping[str, object], opening: bool) -> tuple[Lost, ...]:
+    def lost(self, messages: list[Message], arguments: Mapping[str, object], opening: bool) -> tuple[Omission, ...]:
         """Return the texts and tool calls that rendering leaves out.
 
         They are found by rendering sentinels in their place. The result is cached for each shape of conversation.
@@ -137,7 +139,9 @@ class Template:
             marked = [_with_sentinels(message, turn) for turn, message in enumerate(messages)]
             shown = set(_SENTINELS.findall(self(marked, arguments, opening)))
             missing = [sentinel for sentinel in _SENTINELS.findall(repr(marked)) if sentinel not in shown]
-            self._lost[shape] = tuple(Lost(int(sentinel.partition(".")[0]), "." in sentinel) for sentinel in missing)
+            self._lost[shape] = tuple(
+                Omission(int(sentinel.partition(".")[0]), "." in sentinel) for sentinel in missing
+            )
         return self._lost[shape]
 
     @functools.cached_property
@@ -145,10 +149,8 @@ class Template:
         """Return the first style in which the template writes tool calls as valid JSON, or None if there is none."""
         styles: tuple[CallStyle, ...] = ("mapping", "text")
         for style in styles:
-            text = self._probe(
-                [_PROBE_QUESTION, _with_call_style(_probe_call(), style)],
-                tools=[_PROBE_TOOL] if "tools" in self.text else None,
-            )
+            tools = [_PROBE_TOOL] if "tools" in self.text else None
+            text = self._probe([_PROBE_QUESTION, _with_call_style(_probe_call(), style)], tools=tools)
             if _SENTINEL.format(1) in text and "{'x'" not in text:  # Single quotes show a Python dict, not JSON.
                 return style
         return None
@@ -168,18 +170,17 @@ class Template:
         calling = _with_call_style(_probe_call(), self.call_style)
         result = {"role": "tool", "content": _PROBE_TEXT}
         if self.call_style:
-            return _PROBE_TEXT in self._probe(
-                [_PROBE_QUESTION, calling, result | {"name": "probe", "tool_call_id": CALL_ID}]
-            )
-        return _PROBE_TEXT in self._probe([_PROBE_QUESTION, calling, result, result | {"content": "1"}])
+            results = [result | {"name": "probe", "tool_call_id": CALL_ID}]
+        else:  # A template that requires alternating roles fails on two results in a row.
+            results = [result, result | {"content": "1"}]
+        return _PROBE_TEXT in self._probe([_PROBE_QUESTION, calling, *results])
 
     @functools.cached_property
     def _encodes_results(self) -> bool:
         """Return whether the template JSON-encodes every tool result, so that text is put in quotes."""
         result = {"role": "tool", "content": f'"{_PROBE_TEXT}"', "name": "probe", "tool_call_id": CALL_ID}
-        return f'\\"{_PROBE_TEXT}' in self._probe(
-            [_PROBE_QUESTION, _with_call_style(_probe_call(), self.call_style), result]
-        )
+        calling = _with_call_style(_probe_call(), self.call_style)
+        return f'\\"{_PROBE_TEXT}' in self._probe([_PROBE_QUESTION, calling, result])
 
     def _adapted(self, messages: list[Message]) -> list[Message]:
         """Return the messages in the roles and the tool call style that this template supports."""
@@ -209,7 +210,7 @@ class Template:
     def _probe(self, messages: list[Message], **arguments: object) -> str:
         """Return the rendering of a test conversation, or an empty string if the template rejects it."""
         try:
-            return self._render(messages, arguments, False, False)
+            return self._render(messages, arguments, opening=False, unfinished=False)
         except Exception:  # A template is a program, and may raise anything.
             return ""
 
@@ -257,7 +258,7 @@ def _with_call_style(message: Message, style: CallStyle | None) -> Message:
 
 
 def _merged_as_role(messages: list[Message], roles: tuple[str, ...], role: str, separator: str) -> list[Message]:
-    """Return the messages with each run of turns that have one of `roles` as a single turn of `role`."""
+    """Return the messages with consecutive turns that have one of `roles` merged into a single turn of `role`."""
     merged: list[Message] = []
     for matches, run in itertools.groupby(messages, lambda message: message["role"] in roles):
         turns = list(run)
@@ -370,19 +371,19 @@ class Renderer:
             variables = self._variables(arguments)
             return self.template(variables)(messages, variables, opening, unfinished)
 
-    def lost(self, messages: list[Message], arguments: Mapping[str, object], opening: bool) -> tuple[Lost, ...]:
+    def lost(self, messages: list[Message], arguments: Mapping[str, object], opening: bool) -> tuple[Omission, ...]:
         """Return the texts and calls that `apply` would leave out."""
         with self._template_errors():
             variables = self._variables(arguments)
             return self.template(variables).lost(messages, variables, opening)
 
     def has_own_reasoning(self, arguments: Mapping[str, object]) -> bool:
-        """Return whether the template marks reasoning in a way of its own, and not with `<think>`."""
+        """Return whether the template marks reasoning with its own syntax instead of `<think>`."""
         text = self.template(self._variables(arguments)).text
         return "</think>" not in text and _MENTIONS_REASONING.search(text) is not None
 
     def escaped(self, messages: list[Message]) -> list[Message]:
-        """Return the messages with any special token in a user's or a tool's turn marked as text."""
+        """Return the messages with special tokens in user and tool turns escaped, so that they stay ordinary text."""
 
         def as_text(message: Message) -> Message:
             content = escaped(self.tokenizer, message["content"], tags=message["role"] == "tool")
@@ -408,7 +409,7 @@ class Renderer:
     def _variables(self, arguments: Mapping[str, object] | None) -> dict[str, Any]:
         """Return the template's variables: the run's `template_args`, overridden by the row's `arguments`."""
         variables = {**self.settings.template_args, **(arguments or {})}
-        return variables | {"tools": described(variables["tools"])} if variables.get("tools") else variables
+        return variables | {"tools": tool_schemas(variables["tools"])} if variables.get("tools") else variables
 
     @contextlib.contextmanager
     def _template_errors(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from jaxrl_llm.data.cells import is_blank, parsed
 from jaxrl_llm.data.conversations import as_content
 from jaxrl_llm.data.limits import check_row
-from jaxrl_llm.data.readers import Located, Row, folded
+from jaxrl_llm.data.readers import Located, Row, normalised_name
 from jaxrl_llm.errors import ConfigError, suggest, summary
 
 _PROMPT_COLUMNS = {"prompt", "instruction", "input", "messages", "conversations", "conversation", "text"}
@@ -166,5 +166,5 @@ def _with_known_spellings(row: Mapping[str, object], known: tuple[str, ...], whe
 @functools.lru_cache(maxsize=256)
 def _spellings(names: tuple[str, ...], known: tuple[str, ...]) -> tuple[str, ...]:
     """Return the new name of each column. The result is cached, because most rows have the same columns."""
-    absent = {folded(name): name for name in reversed(known) if name not in names}
-    return tuple(str(name) if name in known else absent.get(folded(str(name)), str(name)) for name in names)
+    absent = {normalised_name(name): name for name in reversed(known) if name not in names}
+    return tuple(str(name) if name in known else absent.get(normalised_name(str(name)), str(name)) for name in names)

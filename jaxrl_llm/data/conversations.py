@@ -12,7 +12,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl_llm.data.cells import as_text, parsed, wrong
+from jaxrl_llm.data.cells import as_text, cell_error, parsed
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.parts import Part, name_of, spec_of, unbind
 
@@ -75,7 +75,7 @@ def _cached_schema(function: Part, name: str, shown: tuple[str, ...]) -> dict[st
 
 
 class JsonText(str):
-    """A tool's result that was given as an object, which a template that encodes results must not encode again."""
+    """A tool result that was an object and is now JSON text. A template must not JSON-encode it a second time."""
 
 
 def as_content(value: object, column: str) -> str | list[Message]:
@@ -87,13 +87,13 @@ def as_content(value: object, column: str) -> str | list[Message]:
         items = [items]
     if isinstance(value, str):
         if isinstance(items, str) and value.strip()[0] + value.strip()[-2:] == "[}]":
-            raise wrong(value, column, "It looks like a list of messages, but is not valid JSON.")
+            raise cell_error(value, column, "It looks like a list of messages, but is not valid JSON.")
         if not (isinstance(items, list) and all(map(is_message, items))):  # It may be an answer written in JSON.
             return value
     if not isinstance(items, list | tuple):
         return as_text(items, column)
     if not items:
-        raise wrong(value, column, "It must hold a message.")
+        raise cell_error(value, column, "It must hold a message.")
     messages: list[Message] = []
     for item in items:
         message = _normalised_message(item, column)
@@ -117,7 +117,7 @@ def is_message(item: object) -> bool:
 
 
 def is_trained(message: Message) -> bool:
-    """Return whether a message is the assistant's, and is not marked as mere context."""
+    """Return whether a message is an assistant turn that is trained on, which means that it has no weight of 0."""
     if message["role"] != "assistant":
         return False
     for key in _WEIGHT_KEYS:
@@ -129,7 +129,7 @@ def is_trained(message: Message) -> bool:
 def _normalised_message(item: Any, column: str) -> Message:
     """Return a message with a standard role, text content, and standard keys for reasoning and tool calls."""
     if not is_message(item):
-        raise wrong(item, column, "A message must have 'role' and 'content', or 'from' and 'value'.")
+        raise cell_error(item, column, "A message must have 'role' and 'content', or 'from' and 'value'.")
     message = {key: value for key, value in item.items() if value is not None}
     if "from" in item and "value" in item:  # This is ShareGPT's format.
         message |= {"role": str(message.pop("from", None)), "content": message.pop("value", None)}
@@ -160,9 +160,9 @@ def _content_text(content: object, message: Message, column: str) -> str:
     if isinstance(content, list | Mapping) and may_be_object:
         return JsonText(json.dumps(content, ensure_ascii=False, default=str))
     if isinstance(content, list):
-        raise wrong(content, column, "Every part of a message must have a 'text'.")
+        raise cell_error(content, column, "Every part of a message must have a 'text'.")
     if content is None:
-        raise wrong(message, column, "A message must have some 'content', or 'tool_calls'.")
+        raise cell_error(message, column, "A message must have some 'content', or 'tool_calls'.")
     return as_text(content, column)
 
 
@@ -177,10 +177,10 @@ def _normalised_call(call: Any, column: str) -> Message:
     """Return a tool call in OpenAI's format, with its arguments as a dict."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise wrong(call, column, "A tool call must have a 'name' and 'arguments'.")
+        raise cell_error(call, column, "A tool call must have a 'name' and 'arguments'.")
     arguments = parsed(function.get("arguments", function.get("parameters")) or {})
     if not isinstance(arguments, Mapping):
-        raise wrong(arguments, column, "A tool call's arguments must be an object, or valid JSON text of one.")
+        raise cell_error(arguments, column, "A tool call's arguments must be an object, or valid JSON text of one.")
     identified = {"id": call["id"]} if call.get("id") else {}
     return identified | {"type": "function", "function": {"name": function["name"], "arguments": dict(arguments)}}
 
@@ -209,16 +209,16 @@ def _merged_turns(first: Message, second: Message) -> Message:
 
 
 def as_tools(value: object) -> list[Any]:
-    """Return the schemas in a column `tools`, or none if it holds something else."""
+    """Return the tools in the column `tools`, or an empty list if that column holds something else."""
     tools = parsed(value)
     if isinstance(tools, str) and re.match(r"\s*\[\s*\{", tools):
-        raise wrong(value, "tools", "It looks like a list of tools, but is not valid JSON.")
+        raise cell_error(value, "tools", "It looks like a list of tools, but is not valid JSON.")
     tools = [parsed(tool) for tool in tools] if isinstance(tools, list) else [tools]
     return tools if all(isinstance(tool, Mapping) or callable(tool) for tool in tools) else []
 
 
-def described(tools: list[Any]) -> list[Any]:
-    """Return tools as templates expect them, from Python functions and from the bare schemas that ShareGPT has."""
+def tool_schemas(tools: list[Any]) -> list[Any]:
+    """Return tools in the format that templates expect, converting Python functions and ShareGPT's bare schemas."""
     schemas = [schema(tool) if callable(tool) else tool for tool in tools]
     return [{"type": "function", "function": tool} if _is_bare(tool) else tool for tool in schemas]
 

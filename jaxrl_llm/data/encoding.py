@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl_llm.data.assistant_turns import Conversation
-from jaxrl_llm.data.cells import common_length, wrong
+from jaxrl_llm.data.cells import cell_error, common_length
 from jaxrl_llm.data.chat_templates import Prompt, Renderer, marker_pattern
 from jaxrl_llm.data.conversations import Message, is_trained
 from jaxrl_llm.data.examples import Response
@@ -167,7 +167,7 @@ class Draft(NamedTuple):
     margin: float = 0.0
 
 
-class Marked(NamedTuple):
+class MaskedTokens(NamedTuple):
     """The tokens of a prompt and one response, with their loss mask.
 
     Branches are concatenated, and each branch starts where it diverges from the previous branch.
@@ -293,11 +293,11 @@ class Encoder:
             pairs = zip(marked, draft.answers, strict=True)
             yield first.ids[:start], tuple(tokens.response(start, answer) for tokens, answer in pairs)
 
-    def marked(self, passage: Passage, sequence: Tokenised) -> Marked:
+    def marked(self, passage: Passage, sequence: Tokenised) -> MaskedTokens:
         """Return the ids and the loss mask of a passage, followed by those of its branches."""
         ids, trained = self._ids_and_mask(passage, sequence)
         if not passage.branches:
-            return Marked(ids, trained, joint=passage.plain and not self.classifier)
+            return MaskedTokens(ids, trained, joint=passage.plain and not self.classifier)
         parts = [(ids, trained, np.arange(len(ids)))]
         for branch, tokens in zip(passage.branches, sequence.branches, strict=True):
             previous_ids = ids
@@ -307,7 +307,7 @@ class Encoder:
             shared = common_prefix(previous_ids, ids[: trained.argmax()])
             parts.append((ids[shared:].copy(), trained[shared:].copy(), np.arange(shared, len(ids))))
         ids, trained, positions = map(np.concatenate, zip(*parts, strict=True))
-        return Marked(ids, trained, None if positions[-1] == len(ids) - 1 else positions.astype(np.int32))
+        return MaskedTokens(ids, trained, None if positions[-1] == len(ids) - 1 else positions.astype(np.int32))
 
     def _ids_and_mask(self, passage: Passage, sequence: Tokenised) -> tuple[np.ndarray, np.ndarray]:
         """Return the [T] ids, with a stop token added if the response has none, and their [T] loss mask."""
@@ -355,7 +355,7 @@ def read(row: Row, form: str, column: str, chat: bool) -> tuple[Record, list[Ans
     if column not in row and (column != "prompt" or (record.prompt is None and pick is None)):
         raise ConfigError(f"has no column {column!r}, which data.prompt names. {suggest(column, row)}")
     if record.prompt is None and not record.plain and (pick is None or column in row):
-        raise wrong(row[column], column, "A prompt must be text that is not blank, or a list of messages.")
+        raise cell_error(row[column], column, "A prompt must be text that is not blank, or a list of messages.")
     if pick is None:
         return record, []
     record.prompt = record.asked or record.prompt

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_llm.data.assistant_turns import Conversation
-from jaxrl_llm.data.chat_templates import BREAK, Renderer, anchor_of, encode_after, marker_pattern
+from jaxrl_llm.data.chat_templates import BREAK, Renderer, continuation_anchor, encode_after, marker_pattern
 from jaxrl_llm.data.conversations import Message
 from jaxrl_llm.data.limits import TURNS
 from jaxrl_llm.data.readers import Tokenizer
@@ -27,7 +27,7 @@ _CHUNK_SLACK = 16  # Cutting a chunk out of its text may add up to this many tok
 
 
 class Piece(NamedTuple):
-    """Text that is tokenised apart from what precedes it."""
+    """A part of a passage that is tokenised separately from the text before it."""
 
     start: int  # This is the index of the piece's first character in its passage.
     text: str
@@ -43,20 +43,23 @@ class Encodings:
         self.offsets: dict[str, Any] = {}
         self._add(text for piece in pieces for text in (piece.context, piece.context + piece.text))
 
-    def joined(self, pieces: list[Piece], places: list[int]) -> tuple[list[int], dict[int, int]]:
-        """Return the ids of a text's pieces, and how many of them end at or before each of the sorted `places`."""
+    def joined(self, pieces: list[Piece], positions: list[int]) -> tuple[list[int], dict[int, int]]:
+        """Return the ids of a text's pieces, and how many of them end at or before each of the sorted `positions`."""
         ids: list[int] = []
         tokens_before = {0: 0}
-        anchor = anchor_of(self.tokenizer)
+        anchor = continuation_anchor(self.tokenizer)
         for piece in pieces:
             context, piece_ids = encode_after(self._encode, (piece.context, anchor), piece.text)
             stop = piece.start + len(piece.text)
             tokens_before[piece.start] = len(ids)
-            for place in places[bisect.bisect_right(places, piece.start) : bisect.bisect_left(places, stop)]:
-                inside = self._tokens_before(context + piece.text, len(context) + place - piece.start)
-                tokens_before[place] = len(ids) + inside - len(self.ids[context])
+            for position in positions[
+                bisect.bisect_right(positions, piece.start) : bisect.bisect_left(positions, stop)
+            ]:
+                inside = self._tokens_before(context + piece.text, len(context) + position - piece.start)
+                tokens_before[position] = len(ids) + inside - len(self.ids[context])
             ids += piece_ids
-            tokens_before[stop] = tokens_before[stop + 1] = len(ids)  # `stop + 1` skips a following `BREAK`.
+            tokens_before[stop] = len(ids)
+            tokens_before[stop + 1] = len(ids)  # A `BREAK` may follow the piece, and it adds no token.
         return ids, tokens_before
 
     def _add(self, texts: Iterable[str]) -> None:
@@ -99,7 +102,7 @@ def cut_into_pieces(tokenizer: Tokenizer, text: str, spans: Sequence[tuple[int, 
     breaks = {match.end() for match in re.finditer(BREAK, text)}
     pieces = []
     for start, stop in itertools.pairwise(sorted({0, *breaks, *itertools.chain(*spans), len(text)})):
-        context = anchor_of(tokenizer) if start in breaks else _context(tokenizer, text, start)
+        context = continuation_anchor(tokenizer) if start in breaks else _context(tokenizer, text, start)
         pieces.append(Piece(start, text[start:stop].removesuffix(BREAK), context))
     return pieces
 
@@ -163,7 +166,7 @@ def step_passage(render: Renderer, record: Record, steps: Sequence[str], separat
 
 
 def conversation_of(render: Renderer, record: Record, reply: list[Message]) -> Conversation:
-    """Return a row's prompt with the turns of a `reply` after it."""
+    """Return the conversation that consists of a row's prompt followed by the turns of `reply`."""
     prompt = record.prompt or ""
     before = render.messages(prompt, record.system)
     if reply and len(before) + len(reply) > TURNS:  # Each turn's prompt is rendered on its own.
@@ -196,8 +199,8 @@ def _tokenise_branches(
     results = []
     for text in texts:
         reached = offsets[bisect.bisect(offsets, text.offset) : bisect.bisect(offsets, text.offset + len(text.text))]
-        places = {*itertools.chain(*text.spans), *(offset - text.offset for offset in reached)}
-        ids, tokens_before = encodings.joined(next(pieces), sorted(places))
+        positions = {*itertools.chain(*text.spans), *(offset - text.offset for offset in reached)}
+        ids, tokens_before = encodings.joined(next(pieces), sorted(positions))
         bos = render.bos if text.plain and ids[:1] != render.bos else []
         spans = [(len(bos) + tokens_before[start], len(bos) + tokens_before[stop]) for start, stop in text.spans]
         shared = tokens_at[text.offset]

@@ -112,7 +112,7 @@ def parse_lines(text: str, path: Path) -> Located:
     return ((f"{path}, line {number}", {"text": line}) for number, line in _numbered_lines(text))
 
 
-def folded(name: str) -> str:
+def normalised_name(name: str) -> str:
     """Return a column's name in lower case, with underscores in place of spaces."""
     return "_".join(name.lower().split())
 
@@ -144,7 +144,7 @@ def parse_table(text: str, path: Path, known: Sequence[str], names: Sequence[str
     """
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     lines = list(io.StringIO(text, newline=None))
-    delimiter, skip = _find_header(lines[:_TITLE_LINES], {folded(name) for name in known}, len(names))
+    delimiter, skip = _find_header(lines[:_TITLE_LINES], {normalised_name(name) for name in known}, len(names))
     _check_title(path, lines[: skip + 1], delimiter)
     lines = lines[skip:]
     header = list(names)
@@ -217,7 +217,7 @@ def _find_header(lines: list[str], known: set[str], columns: int) -> tuple[str, 
     def fitness(candidate: tuple[str, int]) -> tuple[int, int, int]:
         """Prefer more known names, then a width that other lines share (a title's differs), then an earlier line."""
         delimiter, number = candidate
-        known_names = len(known & set(map(folded, cells[candidate])))
+        known_names = len(known & set(map(normalised_name, cells[candidate])))
         return known_names, widths[delimiter, len(cells[candidate])], -number
 
     return max(cells, key=fitness, default=(",", 0))

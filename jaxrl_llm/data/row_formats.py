@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from jaxrl_llm.data.cells import as_label, as_list, as_number, as_text, common_length, is_blank, parsed, wrong
+from jaxrl_llm.data.cells import as_label, as_list, as_number, as_text, cell_error, common_length, is_blank, parsed
 from jaxrl_llm.data.chat_templates import Prompt
 from jaxrl_llm.data.conversations import REASONING, Message, as_content, as_tools, from_transcript
 from jaxrl_llm.data.readers import Row
@@ -140,7 +140,7 @@ class Record:
         scores = as_list(self.row.get(score_column), score_column)
         if len(scores) != len(contents):
             advice = f"It must have one for each of the {len(contents)} in {name!r}."
-            raise wrong(self.row[score_column], score_column, advice)
+            raise cell_error(self.row[score_column], score_column, advice)
         rewards = [None if steps and score is None else as_number(score, score_column) for score in scores]
         return list(map(Answer, contents, rewards))
 
@@ -203,7 +203,7 @@ def _read_prompt(record: Record, column: str, chat: bool) -> None:
     """Set the record's prompt from `column`. With `chat`, a transcript that ends in "Assistant:" becomes messages."""
     value = record.row[column]
     if is_blank(value):
-        raise wrong(value, column, "A prompt must be text that is not blank, or a list of messages.")
+        raise cell_error(value, column, "A prompt must be text that is not blank, or a list of messages.")
     record.prompt = as_content(value, column)
     turns = from_transcript(record.prompt) if chat else None
     if turns and turns[-1] == {"role": "assistant", "content": ""}:
@@ -222,7 +222,7 @@ def _from_alpaca(row: Row, system: str | None, chat: bool) -> Prompt:
     history = [] if is_blank(row.get("history")) else as_list(row["history"], "history")
     exchanges = [exchange for exchange in history if isinstance(exchange, list | tuple) and len(exchange) == 2]
     if len(exchanges) < len(history):
-        raise wrong(history, "history", "It must be a list of [question, answer].")
+        raise cell_error(history, "history", "It must be a list of [question, answer].")
     texts = [as_text(text, "history") for exchange in exchanges for text in exchange]
     texts.append(question)
     if not chat:
@@ -242,7 +242,7 @@ def _read_conversation(record: Record, name: str) -> None:
     content = as_content(record.row[name], name)
     messages = from_transcript(content) if isinstance(content, str) else content
     if messages is None:
-        raise wrong(content, name, "It must be a list of messages with 'role' and 'content'.")
+        raise cell_error(content, name, "It must be a list of messages with 'role' and 'content'.")
     has_responses = record.row.get("chosen") is not None or record.column("completion") or record.column("list")
     replies = [turn for turn, message in enumerate(messages) if message["role"] == "assistant" and turn > 0]
     if replies and (not has_responses or replies[-1] == len(messages) - 1):

@@ -5,6 +5,7 @@ import itertools
 import random
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from jaxrl_llm.data import gym
 from jaxrl_llm.data.cells import WORD
@@ -60,7 +61,7 @@ def gym_tasks(
     size: int = 1000,
     seed: int = 0,
     instruction: str = _ANSWER_INSTRUCTION,
-    **settings: object,
+    **settings: Any,
 ) -> list[Row]:
     """Return rows of a reasoning-gym task, for the reward `gym_answer`. `settings` are passed on to the task."""
     if split not in ("train", "test"):

@@ -1,3 +1,5 @@
+"""Loading rows from files, hub datasets and Python objects, and the order in which training draws them."""
+
 import datetime
 import gzip
 import json

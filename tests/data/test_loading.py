@@ -1,4 +1,4 @@
-"""The short cuts of loading change nothing."""
+"""Chunked loading and the early checks give the same results and errors as reading every row in turn."""
 
 import gc
 

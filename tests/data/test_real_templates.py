@@ -1,4 +1,4 @@
-"""The rule of rendering, as a property of seeded conversations under the chat templates that TRL and Axolotl carry."""
+"""Each trained turn follows the prompt that generation would see, under the chat templates of TRL and Axolotl."""
 
 import importlib.util
 import random

@@ -1,4 +1,4 @@
-"""What is trained on is what the user wrote: each turn whole, behind the prompt that generation would see."""
+"""Training sees each assistant turn in full, after the prompt that generation would see."""
 
 import datasets
 import numpy as np
