@@ -1,7 +1,17 @@
-"""Pure functions of arrays: unreduced, float32, and importing only JAX.
+"""Kernels: the pure functions of arrays from which a method is built. They compute in float32 and need only JAX.
 
-Axes are P prompts, G responses per prompt and T tokens. Arrays are positional, may be NumPy's or JAX's, and take their
-names from `VOCABULARY`; hyperparameters are keyword-only.
+A kernel's arrays are positional parameters, which take their names from `VOCABULARY` and may be NumPy's or JAX's. Its
+settings are keyword-only. A loss kernel does not reduce its result, since the reduction is the method's choice.
+
+Shapes are written with these axes:
+
+    P    prompts
+    G    responses to each prompt, which form a group
+    T    tokens of each response
+    K    reward functions
+
+`[P, G, T or 1]` is an array with one value per token or one per response. Most kernels also accept other leading axes
+in place of P, or none, as long as all their arrays agree.
 """
 
 from jaxrl_llm.kernels.advantages import (

@@ -1,9 +1,12 @@
-"""Importance ratios, as logarithms: [..., T] per token or [..., 1] per response. With d = log pi - log pi_old.
+"""Importance ratios between the policy and the policy that sampled, and corrections for the sampler.
 
-Factors on the surrogate for a sampler that is not the learner. They take no gradient and change no denominator.
+A kernel in `Method.ratio` returns the logarithm of a ratio, per token or per response, which the surrogate reads as
+`log_ratio`. A kernel in `Method.corrections` returns a factor on the surrogate, for a sampler whose log-probs differ
+from the learner's. A correction takes no gradient and changes no denominator.
 
-With q = pi_old / pi_sampler. `level` is "token", "sequence" for the product over a response, or "geometric" for its
-geometric mean. Only the product, with no limit, is unbiased.
+A correction's `level` says how the weight q = pi_old / pi_sampler is taken: for each "token", as the product over the
+"sequence", or as the "geometric" mean over the response. Only the product, with no limit on it, is unbiased. The
+package's docstring defines the axes.
 """
 
 import jax
@@ -11,22 +14,32 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.kernels.protocol import builtin_kernel, check_choice, per_response
-from jaxrl_llm.kernels.statistics import bounded, check_group, mean
+from jaxrl_llm.kernels.statistics import check_group, clip_exponent, masked_mean
 from jaxrl_llm.parts import traits
+
+# Ratios.
 
 
 @traits(starts_at_one=True)
 @per_response
 @builtin_kernel
 def token_ratio(logp: Array, old_logp: Array) -> Array:
-    """Each token's own d."""
+    """Return each token's log-ratio to the old policy, log pi - log pi_old.
+
+    Shapes: `logp`, `old_logp` [P, G, T] -> [P, G, T].
+    """
     return logp - old_logp
 
 
 @per_response
 @builtin_kernel
 def sampler_ratio(logp: Array, sampler_logp: Array) -> Array:
-    """Each token's d against the sampler, which needs no pass for old log-probs and no further correction."""
+    """Return each token's log-ratio to the sampler, log pi - log pi_sampler.
+
+    It needs no forward pass for the old log-probs, and no further correction for the sampler.
+
+    Shapes: `logp`, `sampler_logp` [P, G, T] -> [P, G, T].
+    """
     return logp - sampler_logp
 
 
@@ -34,7 +47,10 @@ def sampler_ratio(logp: Array, sampler_logp: Array) -> Array:
 @per_response
 @builtin_kernel
 def sequence_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
-    """The sum of d: the whole response's ratio."""
+    """Return each whole response's log-ratio, which is the sum of log pi - log pi_old over its tokens.
+
+    Shapes: `logp`, `old_logp`, `mask` [P, G, T] -> [P, G, 1].
+    """
     return (logp - old_logp).sum(-1, keepdims=True)
 
 
@@ -42,15 +58,23 @@ def sequence_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
 @per_response
 @builtin_kernel
 def geometric_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
-    """The mean of d (Zheng et al. 2025, arXiv:2507.18071)."""
-    return mean(logp - old_logp, mask, -1)
+    """Return each response's mean of log pi - log pi_old, which is the logarithm of its geometric mean ratio.
+
+    Shapes: `logp`, `old_logp`, `mask` [P, G, T] -> [P, G, 1].
+
+    Reference: Zheng et al. 2025, arXiv:2507.18071.
+    """
+    return masked_mean(logp - old_logp, mask, -1)
 
 
 @traits(starts_at_one=True)
 @per_response
 @builtin_kernel
 def geometric_token_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
-    """`geometric_ratio` in value, with each token's own gradient, so that the advantage may vary by token."""
+    """Return the value of `geometric_ratio` with each token's own gradient, so that the advantage may vary by token.
+
+    Shapes: `logp`, `old_logp`, `mask` [P, G, T] -> [P, G, T].
+    """
     return jax.lax.stop_gradient(geometric_ratio(logp, old_logp, mask)) + (logp - jax.lax.stop_gradient(logp))
 
 
@@ -60,33 +84,38 @@ def geometric_token_ratio(logp: Array, old_logp: Array, mask: Array) -> Array:
 def clipped_geometric_ratio(
     logp: Array, old_logp: Array, advantage: Array, mask: Array, *, low: float = 0.4, high: float = 0.4
 ) -> Array:
-    """The mean of d, each held within [-low, high] on the side that A favours (Zhao et al. 2025, arXiv:2507.20673)."""
-    d, limit = logp - old_logp, jnp.where(advantage > 0, high, -low)
-    return mean(jnp.where(advantage * (d - limit) > 0, limit, d), mask, -1)
+    """Clip each token's log-ratio to [-low, high] on the side that its advantage favours, and return the mean.
+
+    Shapes: `logp`, `old_logp`, `mask` [P, G, T]; `advantage` [P, G, T or 1] -> [P, G, 1].
+
+    Reference: Zhao et al. 2025, arXiv:2507.20673.
+    """
+    log_ratio = logp - old_logp
+    limit = jnp.where(advantage > 0, high, -low)
+    return masked_mean(jnp.where(advantage * (log_ratio - limit) > 0, limit, log_ratio), mask, -1)
 
 
 @per_response
 @builtin_kernel
 def group_expectation_ratio(logp: Array, sampler_logp: Array, mask: Array) -> Array:
-    """p_i over the group's sum(q^2) / sum(q) (Zhang et al. 2025, arXiv:2508.17850). It is not 1 on-policy.
+    """Return the log-ratio of each response's probability to its group's expected probability under the sampler.
 
-    p and q are a response's geometric mean probability under the policy and the sampler. Arrays are [..., G, T].
+        ratio_i = p_i / (sum(q^2) / sum(q)),   with sums over the group
+
+    p and q are a response's geometric mean token probability under the policy and the sampler. This ratio is not 1
+    on-policy.
+
+    Shapes: `logp`, `sampler_logp`, `mask` [P, G, T] -> [P, G, 1].
+
+    Reference: Zhang et al. 2025, arXiv:2508.17850.
     """
     check_group(mask, "mask", -2)
-    q = jnp.where(mask.any(-1, keepdims=True), mean(sampler_logp, mask, -1), -1e4)
-    expectation = jax.nn.logsumexp(2 * q, -2, keepdims=True) - jax.nn.logsumexp(q, -2, keepdims=True)
-    return mean(logp - expectation, mask, -1)
+    log_q = jnp.where(mask.any(-1, keepdims=True), masked_mean(sampler_logp, mask, -1), -1e4)
+    log_expectation = jax.nn.logsumexp(2 * log_q, -2, keepdims=True) - jax.nn.logsumexp(log_q, -2, keepdims=True)
+    return masked_mean(logp - log_expectation, mask, -1)
 
 
-def _mismatch(gap: Array, mask: Array, level: str) -> Array:
-    check_choice("level", level, "token", "sequence", "geometric")
-    levels = {"token": gap, "sequence": gap.sum(-1, keepdims=True), "geometric": mean(gap, mask, -1)}
-    return jnp.exp(bounded(levels[level]))
-
-
-def _check_bounds(least: float, cap: float) -> None:
-    if isinstance(least, int | float) and isinstance(cap, int | float) and least > cap:
-        raise ValueError(f"least is {least}, which is above cap, {cap}. Lower it.")
+# Corrections.
 
 
 @per_response
@@ -94,19 +123,25 @@ def _check_bounds(least: float, cap: float) -> None:
 def truncated_is(
     old_logp: Array, sampler_logp: Array, mask: Array, *, least: float = 0.0, cap: float = 2.0, level: str = "token"
 ) -> Array:
-    """Truncated importance sampling: clip(q, least, cap)."""
+    """Return the weights of truncated importance sampling, clip(pi_old / pi_sampler, least, cap).
+
+    Shapes: `old_logp`, `sampler_logp`, `mask` [P, G, T] -> [P, G, T or 1].
+    """
     _check_bounds(least, cap)
-    return jnp.clip(_mismatch(old_logp - sampler_logp, mask, level), least, cap)
+    return jnp.clip(_sampler_weight(old_logp - sampler_logp, mask, level), least, cap)
 
 
 @builtin_kernel
 def normalised_is(
     old_logp: Array, sampler_logp: Array, mask: Array, *, cap: float = 2.0, level: str = "token"
 ) -> Array:
-    """`truncated_is`, over its mean in the minibatch."""
-    q = truncated_is(old_logp, sampler_logp, mask, cap=cap, level=level)
-    average = mean(q, mask if level == "token" else mask.any(-1, keepdims=True))
-    return q / jnp.where(average > 0, average, 1.0)
+    """Return the weights of `truncated_is`, divided by their mean over the minibatch.
+
+    Shapes: `old_logp`, `sampler_logp`, `mask` [P, G, T] -> [P, G, T or 1].
+    """
+    weights = truncated_is(old_logp, sampler_logp, mask, cap=cap, level=level)
+    average = masked_mean(weights, mask if level == "token" else mask.any(-1, keepdims=True))
+    return weights / jnp.where(average > 0, average, 1.0)
 
 
 @per_response
@@ -121,10 +156,15 @@ def masked_is(
     level: str = "token",
     weighted: bool = True,
 ) -> Array:
-    """Masked importance sampling: 0 outside [least, cap], and within it q, or 1 if not `weighted`."""
+    """Return the weights of masked importance sampling, which are 0 where pi_old / pi_sampler is outside [least, cap].
+
+    Inside that range the weight is the ratio itself, or 1 if `weighted` is false.
+
+    Shapes: `old_logp`, `sampler_logp`, `mask` [P, G, T] -> [P, G, T or 1].
+    """
     _check_bounds(least, cap)
-    q = _mismatch(old_logp - sampler_logp, mask, level)
-    return ((least <= q) & (q <= cap)) * (q if weighted else jnp.float32(1))
+    weights = _sampler_weight(old_logp - sampler_logp, mask, level)
+    return ((least <= weights) & (weights <= cap)) * (weights if weighted else jnp.float32(1))
 
 
 @traits(only_masks=True)
@@ -133,24 +173,59 @@ def masked_is(
 def within_divergence(
     old_logp: Array, sampler_logp: Array, mask: Array, *, limit: float = 0.01, estimator: str = "k3", over: str = "mean"
 ) -> Array:
-    """1 where the KL from the sampler is at most `limit`, else 0.
+    """Return 1 where the estimated KL between the sampler and the old policy is at most `limit`, and 0 elsewhere.
+
+    Shapes: `old_logp`, `sampler_logp`, `mask` [P, G, T] -> [P, G, T or 1].
 
     Args:
-        estimator: "k2" or "k3", or "k1" for the size of the log-ratio.
-        over: "token", or the response's "sum", "mean" or "max".
+        estimator: "k2" or "k3", or "k1" for the absolute value of the log-ratio.
+        over: "token" to test each token, or "sum", "mean" or "max" to test the whole response.
     """
     check_choice("estimator", estimator, "k1", "k2", "k3")
     check_choice("over", over, "token", "sum", "mean", "max")
-    gap = bounded(old_logp - sampler_logp)
-    kl = {"k1": gap, "k2": jnp.square(gap) / 2, "k3": jnp.expm1(gap) - gap}[estimator]
-    pooled = {"token": kl, "sum": kl.sum(-1, keepdims=True), "mean": mean(kl, mask, -1)}
-    return (jnp.abs(pooled.get(over, jnp.abs(kl).max(-1, keepdims=True))) <= limit).astype(jnp.float32)
+    log_weight = clip_exponent(old_logp - sampler_logp)
+    if estimator == "k1":
+        kl = log_weight
+    elif estimator == "k2":
+        kl = jnp.square(log_weight) / 2
+    else:
+        kl = jnp.expm1(log_weight) - log_weight
+
+    if over == "sum":
+        kl = kl.sum(-1, keepdims=True)
+    elif over == "mean":
+        kl = masked_mean(kl, mask, -1)
+    elif over == "max":
+        kl = jnp.abs(kl).max(-1, keepdims=True)
+    return (jnp.abs(kl) <= limit).astype(jnp.float32)
 
 
 @traits(only_masks=True)
 @per_response
 @builtin_kernel
 def fresh_negatives(logp: Array, sampler_logp: Array, advantage: Array, mask: Array, *, limit: float = 0.5) -> Array:
-    """0 where A < 0 and the response's mean log(pi_sampler / pi) is over `limit`, else 1 (arXiv:2512.02556)."""
-    drift = mean(sampler_logp - jax.lax.stop_gradient(logp), mask, -1)
+    """Return 0 for tokens with a negative advantage in a response that is too far off-policy, and 1 elsewhere.
+
+    A response is too far off-policy if its mean of log pi_sampler - log pi is above `limit`.
+
+    Shapes: `logp`, `sampler_logp`, `mask` [P, G, T]; `advantage` [P, G, T or 1] -> [P, G, T or 1].
+
+    Reference: arXiv:2512.02556.
+    """
+    drift = masked_mean(sampler_logp - jax.lax.stop_gradient(logp), mask, -1)
     return ((advantage >= 0) | (drift <= limit)).astype(jnp.float32)
+
+
+def _sampler_weight(log_weight: Array, mask: Array, level: str) -> Array:
+    """Return the importance weight q at `level`, given each token's log pi_old - log pi_sampler."""
+    check_choice("level", level, "token", "sequence", "geometric")
+    if level == "sequence":
+        log_weight = log_weight.sum(-1, keepdims=True)
+    elif level == "geometric":
+        log_weight = masked_mean(log_weight, mask, -1)
+    return jnp.exp(clip_exponent(log_weight))
+
+
+def _check_bounds(least: float, cap: float) -> None:
+    if isinstance(least, int | float) and isinstance(cap, int | float) and least > cap:
+        raise ValueError(f"least is {least}, which is above cap, {cap}. Set least to at most cap.")

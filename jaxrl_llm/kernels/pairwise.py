@@ -1,10 +1,11 @@
-"""Scores: one number a response, [..., G], which a preference loss then compares. They carry the gradient.
+"""Kernels for preference learning on pairs: scores of responses, and the losses that compare two scores.
 
-With l the response's log-prob, n its length, and d = l - the reference's.
+A kernel in `Method.score` returns one number per response, which carries the gradient. In the scores' equations, n is
+the response's length, log pi is its total log-prob, and d = log pi - log pi_ref.
 
-Losses on a pair's scores [..., 2], chosen first. Each gives one number a pair.
-
-With w and l the two scores, z = w - l, sig the sigmoid, and sp(x) = log(1 + e^x).
+A pairwise loss goes in `Method.surrogate`. It takes groups of two with the chosen response first, and returns one loss
+per pair. In the losses' equations, w is the chosen response's score, l is the rejected response's, and z = w - l. The
+package's docstring defines the axes.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from jax import Array
 from jax.nn import log_sigmoid, relu, sigmoid, softplus
 
 from jaxrl_llm.kernels.protocol import (
+    State,
     builtin_kernel,
     check_choice,
     check_positive,
@@ -23,73 +25,107 @@ from jaxrl_llm.kernels.protocol import (
     per_group,
     per_response,
 )
-from jaxrl_llm.kernels.statistics import ROUNDING, first_response, largest, lengths, mean, tokens_after, variance
+from jaxrl_llm.kernels.statistics import (
+    ROUNDING,
+    first_response,
+    masked_mean,
+    masked_variance,
+    response_lengths,
+    tokens_after,
+    top_k_mask,
+)
 
-LARGEST_EXPONENT = 80.0  # d is a sum over tokens, so it may be large
+LARGEST_EXPONENT = 80.0  # A response's log-ratio is a sum over its tokens, so its exponential could overflow.
 
 
-def _total(x: Array, mask: Array, mean: bool) -> Array:
-    return x.sum(-1) / lengths(mask)[..., 0] if mean else x.sum(-1)
-
-
-def _power(x: Array, alpha: float) -> Array:
-    """(1 - e^(-alpha x)) / alpha, which tends to x."""
-    return -jnp.expm1(jnp.minimum(-alpha * x, LARGEST_EXPONENT)) / alpha if alpha else x
+# Scores.
 
 
 @per_response
 @builtin_kernel
 def implicit_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, mean: bool = False) -> Array:
-    """beta * d, the reward for which the policy is optimal (Rafailov et al. 2023, arXiv:2305.18290); with `mean`, / n.
+    """Return DPO's implicit reward, which is the reward for which the policy is optimal.
+
+        score = beta * d,   or with `mean`,   beta * d / n
+
+    Shapes: `logp`, `ref_logp`, `mask` [P, G, T] -> [P, G].
+
+    Reference: Rafailov et al. 2023, arXiv:2305.18290.
 
     >>> implicit_reward([-1, -1], [-2, -3], [1, 1], beta=0.5).item()
     1.5
     """
     check_positive("beta", beta)
-    return beta * _total(logp - ref_logp, mask, mean)
+    return beta * _sum_or_mean(logp - ref_logp, mask, mean)
 
 
 @per_response
 @builtin_kernel
 def f_reward(logp: Array, ref_logp: Array, *, beta: float = 1.0, kind: str = "alpha", alpha: float = 0.5) -> Array:
-    """beta * f'(e^d), for a divergence f other than the reverse KL (Wang et al. 2023, arXiv:2309.16240).
+    """Return the implicit reward when the policy is regularised by an f-divergence, and not only by the reverse KL.
 
-    `alpha` runs from the reverse KL, at 0, to the forward, at 1. Constants are chosen so that d = 0 scores 0.
+        score = beta * f'(exp(d))
+
+    `kind` is "alpha", "forward_kl", "jensen_shannon" or "reverse_kl". The alpha-divergence runs from the reverse KL at
+    `alpha` 0 to the forward KL at 1. Constants are chosen so that d = 0 scores 0.
+
+    Shapes: `logp`, `ref_logp` [P, G, T] -> [P, G].
+
+    Reference: Wang et al. 2023, arXiv:2309.16240.
     """
     check_positive("beta", beta)
     check_choice("kind", kind, "alpha", "forward_kl", "jensen_shannon", "reverse_kl")
-    d = (logp - ref_logp).sum(-1)
+    log_ratio = (logp - ref_logp).sum(-1)
     if kind == "jensen_shannon":
-        return beta * (jnp.log(2.0) - jax.nn.softplus(-d))
-    return beta * _power(d, {"forward_kl": 1.0, "reverse_kl": 0.0}.get(kind, alpha))
+        return beta * (jnp.log(2.0) - jax.nn.softplus(-log_ratio))
+    return beta * _power_transform(log_ratio, {"forward_kl": 1.0, "reverse_kl": 0.0}.get(kind, alpha))
 
 
 @per_response
 @builtin_kernel
 def length_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, alpha: float = 0.05) -> Array:
-    """beta * d + alpha * n: the reward for which the policy is optimal if each token costs alpha (arXiv:2403.19159)."""
+    """Return the reward for which the policy is optimal if each token costs `alpha`.
+
+        score = beta * d + alpha * n
+
+    Shapes: `logp`, `ref_logp`, `mask` [P, G, T] -> [P, G].
+
+    Reference: arXiv:2403.19159.
+    """
     return implicit_reward(logp, ref_logp, mask, beta=beta) + alpha * mask.sum(-1)
 
 
 @per_group
 @builtin_kernel
 def shared_length_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, alpha: float = 0.5) -> Array:
-    """`implicit_reward`, in which tokens past the shortest response's length count `alpha` times (arXiv:2409.06411)."""
-    weights = jnp.where(mask.cumsum(-1) > lengths(mask).min(-2, keepdims=True), alpha, 1.0)
+    """Return `implicit_reward`, with a weight of `alpha` on the tokens beyond the group's shortest length.
+
+    Shapes: `logp`, `ref_logp`, `mask` [P, G, T] -> [P, G].
+
+    Reference: arXiv:2409.06411.
+    """
+    weights = jnp.where(mask.cumsum(-1) > response_lengths(mask).min(-2, keepdims=True), alpha, 1.0)
     return implicit_reward(weights * logp, weights * ref_logp, mask, beta=beta)
 
 
 @per_response
 @builtin_kernel
 def anchored_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, weight: float = 50.0) -> Array:
-    """`implicit_reward`, less beta * weight * max(0, -d) for the chosen response (arXiv:2402.13228).
+    """Return `implicit_reward`, with a penalty on a chosen response that is less likely than under the reference.
 
-    Training starts on that kink, so within rounding of it the penalty has no slope.
+        score = beta * (d - weight * max(0, -d))   for the chosen response
+
+    Training starts at the kink d = 0, so the penalty has no gradient while d is within rounding error of 0.
+
+    Shapes: `logp`, `ref_logp`, `mask` [P, G, T] -> [P, G].
+
+    Reference: arXiv:2402.13228.
     """
-    d = implicit_reward(logp, ref_logp, mask)
-    fallen = jnp.where(d < -ROUNDING * lengths(mask)[..., 0], -d, jax.lax.stop_gradient(jax.nn.relu(-d)))
+    log_ratio = implicit_reward(logp, ref_logp, mask)
+    has_fallen = log_ratio < -ROUNDING * response_lengths(mask)[..., 0]
+    shortfall = jnp.where(has_fallen, -log_ratio, jax.lax.stop_gradient(jax.nn.relu(-log_ratio)))
     check_positive("beta", beta)
-    return beta * (d - weight * first_response(d) * fallen)
+    return beta * (log_ratio - weight * first_response(log_ratio) * shortfall)
 
 
 @per_response
@@ -97,154 +133,223 @@ def anchored_reward(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 
 def divergence_reward(
     logp: Array, ref_logp: Array, divergence: Array, *, beta: float = 1.0, alpha: float = 0.5, detach: bool = True
 ) -> Array:
-    """beta * (d + alpha * K), K being the sum of `divergence` (Zeng et al. 2024, arXiv:2404.11999).
+    """Return TDPO's score, which adds the response's total divergence from the reference to its log-ratio.
 
-    With `detach` the chosen response's K takes no gradient.
+        score = beta * (d + alpha * sum(divergence))
+
+    With `detach`, the chosen response's divergence takes no gradient.
+
+    Shapes: `logp`, `ref_logp`, `divergence` [P, G, T] -> [P, G].
+
+    Reference: Zeng et al. 2024, arXiv:2404.11999.
     """
     check_positive("beta", beta)
-    drift = divergence.sum(-1)
-    drift = jnp.where(first_response(drift), jax.lax.stop_gradient(drift), drift) if detach else drift
-    return beta * ((logp - ref_logp).sum(-1) + alpha * drift)
+    total_divergence = divergence.sum(-1)
+    if detach:
+        is_chosen = first_response(total_divergence)
+        total_divergence = jnp.where(is_chosen, jax.lax.stop_gradient(total_divergence), total_divergence)
+    return beta * ((logp - ref_logp).sum(-1) + alpha * total_divergence)
 
 
 @per_response
 @builtin_kernel
 def likelihood(logp: Array, mask: Array, *, beta: float = 1.0, mean: bool = False, power: float = 0.0) -> Array:
-    """beta * l or, with `mean`, beta * l / n. With `power`, x = l or l / n becomes (1 - e^(-power x)) / power."""
+    """Return a score that needs no reference: `beta` times the response's log-prob.
+
+        score = beta * x,   where x = log pi, or with `mean`, log pi / n
+
+    If `power` is not 0, x is replaced by (1 - exp(-power * x)) / power.
+
+    Shapes: `logp`, `mask` [P, G, T] -> [P, G].
+    """
     check_positive("beta", beta)
-    return beta * _power(_total(logp, mask, mean), power)
+    return beta * _power_transform(_sum_or_mean(logp, mask, mean), power)
 
 
 @per_response
 @builtin_kernel
 def log_odds(logp: Array, mask: Array) -> Array:
-    """log(p / (1 - p)) for p = e^(l / n), held just under 1 (Hong et al. 2024, arXiv:2403.07691)."""
-    average = jnp.minimum(_total(logp, mask, True), -1e-7)
-    return average - jnp.log(-jnp.expm1(average))
+    """Return the log-odds of the response's geometric mean token probability p, which is kept just under 1.
+
+        score = log(p / (1 - p)),   where p = exp(log pi / n)
+
+    Shapes: `logp`, `mask` [P, G, T] -> [P, G].
+
+    Reference: Hong et al. 2024, arXiv:2403.07691.
+    """
+    mean_logp = jnp.minimum(_sum_or_mean(logp, mask, True), -1e-7)
+    return mean_logp - jnp.log(-jnp.expm1(mean_logp))
 
 
 @per_response
 @builtin_kernel
 def last_value(values: Array, mask: Array) -> Array:
-    """A reward model's output at the response's last token."""
+    """Return a reward model's output at each response's last token.
+
+    Shapes: `values`, `mask` [P, G, T] -> [P, G].
+    """
     return jnp.where(tokens_after(mask) == 0, values, 0.0).sum(-1)
 
 
-def _both(score: Array) -> tuple[Array, Array]:
-    if score.shape[-1:] != (2,):
-        raise ValueError(
-            f"The group has {score.shape[-1] if score.ndim else 1} response(s), but this loss takes a pair. "
-            "Use groups of 2, with the chosen response first."
-        )
-    return score[..., 0], score[..., 1]
-
-
-def _gap(score: Array) -> Array:
-    return jnp.subtract(*_both(score))
-
-
-def _smoothed(z: Array, smoothing: float) -> Array:
-    return (1 - smoothing) * softplus(-z) + smoothing * softplus(z)
-
-
-def _whole(mask: Array) -> Array:
-    """The pairs that have both their responses."""
-    return mask.any(-1).all(-1)
+# Losses.
 
 
 @per_group
 @builtin_kernel
 def logistic(score: Array, *, margin: float = 0.0, smoothing: float = 0.0, weight: float = 1.0) -> Array:
-    """weight * sp(margin - z). `smoothing` is the share of wrong labels.
+    """Return DPO's logistic loss. `smoothing` is the share of labels that are assumed to be wrong.
+
+        loss = weight * ((1 - smoothing) * softplus(margin - z) + smoothing * softplus(z - margin))
+
+    Shapes: `score` [P, 2] -> [P].
 
     >>> round(logistic([0.5, -1.0]).item(), 6)
     0.201413
     """
-    return weight * _smoothed(_gap(score) - margin, smoothing)
+    return weight * _smoothed_logistic(_pair_difference(score) - margin, smoothing)
 
 
 @per_group
 @builtin_kernel
 def bradley_terry(score: Array, margins: Array | None = None) -> Array:
-    """`logistic` with each pair's own margin (Touvron et al. 2023, arXiv:2307.09288)."""
-    return softplus((0.0 if margins is None else margins) - _gap(score))
+    """Return the Bradley-Terry loss, with each pair's own margin if `margins` is given.
+
+        loss = softplus(margin - z)
+
+    Shapes: `score` [P, 2]; `margins` [P] -> [P].
+
+    Reference: Touvron et al. 2023, arXiv:2307.09288.
+    """
+    return softplus((0.0 if margins is None else margins) - _pair_difference(score))
 
 
 @per_group
 @builtin_kernel
 def soft_bradley_terry(score: Array, rewards: Array) -> Array:
-    """Cross-entropy of sig(z) against the first reward, the chance that its response is better (arXiv:2309.00267)."""
-    return softplus(_gap(score)) - jnp.nan_to_num(rewards[..., 0]) * _gap(score)
+    """Return the cross-entropy of sigmoid(z) against a soft label.
+
+    The label is the first response's reward, which is the probability that this response is the better one.
+
+    Shapes: `score`, `rewards` [P, 2] -> [P].
+
+    Reference: arXiv:2309.00267.
+    """
+    return softplus(_pair_difference(score)) - jnp.nan_to_num(rewards[..., 0]) * _pair_difference(score)
 
 
 @per_group
 @builtin_kernel
 def signed_bradley_terry(score: Array, rewards: Array) -> Array:
-    """sp(-z), plus sp(-score) for each response whose reward is above 0 and sp(score) for others (arXiv:2310.12773)."""
-    return softplus(-_gap(score)) + softplus(jnp.where(rewards > 0, -score, score)).sum(-1)
+    """Return the Bradley-Terry loss, plus a loss that fits the sign of each score to the sign of its reward.
+
+        loss = softplus(-z) + sum over both responses of softplus(-score if reward > 0 else score)
+
+    Shapes: `score`, `rewards` [P, 2] -> [P].
+
+    Reference: arXiv:2310.12773.
+    """
+    return softplus(-_pair_difference(score)) + softplus(jnp.where(rewards > 0, -score, score)).sum(-1)
 
 
 @per_group
 @builtin_kernel
 def drawn_logistic(score: Array, logp: Array, *, weight: float = 1.0) -> Array:
-    """`logistic` L, with the gradient of its mean over pairs that the policy draws (arXiv:2406.15567).
+    """Return the logistic loss L, with the gradient of its expectation over pairs that the policy samples.
 
-    That adds weight * (L - log 2) times the gradient of both responses' log-probs. The value is L. The paper has no
-    log 2, which changes nothing on average if every pair is labelled. Where ties are dropped it stands for their loss:
-    without it, the policy would learn to tie.
+    The value is L. The gradient gains a REINFORCE term: weight * (L - log 2) times the gradient of both responses'
+    log-probs. The paper does not subtract log 2, which changes nothing on average if every pair is labelled. When tied
+    pairs are dropped, log 2 stands for their loss, and without it the policy would learn to produce ties.
+
+    Shapes: `score` [P, 2]; `logp` [P, 2, T] -> [P].
+
+    Reference: arXiv:2406.15567.
     """
-    loss, drawn = softplus(-_gap(score)), logp.sum((-2, -1))
-    return loss + weight * jax.lax.stop_gradient(loss - math.log(2)) * (drawn - jax.lax.stop_gradient(drawn))
+    loss = softplus(-_pair_difference(score))
+    pair_logp = logp.sum((-2, -1))
+    coefficient = weight * jax.lax.stop_gradient(loss - math.log(2))
+    return loss + coefficient * (pair_logp - jax.lax.stop_gradient(pair_logp))
 
 
 @per_group
 @builtin_kernel
 def hinge(score: Array, *, margin: float = 1.0) -> Array:
-    """max(0, margin - z)."""
-    return relu(margin - _gap(score))
+    """Return the hinge loss, max(0, margin - z).
+
+    Shapes: `score` [P, 2] -> [P].
+    """
+    return relu(margin - _pair_difference(score))
 
 
 @per_group
 @builtin_kernel
 def squared(score: Array, *, margin: float = 1.0) -> Array:
-    """(z - margin)^2."""
-    return jnp.square(_gap(score) - margin)
+    """Return the squared loss, (z - margin)^2.
+
+    Shapes: `score` [P, 2] -> [P].
+    """
+    return jnp.square(_pair_difference(score) - margin)
 
 
 @per_group
 @builtin_kernel
 def exponential(score: Array) -> Array:
-    """e^-z (Tang et al. 2024, arXiv:2402.05749)."""
-    return jnp.exp(jnp.minimum(-_gap(score), LARGEST_EXPONENT))
+    """Return the exponential loss, exp(-z).
+
+    Shapes: `score` [P, 2] -> [P].
+
+    Reference: Tang et al. 2024, arXiv:2402.05749.
+    """
+    return jnp.exp(jnp.minimum(-_pair_difference(score), LARGEST_EXPONENT))
 
 
 @per_group
 @builtin_kernel
 def truncated_quadratic(score: Array) -> Array:
-    """max(0, 1 - z)^2."""
+    """Return the truncated quadratic loss, max(0, 1 - z)^2.
+
+    Shapes: `score` [P, 2] -> [P].
+    """
     return jnp.square(hinge(score))
 
 
 @per_group
 @builtin_kernel
 def savage(score: Array) -> Array:
-    """sig(-z)^2, which is bounded and not convex."""
-    return jnp.square(sigmoid(-_gap(score)))
+    """Return the Savage loss, sigmoid(-z)^2, which is bounded and not convex.
+
+    Shapes: `score` [P, 2] -> [P].
+    """
+    return jnp.square(sigmoid(-_pair_difference(score)))
 
 
 @per_group
 @builtin_kernel
 def unbiased_logistic(score: Array, *, smoothing: float = 0.1) -> Array:
-    """In expectation `logistic` on clean labels, if a share `smoothing` are flipped (arXiv:2403.00409)."""
-    z = _gap(score)
+    """Return a loss whose expectation is `logistic` on the true labels, if a share `smoothing` of labels are flipped.
+
+        loss = ((1 - smoothing) * softplus(-z) - smoothing * softplus(z)) / (1 - 2 * smoothing)
+
+    Shapes: `score` [P, 2] -> [P].
+
+    Reference: arXiv:2403.00409.
+    """
+    z = _pair_difference(score)
     return ((1 - smoothing) * softplus(-z) - smoothing * softplus(z)) / (1 - 2 * smoothing)
 
 
 @per_group
 @builtin_kernel
 def noisy_logistic(score: Array, *, smoothing: float = 0.1) -> Array:
-    """The likelihood of a label that is flipped with chance `smoothing`, scaled so that its steepest slope is 1."""
-    odds, z = smoothing / (1 - smoothing), _gap(score)
+    """Return the negative log-likelihood of a label that is flipped with probability `smoothing`.
+
+        loss = -c * log(sigmoid(z) + sigmoid(-z) * smoothing / (1 - smoothing))
+
+    The constant c makes the steepest slope 1.
+
+    Shapes: `score` [P, 2] -> [P].
+    """
+    odds = smoothing / (1 - smoothing)
+    z = _pair_difference(score)
     flipped = (math.log(odds) if odds else -math.inf) + log_sigmoid(-z)
     return -(1 + odds**0.5) / (1 - odds**0.5) * jnp.logaddexp(log_sigmoid(z), flipped)
 
@@ -252,59 +357,107 @@ def noisy_logistic(score: Array, *, smoothing: float = 0.1) -> Array:
 @per_group
 @builtin_kernel
 def reverse_logistic(score: Array, *, smoothing: float = 1e-3) -> Array:
-    """KL(the model's preference || the smoothed label) (Ji et al. 2024, arXiv:2402.00856, eq. 16)."""
+    """Return the reverse KL of the preference: KL(sigmoid(z) || the label, smoothed by `smoothing`).
+
+    Shapes: `score` [P, 2] -> [P].
+
+    Reference: Ji et al. 2024, arXiv:2402.00856, eq. 16.
+    """
     check_positive("smoothing", smoothing)
-    z = _gap(score)
-    return sigmoid(z) * (log_sigmoid(z) - math.log1p(-smoothing)) + sigmoid(-z) * (
-        log_sigmoid(-z) - math.log(smoothing)
-    )
+    z = _pair_difference(score)
+    chosen_term = sigmoid(z) * (log_sigmoid(z) - math.log1p(-smoothing))
+    rejected_term = sigmoid(-z) * (log_sigmoid(-z) - math.log(smoothing))
+    return chosen_term + rejected_term
 
 
 @per_group
 @builtin_kernel
 def blended(score: Array, *, temperature: float = 0.05) -> Array:
-    """`logistic` where z is negative and `exponential` where it is positive (Lu et al. 2024, arXiv:2406.08414)."""
-    share = sigmoid(_gap(score) / temperature)
+    """Return DiscoPOP's loss, which is near `logistic` where z is negative and near `exponential` where z is positive.
+
+        loss = (1 - share) * softplus(-z) + share * exp(-z),   where share = sigmoid(z / temperature)
+
+    Shapes: `score` [P, 2] -> [P].
+
+    Reference: Lu et al. 2024, arXiv:2406.08414.
+    """
+    share = sigmoid(_pair_difference(score) / temperature)
     return (1 - share) * logistic(score) + share * exponential(score)
 
 
 @per_group
 @builtin_kernel
 def reward_aware(score: Array, rewards: Array, *, scale: float = 1.0) -> Array:
-    """KL(sig(scale * the rewards' gap) || sig(z)) (Adler et al. 2024, arXiv:2406.11704)."""
-    aim, z = scale * _gap(jnp.nan_to_num(rewards)), _gap(score)
-    return sigmoid(aim) * (softplus(-z) - softplus(-aim)) + sigmoid(-aim) * (softplus(z) - softplus(aim))
+    """Return the KL between the preference that the rewards imply and the preference that the scores imply.
+
+        loss = KL(sigmoid(scale * (chosen reward - rejected reward)) || sigmoid(z))
+
+    Shapes: `score`, `rewards` [P, 2] -> [P].
+
+    Reference: Adler et al. 2024, arXiv:2406.11704.
+    """
+    target = scale * _pair_difference(jnp.nan_to_num(rewards))
+    z = _pair_difference(score)
+    chosen_term = sigmoid(target) * (softplus(-z) - softplus(-target))
+    rejected_term = sigmoid(-target) * (softplus(z) - softplus(target))
+    return chosen_term + rejected_term
 
 
 @per_group
 @builtin_kernel
 def classified(score: Array, *, weight: float = 1.0) -> Array:
-    """sp(-w) + sp(l): each score as a classifier's logit (Jung et al. 2024, arXiv:2404.04656)."""
-    chosen, rejected = _both(score)
+    """Return BCO's loss, which treats each score as the logit of a binary classifier.
+
+        loss = weight * (softplus(-w) + softplus(l))
+
+    Shapes: `score` [P, 2] -> [P].
+
+    Reference: Jung et al. 2024, arXiv:2404.04656.
+    """
+    chosen, rejected = _split_pair(score)
     return weight * (softplus(-chosen) + softplus(rejected))
 
 
 @per_group
 @builtin_kernel
 def noise_contrastive(score: Array) -> Array:
-    """sp(-w) + (sp(w) + sp(l)) / 2 (Chen et al. 2024, arXiv:2402.05369)."""
-    chosen, rejected = _both(score)
+    """Return the loss of noise contrastive alignment.
+
+        loss = softplus(-w) + (softplus(w) + softplus(l)) / 2
+
+    Shapes: `score` [P, 2] -> [P].
+
+    Reference: Chen et al. 2024, arXiv:2402.05369.
+    """
+    chosen, rejected = _split_pair(score)
     return softplus(-chosen) + (softplus(chosen) + softplus(rejected)) / 2
 
 
 @per_group
 @builtin_kernel
 def opposed(score: Array, *, margin: float = 1.0) -> Array:
-    """(w - margin)^2 + (l + margin)^2."""
-    chosen, rejected = _both(score)
+    """Return a loss that regresses the chosen score to `margin` and the rejected score to its negative.
+
+        loss = (w - margin)^2 + (l + margin)^2
+
+    Shapes: `score` [P, 2] -> [P].
+    """
+    chosen, rejected = _split_pair(score)
     return jnp.square(chosen - margin) + jnp.square(rejected + margin)
 
 
 @per_group
 @builtin_kernel
 def anchored(score: Array, *, down: bool = False) -> Array:
-    """sig(-w) + sig(l) or, with `down`, sig(w) + sig(-z) (D'Oosterlinck et al. 2024, arXiv:2408.06266)."""
-    chosen, rejected = _both(score)
+    """Return APO's loss, which pushes the chosen score up or, with `down`, pushes both scores down.
+
+        loss = sigmoid(-w) + sigmoid(l),   or with `down`,   sigmoid(w) + sigmoid(-z)
+
+    Shapes: `score` [P, 2] -> [P].
+
+    Reference: D'Oosterlinck et al. 2024, arXiv:2408.06266.
+    """
+    chosen, rejected = _split_pair(score)
     return sigmoid(chosen) + sigmoid(rejected - chosen) if down else sigmoid(-chosen) + sigmoid(rejected)
 
 
@@ -312,38 +465,65 @@ def anchored(score: Array, *, down: bool = False) -> Array:
 def quantile_logistic(
     score: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0, smoothing: float = 0.0, by_pair: bool = True
 ) -> Array:
-    """`logistic` between equal ranks of two samples over the batch (Melnyk et al. 2024, arXiv:2406.05882).
+    """Sort two samples over the batch, and return the logistic loss between their entries of equal rank.
 
-    They are the policy's and the reference's log-prob gaps if `by_pair`, and else the chosen and rejected scores.
-    `beta` is that of the score.
+    With `by_pair`, the samples are the chosen-minus-rejected log-probs under the policy and under the reference.
+    Otherwise they are the chosen scores and the rejected scores. `beta` must be the score's `beta`.
+
+    Shapes: `score` [P, 2]; `ref_logp`, `mask` [P, 2, T] -> [P].
+
+    Reference: Melnyk et al. 2024, arXiv:2406.05882.
     """
-    theirs = beta * _gap(ref_logp.sum(-1))
-    upper, lower = (_gap(score) + theirs, theirs) if by_pair else _both(score)
-    order, partners = (jnp.argsort(jnp.where(_whole(mask), x, jnp.inf), stable=True) for x in (upper, lower))
-    return _smoothed(upper - lower[partners][jnp.argsort(order)], smoothing)
+    reference_gap = beta * _pair_difference(ref_logp.sum(-1))
+    if by_pair:
+        upper = _pair_difference(score) + reference_gap
+        lower = reference_gap
+    else:
+        upper, lower = _split_pair(score)
+    upper_order = jnp.argsort(jnp.where(_complete_pairs(mask), upper, jnp.inf), stable=True)
+    lower_order = jnp.argsort(jnp.where(_complete_pairs(mask), lower, jnp.inf), stable=True)
+    return _smoothed_logistic(upper - lower[lower_order][jnp.argsort(upper_order)], smoothing)
 
 
 @per_group
 @builtin_kernel
 def on_policy_weight(logp: Array, collision: Array, mask: Array) -> Array:
-    """For `corrections`: how likely the policy is to write the pair, token for token (arXiv:2406.11827, eq. 2)."""
+    """Return WPO's weight for each pair, which says how likely the policy is to generate it. It goes in `corrections`.
+
+        weight = product over both responses of exp(mean(log pi - log collision))
+
+    Shapes: `logp`, `collision`, `mask` [P, G, T] -> [P].
+
+    Reference: arXiv:2406.11827, eq. 2.
+    """
     aligned = logp - jnp.log(jnp.where(mask, collision, 1.0))
-    return jnp.exp(jnp.minimum((aligned / lengths(mask)).sum((-2, -1)), LARGEST_EXPONENT))
+    return jnp.exp(jnp.minimum((aligned / response_lengths(mask)).sum((-2, -1)), LARGEST_EXPONENT))
 
 
 @per_group
 @builtin_kernel
 def score_centring(score: Array, *, weight: float = 0.01) -> Array:
-    """For `penalties`: weight * (w + l)^2, which fixes a reward model's zero (Eisenstein et al., arXiv:2312.09244)."""
-    return weight * jnp.square(jnp.add(*_both(score)))
+    """Return weight * (w + l)^2, which keeps a reward model's scores centred on 0. It goes in `penalties`.
+
+    Shapes: `score` [P, 2] -> [P].
+
+    Reference: Eisenstein et al., arXiv:2312.09244.
+    """
+    return weight * jnp.square(jnp.add(*_split_pair(score)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DynamicLogistic:
-    """`logistic` on a `fraction` of the pairs, at a beta that follows their gaps (Wu et al. 2024, arXiv:2407.08639).
+    """beta-DPO's stateful loss: `logistic` on a `fraction` of the pairs, with a beta that adapts to each batch.
 
-    It takes scores at beta 1. Pairs whose gap is near the running mean are the likeliest to be drawn, and
-    beta becomes beta * (1 + alpha * (their mean gap - the running mean)).
+    It takes scores that were computed with a beta of 1. The pairs are drawn at random, and those whose z is near its
+    running mean are the likeliest to be kept. The batch's beta is then:
+
+        beta * (1 + alpha * (the kept pairs' mean z - the running mean))
+
+    Shapes: `score` [P, 2]; `mask` [P, 2, T] -> [P].
+
+    Reference: Wu et al. 2024, arXiv:2407.08639.
     """
 
     beta: float = 0.1
@@ -354,19 +534,63 @@ class DynamicLogistic:
         check_settings(type(self).__name__, vars(self))
 
     def init(self) -> dict[str, float]:
+        """Return the starting values of the running mean and standard deviation of z."""
         return {"mean": 0.0, "deviation": 0.0}
 
     @builtin_kernel
-    def __call__(self, score: Array, mask: Array, state: dict[str, Array], key: Array) -> Array:
-        live, gap, running = _whole(mask), jax.lax.stop_gradient(_gap(score)), self.update(score, mask, state)
-        usual = -jnp.square((gap - running["mean"]) / jnp.maximum(running["deviation"], 1e-3)) / 2
-        count = jnp.maximum(jnp.floor(self.fraction * live.sum() * (1 + 1e-6)), 1)
-        kept = largest(usual + jax.random.gumbel(key, gap.shape), live, count)  # a draw without replacement
-        beta = jnp.maximum(self.beta * (1 + self.alpha * (mean(gap, kept) - running["mean"])), 1e-3)
-        return kept * softplus(-beta * _gap(score)) * live.sum() / count
+    def __call__(self, score: Array, mask: Array, state: State, key: Array) -> Array:
+        """Return each pair's loss, scaled so that the mean over all pairs is the mean over the kept pairs."""
+        valid = _complete_pairs(mask)
+        gap = jax.lax.stop_gradient(_pair_difference(score))
+        running = self.update(score, mask, state)
+        log_density = -jnp.square((gap - running["mean"]) / jnp.maximum(running["deviation"], 1e-3)) / 2
+        count = jnp.maximum(jnp.floor(self.fraction * valid.sum() * (1 + 1e-6)), 1)
+        # Taking the top entries after adding Gumbel noise samples without replacement.
+        kept = top_k_mask(log_density + jax.random.gumbel(key, gap.shape), valid, count)
+        beta = jnp.maximum(self.beta * (1 + self.alpha * (masked_mean(gap, kept) - running["mean"])), 1e-3)
+        return kept * softplus(-beta * _pair_difference(score)) * valid.sum() / count
 
     @builtin_kernel
-    def update(self, score: Array, mask: Array, state: dict[str, Array]) -> dict[str, Array]:
-        live, gap = _whole(mask), jax.lax.stop_gradient(_gap(score))
-        seen = {"mean": mean(gap, live).sum(), "deviation": jnp.sqrt(variance(gap, live)).sum()}
-        return {name: state[name] + 0.1 * live.any() * (x - state[name]) for name, x in seen.items()}
+    def update(self, score: Array, mask: Array, state: State) -> State:
+        """Return the running statistics, moved a tenth of the way to those of this batch.
+
+        Shapes: `score` [P, 2]; `mask` [P, 2, T].
+        """
+        valid = _complete_pairs(mask)
+        gap = jax.lax.stop_gradient(_pair_difference(score))
+        batch = {"mean": masked_mean(gap, valid).sum(), "deviation": jnp.sqrt(masked_variance(gap, valid)).sum()}
+        return {name: state[name] + 0.1 * valid.any() * (value - state[name]) for name, value in batch.items()}
+
+
+def _sum_or_mean(per_token: Array, mask: Array, mean: bool) -> Array:
+    """Return each response's sum over its tokens [P, G], or its mean if `mean` is true."""
+    return per_token.sum(-1) / response_lengths(mask)[..., 0] if mean else per_token.sum(-1)
+
+
+def _power_transform(x: Array, alpha: float) -> Array:
+    """Return (1 - exp(-alpha * x)) / alpha. For `alpha` 0, return x, which is the limit."""
+    return -jnp.expm1(jnp.minimum(-alpha * x, LARGEST_EXPONENT)) / alpha if alpha else x
+
+
+def _split_pair(score: Array) -> tuple[Array, Array]:
+    """Return the chosen and the rejected half [P] of an array [P, 2]."""
+    if score.shape[-1:] != (2,):
+        raise ValueError(
+            f"The group has {score.shape[-1] if score.ndim else 1} response(s), but this loss takes a pair. "
+            "Use groups of 2, with the chosen response first."
+        )
+    return score[..., 0], score[..., 1]
+
+
+def _pair_difference(score: Array) -> Array:
+    """Return the chosen response's value minus the rejected response's, as [P]."""
+    return jnp.subtract(*_split_pair(score))
+
+
+def _smoothed_logistic(z: Array, smoothing: float) -> Array:
+    return (1 - smoothing) * softplus(-z) + smoothing * softplus(z)
+
+
+def _complete_pairs(mask: Array) -> Array:
+    """Return a mask [P] of the pairs in which both responses have a token."""
+    return mask.any(-1).all(-1)

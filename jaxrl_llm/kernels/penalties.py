@@ -1,77 +1,111 @@
-"""Per-token regularisers, each times its own weight. With u = log pi - log pi_ref.
+"""Regularisers: estimators of the KL to the reference, entropy terms, label-free signals and adaptive controllers.
 
-Signals that need no label: how sure the policy is of its tokens, and how far its responses agree.
+Most return a value per token that includes their own coefficient. In `Method.penalties` that value is added to the
+loss, and in `Method.costs` it is subtracted from the reward. In the equations, u = log pi - log pi_ref and A is the
+advantage. The package's docstring defines the axes.
 
-Kernels that remember. `init` gives named numbers, which a call reads as `state` and `update` renews each step.
+The classes are stateful kernels. `init` returns their first state, a call reads it as `state`, and `update` returns the
+next state once per step.
 """
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.protocol import builtin_kernel, check_settings, per_response
+from jaxrl_llm.kernels.protocol import InitialState, State, builtin_kernel, check_settings, per_response
 from jaxrl_llm.kernels.reductions import token_mean
 from jaxrl_llm.kernels.statistics import (
     ROUNDING,
-    bounded,
     check_group,
-    divisor,
-    lengths,
-    magnitude,
-    mean,
+    clip_exponent,
+    has_reward,
+    masked_mean,
+    masked_variance,
+    response_lengths,
+    safe_abs,
+    safe_std,
     same_cluster,
-    scored,
-    variance,
 )
 from jaxrl_llm.parts import traits
+
+# KL and entropy terms.
 
 
 @per_response
 @builtin_kernel
 def k1(logp: Array, ref_logp: Array, *, beta: float = 1.0) -> Array:
-    """beta * u. Unbiased, but its expected gradient is zero: measure with it, or use `kl_cost` on the reward."""
+    """Return the k1 estimate of the KL to the reference, beta * u.
+
+    It is unbiased, but its expected gradient is zero. Use it to measure the KL, or put `kl_cost` in `costs` to train
+    with it.
+
+    Shapes: `logp`, `ref_logp` [P, G, T] -> [P, G, T].
+    """
     return beta * (logp - ref_logp)
 
 
 @per_response
 @builtin_kernel
 def k2(logp: Array, ref_logp: Array, *, beta: float = 1.0) -> Array:
-    """beta * u^2 / 2. Biased in value; its expected gradient is that of KL(policy || reference)."""
+    """Return the k2 estimate of the KL to the reference, beta * u^2 / 2.
+
+    Its value is biased, but its expected gradient is that of KL(policy || reference).
+
+    Shapes: `logp`, `ref_logp` [P, G, T] -> [P, G, T].
+    """
     return beta * jnp.square(logp - ref_logp) / 2
 
 
 @per_response
 @builtin_kernel
 def k3(logp: Array, ref_logp: Array, *, beta: float = 1.0) -> Array:
-    """beta * (exp(-u) - 1 + u), GRPO's penalty (Shao et al. 2024, arXiv:2402.03300, eq. 4).
+    """Return the k3 estimate of the KL to the reference, which is GRPO's penalty.
 
-    Unbiased and never negative. Its expected gradient is that of KL(reference || policy).
+        penalty = beta * (exp(-u) - 1 + u)
+
+    It is unbiased and never negative. Its expected gradient is that of KL(reference || policy).
+
+    Shapes: `logp`, `ref_logp` [P, G, T] -> [P, G, T].
+
+    Reference: Shao et al. 2024, arXiv:2402.03300, eq. 4.
     """
-    gap = bounded(logp - ref_logp)
-    return beta * (jnp.expm1(-gap) + gap)
+    log_ratio = clip_exponent(logp - ref_logp)
+    return beta * (jnp.expm1(-log_ratio) + log_ratio)
 
 
 @per_response
 @builtin_kernel
 def weighted_k3(logp: Array, old_logp: Array, ref_logp: Array, *, beta: float = 1.0) -> Array:
-    """`k3` times the token's ratio, whose expected gradient is that of KL(policy || reference) (arXiv:2512.02556)."""
-    return jnp.exp(bounded(logp - old_logp)) * k3(logp, ref_logp, beta=beta)
+    """Return `k3` times the ratio pi / pi_old, so that its expected gradient is that of KL(policy || reference).
+
+    Shapes: `logp`, `old_logp`, `ref_logp` [P, G, T] -> [P, G, T].
+
+    Reference: arXiv:2512.02556.
+    """
+    return jnp.exp(clip_exponent(logp - old_logp)) * k3(logp, ref_logp, beta=beta)
 
 
 @per_response
 @builtin_kernel
 def absolute_kl(logp: Array, ref_logp: Array, *, beta: float = 1.0) -> Array:
-    """beta * |u|, which pushes no token while the policy is the reference."""
-    return beta * magnitude(logp - ref_logp)
+    """Return beta * |u|, which has no gradient while the policy equals the reference.
+
+    Shapes: `logp`, `ref_logp` [P, G, T] -> [P, G, T].
+    """
+    return beta * safe_abs(logp - ref_logp)
 
 
 @builtin_kernel
 def kl_cost(old_logp: Array, ref_logp: Array, *, beta: float = 1.0) -> Array:
-    """`k1` of the policy that sampled, to be taken from the reward (Ouyang et al. 2022, arXiv:2203.02155)."""
+    """Return beta * (log pi_old - log pi_ref), the KL penalty that RLHF subtracts from the reward. It goes in `costs`.
+
+    Shapes: `old_logp`, `ref_logp` [P, G, T] -> [P, G, T].
+
+    Reference: Ouyang et al. 2022, arXiv:2203.02155.
+    """
     return beta * (old_logp - ref_logp)
 
 
@@ -79,65 +113,107 @@ def kl_cost(old_logp: Array, ref_logp: Array, *, beta: float = 1.0) -> Array:
 @per_response
 @builtin_kernel
 def squared_drift(log_ratio: Array, *, weight: float = 0.1) -> Array:
-    """weight * log_ratio^2 / 2, which pulls toward the policy that sampled."""
+    """Return weight * log_ratio^2 / 2, which pulls the policy towards the policy that sampled.
+
+    Shapes: `log_ratio` [P, G, T or 1] -> [P, G, T or 1].
+    """
     return weight * jnp.square(log_ratio) / 2
 
 
 @per_response
 @builtin_kernel
 def entropy_bonus(entropy: Array, *, weight: float = 0.001) -> Array:
-    """-weight * H."""
+    """Return -weight * entropy, which as a penalty raises the policy's entropy.
+
+    Shapes: `entropy` [P, G, T] -> [P, G, T].
+    """
     return -weight * entropy
 
 
 @per_response
 @builtin_kernel
 def mean_k3(logp: Array, ref_logp: Array, mask: Array, *, beta: float = 1.0) -> Array:
-    """For `terms`: `k3` as a mean over tokens, whatever the method's weights."""
+    """Return `k3` as a mean over the batch's tokens, whatever the method's own weights are. It goes in `terms`.
+
+    Shapes: `logp`, `ref_logp`, `mask` [P, G, T] -> [P, G, T].
+    """
     return token_mean(mask) * k3(logp, ref_logp, beta=beta)
 
 
 @per_response
 @builtin_kernel
 def correct_nll(logp: Array, correct: Array, mask: Array, *, weight: float = 0.1) -> Array:
-    """For `terms`: the mean of -log pi over the tokens of correct responses (Yue et al. 2025, arXiv:2504.05118)."""
+    """Return the mean negative log-likelihood of the correct responses' tokens, as each token's share.
+
+    It goes in `terms`.
+
+    Shapes: `logp`, `mask` [P, G, T]; `correct` [P, G] -> [P, G, T].
+
+    Reference: Yue et al. 2025, arXiv:2504.05118.
+    """
     return -weight * token_mean(mask & correct[..., None]) * logp
+
+
+# Signals that need no label: how confident the policy is, and how much its responses agree.
 
 
 @builtin_kernel
 def uncertainty_cost(mean_logit: Array, mask: Array) -> Array:
-    """For `costs`: it pays a response its mean KL(uniform || policy) (Zhao et al. 2025, arXiv:2505.19590).
+    """Return a cost that rewards each response with its self-certainty, the mean of KL(uniform || policy).
 
-    Like the authors' code it leaves out the constant, -log(vocabulary size), which a baseline removes.
+    It goes in `costs`. Like the authors' code, it leaves out the constant -log(vocabulary size), which a baseline
+    removes.
+
+    Shapes: `mean_logit`, `mask` [P, G, T] -> [P, G, T].
+
+    Reference: Zhao et al. 2025, arXiv:2505.19590.
     """
-    return jax.lax.stop_gradient(mean_logit) / lengths(mask)
+    return jax.lax.stop_gradient(mean_logit) / response_lengths(mask)
 
 
 @builtin_kernel
 def surprisal_cost(sampler_logp: Array) -> Array:
-    """For `costs`: -log pi, which sums to an estimate of the entropy of whole responses (arXiv:2505.15134)."""
+    """Return the sampler's -log pi, whose sum estimates the entropy of whole responses. It goes in `costs`.
+
+    Shapes: `sampler_logp` [P, G, T] -> [P, G, T].
+
+    Reference: arXiv:2505.15134.
+    """
     return -sampler_logp
 
 
 @per_response
 @builtin_kernel
 def token_entropy(entropy: Array) -> Array:
-    """The entropy as it is: a loss that sharpens the policy or, in `costs`, a reward for having been sharp."""
+    """Return the entropy unchanged. As a surrogate it lowers the entropy, and in `costs` it rewards low entropy.
+
+    Shapes: `entropy` [P, G, T] -> [P, G, T].
+    """
     return entropy
 
 
 @builtin_kernel
 def undecided_groups(rewards: Array, *, low: float = 0.0, high: float | None = None) -> Array:
-    """For `select`: groups whose clusters' entropy is strictly between two bounds, the upper by default log G.
+    """Keep the groups whose answer clusters have an entropy strictly between `low` and `high`, by default log G.
 
-    The rewards are each response's cluster's share of its group (Zhang et al. 2025, arXiv:2504.05812). One with less
-    than 1 / G has no answer, and is a cluster by itself.
+    This kernel goes in `select`. Each reward must be the share of the group that is in the response's cluster. A
+    response with a reward under 1 / G has no answer, and counts as a cluster by itself.
+
+    Shapes: `rewards` [P, G] -> [P, G].
+
+    Reference: Zhang et al. 2025, arXiv:2504.05812.
     """
     size = rewards.shape[-1]
-    if size < (3 if high is None else 2) or low >= (math.log(size) if high is None else high):
-        raise ValueError(f"No group of {size} has an entropy between low, {low}, and high. Widen them, or the groups.")
-    spread = -jnp.log(jnp.where(scored(rewards), jnp.maximum(rewards, 1 / size), 1 / size)).mean(-1, keepdims=True)
-    inside = (spread > low + ROUNDING) & (spread < (math.log(size) if high is None else high) - ROUNDING)
+    upper = math.log(size) if high is None else high
+    smallest_group = 3 if high is None else 2
+    if size < smallest_group or low >= upper:
+        raise ValueError(
+            f"No group of {size} has an entropy between low, {low}, and high, {upper:.3g}, so every group would be "
+            "dropped. Widen that range, or use larger groups."
+        )
+    cluster_share = jnp.where(has_reward(rewards), jnp.maximum(rewards, 1 / size), 1 / size)
+    entropy = -jnp.log(cluster_share).mean(-1, keepdims=True)
+    inside = (entropy > low + ROUNDING) & (entropy < upper - ROUNDING)
     return jnp.broadcast_to(inside, rewards.shape)
 
 
@@ -145,30 +221,43 @@ def undecided_groups(rewards: Array, *, low: float = 0.0, high: float | None = N
 def less_when_unsure(
     advantage: Array, clusters: Array, sampler_logp: Array, mask: Array, *, alpha: float = 0.02
 ) -> Array:
-    """A * (1 - alpha * S / log G), S being the entropy of the group's clusters (Chen et al. 2025, arXiv:2505.12346).
+    """Shrink a group's advantages in proportion to its semantic entropy S, the entropy of its answer clusters.
 
-    A response weighs in its cluster by the exponential of its mean log-prob.
+        A' = A * (1 - alpha * S / log G)
+
+    Each response adds to its cluster's probability in proportion to the exponential of its mean log-prob.
+
+    Shapes: `advantage` [P, G, T or 1]; `clusters` [P, G]; `sampler_logp`, `mask` [P, G, T] -> [P, G, T or 1].
+
+    Reference: Chen et al. 2025, arXiv:2505.12346.
     """
     check_group(clusters, "clusters")
-    shares = jax.nn.softmax(jnp.where(mask.any(-1), mean(sampler_logp, mask, -1)[..., 0], -1e30))
-    of_cluster = (same_cluster(clusters) * shares[..., None, :]).sum(-1)
-    spread = -(shares * jnp.log(jnp.maximum(of_cluster, 1e-30))).sum(-1)
-    return advantage * (1 - alpha * spread / math.log(clusters.shape[-1]))[..., None, None]
+    shares = jax.nn.softmax(jnp.where(mask.any(-1), masked_mean(sampler_logp, mask, -1)[..., 0], -1e30))
+    cluster_share = (same_cluster(clusters) * shares[..., None, :]).sum(-1)
+    semantic_entropy = -(shares * jnp.log(jnp.maximum(cluster_share, 1e-30))).sum(-1)
+    return advantage * (1 - alpha * semantic_entropy / math.log(clusters.shape[-1]))[..., None, None]
 
 
-State = dict[str, Array]
+# Stateful kernels.
 
 
-class _Checked:
+class _CheckedSettings:
+    """A base for dataclasses whose fields must lie in the standard ranges of their names."""
+
     def __post_init__(self) -> None:
         check_settings(type(self).__name__, vars(self))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AdaptiveEntropy(_Checked):
-    """For `penalties`: an entropy bonus, paid only while the mean entropy is at most `target` (arXiv:2505.22312).
+class AdaptiveEntropy(_CheckedSettings):
+    """An entropy bonus for `penalties`, which applies only while the mean entropy is at most `target`.
 
-    Its weight starts at 0, and each step moves by `rate`: up, to `limit`, if the entropy was under target, else down.
+    Its weight starts at 0 and moves by `rate` in each step. The weight rises, up to `limit`, if the entropy was under
+    `target`, and otherwise it falls.
+
+    Shapes: `entropy`, `mask` [P, G, T] -> [P, G, T].
+
+    Reference: arXiv:2505.22312.
     """
 
     target: float = 0.2
@@ -176,23 +265,35 @@ class AdaptiveEntropy(_Checked):
     limit: float = 0.005
 
     def init(self) -> dict[str, float]:
+        """Return the starting weight, which is 0."""
         return {"weight": 0.0}
 
     @builtin_kernel
     def __call__(self, entropy: Array, mask: Array, state: State) -> Array:
-        return -state["weight"] * (mean(jax.lax.stop_gradient(entropy), mask) <= self.target) * entropy
+        """Return -weight * entropy, or 0 if the mean entropy is above the target."""
+        return -state["weight"] * (masked_mean(jax.lax.stop_gradient(entropy), mask) <= self.target) * entropy
 
     @builtin_kernel
     def update(self, entropy: Array, mask: Array, state: State) -> State:
-        change = jnp.where(mean(entropy, mask).sum() < self.target, self.rate, -self.rate) * mask.any()
+        """Return the weight for the next step.
+
+        Shapes: `entropy`, `mask` [P, G, T].
+        """
+        change = jnp.where(masked_mean(entropy, mask).sum() < self.target, self.rate, -self.rate) * mask.any()
         return {"weight": jnp.clip(state["weight"] + change, 0.0, self.limit)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AdaptiveKL(_Checked):
-    """For `costs`: `kl_cost`, with a weight that steers a response's KL to `target` (Ziegler et al. 2019).
+class AdaptiveKL(_CheckedSettings):
+    """A `kl_cost` for `costs`, whose coefficient adapts to steer the KL per response to `target`.
 
-    beta *= 1 + clip(KL / target - 1, -0.2, 0.2) * responses / horizon
+    After each step:
+
+        beta *= 1 + clip(KL / target - 1, -0.2, 0.2) * responses / horizon
+
+    Shapes: `old_logp`, `ref_logp` [P, G, T] -> [P, G, T].
+
+    Reference: Ziegler et al. 2019.
     """
 
     beta: float = 0.02
@@ -200,50 +301,82 @@ class AdaptiveKL(_Checked):
     horizon: float = 10_000
 
     def init(self) -> dict[str, float]:
+        """Return the starting coefficient."""
         return {"beta": self.beta}
 
     @builtin_kernel
     def __call__(self, old_logp: Array, ref_logp: Array, state: State) -> Array:
+        """Return each token's KL cost at the current coefficient."""
         return state["beta"] * (old_logp - ref_logp)
 
     @builtin_kernel
     def update(self, old_logp: Array, ref_logp: Array, mask: Array, state: State) -> State:
-        error = jnp.clip(mean((old_logp - ref_logp).sum(-1), mask.any(-1)).sum() / self.target - 1, -0.2, 0.2)
+        """Return the coefficient for the next step, which is at least a tenth of the current coefficient.
+
+        Shapes: `old_logp`, `ref_logp`, `mask` [P, G, T].
+        """
+        kl = masked_mean((old_logp - ref_logp).sum(-1), mask.any(-1)).sum()
+        error = jnp.clip(kl / self.target - 1, -0.2, 0.2)
         return {"beta": state["beta"] * jnp.maximum(1 + error * mask.any(-1).sum() / self.horizon, 0.1)}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RunningZscore(_Checked):
-    """For `shaping`: rewards standardised by all so far, these included, within +-`clip` (arXiv:2307.04964)."""
+class RunningZscore(_CheckedSettings):
+    """A kernel for `shaping` that standardises the rewards by their running mean and variance.
+
+    The statistics cover all the rewards so far, including the current batch's. The result is clipped to [-clip, clip].
+
+    Shapes: `rewards` [P, G] -> [P, G].
+
+    Reference: arXiv:2307.04964.
+    """
 
     clip: float = 10.0
 
     def init(self) -> dict[str, float]:
+        """Return the statistics of no rewards."""
         return {"count": 0.0, "mean": 0.0, "variance": 0.0}
 
     @builtin_kernel
     def __call__(self, rewards: Array, state: State) -> Array:
-        seen = self.update(rewards, state)
-        z = (rewards - seen["mean"]) / divisor(seen["variance"], 1e-6)
-        return jnp.clip(z * (seen["variance"] > 0), -self.clip, self.clip)
+        """Return the standardised rewards, which are 0 while all the rewards so far are equal."""
+        running = self.update(rewards, state)
+        zscores = (rewards - running["mean"]) / safe_std(running["variance"], 1e-6)
+        return jnp.clip(zscores * (running["variance"] > 0), -self.clip, self.clip)
 
     @builtin_kernel
     def update(self, rewards: Array, state: State) -> State:
-        live = scored(rewards)
-        count = state["count"] + live.sum()
-        top = jnp.nan_to_num(jnp.nanmax(rewards))  # so that equal rewards have exactly that mean, and no variance
-        new, shift = live.sum() / jnp.maximum(count, 1), top + mean(rewards - top, live).sum() - state["mean"]
-        within = (1 - new) * state["variance"] + new * variance(rewards, live, ddof=0).sum()
-        return {"count": count, "mean": state["mean"] + new * shift, "variance": within + new * (1 - new) * shift**2}
+        """Return the running statistics, merged with those of this batch.
+
+        Shapes: `rewards` [P, G].
+        """
+        valid = has_reward(rewards)
+        count = state["count"] + valid.sum()
+        # Averaging the offsets from the highest reward gives equal rewards exactly their own mean, and no variance.
+        highest = jnp.nan_to_num(jnp.nanmax(rewards))
+        batch_share = valid.sum() / jnp.maximum(count, 1)
+        shift = highest + masked_mean(rewards - highest, valid).sum() - state["mean"]
+        within = (1 - batch_share) * state["variance"] + batch_share * masked_variance(rewards, valid, ddof=0).sum()
+        return {
+            "count": count,
+            "mean": state["mean"] + batch_share * shift,
+            "variance": within + batch_share * (1 - batch_share) * shift**2,
+        }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Lagrangian(_Checked):
-    """For `shaping`: (reward - k * cost) / (1 + k), with k learned to hold the cost down (arXiv:2310.12773).
+class Lagrangian(_CheckedSettings):
+    """A kernel for `shaping` that constrains a cost with a learned Lagrange multiplier k, as Safe RLHF does.
 
-    The cost is the score of the reward at `index`, by default the last, whatever its weight. Before each step,
+        shaped reward = (reward - k * cost) / (1 + k)
 
-        log k += rate * k * (the mean of the last `window` costs - threshold),   and k <= cap
+    The cost is the unweighted score of the reward function at `index`, by default the last. Before each step:
+
+        log k += rate * k * (the mean of the last `window` costs - threshold),   and k is at most `cap`
+
+    Shapes: `rewards` [P, G]; `components` [P, G, K]; `component_weights` [K] -> [P, G].
+
+    Reference: arXiv:2310.12773.
     """
 
     threshold: float = 0.0
@@ -253,21 +386,35 @@ class Lagrangian(_Checked):
     window: int = 128
     index: int = -1
 
-    def init(self) -> dict[str, Any]:
+    def init(self) -> InitialState:
+        """Return the starting multiplier and an empty history. The last `count` of `costs` [window] will be valid."""
         return {"multiplier": self.initial, "count": 0.0, "costs": jnp.zeros(self.window)}
 
     @builtin_kernel
     def __call__(self, rewards: Array, components: Array, component_weights: Array, state: State) -> Array:
-        k, cost = self.update(components, state)["multiplier"], jnp.nan_to_num(components[..., self.index])
-        return (rewards - (component_weights[self.index] + k) * cost) / (1 + k)
+        """Return the shaped rewards, using the multiplier that has already seen this batch's costs."""
+        multiplier = self.update(components, state)["multiplier"]
+        cost = jnp.nan_to_num(components[..., self.index])
+        return (rewards - (component_weights[self.index] + multiplier) * cost) / (1 + multiplier)
 
     @builtin_kernel
     def update(self, components: Array, state: State) -> State:
-        if (count := components.shape[-1]) < 2 or not -count <= self.index < count:
-            raise ValueError(f"The cost is the reward at index {self.index}, beside another, but there are {count}.")
-        new, k = components[..., self.index].ravel(), state["multiplier"]
-        live = jnp.concatenate([jnp.arange(self.window) >= self.window - state["count"], scored(new)])
-        last = jnp.argsort(live, stable=True)[-self.window :]
-        costs, live = jnp.concatenate([state["costs"], jnp.nan_to_num(new)])[last], live[last]
-        moved = k * jnp.exp(bounded(self.rate * k * mean(costs - self.threshold, live).sum()))
-        return {"multiplier": jnp.minimum(moved, self.cap), "count": live.sum().astype(jnp.float32), "costs": costs}
+        """Return the history with this batch's costs appended, and the multiplier after one step on that history.
+
+        Shapes: `components` [P, G, K].
+        """
+        count = components.shape[-1]
+        if count < 2 or not -count <= self.index < count:
+            raise ValueError(
+                f"The cost is the reward at index {self.index}, beside another, but there are {count}. "
+                "List at least two rewards, and set Lagrangian's index to the position of the cost."
+            )
+        new_costs = components[..., self.index].ravel()
+        multiplier = state["multiplier"]
+        valid = jnp.concatenate([jnp.arange(self.window) >= self.window - state["count"], has_reward(new_costs)])
+        newest = jnp.argsort(valid, stable=True)[-self.window :]
+        costs = jnp.concatenate([state["costs"], jnp.nan_to_num(new_costs)])[newest]
+        valid = valid[newest]
+        log_step = self.rate * multiplier * masked_mean(costs - self.threshold, valid).sum()
+        multiplier = jnp.minimum(multiplier * jnp.exp(clip_exponent(log_step)), self.cap)
+        return {"multiplier": multiplier, "count": valid.sum().astype(jnp.float32), "costs": costs}

@@ -1,6 +1,7 @@
-"""Reductions, as the weight of each token: loss = sum(weights * token losses).
+"""Reductions of the per-token loss, each written as the weight of every token: loss = sum(weights * token losses).
 
-Each takes `mask` [P, G, T] and returns [P, G, T]. Denominators omit responses with no token and are at least 1.
+They go in `Method.weights`. Every denominator leaves out the responses that have no token, and is at least 1. In the
+equations, N is the number of responses with a token. The package's docstring defines the axes.
 """
 
 import jax
@@ -8,111 +9,157 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.kernels.protocol import builtin_kernel, per_response
-from jaxrl_llm.kernels.statistics import ROUNDING, differ, mean, scored
-
-
-def _share(mask: Array, axes: tuple[int, ...] | None) -> Array:
-    """Each token's share of the tokens along `axes`."""
-    return mask.astype(jnp.float32) / jnp.maximum(mask.sum(axes, keepdims=True), 1)
-
-
-def _occupied(mask: Array, axes: tuple[int, ...]) -> Array:
-    """How many slices along `axes` hold a token."""
-    if mask.ndim < len(axes):
-        raise ValueError(f"mask has shape {mask.shape}. It must be [prompts, group, tokens].")
-    return jnp.maximum(mask.any(axes).sum(), 1)
+from jaxrl_llm.kernels.statistics import ROUNDING, any_differ, has_reward, masked_mean
 
 
 @per_response
 @builtin_kernel
 def response_mean(mask: Array) -> Array:
-    """Mean over a response's tokens, then over responses: 1 / (N * L_i)."""
-    return 1 / _occupied(mask, (-1,)) * _share(mask, (-1,))
+    """Return weights that average over each response's tokens, and then over the responses: 1 / (N * length).
+
+    Shapes: `mask` [P, G, T] -> [P, G, T].
+    """
+    return 1 / _count_nonempty(mask, (-1,)) * _mean_weights(mask, (-1,))
 
 
 @per_response
 @builtin_kernel
 def prompt_mean(mask: Array) -> Array:
-    """Mean over a group's tokens, then over prompts."""
-    return 1 / _occupied(mask, (-2, -1)) * _share(mask, (-2, -1))
+    """Return weights that average over each group's tokens, and then over the prompts.
+
+    Shapes: `mask` [P, G, T] -> [P, G, T].
+    """
+    return 1 / _count_nonempty(mask, (-2, -1)) * _mean_weights(mask, (-2, -1))
 
 
 @per_response
 @builtin_kernel
 def pair_mean(mask: Array) -> Array:
-    """`prompt_mean` over the groups that have two responses or more: the mean of a loss on pairs or lists."""
+    """Return weights that average a loss on pairs or lists: `prompt_mean` over the groups of two or more responses.
+
+    Shapes: `mask` [P, G, T] -> [P, G, T].
+    """
     return prompt_mean(mask & (mask.any(-1, keepdims=True).sum(-2, keepdims=True) > 1))
 
 
 @per_response
 @builtin_kernel
 def list_sum(mask: Array) -> Array:
-    """Mean over a response's tokens, sum over a group's responses, then mean over prompts."""
-    return _share(mask, (-1,)) / _occupied(mask, (-2, -1))
+    """Return weights that average over each response's tokens, sum over its group, and average over the prompts.
+
+    Shapes: `mask` [P, G, T] -> [P, G, T].
+    """
+    return _mean_weights(mask, (-1,)) / _count_nonempty(mask, (-2, -1))
 
 
 @per_response
 @builtin_kernel
 def wrong_mean(mask: Array, correct: Array) -> Array:
-    """`response_mean` over the responses that are not correct."""
+    """Return the weights of `response_mean` over only the responses that are not correct.
+
+    Shapes: `mask` [P, G, T]; `correct` [P, G] -> [P, G, T].
+    """
     return response_mean(mask & ~correct[..., None])
 
 
 @per_response
 @builtin_kernel
 def token_mean(mask: Array) -> Array:
-    """Mean over all tokens of the batch, so that long responses count more."""
-    return _share(mask, None)
+    """Return weights that average over all the batch's tokens, so that long responses count more.
+
+    Shapes: `mask` [P, G, T] -> [P, G, T].
+    """
+    return _mean_weights(mask, None)
 
 
 @per_response
 @builtin_kernel
 def token_sum(mask: Array) -> Array:
-    """Sum over all tokens of the batch."""
+    """Return weights that sum over all the batch's tokens.
+
+    Shapes: `mask` [P, G, T] -> [P, G, T].
+    """
     return mask.astype(jnp.float32)
 
 
 @per_response
 @builtin_kernel
 def response_sum(mask: Array) -> Array:
-    """Sum over a response's tokens, then mean over responses: 1 / N."""
-    return token_sum(mask) / _occupied(mask, (-1,))
+    """Return weights that sum over each response's tokens, and then average over the responses: 1 / N.
+
+    Shapes: `mask` [P, G, T] -> [P, G, T].
+    """
+    return token_sum(mask) / _count_nonempty(mask, (-1,))
 
 
 @per_response
 @builtin_kernel
 def prompt_sum(mask: Array) -> Array:
-    """Sum over a group's tokens, then mean over prompts: 1 / P."""
-    return token_sum(mask) / _occupied(mask, (-2, -1))
+    """Return weights that sum over each group's tokens, and then average over the prompts: 1 / P.
+
+    Shapes: `mask` [P, G, T] -> [P, G, T].
+    """
+    return token_sum(mask) / _count_nonempty(mask, (-2, -1))
 
 
 @per_response
 @builtin_kernel
 def constant(mask: Array, max_length: Array) -> Array:
-    """`response_sum` over the generation limit: 1 / (N * L_max) (Liu et al. 2025, arXiv:2503.20783)."""
+    """Return Dr. GRPO's weights, which divide by the token limit and not by the length: 1 / (N * max_length).
+
+    Shapes: `mask` [P, G, T]; `max_length` a scalar -> [P, G, T].
+
+    Reference: Liu et al. 2025, arXiv:2503.20783.
+    """
     return response_sum(mask) / max_length
 
 
 @per_response
 @builtin_kernel
 def mixed_token_mean(mask: Array, rewards: Array) -> Array:
-    """`token_mean`, over the share of groups whose rewards differ (Chu et al. 2025, arXiv:2504.02546)."""
-    share = mean(differ(rewards, scored(rewards))[..., 0], mask.any((-2, -1))).sum()
+    """Return the weights of `token_mean`, divided by the share of groups whose rewards are not all equal.
+
+    Shapes: `mask` [P, G, T]; `rewards` [P, G] -> [P, G, T].
+
+    Reference: Chu et al. 2025, arXiv:2504.02546.
+    """
+    share = masked_mean(any_differ(rewards, has_reward(rewards))[..., 0], mask.any((-2, -1))).sum()
     return token_mean(mask) / jnp.where(share > 0, share, 1.0)
 
 
 @per_response
 @builtin_kernel
 def outcome_means(mask: Array, correct: Array) -> Array:
-    """A `token_mean` over correct responses, plus another over wrong ones."""
+    """Return weights that add a `token_mean` over the correct responses to another over the wrong responses.
+
+    Shapes: `mask` [P, G, T]; `correct` [P, G] -> [P, G, T].
+    """
     return token_mean(mask & correct[..., None]) + token_mean(mask & ~correct[..., None])
 
 
 @builtin_kernel
 def top_entropy_mean(mask: Array, entropy: Array, *, fraction: float = 0.2) -> Array:
-    """`token_mean` over the `fraction` of the batch's tokens with most entropy (Wang et al. 2025, arXiv:2506.01939)."""
+    """Return the weights of `token_mean` over the `fraction` of the batch's tokens with the highest entropy.
+
+    Shapes: `mask`, `entropy` [P, G, T] -> [P, G, T].
+
+    Reference: Wang et al. 2025, arXiv:2506.01939.
+    """
     entropy = jax.lax.stop_gradient(entropy)
     # A token is at or above the interpolated quantile exactly when it is at or above the next value up.
     rank = jnp.ceil((1 - fraction) * (mask.sum() - 1) * (1 - 1e-6)).astype(jnp.int32)
     threshold = jnp.sort(jnp.where(mask, entropy, jnp.inf), None)[rank]
-    return token_mean(mask & (entropy >= threshold * (1 - ROUNDING)))  # a group's first tokens tie, in any microbatch
+    # A group's first tokens have equal entropy. The tolerance keeps them tied, whichever microbatches computed them.
+    return token_mean(mask & (entropy >= threshold * (1 - ROUNDING)))
+
+
+def _mean_weights(mask: Array, axes: tuple[int, ...] | None) -> Array:
+    """Return the weights that average over the unmasked tokens along `axes`."""
+    return mask.astype(jnp.float32) / jnp.maximum(mask.sum(axes, keepdims=True), 1)
+
+
+def _count_nonempty(mask: Array, axes: tuple[int, ...]) -> Array:
+    """Return how many slices along `axes` hold a token, and at least 1."""
+    if mask.ndim < len(axes):
+        raise ValueError(f"mask has shape {mask.shape}. It must be [prompts, group, tokens].")
+    return jnp.maximum(mask.any(axes).sum(), 1)

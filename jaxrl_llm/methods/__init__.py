@@ -1,7 +1,12 @@
-"""Methods as values: the `Method` record, its presets, and the records among its parts."""
+"""Post-training methods as values: the `Method` record, the presets that build one, and its groups of settings.
+
+Start with `method.py`. In a step, `scoring.py` selects responses and shapes their rewards, `derived.py` computes the
+advantages and ratios, and `loss.py` sums the loss. `needs.py` tells the loop what a method requires.
+"""
 
 from jaxrl_llm.methods.coefficient import gradient_coefficient
 from jaxrl_llm.methods.method import Method
+from jaxrl_llm.methods.natural_gradient import trust_region
 from jaxrl_llm.methods.presets.dpo_family import (
     alphapo,
     aot,
@@ -162,7 +167,7 @@ from jaxrl_llm.methods.presets.supervised import (
     sft,
     verifier_q,
 )
-from jaxrl_llm.methods.records import Critic, Divergence, Pretraining, Rater, Refill, Resets, trust_region
+from jaxrl_llm.methods.records import Critic, Divergence, Pretraining, Rater, Refill, Resets
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.parts import traits_of
 
@@ -326,4 +331,5 @@ __all__ = [
     "wpo",
 ]
 
+# Every preset, by the name that a config uses.
 PRESETS = {name: globals()[name] for name in __all__ if traits_of(globals()[name]).preset}

@@ -1,4 +1,7 @@
-"""Checking the arrays that a method is given, and handing each kernel those that it names."""
+"""The named arrays that a method's kernels read: checking them, and calling each kernel with those that it names.
+
+Axes are P prompts, G responses to each prompt and T tokens.
+"""
 
 import difflib
 from collections.abc import Mapping
@@ -9,59 +12,51 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.kernels import VOCABULARY
-from jaxrl_llm.kernels.protocol import converted, is_setting
+from jaxrl_llm.kernels.protocol import VOCABULARY, InitialState, State, convert_arrays, is_setting
 from jaxrl_llm.parts import Part, call, name_of, spec_of
 
-_FROM_REWARDS = ("components", "token_rewards", "correct", "win_rate")
-_HINTS = {
+# A batch as the kernels see it: a pytree whose keys, and the shapes of whose values, are those of `VOCABULARY`.
+# Every value is an array, except that "state" holds each stateful kernel's state under the kernel's name, and that
+# a caller may give "rewards" as a dict of components.
+NamedArrays = dict[str, Any]
+
+_DERIVED_FROM_REWARDS = ("components", "token_rewards", "correct", "win_rate")
+_HINTS_IF_MISSING = {
     "ref_logp": " It is `logp` under the reference. A policy gradient with beta=0 needs none.",
     "divergence": " kernels.jensen_shannon gives it from two models' logits.",
     "mismatched": " It is [P, G]: the summed log-ratio of each prompt with another prompt's response.",
     "baseline": " In training it comes from the rollout.",
-    "clusters": " rewards.cluster gives a group's.",
+    "clusters": " rewards.cluster gives the clusters of a group.",
     "step_rewards": " It is [P, G, T], with each step's score on its last token.",
 }
 
 
 class Stateful(Protocol):
-    """A kernel that keeps numbers from one step to the next."""
+    """A kernel that keeps a state from one step to the next."""
 
-    def init(self) -> Any: ...
-    def update(self, *args: Any, **kwargs: Any) -> Any: ...
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def init(self) -> InitialState:
+        """Return the state before the first step."""
+
+    def update(self, *args: Any, **kwargs: Any) -> State:
+        """Return the next state, given the arrays that this method names."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Array:
+        """Return the kernel's result, given the arrays that this method names."""
 
 
 def is_stateful(part: Part) -> TypeGuard[Stateful]:
+    """Return whether a kernel keeps a state from one step to the next."""
     return hasattr(part, "init") and hasattr(part, "update")
 
 
 def array_names(kernel: Part) -> list[str]:
     """Return the arrays that a kernel's signature asks for."""
-    return [
-        name
-        for name, parameter in spec_of(kernel).parameters.items()
-        if name in VOCABULARY and not is_setting(parameter)
-    ]
-
-
-def apply(kernel: Part, known: Mapping[str, Any], renew: bool = False) -> Any:
-    """The kernel's result or, with `renew`, its next state. A stateful one sees only its own state."""
-    if is_stateful(kernel):
-        known = {**known, "state": known["state"][name_of(kernel)]}
-    function = kernel.update if renew else kernel  # type: ignore[attr-defined]
-    for name in spec_of(function).required:
-        if name not in known:
-            name = "rewards" if name in _FROM_REWARDS else name
-            raise ConfigError(
-                f"The method's {name_of(kernel)} needs {name!r}: pass {name}=... by keyword.{_HINTS.get(name, '')}"
-            )
-    settings = {name for name, parameter in spec_of(function).parameters.items() if is_setting(parameter)}
-    return call(function, {name: array for name, array in known.items() if name not in settings})
+    parameters = spec_of(kernel).parameters
+    return [name for name, parameter in parameters.items() if name in VOCABULARY and not is_setting(parameter)]
 
 
 def check_signature(kernel: Part) -> None:
-    """Refuse a parameter that asks for an array which does not exist, even if the kernel could do without it."""
+    """Raise `ConfigError` if a kernel asks for an array that does not exist, even if that array is optional."""
     for name, parameter in spec_of(kernel).parameters.items():
         if name in VOCABULARY or is_setting(parameter):
             continue
@@ -77,8 +72,75 @@ def check_signature(kernel: Part) -> None:
         )
 
 
-def per_token(name: str, array: ArrayLike, mask: Array) -> Array:
-    """A part's result as [P, G, T] or [P, G, 1]."""
+def check_array_name(name: str) -> None:
+    """Raise `ConfigError` if the name is not in `VOCABULARY`."""
+    if name not in VOCABULARY:
+        raise ConfigError(f"{name!r} is not an array that a method can read. {suggest(name, VOCABULARY)}")
+
+
+def prepare_arrays(inputs: NamedArrays) -> NamedArrays:
+    """Check and convert a caller's arrays before any kernel sees them.
+
+    The result's mask leaves out the responses that `keep` drops, and per-token numbers are 0 wherever that mask is
+    false. If the inputs hold rewards in any form, the result has both `rewards` and `components`.
+    """
+    arrays = {name: value for name, value in inputs.items() if value is not None}
+    for name in arrays:
+        check_array_name(name)
+    mask = jnp.asarray(arrays["mask"], bool)
+    if mask.ndim != 3:
+        raise ConfigError(f"mask has shape {mask.shape}. It must be [prompts, group, tokens]: reshape to 3 axes.")
+    arrays["mask"] = mask
+    if "advantage" in arrays:
+        arrays["advantage"] = with_token_axis("advantage", arrays["advantage"], mask)
+
+    def checked(name: str, value: ArrayLike) -> Array:
+        return convert_arrays({"mask": mask, name: value})[name]
+
+    try:
+        if isinstance(arrays.get("rewards"), Mapping):
+            components = [checked("rewards", scores) for scores in arrays.pop("rewards").values()]
+            arrays["components"] = jnp.stack(components, -1)
+        if "keep" in arrays:
+            arrays["mask"] = mask & checked("keep", arrays["keep"])[..., None]
+        arrays |= convert_arrays(arrays)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    _complete_rewards(arrays)
+    return arrays
+
+
+def mask_unrewarded(arrays: NamedArrays) -> NamedArrays:
+    """Return the arrays with a mask that leaves out the responses whose reward is missing."""
+    if "rewards" not in arrays:
+        return arrays
+    return arrays | {"mask": arrays["mask"] & ~jnp.isnan(arrays["rewards"])[..., None]}
+
+
+def call_kernel(kernel: Part, arrays: NamedArrays) -> Array:
+    """Call a kernel with the arrays that it names, and return its result."""
+    result: Array = call(kernel, _arguments(kernel, kernel, arrays))
+    return result
+
+
+def call_per_token(kernel: Part, arrays: NamedArrays, label: str | None = None) -> Array:
+    """Return a kernel's result as [P, G, T] or [P, G, 1]. An error calls the kernel `label`, by default its name."""
+    return with_token_axis(label or name_of(kernel), call_kernel(kernel, arrays), arrays["mask"])
+
+
+def call_per_response(kernel: Part, arrays: NamedArrays, label: str | None = None) -> Array:
+    """Return a kernel's result as [P, G]. An error calls the kernel `label`, by default its name."""
+    return with_token_axis(label or name_of(kernel), call_kernel(kernel, arrays), arrays["mask"][..., :1])[..., 0]
+
+
+def call_update(kernel: Stateful, arrays: NamedArrays) -> State:
+    """Call a stateful kernel's `update` with the arrays that it names, and return the kernel's next state."""
+    state: State = call(kernel.update, _arguments(kernel, kernel.update, arrays))
+    return state
+
+
+def with_token_axis(label: str, array: ArrayLike, mask: Array) -> Array:
+    """Return an array with one value per token, response or prompt as [P, G, T] or [P, G, 1], given mask [P, G, T]."""
     array = jnp.asarray(array, jnp.float32)
     if array.shape == mask.shape[:2]:
         return array[..., None]
@@ -86,42 +148,38 @@ def per_token(name: str, array: ArrayLike, mask: Array) -> Array:
         return jnp.broadcast_to(array[:, None, None], (*mask.shape[:2], 1))
     if array.shape not in (mask.shape, (*mask.shape[:2], 1)):
         raise ConfigError(
-            f"{name} has shape {array.shape}. It must be {mask.shape[:1]}, {mask.shape[:2]} or {mask.shape}."
+            f"{label} has shape {array.shape}. It must be {mask.shape[:1]}, {mask.shape[:2]} or {mask.shape}."
         )
     return array
 
 
-def prepare(arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Check names and shapes, fold `keep` into the mask, and zero what the mask hides before any kernel sees it."""
-    known = {name: value for name, value in arrays.items() if value is not None}
-    for name in known:
-        if name not in VOCABULARY:
-            raise ConfigError(f"{name!r} is not an array that a method can read. {suggest(name, VOCABULARY)}")
-    mask = known["mask"] = jnp.asarray(known["mask"], bool)
-    if mask.ndim != 3:
-        raise ConfigError(f"mask has shape {mask.shape}. It must be [prompts, group, tokens]: reshape to 3 axes.")
-    if "advantage" in known:
-        known["advantage"] = per_token("advantage", known["advantage"], mask)
-    try:
-        if isinstance(known.get("rewards"), Mapping):
-            scores = [converted({"mask": mask, "rewards": each})["rewards"] for each in known.pop("rewards").values()]
-            known["components"] = jnp.stack(scores, -1)
-        if "keep" in known:
-            known["mask"] = mask & converted({"mask": mask, "keep": known["keep"]})["keep"][..., None]
-        known |= converted(known)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
-    if "step_rewards" in known and "components" not in known:
-        known.setdefault("rewards", known["step_rewards"].sum(-1))
-    if "rewards" in known:
-        known.setdefault("components", known["rewards"][..., None])
-    if "components" in known:
-        known.setdefault("component_weights", jnp.ones(known["components"].shape[-1]))
-        weighted = known["components"] * known["component_weights"]
-        known.setdefault("rewards", jnp.where(jnp.isnan(weighted).all(-1), jnp.nan, jnp.nansum(weighted, -1)))
-    return known
+def _arguments(kernel: Part, function: Part, arrays: NamedArrays) -> NamedArrays:
+    """Return the arrays to offer to `function`, which is the kernel or its `update`.
+
+    A stateful kernel sees only its own state, and an array never replaces a setting of the same name.
+    """
+    if is_stateful(kernel):
+        arrays = arrays | {"state": arrays["state"][name_of(kernel)]}
+    spec = spec_of(function)
+    for name in spec.required:
+        if name not in arrays:
+            missing = "rewards" if name in _DERIVED_FROM_REWARDS else name
+            raise ConfigError(
+                f"The method's {name_of(kernel)} needs {missing!r}: pass {missing}=... by keyword."
+                f"{_HINTS_IF_MISSING.get(missing, '')}"
+            )
+    settings = {name for name, parameter in spec.parameters.items() if is_setting(parameter)}
+    return {name: array for name, array in arrays.items() if name not in settings}
 
 
-def only_scored(known: dict[str, Any]) -> dict[str, Any]:
-    """With the responses that have no reward masked."""
-    return known | {"mask": known["mask"] & ~jnp.isnan(known["rewards"])[..., None]} if "rewards" in known else known
+def _complete_rewards(arrays: NamedArrays) -> None:
+    """Add whichever of `rewards`, `components` and `component_weights` can be worked out from the other arrays."""
+    if "step_rewards" in arrays and "components" not in arrays:
+        arrays.setdefault("rewards", arrays["step_rewards"].sum(-1))
+    if "rewards" in arrays:
+        arrays.setdefault("components", arrays["rewards"][..., None])
+    if "components" in arrays:
+        arrays.setdefault("component_weights", jnp.ones(arrays["components"].shape[-1]))
+        weighted = arrays["components"] * arrays["component_weights"]
+        # A missing component adds nothing, and the reward is missing only if every component is.
+        arrays.setdefault("rewards", jnp.where(jnp.isnan(weighted).all(-1), jnp.nan, jnp.nansum(weighted, -1)))

@@ -1,4 +1,7 @@
-"""What a method does to each token, whatever its formula."""
+"""Diagnostics that show how hard a method pushes each token, found by differentiating its loss.
+
+They work for any method, whatever its formula. Axes are P prompts, G responses to each prompt and T tokens.
+"""
 
 from typing import Any
 
@@ -7,20 +10,21 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxrl_llm.methods.arrays import apply, per_token
+from jaxrl_llm.methods.arrays import NamedArrays, call_per_token
 from jaxrl_llm.methods.derived import derive
-from jaxrl_llm.methods.inputs import check_inputs
 from jaxrl_llm.methods.loss import loss_of
-from jaxrl_llm.methods.method import Method
+from jaxrl_llm.methods.method import Method, check_inputs
 
 
 def gradient_coefficient(
     method: Method, logp: ArrayLike, *, mask: ArrayLike, weighted: bool = False, **arrays: Any
 ) -> Array:
-    """The coefficient c of each token's log-prob gradient, [P, G, T]: -grad(loss) = sum(w * c * grad(logp)).
+    """Return the coefficient c [P, G, T] of each token's log-prob gradient in the method's update.
 
-    w is the method's `weights`, and c is 0 where that is. A term on the whole distribution, such as an entropy bonus,
-    has no coefficient. The arguments are those of `method.loss`; with `weighted`, the result is w * c.
+        -grad(loss) = sum(w * c * grad(logp))
+
+    w is the method's `weights`, and c is 0 wherever w is 0. With `weighted`, the result is w * c. The other arguments
+    are those of `method.loss`. A term on the whole distribution, such as an entropy bonus, has no coefficient.
 
     >>> from jaxrl_llm.methods import dapo
     >>> ratios = jnp.array([[[0.5, 1.25, 1.5]]])
@@ -29,23 +33,29 @@ def gradient_coefficient(
     """
     check_inputs(method, arrays)
     logp = jnp.asarray(logp, jnp.float32)
-    push = _push(method, logp, arrays | {"mask": mask})
+    weighted_coefficient = _negative_gradient(method, logp, arrays | {"mask": mask})
     if weighted:
-        return push
-    known = derive(method, arrays | {"logp": logp, "mask": mask})
-    weights = per_token("weights", apply(method.weights, known), known["mask"])
-    return jnp.where(weights != 0, push / jnp.where(weights != 0, weights, 1.0), 0.0)
+        return weighted_coefficient
+    weights = call_per_token(method.weights, derive(method, arrays | {"logp": logp, "mask": mask}), "weights")
+    return jnp.where(weights != 0, weighted_coefficient / jnp.where(weights != 0, weights, 1.0), 0.0)
 
 
-def clip_fraction(method: Method, logp: Array, **arrays: Any) -> Array:
-    """The share of the trained tokens that have an advantage, and that the surrogate or a correction silences."""
-    bare = method.replace(penalties=(), terms=())
-    known = derive(bare, arrays | {"logp": logp})
-    trained = known["mask"] & (per_token("weights", apply(bare.weights, known), known["mask"]) != 0)
-    silent = (known["advantage"] != 0) & (_push(bare, logp, arrays) == 0)
-    return (trained & silent).sum() / jnp.maximum(trained.sum(), 1)
+def clip_fraction(method: Method, logp: Array, **inputs: Any) -> Array:
+    """Return the share of trained tokens that have an advantage but get no gradient, given `logp` [P, G, T].
+
+    Those are the tokens that the surrogate has clipped or that a correction has dropped.
+    """
+    surrogate_only = method.replace(penalties=(), terms=())
+    arrays = derive(surrogate_only, inputs | {"logp": logp})
+    trained = arrays["mask"] & (call_per_token(surrogate_only.weights, arrays, "weights") != 0)
+    clipped = (arrays["advantage"] != 0) & (_negative_gradient(surrogate_only, logp, inputs) == 0)
+    return (trained & clipped).sum() / jnp.maximum(trained.sum(), 1)
 
 
-def _push(method: Method, logp: Array, arrays: dict[str, Any]) -> Array:
-    """Return minus the loss's gradient with respect to the log-probs."""
-    return 0.0 - jax.grad(lambda x: loss_of(method, arrays | {"logp": x})[0])(logp)
+def _negative_gradient(method: Method, logp: Array, inputs: NamedArrays) -> Array:
+    """Return minus the loss's gradient [P, G, T] with respect to the log-probs."""
+
+    def loss(logp: Array) -> Array:
+        return loss_of(method, inputs | {"logp": logp})[0]
+
+    return 0.0 - jax.grad(loss)(logp)  # Negation would turn a gradient of 0 into -0.

@@ -1,9 +1,12 @@
-"""The arrays that a method makes of those that it is given: rewards by token, advantages, ratios and scores."""
+"""The arrays that a method derives from a batch before its loss: token rewards, advantages, ratios and scores.
+
+An array that the caller has supplied is used as it is, except for `log_ratio`. Axes are P prompts, G responses to each
+prompt and T tokens.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,69 +15,118 @@ from jax import Array
 from jaxrl_llm.kernels import Origin, on_last_token
 from jaxrl_llm.kernels.advantages import win_rates
 from jaxrl_llm.kernels.credit_assignment import on_steps
-from jaxrl_llm.methods.arrays import apply, array_names, only_scored, per_token, prepare
-from jaxrl_llm.parts import Part, name_of
+from jaxrl_llm.methods.arrays import (
+    NamedArrays,
+    array_names,
+    call_kernel,
+    call_per_response,
+    call_per_token,
+    mask_unrewarded,
+    prepare_arrays,
+)
+from jaxrl_llm.parts import Part
 
 if TYPE_CHECKING:
     from jaxrl_llm.methods.method import Method
 
-
-def derive(method: Method, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """All that the loss's kernels may read: the given arrays, and those that the method makes of them."""
-    known = prepare(arrays)
-    known.setdefault("state", method.init())
-    for name, source in (("old_logp", "logp"), ("sampler_logp", "old_logp"), ("old_values", "values")):
-        if source in known:
-            known.setdefault(name, jax.lax.stop_gradient(known[source]))
-    if "origin" in known and "old_logp" in known:  # no sampler gave a demonstration its log-probs
-        given = known["origin"] == Origin.DEMONSTRATION
-        known["sampler_logp"] = jnp.where(given, known["old_logp"], known["sampler_logp"])
-    if "rewards" in known and "correct" not in known:
-        known["correct"] = jnp.asarray(apply(method.correct, known), bool)
-    if "rewards" in known and "win_rate" not in known and any("win_rate" in array_names(k) for k in method.kernels):
-        known["win_rate"] = win_rates(known["rewards"])
-    if method.advantage is None:  # the surrogate reads the rewards itself, if at all
-        known = _charged(method, only_scored(known)) | {name: known[name] for name in ("values",) if name in known}
-    aim = method.critic.targets if method.critic and "values" in known and "targets" not in known else None
-    if aim or (method.advantage and "advantage" not in known):
-        charged = _charged(method, only_scored(known)) if method.advantage else known
-        if aim:
-            targets = per_token("the critic's targets", apply(aim, charged), known["mask"])
-            known["targets"] = jax.lax.stop_gradient(jnp.broadcast_to(targets, known["mask"].shape))
-        if method.advantage and "advantage" not in known:
-            known["advantage"] = jax.lax.stop_gradient(_advantage(method, method.advantage, charged))
-    if "logp" in known:
-        known["log_ratio"] = per_token("ratio", apply(method.ratio, known), known["mask"])
-        if method.score and "score" not in known:
-            known["score"] = per_token("score", apply(method.score, known), known["mask"][..., :1])[..., 0]
-    return known
+# On-policy, the first array of each pair equals the second, so a caller may leave it out. The order matters.
+_ON_POLICY_DEFAULTS = (("old_logp", "logp"), ("sampler_logp", "old_logp"), ("old_values", "values"))
 
 
-def credit(method: Method, arrays: Mapping[str, Any]) -> dict[str, Array]:
-    """Those that stay fixed through a batch's updates."""
-    known = derive(method, arrays)
-    return {name: known[name] for name in ("advantage", "targets") if name in known}
+def derive(method: Method, inputs: NamedArrays) -> NamedArrays:
+    """Return everything that the loss's kernels may read: the inputs, and the arrays that the method derives."""
+    arrays = prepare_arrays(inputs)
+    arrays.setdefault("state", method.init())
+    _add_on_policy_defaults(arrays)
+    _add_outcomes(method, arrays)
+    if method.advantage is None:
+        # If the surrogate reads rewards, it reads them directly, so it must see the costs. It sees the current values.
+        current_values = {"values": arrays["values"]} if "values" in arrays else {}
+        arrays = _advantage_inputs(method, arrays) | current_values
+    _add_advantages_and_targets(method, arrays)
+    if "logp" in arrays:
+        arrays["log_ratio"] = call_per_token(method.ratio, arrays, "ratio")
+        if method.score and "score" not in arrays:
+            arrays["score"] = call_per_response(method.score, arrays, "score")
+    return arrays
 
 
-def _charged(method: Method, known: dict[str, Any]) -> dict[str, Any]:
-    """As the advantage sees the arrays: the rewards less the costs, and the critic as it was."""
-    known = known | ({"values": known["old_values"]} if "old_values" in known else {})
-    if "rewards" in known and "step_rewards" in known:
-        known.setdefault("token_rewards", on_steps(known["rewards"], known["step_rewards"], known["mask"]))
-    elif "rewards" in known:
-        known.setdefault("token_rewards", on_last_token(known["rewards"], known["mask"]))
-    for cost in method.costs if "token_rewards" in known else ():
-        charge = jnp.where(known["mask"], per_token(name_of(cost), apply(cost, known), known["mask"]), 0.0)
-        if "rewards" in known:
-            known["rewards"] -= charge.sum(-1)
-        known["token_rewards"] -= charge
-    return known
+def credit(method: Method, inputs: NamedArrays) -> dict[str, Array]:
+    """Return the derived arrays that stay fixed through a batch's updates.
+
+    They are `advantage` [P, G, T or 1] and the critic's `targets` [P, G, T], if the method has them.
+    """
+    arrays = derive(method, inputs)
+    return {name: arrays[name] for name in ("advantage", "targets") if name in arrays}
 
 
-def _advantage(method: Method, first: Part, known: dict[str, Any]) -> Array:
-    mask = known["mask"]
-    for part in (first, *method.adjustments):
-        advantage = per_token(name_of(part), apply(part, known), mask)
-        live = mask if advantage.shape == mask.shape else mask.any(-1, keepdims=True)
-        known = known | {"advantage": jnp.where(live, advantage, 0.0)}
-    return known["advantage"]
+def _add_on_policy_defaults(arrays: NamedArrays) -> None:
+    """Fill in the old policy's and the sampler's outputs where the caller has left them out."""
+    for name, source in _ON_POLICY_DEFAULTS:
+        if source in arrays:
+            arrays.setdefault(name, jax.lax.stop_gradient(arrays[source]))
+    if "origin" in arrays and "old_logp" in arrays:
+        # A demonstration was never sampled, so it has no log-probs from the sampler.
+        is_demonstration = arrays["origin"] == Origin.DEMONSTRATION
+        arrays["sampler_logp"] = jnp.where(is_demonstration, arrays["old_logp"], arrays["sampler_logp"])
+
+
+def _add_outcomes(method: Method, arrays: NamedArrays) -> None:
+    """Derive `correct` from the rewards, and `win_rate` too if a kernel reads it."""
+    if "rewards" not in arrays:
+        return
+    if "correct" not in arrays:
+        arrays["correct"] = jnp.asarray(call_kernel(method.correct, arrays), bool)
+    if "win_rate" not in arrays and any("win_rate" in array_names(kernel) for kernel in method.kernels):
+        arrays["win_rate"] = win_rates(arrays["rewards"])
+
+
+def _add_advantages_and_targets(method: Method, arrays: NamedArrays) -> None:
+    """Derive the critic's `targets` and the `advantage`. Neither takes a gradient."""
+    needs_targets = "values" in arrays and "targets" not in arrays
+    targets_kernel = method.critic.targets if method.critic and needs_targets else None
+    advantage_kernel = method.advantage if "advantage" not in arrays else None
+    if not targets_kernel and not advantage_kernel:
+        return
+    # For a method with no advantage, `derive` has already subtracted the costs.
+    inputs = _advantage_inputs(method, arrays) if method.advantage else arrays
+    if targets_kernel:
+        targets = call_per_token(targets_kernel, inputs, "the critic's targets")
+        arrays["targets"] = jax.lax.stop_gradient(jnp.broadcast_to(targets, arrays["mask"].shape))
+    if advantage_kernel:
+        arrays["advantage"] = jax.lax.stop_gradient(_chain_advantages((advantage_kernel, *method.adjustments), inputs))
+
+
+def _advantage_inputs(method: Method, arrays: NamedArrays) -> NamedArrays:
+    """Return a copy of the arrays as an advantage kernel sees them.
+
+    Responses with no reward are masked, the values are the critic's before the batch's updates, and the method's costs
+    are subtracted from both `rewards` and `token_rewards`.
+    """
+    arrays = dict(mask_unrewarded(arrays))
+    mask = arrays["mask"]
+    if "old_values" in arrays:
+        arrays["values"] = arrays["old_values"]
+    if "rewards" in arrays and "step_rewards" in arrays:
+        arrays.setdefault("token_rewards", on_steps(arrays["rewards"], arrays["step_rewards"], mask))
+    elif "rewards" in arrays:
+        arrays.setdefault("token_rewards", on_last_token(arrays["rewards"], mask))
+    if "token_rewards" not in arrays:
+        return arrays
+    for kernel in method.costs:
+        cost = jnp.where(mask, call_per_token(kernel, arrays), 0.0)
+        if "rewards" in arrays:
+            arrays["rewards"] -= cost.sum(-1)
+        arrays["token_rewards"] -= cost
+    return arrays
+
+
+def _chain_advantages(kernels: tuple[Part, ...], arrays: NamedArrays) -> Array:
+    """Run each kernel on the advantage of the kernel before it, and return the last advantage [P, G, T or 1]."""
+    mask = arrays["mask"]
+    for kernel in kernels:
+        advantage = call_per_token(kernel, arrays)
+        valid = mask if advantage.shape == mask.shape else mask.any(-1, keepdims=True)
+        advantage = jnp.where(valid, advantage, 0.0)
+        arrays = arrays | {"advantage": advantage}
+    return advantage

@@ -1,93 +1,112 @@
-"""How well a model's scores agree with the labels, whatever the loss.
+"""A method's loss, its metrics and its next state, as pure functions of a batch's arrays.
 
-A method's loss and its next state, from arrays of which it may read only some. The loop offers all that it has.
+Unlike `Method.loss`, these functions ignore an array that the method does not read, so the loop can pass all that it
+has. Axes are P prompts, G responses to each prompt and T tokens.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.kernels import k3, token_mean
-from jaxrl_llm.kernels.statistics import gaps, mean, ordered_pairs
-from jaxrl_llm.methods.arrays import apply, is_stateful, only_scored, per_token
+from jaxrl_llm.kernels.statistics import masked_mean, ordered_pairs, pair_gaps
+from jaxrl_llm.methods.arrays import NamedArrays, call_per_token, call_update, is_stateful, mask_unrewarded
 from jaxrl_llm.methods.derived import derive
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.parts import Part, name_of
-
-
-def preference_metrics(known: dict[str, Any], heads: Heads | None) -> dict[str, Array]:
-    return {name: (x * n).sum() / jnp.maximum(n.sum(), 1) for name, (x, n) in preferences_by_row(known, heads).items()}
-
-
-def preferences_by_row(known: dict[str, Any], heads: Heads | None) -> dict[str, tuple[Array, Array]]:
-    """Each metric's value in each group [P], and the group's weight in its mean, which is 0 if it has no value.
-
-    `accuracy` is the share of pairs that are ranked rightly or, in a batch of single responses, of right signs.
-    A tie counts a half. Without rewards, a group is taken to be in order, best first.
-    """
-
-    def over(x: Array, live: Array) -> tuple[Array, Array]:
-        axes = tuple(range(1, live.ndim))
-        return mean(x, live, axes).ravel(), live.sum(axes)
-
-    if heads and heads.rates == "step" and "token_rewards" in known:
-        logits = known["q"] if "q" in known else known["values"]
-        return {"accuracy": over(_right(logits, known["token_rewards"] > 0.5), known["mask"])}
-    if "score" not in known:
-        return {}
-    score, live = known["score"], known["mask"].any(-1)
-    metrics = {"score": over(score, live)}
-    if score.shape[-1] > 1:
-        pairs = ordered_pairs(known.get("rewards", -jnp.arange(score.shape[-1])), live)
-        right, count = over(_right(gaps(score), True), pairs)
-        metrics |= {"accuracy": (right, jnp.minimum(count, 1)), "margin": over(gaps(score), pairs)}
-    elif "correct" in known:
-        metrics["accuracy"] = over(_right(score, known["correct"]), live)
-    return metrics
-
-
-def _right(score: Array, positive: Any) -> Array:
-    return jnp.heaviside(jnp.where(positive, score, -score), 0.5)
-
 
 if TYPE_CHECKING:
     from jaxrl_llm.methods.method import Method
 
 
-def loss_of(method: Method, arrays: Mapping[str, Any]) -> tuple[Array, dict[str, Array]]:
-    """Return the loss and its metrics, as `Method.loss` does."""
-    known = derive(method, arrays)
-    mask, scored = known["mask"], only_scored(known)
-    weights = per_token("weights", apply(method.weights, known), mask)
+class GroupMetric(NamedTuple):
+    """A metric's value in each group, and each group's weight in the metric's mean."""
 
-    def total(part: Part, seen: dict[str, Any], weights: Any) -> Array:
-        return jnp.where(seen["mask"], weights * per_token(name_of(part), apply(part, seen), mask), 0.0).sum()
+    value: Array  # [P]
+    weight: Array  # [P], and 0 for a group in which the metric has no value.
 
-    corrected = weights
-    for part in method.corrections:
-        corrected *= jax.lax.stop_gradient(per_token(name_of(part), apply(part, scored), mask))
-    metrics = {"loss/surrogate": total(method.surrogate, scored, corrected)}
+
+def loss_of(method: Method, inputs: NamedArrays) -> tuple[Array, dict[str, Array]]:
+    """Return the scalar loss and its scalar metrics, as `Method.loss` does."""
+    arrays = derive(method, inputs)
+    # The surrogate and the critic skip a response that has no reward. Penalties and terms still cover it.
+    rewarded = mask_unrewarded(arrays)
+    weights = call_per_token(method.weights, arrays, "weights")
+
+    corrected_weights = weights
+    for correction in method.corrections:
+        corrected_weights *= jax.lax.stop_gradient(call_per_token(correction, rewarded))
+    losses = {"loss/surrogate": _weighted_sum(method.surrogate, rewarded, corrected_weights)}
     if method.penalties:
-        metrics["loss/penalties"] = jnp.stack([total(part, known, weights) for part in method.penalties]).sum()
+        losses["loss/penalties"] = jnp.stack([_weighted_sum(part, arrays, weights) for part in method.penalties]).sum()
     if method.terms:
-        metrics["loss/terms"] = jnp.stack([total(part, known, 1.0) for part in method.terms]).sum()
-    if method.critic and method.critic.loss and "values" in known:
-        own_weights = per_token("the critic's weights", apply(method.critic.weights, scored), mask)
-        metrics["loss/critic"] = method.critic.weight * total(method.critic.loss, scored, own_weights)
-    loss = jnp.stack(list(metrics.values())).sum()
-    if "ref_logp" in known and method.form == "prompts":  # it is a KL only on the policy's own samples
-        metrics["kl"] = (token_mean(mask) * k3(known["logp"], known["ref_logp"])).sum()
-    return loss, jax.lax.stop_gradient(metrics | preference_metrics(known, method.heads))
+        losses["loss/terms"] = jnp.stack([_weighted_sum(part, arrays, 1.0) for part in method.terms]).sum()
+    if method.critic and method.critic.loss and "values" in arrays:
+        critic_weights = call_per_token(method.critic.weights, rewarded, "the critic's weights")
+        losses["loss/critic"] = method.critic.weight * _weighted_sum(method.critic.loss, rewarded, critic_weights)
+    loss = jnp.stack(list(losses.values())).sum()
+
+    metrics = dict(losses)
+    if "ref_logp" in arrays and method.form == "prompts":  # k3 estimates the KL only on the policy's own samples.
+        metrics["kl"] = (token_mean(arrays["mask"]) * k3(arrays["logp"], arrays["ref_logp"])).sum()
+    for name, metric in preferences_by_row(arrays, method.heads).items():
+        metrics[name] = (metric.value * metric.weight).sum() / jnp.maximum(metric.weight.sum(), 1)
+    return loss, jax.lax.stop_gradient(metrics)
 
 
-def next_state(method: Method, arrays: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the stateful kernels' next state, as `Method.update` does."""
-    known = derive(method, arrays)
-    scoring = (*method.select, *method.shaping)
-    learning = (part for part in method.kernels if is_stateful(part) and part not in scoring)
-    return known["state"] | {name_of(part): apply(part, known, renew=True) for part in learning}
+def next_state(method: Method, inputs: NamedArrays) -> NamedArrays:
+    """Return each stateful kernel's next state under the kernel's name, as `Method.update` does."""
+    arrays = derive(method, inputs)
+    state = dict(arrays["state"])
+    updated_by_scoring = (*method.select, *method.shaping)
+    for kernel in method.kernels:
+        if is_stateful(kernel) and kernel not in updated_by_scoring:
+            state[name_of(kernel)] = call_update(kernel, arrays)
+    return state
+
+
+def preferences_by_row(arrays: NamedArrays, heads: Heads | None) -> dict[str, GroupMetric]:
+    """Return the metrics of how well a model's scores agree with the labels, for each group.
+
+    `accuracy` is the share of pairs that are ranked correctly. For single responses, and for a process reward model's
+    steps, it is the share of scores with the correct sign. A tie counts as half correct. Without rewards, each group is
+    assumed to be in order, best first.
+    """
+    if heads and heads.rates == "step" and "token_rewards" in arrays:
+        logits = arrays["q"] if "q" in arrays else arrays["values"]
+        return {"accuracy": _group_mean(_sign_accuracy(logits, arrays["token_rewards"] > 0.5), arrays["mask"])}
+    if "score" not in arrays:
+        return {}
+
+    score = arrays["score"]
+    valid = arrays["mask"].any(-1)
+    metrics = {"score": _group_mean(score, valid)}
+    if score.shape[-1] > 1:
+        pairs = ordered_pairs(arrays.get("rewards", -jnp.arange(score.shape[-1])), valid)
+        accuracy = _group_mean(_sign_accuracy(pair_gaps(score), True), pairs)
+        # Each group counts once in the accuracy, however many pairs it has.
+        metrics["accuracy"] = GroupMetric(accuracy.value, jnp.minimum(accuracy.weight, 1))
+        metrics["margin"] = _group_mean(pair_gaps(score), pairs)
+    elif "correct" in arrays:
+        metrics["accuracy"] = _group_mean(_sign_accuracy(score, arrays["correct"]), valid)
+    return metrics
+
+
+def _weighted_sum(kernel: Part, arrays: NamedArrays, weights: Array | float) -> Array:
+    """Return the sum over the unmasked tokens of a kernel's result times `weights` [P, G, T or 1]."""
+    return jnp.where(arrays["mask"], weights * call_per_token(kernel, arrays), 0.0).sum()
+
+
+def _group_mean(values: Array, valid: Array) -> GroupMetric:
+    """Return each group's mean of the valid values [P, ...], weighted by how many there are."""
+    axes = tuple(range(1, valid.ndim))
+    return GroupMetric(masked_mean(values, valid, axes).ravel(), valid.sum(axes))
+
+
+def _sign_accuracy(score: Array, positive: Array | bool) -> Array:
+    """Return 1 where the score's sign agrees with `positive`, 0 where it does not, and 0.5 where the score is 0."""
+    return jnp.heaviside(jnp.where(positive, score, -score), 0.5)

@@ -1,39 +1,53 @@
-"""The kernels that end scoring, which the loop applies and `loss` does not."""
+"""The end of scoring: applying a method's `correct`, `select` and `shaping` kernels to a batch's rewards.
 
-from typing import Any
+The loop calls these functions before the update, and `Method.loss` does not call them. Axes are P prompts and G
+responses to each prompt.
+"""
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.methods.arrays import apply, is_stateful, per_token, prepare
+from jaxrl_llm.methods.arrays import (
+    NamedArrays,
+    call_kernel,
+    call_per_response,
+    call_update,
+    is_stateful,
+    prepare_arrays,
+)
 from jaxrl_llm.methods.method import Method
-from jaxrl_llm.parts import name_of
+from jaxrl_llm.parts import Part, name_of
 
 
-def judge(method: Method, arrays: dict[str, Any]) -> dict[str, Array]:
-    """`correct` and `keep`, from the rewards as they were scored."""
-    known = _with_every_response(arrays)
-    known["correct"] = _flags(method.correct, known)
-    for part in method.select:
-        known["keep"] = known["keep"] & _flags(part, known)
-    return {name: known[name] for name in ("correct", "keep")}
+def judge(method: Method, inputs: NamedArrays) -> dict[str, Array]:
+    """Return the masks `correct` and `keep`, both [P, G], which are decided from the rewards before any shaping."""
+    arrays = _prepare_with_dropped(inputs)
+    arrays["correct"] = _response_mask(method.correct, arrays)
+    for kernel in method.select:
+        arrays["keep"] = arrays["keep"] & _response_mask(kernel, arrays)
+    return {"correct": arrays["correct"], "keep": arrays["keep"]}
 
 
-def shape(method: Method, arrays: dict[str, Any]) -> dict[str, Any]:
-    """The final rewards, and the `state` with that of scoring's parts renewed."""
-    known, state = _with_every_response(arrays), dict(arrays["state"])
-    for part in (*method.select, *method.shaping):
-        if is_stateful(part):
-            state[name_of(part)] = apply(part, known, renew=True)
-        if part in method.shaping:
-            known["rewards"] = per_token(name_of(part), apply(part, known), known["mask"][..., :1])[..., 0]
-    return {"rewards": known["rewards"], "state": state}
+def shape(method: Method, inputs: NamedArrays) -> NamedArrays:
+    """Return the shaped `rewards` [P, G], and the `state` after updating the stateful kernels of scoring."""
+    arrays = _prepare_with_dropped(inputs)
+    state = dict(inputs["state"])
+    for kernel in (*method.select, *method.shaping):
+        if is_stateful(kernel):
+            state[name_of(kernel)] = call_update(kernel, arrays)
+        if kernel in method.shaping:
+            arrays["rewards"] = call_per_response(kernel, arrays)
+    return {"rewards": arrays["rewards"], "state": state}
 
 
-def _with_every_response(arrays: dict[str, Any]) -> dict[str, Any]:
-    """A dropped response stays in its group's baseline, so its length must stay in the mask."""
-    return prepare(arrays | {"keep": None}) | {"keep": arrays["keep"]}
+def _prepare_with_dropped(inputs: NamedArrays) -> NamedArrays:
+    """Prepare the arrays without masking the responses that `keep` drops.
+
+    A dropped response still counts in its group's baseline, so a shaping kernel must still see its length.
+    """
+    return prepare_arrays(inputs | {"keep": None}) | {"keep": inputs["keep"]}
 
 
-def _flags(part: Any, known: dict[str, Any]) -> Array:
-    return jnp.broadcast_to(jnp.asarray(apply(part, known), bool), known["rewards"].shape)
+def _response_mask(kernel: Part, arrays: NamedArrays) -> Array:
+    """Return a kernel's result as a boolean array [P, G]."""
+    return jnp.broadcast_to(jnp.asarray(call_kernel(kernel, arrays), bool), arrays["rewards"].shape)

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxrl_llm import bind, kernels, methods
-from jaxrl_llm.methods.records import conjugate_gradient, trust_region
+from jaxrl_llm.methods.natural_gradient import conjugate_gradient, trust_region
 from jaxrl_llm.parts import call, spec_of
 
 pytestmark = pytest.mark.quick

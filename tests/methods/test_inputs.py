@@ -1,5 +1,9 @@
 """Whatever a loss or a kernel is given is applied or refused, and a setting is never replaced by an array."""
 
+import dataclasses
+import inspect
+import types
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -7,6 +11,7 @@ from numpy.testing import assert_allclose
 import jaxrl_llm as jr
 from jaxrl_llm import kernels, methods
 from jaxrl_llm.methods.loss import loss_of
+from jaxrl_llm.parts import spec_of, traits, traits_of
 
 pytestmark = pytest.mark.quick
 LOGP = np.array([[[-1.0, -2.0], [-0.5, -0.5]]], np.float32)
@@ -74,6 +79,16 @@ def test_a_misspelt_optional_array_is_refused():
     methods.grpo().replace(surrogate=lambda logp, cap=None, *, margin=None: logp)
 
 
+def copy_in_another_module(kernel):
+    """Return a kernel with the same code and defaults, but with another name and module, and with no traits."""
+    function = inspect.unwrap(kernel)
+    copy = types.FunctionType(function.__code__, function.__globals__, "renamed", function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    copy.__module__ = "elsewhere"
+    copy.__qualname__ = "renamed"
+    return kernels.kernel(copy)
+
+
 def test_the_module_of_a_kernel_decides_nothing():
     def mine(logp, *, alpha):
         return alpha * logp
@@ -84,3 +99,14 @@ def test_the_module_of_a_kernel_decides_nothing():
     assert not method.needs.off_policy
     kernels.off_policy(mine).__module__ = "elsewhere"
     assert method.replace().needs.off_policy
+
+    for preset, field in [(methods.grpo, "ratio"), (methods.distill, "surrogate"), (methods.dr_grpo, "surrogate")]:
+        original = preset()
+        spec = spec_of(getattr(original, field))
+        assert spec.function in (kernels.token_ratio, kernels.token_divergence, kernels.clipped)
+        copy = copy_in_another_module(spec.function)
+        # Until the copy has the original's traits, it gets the safe defaults.
+        assert original.replace(**{field: jr.bind(copy, **spec.bound)}).needs != original.needs
+        traits(**dataclasses.asdict(spec.traits))(copy)
+        assert traits_of(copy) == spec.traits
+        assert original.replace(**{field: jr.bind(copy, **spec.bound)}).needs == original.needs

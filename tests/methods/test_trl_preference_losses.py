@@ -1,4 +1,7 @@
-"""Preference and distillation losses, against TRL's own trainers with no model. docs/explanation/peers.md lists the results."""
+"""Preference and distillation losses, against TRL's own trainers with no model.
+
+docs/explanation/peers.md lists the results.
+"""
 
 import collections
 import dataclasses

@@ -1,4 +1,7 @@
-"""From rewards to gradients, against verl's own functions in its trainer's order. docs/explanation/peers.md lists the results."""
+"""From rewards to gradients, against verl's own functions in its trainer's order.
+
+docs/explanation/peers.md lists the results.
+"""
 
 import importlib
 import math

@@ -1,8 +1,13 @@
-"""The presets, by family. Defaults are the papers' or their authors' code's; a docstring says where one is ours."""
+"""The presets, which are functions that each build a published method, and the helpers that they share.
+
+Each file holds one family of presets. A default is that of the paper or of its authors' code, unless the preset's
+docstring says that it is this package's choice. The first line of that docstring is the description in
+`jaxrl-llm methods`.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import ParamSpec
 
 from jaxrl_llm import kernels
 from jaxrl_llm.errors import ConfigError, suggest
@@ -14,12 +19,15 @@ P = ParamSpec("P")
 
 
 def preset(parent: Part | None, *, alias: bool = False) -> Callable[[Callable[P, Method]], Callable[P, Method]]:
-    """Name the method after its function, check its settings, and record what it varies. An alias trains the same."""
+    """Return a decorator that makes a function a preset: it checks the settings, and names the method after itself.
+
+    `parent` is the preset that this preset varies. `alias` says that the two train identically.
+    """
 
     def decorate(function: Callable[P, Method]) -> Callable[P, Method]:
         @traits(preset=True, parent=parent, alias=alias)
         @functools.wraps(function)
-        def build(*args: Any, **settings: Any) -> Method:
+        def build(*args: P.args, **settings: P.kwargs) -> Method:
             check_names(function, settings)
             check_settings(function.__name__, settings, ConfigError)
             try:
@@ -33,20 +41,23 @@ def preset(parent: Part | None, *, alias: bool = False) -> Callable[[Callable[P,
 
 
 def kl(kernel: Part, beta: float) -> tuple[Part, ...]:
-    """No part at all when `beta` is 0, so that no reference is loaded."""
+    """Return the KL kernel with coefficient `beta`, or no kernel if `beta` is 0, so that no reference is loaded."""
     return (bind(kernel, beta=beta),) if beta else ()
 
 
 def clip(low: float, high: float, dual: float | None = None) -> Part:
+    """Return PPO's clipped surrogate with these bounds."""
     surrogate = bind(kernels.clipped, low=low, high=high)
     return surrogate if dual is None else bind(surrogate, dual=dual)
 
 
 def chosen_nll(weight: float, reduction: str) -> tuple[Part, ...]:
+    """Return the term that imitates each group's chosen response, or no term if `weight` is 0."""
     return (bind(kernels.chosen_nll, weight=weight, reduction=reduction),) if weight else ()
 
 
 def choose[T](setting: str, value: str, /, **options: T) -> T:
+    """Return the option that `value` names, or raise `ConfigError` about `setting` if there is none."""
     if value not in options:
         raise ConfigError(f"{setting} is {value!r}. {suggest(value, options)}")
     return options[value]

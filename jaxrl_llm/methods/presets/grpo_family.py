@@ -1,4 +1,4 @@
-"""GRPO, and the heirs that keep a ratio for each token."""
+"""Presets for GRPO, and for its variants that keep one importance ratio per token."""
 
 from jaxrl_llm import kernels, prompts, rollouts
 from jaxrl_llm.methods.method import Method
@@ -22,7 +22,7 @@ def grpo(*, beta: float = 0.04, clip_low: float = 0.2, clip_high: float = 0.2) -
 
 @preset(grpo)
 def dr_grpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) -> Method:
-    """Dr. GRPO (Liu et al. 2025, arXiv:2503.20783): GRPO that divides by neither the spread nor the length."""
+    """Dr. GRPO (Liu et al. 2025, arXiv:2503.20783): GRPO with no division by the rewards' deviation or by length."""
     parent = grpo(beta=beta, clip_low=clip_low, clip_high=clip_high)
     return parent.replace(advantage=kernels.centre, weights=kernels.constant, group_size=8, minibatches=8)
 
@@ -31,10 +31,11 @@ def dr_grpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2)
 def dapo(
     *, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.28, dual: float | None = 10.0, buffer: float = 0.2
 ) -> Method:
-    """DAPO (Yu et al. 2025, arXiv:2503.14476): GRPO for long reasoning, on groups whose rewards differ.
+    """DAPO (Yu et al. 2025, arXiv:2503.14476): GRPO with dynamic sampling, a higher upper clip and a length penalty.
 
-    The length penalty rises to 1 over the last `buffer` of the token limit. The `dual` clip is in the authors' script
-    and not in the paper, whose rewards are -1 and 1. To drop truncated responses too, add `finished` to `select`.
+    The length penalty rises to 1 over the last `buffer` of the token limit. The paper's rewards are -1 and 1. The
+    `dual` clip is in the authors' script but not in the paper. To drop truncated responses too, add `finished` to
+    `select`.
     """
     return grpo(beta=beta).replace(
         select=kernels.mixed_groups,
@@ -49,17 +50,17 @@ def dapo(
 
 @preset(grpo)
 def lite_ppo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) -> Method:
-    """Lite PPO (Liu et al. 2025, arXiv:2508.08221): the group's mean, the batch's spread, and a mean over tokens."""
+    """Lite PPO (Liu et al. 2025, arXiv:2508.08221): GRPO scaled by the batch's deviation, and averaged over tokens."""
     parent = grpo(beta=beta, clip_low=clip_low, clip_high=clip_high)
     return parent.replace(advantage=kernels.batch_scaled, weights=kernels.token_mean, group_size=8)
 
 
 @preset(grpo)
 def prorl(*, beta: float = 1e-4, clip_low: float = 0.2, clip_high: float = 0.4) -> Method:
-    """ProRL (Liu et al. 2025, arXiv:2505.24864): when validation stalls, reset the reference and the optimizer.
+    """ProRL (Liu et al. 2025, arXiv:2505.24864): GRPO that resets the reference and optimizer when validation stalls.
 
-    The paper samples at temperature 1.2. `beta` is its follow-up's, and the patience and the longest period are
-    ours.
+    The paper samples at temperature 1.2. `beta` is from its follow-up paper. The patience and the longest period
+    between resets are this package's choices.
     """
     return grpo(beta=beta, clip_low=clip_low, clip_high=clip_high).replace(
         select=kernels.mixed_groups, refill=Refill(), resets=Resets(every=500, patience=2), group_size=16, minibatches=4
@@ -70,7 +71,8 @@ def prorl(*, beta: float = 1e-4, clip_low: float = 0.2, clip_high: float = 0.4) 
 def olmorl(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.272, cap: float = 2.0) -> Method:
     """OlmoRL (Olmo Team 2025, arXiv:2512.13961): DAPO with centred rewards and truncated importance sampling.
 
-    Its active sampling wastes no group: those that a refill finds beyond the batch are trained on a step later.
+    Its dynamic sampling, which the paper calls active sampling, wastes no group. Useful groups that do not fit in the
+    batch are trained on in the next step.
     """
     return dapo(beta=beta, clip_low=clip_low, clip_high=clip_high, dual=None).replace(
         refill={"carry": True},
@@ -84,9 +86,10 @@ def olmorl(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.272
 
 @preset(dapo)
 def magistral(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.28) -> Method:
-    """Magistral (Mistral AI 2025, arXiv:2506.10910): centred in the group, then standardised in the minibatch.
+    """Magistral (Mistral AI 2025, arXiv:2506.10910): DAPO with centred rewards, standardised in each minibatch.
 
-    `clip_low` and the group size are ours.
+    It has neither DAPO's dynamic sampling nor its length penalty. `clip_low` and the group size are this package's
+    choices.
     """
     return dapo(beta=beta, clip_low=clip_low, clip_high=clip_high, dual=None).replace(
         refill=None, shaping=(), advantage=kernels.centre, adjustments=kernels.minibatch_zscore, minibatches=1
@@ -95,19 +98,20 @@ def magistral(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.
 
 @preset(dapo)
 def cispo(*, beta: float = 0.0, cap: float = 5.0, buffer: float = 0.2) -> Method:
-    """CISPO (MiniMax 2025, arXiv:2506.13585): DAPO that caps a token's weight and never silences it.
+    """CISPO (MiniMax 2025, arXiv:2506.13585): DAPO that caps the importance weight, so that no token is dropped.
 
-    The paper gives no `cap`; 5 is among those that ScaleRL tried.
+    The paper gives no value for `cap`. The default of 5 is among the values that ScaleRL tried.
     """
     return dapo(beta=beta, buffer=buffer).replace(surrogate=bind(kernels.capped, cap=cap))
 
 
 @preset(cispo)
 def scalerl(*, beta: float = 0.0, cap: float = 5.0, solved: float = 0.9) -> Method:
-    """ScaleRL (Khatri et al. 2025, arXiv:2510.13786): CISPO against the sampler, with the batch's spread.
+    """ScaleRL (Khatri et al. 2025, arXiv:2510.13786): CISPO with ratios to the sampler, and batch normalisation.
 
-    A prompt is retired once a share `solved` of a group is correct. A response that is still inside `<think>` near the
-    token limit is told that its time is up; no other is touched.
+    The centred rewards are standardised over the batch. A prompt is no longer drawn once a share `solved` of its group
+    is correct. A response that is still inside `<think>` near the token limit is told that its time is up, and other
+    responses are not interrupted.
     """
     return cispo(beta=beta, cap=cap).replace(
         prompts=prompts.Unsolved(solved=solved),
@@ -131,11 +135,12 @@ def sapo(*, beta: float = 0.0, tau_positive: float = 1.0, tau_negative: float = 
 
 @preset(dr_grpo)
 def dppo(*, beta: float = 0.0, kind: str = "tv", limit: float | None = None) -> Method:
-    """DPPO (Qi et al. 2026, arXiv:2602.04879): bound how far a token's probability moves, and not its ratio.
+    """DPPO (Qi et al. 2026, arXiv:2602.04879): Dr. GRPO that bounds the change in a token's probability, not its ratio.
 
     `kind` is "tv" or "kl", for which `limit` defaults to 0.15 and 0.05, as in verl's example.
     """
-    limit = (0.15 if kind == "tv" else 0.05) if limit is None else limit
+    if limit is None:
+        limit = 0.15 if kind == "tv" else 0.05
     return dr_grpo(beta=beta).replace(
         ratio=kernels.sampler_ratio,
         surrogate=bind(kernels.divergence_bounded, kind=kind, low=limit, high=limit),
@@ -146,9 +151,10 @@ def dppo(*, beta: float = 0.0, kind: str = "tv", limit: float | None = None) -> 
 
 @preset(grpo)
 def token_dro(*, beta: float = 0.0, weight: float = 0.1) -> Method:
-    """verl's DRO loss: no clip, but a square penalty on each token's log-ratio.
+    """verl's DRO loss: GRPO with a squared penalty on each token's log-ratio in place of the clip.
 
-    Its `weight` is ours, and so are the minibatches, without which that log-ratio would always be 0.
+    `weight` and the number of minibatches are this package's choices. With one minibatch, the log-ratio would always be
+    0.
     """
     return grpo().replace(
         surrogate=kernels.plain,
@@ -161,7 +167,7 @@ def token_dro(*, beta: float = 0.0, weight: float = 0.1) -> Method:
 
 @preset(grpo)
 def bnpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.28) -> Method:
-    """BNPO (Xiao et al. 2025, arXiv:2506.02864): for 0 or 1 rewards, scale by a Beta fit to the batch's pass rates."""
+    """BNPO (Xiao et al. 2025, arXiv:2506.02864): GRPO for 0 or 1 rewards, scaled by a Beta fit to the pass rates."""
     return grpo(beta=beta).replace(
         advantage=kernels.beta_normalised,
         surrogate=clip(clip_low, clip_high, dual=10.0),
@@ -172,7 +178,10 @@ def bnpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.28) -
 
 @preset(grpo)
 def gdpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) -> Method:
-    """GDPO (Liu et al. 2026, arXiv:2601.05242): standardise each reward function apart, so that none drowns another."""
+    """GDPO (Liu et al. 2026, arXiv:2601.05242): GRPO that standardises each reward function separately.
+
+    A reward function with a large variance then cannot drown out the others.
+    """
     parent = grpo(beta=beta, clip_low=clip_low, clip_high=clip_high)
     return parent.replace(
         advantage=kernels.component_zscores, adjustments=kernels.batch_zscore, group_size=16, minibatches=4
@@ -181,7 +190,7 @@ def gdpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) ->
 
 @preset(grpo)
 def aapo(*, beta: float = 0.0, low: float = 0.2, high: float = 0.28) -> Method:
-    """AAPO (Xiong et al. 2025, arXiv:2505.14264): add each response's margin over one that the reference samples."""
+    """AAPO (Xiong et al. 2025, arXiv:2505.14264): GRPO plus each response's reward margin over a reference sample."""
     return grpo(beta=beta).replace(
         rollout=rollouts.against_reference,
         adjustments=bind(kernels.plus_margin, low=low, high=high),
@@ -193,9 +202,10 @@ def aapo(*, beta: float = 0.0, low: float = 0.2, high: float = 0.28) -> Method:
 
 @preset(rloo)
 def oreal(*, beta: float = 0.01, weight: float = 0.5, warmup: int = 10) -> Method:
-    """OREAL (Lyu et al. 2025, arXiv:2502.06781): one correct and one wrong response, weighted by a token scorer.
+    """OREAL (Lyu et al. 2025, arXiv:2502.06781): one correct and one wrong response, weighted by token-level rewards.
 
-    `weight` is that of the wrong one. The scorer's head starts at zero, so the policy learns only once it has.
+    `weight` is the weight of the wrong response. The token-level reward model is the method's critic. Its head starts
+    at zero, so the policy learns only after the critic has begun to.
     """
     scorer = Critic(reads="after", targets=None, loss=kernels.outcome_loss, weights=kernels.response_mean)
     return Method(

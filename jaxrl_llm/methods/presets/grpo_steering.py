@@ -1,13 +1,8 @@
-"""Methods that steer by the policy's entropy.
+"""Presets, mostly variants of GRPO, that steer entropy, response length, the choice of data, or exploration.
 
-Methods that steer how long a response is. Their kernels take the reward to hold an outcome of 0 or 1.
-
-Methods that choose their prompts, or which responses to learn from.
-
-Methods that guide exploration, by a demonstration or a rubric. docs/how-to/demonstrations.md is their manual.
+The presets that steer length assume that the reward includes an outcome of 0 or 1. The presets that guide exploration
+with a demonstration or a rubric are described in docs/how-to/demonstrations.md.
 """
-
-from typing import Any
 
 from jaxrl_llm import kernels, prompts, rewards, rollouts
 from jaxrl_llm.methods.method import Method
@@ -16,6 +11,8 @@ from jaxrl_llm.methods.presets.grpo_family import dapo, dr_grpo, grpo
 from jaxrl_llm.methods.presets.ppo_family import ppo
 from jaxrl_llm.methods.records import Refill
 from jaxrl_llm.parts import Part, bind
+
+# Steering the policy's entropy.
 
 
 @preset(dapo)
@@ -42,7 +39,7 @@ def clip_cov(
     clip_high: float = 1.0,
     dynamic_sampling: bool = True,
 ) -> Method:
-    """Clip-Cov (Cui et al. 2025, arXiv:2505.22617): silence a few tokens whose advantage and log-prob covary.
+    """Clip-Cov (Cui et al. 2025, arXiv:2505.22617): GRPO that drops a few tokens whose advantage and log-prob covary.
 
     With `dynamic_sampling`, as in the authors' scripts, new prompts replace the groups whose rewards are all equal.
     """
@@ -58,20 +55,22 @@ def clip_cov(
 
 @preset(clip_cov)
 def kl_cov(*, beta: float = 0.0, fraction: float = 2e-3, weight: float = 1.0, dynamic_sampling: bool = True) -> Method:
-    """KL-Cov (Cui et al. 2025, arXiv:2505.22617): hold the tokens of largest covariance near the old policy.
+    """KL-Cov (Cui et al. 2025, arXiv:2505.22617): GRPO with a KL penalty on the tokens of largest covariance.
 
-    `fraction` is the paper's for 7B; for 32B it is 2e-4.
+    The covariance is between a token's advantage and its log-prob, and the penalty holds the token near the old policy.
+    The default `fraction` is the paper's for 7B models. For 32B it is 2e-4.
     """
     parent = clip_cov(beta=beta, dynamic_sampling=dynamic_sampling)
-    hold = bind(kernels.covariance_kl, fraction=fraction, weight=weight)
-    return parent.replace(surrogate=kernels.unclipped, corrections=(), penalties=(hold, *parent.penalties))
+    penalty = bind(kernels.covariance_kl, fraction=fraction, weight=weight)
+    return parent.replace(surrogate=kernels.unclipped, corrections=(), penalties=(penalty, *parent.penalties))
 
 
 @preset(grpo)
 def entropy_shaping(*, beta: float = 0.0, alpha: float = 0.4, clip_low: float = 0.2, clip_high: float = 0.28) -> Method:
-    """Entropy-shaped advantages (Cheng et al. 2025, arXiv:2506.14758): a little more credit for uncertain tokens.
+    """Entropy-shaped advantages (Cheng et al. 2025, arXiv:2506.14758): GRPO with a bonus for uncertain tokens.
 
-    The paper also adds `plus_entropy`, with `alpha` 0.1, to PPO with `lam` 1. The minibatches are DAPO's.
+    The paper also adds `plus_entropy`, with an `alpha` of 0.1, to PPO with a `lam` of 1. The number of minibatches is
+    DAPO's.
     """
     return grpo(beta=beta, clip_low=clip_low, clip_high=clip_high).replace(
         adjustments=bind(kernels.plus_entropy, alpha=alpha), weights=kernels.token_mean, group_size=8, minibatches=16
@@ -80,25 +79,31 @@ def entropy_shaping(*, beta: float = 0.0, alpha: float = 0.4, clip_low: float = 
 
 @preset(grpo)
 def magic(*, beta: float = 0.0, target: float = 0.2, rate: float = 1e-4, limit: float = 0.005) -> Method:
-    """MAGIC (He et al. 2025, arXiv:2505.22312): an entropy bonus that grows while the entropy is under `target`."""
-    parent, bonus = grpo(beta=beta), kernels.AdaptiveEntropy(target=target, rate=rate, limit=limit)
+    """MAGIC (He et al. 2025, arXiv:2505.22312): GRPO with an entropy bonus that adapts to reach a `target` entropy."""
+    parent = grpo(beta=beta)
+    bonus = kernels.AdaptiveEntropy(target=target, rate=rate, limit=limit)
     return parent.replace(
         select=kernels.mixed_groups, penalties=(bonus, *parent.penalties), weights=kernels.token_mean, group_size=16
     )
+
+
+# Steering the length of responses.
 
 
 @preset(grpo)
 def lcpo(
     *, beta: float = 0.001, goal: str = "exact", alpha: float = 3e-4, least: int | None = None, most: int | None = None
 ) -> Method:
-    """LCPO (Aggarwal and Welleck 2025, arXiv:2503.04697): ask for a number of tokens, and reward keeping to it.
+    """LCPO (Aggarwal and Welleck 2025, arXiv:2503.04697): GRPO that rewards keeping to a requested length.
 
-    `goal` is `exact`, or `max`, which the paper trains on from the first. Budgets run from `least` to `most`: by
-    default from a fortieth of the token limit to all of it, and in the paper from 100 to 4,000, which `alpha` suits.
+    `goal` is `exact` or `max`. The paper trains its `max` model from its `exact` model. Token budgets run from `least`
+    to `most`, by default from a fortieth of the token limit to all of it. The paper's budgets run from 100 to 4,000,
+    which the default `alpha` suits.
     """
+    length_reward = choose("goal", goal, exact=kernels.exact_length, max=kernels.within_length)
     return grpo(beta=beta).replace(
         rollout=bind(rollouts.with_budget, least=least, most=most),
-        shaping=bind(choose("goal", goal, exact=kernels.exact_length, max=kernels.within_length), alpha=alpha),
+        shaping=bind(length_reward, alpha=alpha),
         group_size=16,
         minibatches=2,
     )
@@ -106,9 +111,10 @@ def lcpo(
 
 @preset(grpo)
 def grpo_lambda(*, beta: float = 0.0, fraction: float = 0.2, alpha: float = 0.2) -> Method:
-    """GRPO-lambda (Dai et al. 2025, arXiv:2505.18086): a length penalty only in the groups that pass most often.
+    """GRPO-lambda (Dai et al. 2025, arXiv:2505.18086): GRPO with a length penalty only in the easiest groups.
 
-    The defaults are not confirmed from the paper.
+    The easiest groups are the `fraction` with the highest pass rates. The defaults have not been confirmed from the
+    paper.
     """
     return grpo(beta=beta).replace(
         shaping=bind(kernels.shorter_when_easy, fraction=fraction, alpha=alpha), group_size=16
@@ -117,7 +123,7 @@ def grpo_lambda(*, beta: float = 0.0, fraction: float = 0.2, alpha: float = 0.2)
 
 @preset(grpo)
 def grpo_lead(*, beta: float = 0.0, alpha: float = 0.05) -> Method:
-    """GRPO-LEAD (Zhang and Zuo 2025, arXiv:2504.09696): prefer short correct responses, and weigh hard prompts more.
+    """GRPO-LEAD (Zhang and Zuo 2025, arXiv:2504.09696): GRPO that favours short correct responses and hard prompts.
 
     The authors' code leaves the length term out of groups whose shortest responses are under about 4,000 tokens.
     """
@@ -128,33 +134,37 @@ def grpo_lead(*, beta: float = 0.0, alpha: float = 0.05) -> Method:
 
 @preset(grpo)
 def ada_grpo(*, beta: float = 0.001, tags: tuple[str, ...] = ("<ANSWER>", "<COT>", "<CODE>", "<LONG_COT>")) -> Method:
-    """Ada-GRPO (Wu et al. 2025, arXiv:2505.20258): early in training, reward the formats that a group uses least.
+    """Ada-GRPO (Wu et al. 2025, arXiv:2505.20258): GRPO that at first rewards the formats which a group uses least.
 
-    A response's format is the first of `tags` in it, or having none, which the authors' reward scores 0.
-    Teach the formats by `sft` first.
+    A response's format is the first of `tags` that it contains. Containing no tag also counts as a format, whereas the
+    authors' reward scores such a response 0. Teach the formats with `sft` first.
     """
     return grpo(beta=beta).replace(
         rollout=bind(rollouts.by_format, tags=tuple(tags)), shaping=kernels.rarer_is_better, group_size=8
     )
 
 
+# Choosing the prompts, or which responses to learn from.
+
+
 @preset(ppo)
 def adarft(
     *, beta: float = 0.001, column: str = "difficulty", goal: float = 0.5, rate: float = 50.0, alpha: float = 2.0
 ) -> Method:
-    """AdaRFT (Shi et al. 2025, arXiv:2504.05520): PPO on the prompts whose difficulty holds the mean reward at `goal`.
+    """AdaRFT (Shi et al. 2025, arXiv:2504.05520): PPO with a curriculum that holds the mean reward at `goal`.
 
-    The authors' difficulty is 100 * (1 - a reference model's pass rate). Ours is `column`, scaled to run from 0 to 100.
+    The authors define a prompt's difficulty as 100 * (1 - a reference model's pass rate). This preset reads it from the
+    data's `column`, scaled to run from 0 to 100.
     """
     return ppo(beta=beta).replace(prompts=prompts.NearTarget(column=column, goal=goal, rate=rate, alpha=alpha))
 
 
 @preset(grpo)
 def srpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) -> Method:
-    """SRPO (Zhang et al. 2025, arXiv:2504.14286): later epochs skip the prompts whose responses were all correct.
+    """SRPO (Zhang et al. 2025, arXiv:2504.14286): GRPO whose later epochs skip prompts that were always solved.
 
-    A truncated response has no advantage. For the paper's two stages, set `prompts` to
-    `{name: Stages, domains: [math, code], solved: 1}`.
+    A prompt is skipped once all the responses of its group were correct. A truncated response gets an advantage of 0.
+    For the paper's two stages, set `prompts` to `{name: Stages, domains: [math, code], solved: 1}`.
     """
     return grpo(beta=beta, clip_low=clip_low, clip_high=clip_high).replace(
         prompts=prompts.Unsolved(solved=1.0),
@@ -166,10 +176,11 @@ def srpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) ->
 
 @preset(grpo)
 def gfpo(*, beta: float = 0.0, fraction: float = 0.5, efficiency: bool = False, adaptive: bool = False) -> Method:
-    """GFPO (Shrivastava et al. 2025, arXiv:2508.09726): sample more, and learn from the shortest `fraction`.
+    """GFPO (Shrivastava et al. 2025, arXiv:2508.09726): GRPO that learns from the shortest responses of each group.
 
-    With `efficiency` they are those with the most reward for a token, and with `adaptive` an easy prompt keeps fewer.
-    The others stay in the mean over tokens. `beta` is ours.
+    It keeps a `fraction` of the group. With `efficiency`, it keeps the responses with the most reward per token, and
+    with `adaptive` it keeps fewer for an easy prompt. The other responses still count in the mean over tokens. `beta`
+    is this package's choice.
     """
     if adaptive:
         return gfpo(beta=beta).replace(advantage=kernels.AdaptiveConcise(fraction=fraction, efficiency=efficiency))
@@ -179,16 +190,17 @@ def gfpo(*, beta: float = 0.0, fraction: float = 0.5, efficiency: bool = False, 
 
 @preset(grpo)
 def pods(*, beta: float = 0.0, fraction: float = 0.25) -> Method:
-    """PODS (Xu et al. 2025, arXiv:2504.13818): sample many, and train on the `fraction` whose rewards vary most."""
+    """PODS (Xu et al. 2025, arXiv:2504.13818): GRPO on the `fraction` of each group whose rewards vary most."""
     return grpo(beta=beta).replace(select=bind(kernels.widest_spread, fraction=fraction), shaping=kernels.only_kept)
 
 
 @preset(grpo)
 def repo(*, beta: float = 0.0, strategy: str = "best", replays: int = 8, capacity: int = 16) -> Method:
-    """RePO (Li et al. 2025, arXiv:2506.09340): a prompt's earlier responses join its new ones, standardised apart.
+    """RePO (Li et al. 2025, arXiv:2506.09340): GRPO with a replay buffer of each prompt's earlier responses.
 
-    `strategy` is "best", "newest", "widest" or "all". As in the authors' code, the loss is one mean over both kinds of
-    response. Their KL term, which is off, covers only the new ones; ours covers both.
+    New and replayed responses are standardised separately. `strategy` is "best", "newest", "widest" or "all". As in the
+    authors' code, the loss is one mean over both kinds of response. Their KL term, which is off, covers only the new
+    responses, whereas this preset's covers both.
     """
     return grpo(beta=beta).replace(
         rollout=bind(rollouts.with_replay, strategy=strategy, replays=replays, capacity=capacity),
@@ -198,10 +210,7 @@ def repo(*, beta: float = 0.0, strategy: str = "best", replays: int = 8, capacit
     )
 
 
-def _guided(parent: Method, rollout: Part, column: str | None, **settings: Any) -> Method:
-    """The demonstration is in `column` or, without one, is the row's response in any published form."""
-    form = "answers" if column is None else "prompts"
-    return parent.replace(form=form, rollout=bind(rollout, column=column, **settings), group_size=8)
+# Guiding exploration with a demonstration or a rubric.
 
 
 @preset(dr_grpo)
@@ -213,10 +222,11 @@ def luffy(
     clip: float | None = None,
     entropy_weight: float = 0.001,
 ) -> Method:
-    """LUFFY (Yan et al. 2025, arXiv:2504.14945): one of each group is a demonstration, learnt most where unlikely.
+    """LUFFY (Yan et al. 2025, arXiv:2504.14945): Dr. GRPO with an off-policy demonstration in each group.
 
-    As in the authors' script, no ratio is clipped unless `clip` is set, and the divisor is constant. The script
-    averages the entropy over tokens; here it has the surrogate's weights.
+    Policy shaping stresses the demonstration's unlikely tokens. As in the authors' script, no ratio is clipped unless
+    `clip` is set, and the loss is divided by a constant. That script averages the entropy bonus over tokens, whereas
+    here the bonus has the surrogate's weights.
     """
     parent = _guided(dr_grpo(beta=beta), rollouts.with_demonstration, column)
     bonus = (bind(kernels.entropy_bonus, weight=entropy_weight),) if entropy_weight else ()
@@ -228,8 +238,8 @@ def luffy(
 def srft(*, beta: float = 0.0, column: str | None = None, nll_weight: float = 0.5, good_weight: float = 0.1) -> Method:
     """SRFT (Fu et al. 2025, arXiv:2506.19767): imitation and reinforcement at once, balanced by the policy's entropy.
 
-    The paper leaves the reduction open. Ours is a mean over demonstration tokens plus one over sampled tokens.
-    It takes one update a batch, since it has no importance ratio.
+    The paper does not specify the reduction. This preset adds a mean over demonstration tokens to a mean over sampled
+    tokens. It takes one update per batch, since it has no importance ratio.
     """
     return luffy(beta=beta, column=column, entropy_weight=0.0).replace(
         advantage=kernels.zscore,
@@ -260,10 +270,11 @@ def hpt(*, beta: float = 0.0, column: str | None = None, gate: float = 0.0, nll_
 def prefix_rft(
     *, beta: float = 0.0, column: str | None = None, least: float = 0.05, most: float = 0.95, fraction: float = 0.2
 ) -> Method:
-    """Prefix-RFT (Huang et al. 2025, arXiv:2507.01679): one of each group finishes the start of a demonstration.
+    """Prefix-RFT (Huang et al. 2025, arXiv:2507.01679): Dr. GRPO where one response continues a demonstration.
 
-    That start is a share of it: `most` at first, and in the end anything from `least` up. Only the `fraction` of the
-    batch's prefix tokens with most entropy are trained on. `least` is not confirmed from the paper.
+    The prefix that is given is a share of the demonstration. That share is `most` at first, and by the end of the run
+    anything from `least` up. Only the `fraction` of the batch's prefix tokens with the highest entropy are trained on.
+    `least` has not been confirmed from the paper.
     """
     parent = _guided(dr_grpo(beta=beta), rollouts.with_prefix, column, least=least, most=most)
     return parent.replace(adjustments=bind(kernels.uncertain_prefix, fraction=fraction))
@@ -273,18 +284,30 @@ def prefix_rft(
 def bread(*, beta: float = 0.001, column: str | None = None, pieces: int = 10, threshold: float = 0.5) -> Method:
     """BREAD (Zhang et al. 2025, arXiv:2506.17211): GRPO that gives a failing group just enough of a demonstration.
 
-    A response passes with a reward above `threshold`. These are ours: `beta`, `pieces` of equal length, of which the
-    last is never shown, and taking the first hint after which some responses pass and some fail.
+    A response passes if its reward is above `threshold`. The demonstration is cut into `pieces` of equal length, and
+    the last piece is never shown. The hint is the first after which some responses pass and some fail. That cut, that
+    rule and `beta` are this package's choices.
     """
     return _guided(grpo(beta=beta), rollouts.with_hints, column, pieces=pieces, threshold=threshold)
 
 
 @preset(grpo)
 def ruscarl(*, beta: float = 0.001, midpoint: float = 0.2, steepness: float = 125.0) -> Method:
-    """RuscaRL (Zhou et al. 2025, arXiv:2508.16949): GRPO on a `rubric`, of which early samples are shown a part.
+    """RuscaRL (Zhou et al. 2025, arXiv:2508.16949): GRPO on a `rubric`, parts of which early samples can see.
 
-    The share falls from all to none across a group, and fades when `midpoint` of the run is done. Training is on the
-    plain prompt. The criteria follow the user's turn, in our words; the authors' are a system turn.
+    Across a group, the share of the criteria that is shown falls from all to none. It also fades away around `midpoint`
+    of the run. Training uses the prompt without criteria. The criteria follow the user's turn, in this package's
+    wording, whereas the authors put them in a system turn.
     """
     scaffolded = bind(rollouts.with_criteria, midpoint=midpoint, steepness=steepness)
     return grpo(beta=beta).replace(rollout=scaffolded, reward=rewards.rubric, group_size=8)
+
+
+def _guided(parent: Method, rollout: Part, column: str | None, **settings: object) -> Method:
+    """Return `parent` with a rollout that uses demonstrations.
+
+    The demonstration is in the data's `column`. Without a column, it is the row's response, in any of the published
+    formats.
+    """
+    form = "answers" if column is None else "prompts"
+    return parent.replace(form=form, rollout=bind(rollout, column=column, **settings), group_size=8)

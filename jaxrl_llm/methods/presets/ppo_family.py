@@ -1,13 +1,11 @@
-"""Methods whose advantages come from a learned value.
-
-Methods that give credit to the turns of an episode.
-"""
+"""Presets whose advantages come from a learned value function, for each token or for each turn of an episode."""
 
 from jaxrl_llm import kernels
 from jaxrl_llm.methods.method import Method
+from jaxrl_llm.methods.natural_gradient import trust_region
 from jaxrl_llm.methods.presets import clip, preset
 from jaxrl_llm.methods.presets.reinforce_family import reinforce
-from jaxrl_llm.methods.records import Critic, Pretraining, trust_region
+from jaxrl_llm.methods.records import Critic, Pretraining
 from jaxrl_llm.parts import bind
 
 
@@ -24,7 +22,7 @@ def actor_critic(*, beta: float = 0.0, gamma: float = 1.0, lam: float = 0.95) ->
 def trpo(*, beta: float = 0.0, gamma: float = 1.0, lam: float = 0.95, max_kl: float = 0.01) -> Method:
     """TRPO (Schulman et al. 2015, arXiv:1502.05477): a natural-gradient step, with a line search on the exact KL.
 
-    The optimizer trains only the critic. GAE and the solver's constants are those of OpenAI's Spinning Up.
+    The optimizer trains only the critic. The use of GAE and the solver's constants follow OpenAI's Spinning Up.
     """
     return actor_critic(beta=beta, gamma=gamma, lam=lam).replace(
         adjustments=kernels.whiten,
@@ -44,10 +42,11 @@ def ppo(
     clip_high: float = 0.2,
     value_clip: float | None = 0.2,
 ) -> Method:
-    """PPO (Schulman et al. 2017, arXiv:1707.06347): a clipped ratio, so that a batch can take several `passes`.
+    """PPO (Schulman et al. 2017, arXiv:1707.06347): actor-critic with a clipped ratio, for several passes per batch.
 
-    Whitening, the value clip and `gamma` 1 are the practice for language; the paper has neither, and 0.99.
-    The 4 passes are those of Ziegler et al. (2019, arXiv:1909.08593); the paper takes from 3 to 15.
+    Advantage whitening, the value clip and a `gamma` of 1 are common practice for language models. The paper has
+    neither of the first two, and its `gamma` is 0.99. The 4 `passes` follow Ziegler et al. (2019, arXiv:1909.08593),
+    and the paper takes from 3 to 15.
     """
     return actor_critic(beta=beta, gamma=gamma, lam=lam).replace(
         critic={"loss": bind(kernels.value_loss, clip=value_clip)},
@@ -60,20 +59,21 @@ def ppo(
 
 @preset(ppo)
 def rlhf(*, beta: float = 0.02, lam: float = 0.95, pretraining_weight: float = 27.8) -> Method:
-    """InstructGPT's PPO (Ouyang et al. 2022, arXiv:2203.02155): a KL cost, and `data.pretraining` mixed in.
+    """InstructGPT's PPO (Ouyang et al. 2022, arXiv:2203.02155): PPO with a KL cost and a pretraining loss.
 
-    The paper's critic starts from the reward model, and ours from the policy.
+    The pretraining text comes from `data.pretraining`. The paper's critic starts from the reward model, whereas this
+    preset's critic starts from the policy.
     """
-    mix = Pretraining(weight=pretraining_weight) if pretraining_weight else None
-    return ppo(beta=beta, lam=lam).replace(pretraining=mix, passes=1, minibatches=8)
+    pretraining = Pretraining(weight=pretraining_weight) if pretraining_weight else None
+    return ppo(beta=beta, lam=lam).replace(pretraining=pretraining, passes=1, minibatches=8)
 
 
 @preset(rlhf)
 def ppo_max(*, beta: float = 0.05, lam: float = 0.95, pretraining_weight: float = 27.8, warmup: int = 10) -> Method:
-    """PPO-Max (Zheng et al. 2023, arXiv:2307.04964): RLHF on running z-scores of the reward, after fitting the critic.
+    """PPO-Max (Zheng et al. 2023, arXiv:2307.04964): RLHF with running reward normalisation and a critic warm-up.
 
-    The length of that `warmup` is ours, and the pretraining weight and the minibatches are InstructGPT's. As in the
-    authors' scripts, advantages are not whitened.
+    The length of the `warmup` is this package's choice. The pretraining weight and the number of minibatches are
+    InstructGPT's. As in the authors' scripts, the advantages are not whitened.
     """
     return rlhf(beta=beta, lam=lam, pretraining_weight=pretraining_weight).replace(
         shaping=kernels.RunningZscore(), critic={"warmup": warmup, "learning_rate_scale": 3.3}, adjustments=()
@@ -84,7 +84,8 @@ def ppo_max(*, beta: float = 0.05, lam: float = 0.95, pretraining_weight: float 
 def orz(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) -> Method:
     """Open-Reasoner-Zero (Hu et al. 2025, arXiv:2503.24290): PPO with lam = 1, and one update per batch.
 
-    The paper's critic takes 12 minibatches meanwhile; ours takes the policy's. Its code has `response_mean`.
+    In the paper the critic takes 12 minibatches per batch, whereas here it takes as many as the policy. The authors'
+    code reduces the loss with `response_mean`.
     """
     parent = ppo(beta=beta, lam=1.0, clip_low=clip_low, clip_high=clip_high)
     return parent.replace(critic={"learning_rate_scale": 5.0}, group_size=64, passes=1)
@@ -92,12 +93,12 @@ def orz(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) -> 
 
 @preset(ppo)
 def vc_ppo(*, beta: float = 0.0, lam: float = 0.95, warmup: int = 50) -> Method:
-    """VC-PPO (Yuan et al. 2025, arXiv:2503.01491): the critic learns true returns, and learns them first.
+    """VC-PPO (Yuan et al. 2025, arXiv:2503.01491): PPO whose critic is warmed up first, and fitted to full returns.
 
-    The length of the `warmup`, the critic's learning rate and the minibatches are VAPO's.
+    The length of the `warmup`, the critic's learning rate and the number of minibatches are from VAPO.
     """
-    fit = {"targets": kernels.returns, "warmup": warmup, "learning_rate_scale": 2.0}
-    return ppo(beta=beta, lam=lam).replace(critic=fit, passes=1, minibatches=16)
+    critic_settings = {"targets": kernels.returns, "warmup": warmup, "learning_rate_scale": 2.0}
+    return ppo(beta=beta, lam=lam).replace(critic=critic_settings, passes=1, minibatches=16)
 
 
 @preset(vc_ppo)
@@ -110,9 +111,9 @@ def vapo(
     clip_high: float = 0.28,
     nll_weight: float = 0.1,
 ) -> Method:
-    """VAPO (Yue et al. 2025, arXiv:2504.05118): VC-PPO with lam by length, and imitation of correct responses.
+    """VAPO (Yue et al. 2025, arXiv:2504.05118): VC-PPO with length-adaptive GAE, and imitation of correct responses.
 
-    Responses under 1 / `alpha` tokens get lam = 0, and so rely wholly on the critic.
+    A response of fewer than 1 / `alpha` tokens gets lam = 0, so its advantages rely wholly on the critic.
     """
     return vc_ppo(beta=beta, warmup=warmup).replace(
         advantage=bind(kernels.length_adaptive_gae, alpha=alpha),
@@ -124,11 +125,12 @@ def vapo(
 
 @preset(actor_critic)
 def hierarchical_tools(*, beta: float = 0.0, gamma: float = 0.95, warmup: int = 20, mix: float = 0.0) -> Method:
-    """ArCHer (Zhou et al. 2024, arXiv:2402.19446): a critic values whole turns, and REINFORCE writes their tokens.
+    """ArCHer (Zhou et al. 2024, arXiv:2402.19446): REINFORCE on tokens, with a critic that values whole turns.
 
-    It needs `tools` or an `environment`. `gamma` discounts by the turn. The paper has two critics with slow copies,
-    fitted on replayed turns; ours is one, fitted on the batch, with its values before the update as targets. Its Q
-    therefore lags. `mix`, which is ours, moves Q that far towards its target in the advantage.
+    It needs `tools` or an `environment`. `gamma` is the discount per turn. The paper has two critics with target
+    networks, which are fitted on replayed turns. This preset has one critic, which is fitted on the batch with its own
+    values before the update as targets, so its Q lags. `mix`, which is this package's addition, moves Q that far
+    towards its target in the advantage.
     """
     targets = bind(kernels.turn_targets, gamma=gamma)
     return actor_critic(beta=beta).replace(

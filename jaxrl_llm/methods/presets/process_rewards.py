@@ -1,7 +1,4 @@
-"""Methods with a reward for each step or token.
-
-Methods whose responses branch from shared prefixes.
-"""
+"""Presets with a reward for each reasoning step or token, and presets whose responses branch from shared prefixes."""
 
 from jaxrl_llm import kernels, rollouts
 from jaxrl_llm.methods.method import Method
@@ -16,18 +13,19 @@ from jaxrl_llm.rollouts.trees import INTERRUPTION
 
 @preset(grpo)
 def cot_ro(*, beta: float = 0.04) -> Method:
-    """Step rewards (Shao et al. 2024, arXiv:2402.03300): GRPO in which a token is credited with the steps after it.
+    """Step rewards (Shao et al. 2024, arXiv:2402.03300): GRPO that credits a token with the rewards of later steps.
 
-    It needs a reward for each step, such as a process model's. Any other reward is added to the last step's.
+    It needs a reward for each reasoning step, such as a process reward model gives. Any other reward is added to the
+    last step's reward.
     """
     return grpo(beta=beta).replace(advantage=kernels.step_zscores)
 
 
 @preset(cot_ro)
 def pure(*, beta: float = 0.001, temperature: float = 0.1) -> Method:
-    """PURE (Cheng et al. 2025, arXiv:2504.15275): a response is worth its worst step, so that padding earns nothing.
+    """PURE (Cheng et al. 2025, arXiv:2504.15275): step rewards in which a response is worth its worst step.
 
-    The authors' code also has `whiten`.
+    Adding more steps therefore earns nothing. The authors' code also applies `whiten` to the advantages.
     """
     return cot_ro(beta=beta).replace(advantage=bind(kernels.worst_step_credit, temperature=temperature), group_size=4)
 
@@ -36,8 +34,9 @@ def pure(*, beta: float = 0.001, temperature: float = 0.1) -> Method:
 def prime(*, beta: float = 0.05, low: float = 0.2, high: float = 0.8) -> Method:
     """PRIME (Cui et al. 2025, arXiv:2502.01456): token rewards from a second model, which learns from outcomes.
 
-    That model is the critic, and `beta` scales its log-ratio to the reference: there is no KL term. Groups pass at a
-    rate from `low` to `high`. The authors' code also rescales the token rewards and whitens the advantages.
+    That implicit process reward model is the method's critic. `beta` scales its log-ratio to the reference, and there
+    is no KL term. Only groups with a pass rate from `low` to `high` are kept. The authors' code also rescales the token
+    rewards and whitens the advantages.
     """
     if not beta or low > high:
         raise ValueError(f"prime's beta is {beta}, low {low} and high {high}. Set beta above 0, and low at most high.")
@@ -62,10 +61,11 @@ def treepo(
     most: int | None = None,
     dual: float | None = 10.0,
 ) -> Method:
-    """TreePO (Li et al. 2025, arXiv:2508.17445): DAPO on a tree's leaves, each set against those that share its start.
+    """TreePO (Li et al. 2025, arXiv:2508.17445): DAPO on a tree of responses, with baselines from shared prefixes.
 
-    The token limit is cut into `depth` segments, of 512 tokens in the paper. From `least` to `most` paths leave the
-    root: by default up to half the group, and as many for every prompt of a step, where the paper draws for each.
+    The token limit is cut into `depth` segments, which have 512 tokens in the paper. From `least` to `most` paths leave
+    the root, and by default `most` is half the group. That number is the same for every prompt of a step, whereas the
+    paper draws it for each prompt.
     """
     return dapo(beta=beta, dual=dual).replace(
         rollout=bind(rollouts.branching, depth=depth, branches=branches, least=least, most=most),
@@ -76,10 +76,11 @@ def treepo(
 
 @preset(ppo)
 def vineppo(*, beta: float = 1e-4, samples: int = 9, separator: str = "\n", width: int | None = None) -> Method:
-    """VinePPO (Kazemnejad et al. 2024, arXiv:2410.01679): PPO whose values are mean rewards of fresh completions.
+    """VinePPO (Kazemnejad et al. 2024, arXiv:2410.01679): PPO with Monte Carlo values in place of a critic.
 
-    Each step, which ends at `separator`, costs `samples` of them, drawn `width` at a time for each prompt. As in the
-    authors' code, the KL is summed over a response's tokens while the surrogate is averaged.
+    A reasoning step ends at `separator`. Its value is the mean reward of `samples` fresh completions, which are drawn
+    `width` at a time for each prompt. As in the authors' code, the KL is summed over a response's tokens while the
+    surrogate is averaged.
     """
     return ppo().replace(
         rollout=bind(rollouts.with_prefix_values, samples=samples, separator=separator, width=width),
@@ -94,10 +95,10 @@ def vineppo(*, beta: float = 1e-4, samples: int = 9, separator: str = "\n", widt
 
 @preset(grpo)
 def s_grpo(*, beta: float = 0.0, interruption: str = INTERRUPTION, closing: str = "</think>") -> Method:
-    """S-GRPO (Dai et al. 2025, arXiv:2505.07686): answer at several points of one thought, and reward the earliest.
+    """S-GRPO (Dai et al. 2025, arXiv:2505.07686): GRPO on early exits from one reasoning trace, favouring the earliest.
 
-    A group is the early exits and the whole response. The wording of `interruption` is ours, as is training each
-    exit's thinking with its answer.
+    A group consists of the answers at the early exits, and the whole response. The wording of `interruption` is this
+    package's choice, and so is training on each exit's reasoning together with its answer.
     """
     return grpo(beta=beta).replace(
         rollout=bind(rollouts.with_early_exits, interruption=interruption, closing=closing),

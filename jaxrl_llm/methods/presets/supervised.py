@@ -1,6 +1,6 @@
-"""Supervised training, distillation and reward models.
+"""Presets for supervised fine-tuning, distillation, reward models and offline Q-learning.
 
-Offline Q-learning. One network carries every head, so the slow copies are of the heads alone.
+In Q-learning one network carries every head, so only the heads have slowly updated target copies.
 """
 
 from jaxrl_llm import kernels, rollouts
@@ -8,7 +8,7 @@ from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.presets import choose, preset
 from jaxrl_llm.methods.records import Critic, Divergence
 from jaxrl_llm.models.heads import Heads
-from jaxrl_llm.parts import bind
+from jaxrl_llm.parts import Part, bind
 
 
 @preset(None)
@@ -28,15 +28,19 @@ def sft(*, sparsity: float = 0.0) -> Method:
 
 @preset(sft)
 def distill(*, mix: float = 0.5, on_policy: float = 0.5, temperature: float = 1.0) -> Method:
-    """GKD (Agarwal et al. 2023, arXiv:2306.13649): match the distribution of a teacher, which `reference` names.
+    """GKD (Agarwal et al. 2023, arXiv:2306.13649): distillation from a teacher model, which `reference` names.
 
-    `mix` 0 is the forward KL, 1 the reverse, and between them Jensen-Shannon. A share `on_policy` of the batches are
-    the student's own samples; at 1 the data needs only prompts.
+    `mix` is 0 for the forward KL, 1 for the reverse KL, and between them for a Jensen-Shannon divergence. A share
+    `on_policy` of the batches are the student's own samples. If that share is 1, the data needs only prompts.
     """
-    sometimes = bind(rollouts.given_or_sampled, on_policy=on_policy)
+    rollout: Part = bind(rollouts.given_or_sampled, on_policy=on_policy)
+    if on_policy == 0:
+        rollout = rollouts.given
+    elif on_policy == 1:
+        rollout = rollouts.unscored
     return sft().replace(
         form="prompts" if on_policy == 1 else "demonstrations",
-        rollout={0: rollouts.given, 1: rollouts.unscored}.get(on_policy, sometimes),  # type: ignore[call-overload]
+        rollout=rollout,
         divergence=Divergence(mix=mix, temperature=temperature),
         surrogate=kernels.token_divergence,
     )
@@ -44,12 +48,12 @@ def distill(*, mix: float = 0.5, on_policy: float = 0.5, temperature: float = 1.
 
 @preset(None)
 def reward_model(*, loss: str = "bradley_terry", centring: float = 0.0) -> Method:
-    """A reward model (Ouyang et al. 2022, arXiv:2203.02155): one number at a response's last token.
+    """A reward model (Ouyang et al. 2022, arXiv:2203.02155): a head that scores a response at its last token.
 
-    `loss` is `bradley_terry` on pairs, less any `margin` column; `ranking` on lists; or pointwise, `logistic` on
-    labels and ratings and `squared` on any scores. `centring` is for pairs, and 0.01 in Eisenstein et al. 2023.
-    `soft` reads each pair's `chance`, as distilled RLAIF does; `signed` also fits the signs of a pair's scores, as
-    Safe RLHF's cost model does.
+    `loss` is `bradley_terry` for pairs, with the margin of any `margin` column, or `ranking` for lists. For single
+    responses it is `logistic` on labels and ratings, or `squared` on any scores. The loss `soft` reads each pair's
+    `chance`, as distilled RLAIF does. The loss `signed` also fits the signs of a pair's scores, as Safe RLHF's cost
+    model does. `centring` keeps the scores of pairs near 0, and is 0.01 in Eisenstein et al. 2023.
     """
     form, surrogate, weights = choose(
         "loss",
@@ -73,7 +77,7 @@ def reward_model(*, loss: str = "bradley_terry", centring: float = 0.0) -> Metho
 
 @preset(reward_model)
 def process_reward_model() -> Method:
-    """A process reward model (Lightman et al. 2023, arXiv:2305.20050): at each step's end, whether it is right."""
+    """A process reward model (Lightman et al. 2023, arXiv:2305.20050): a head that rates each reasoning step."""
     return mle().replace(form="steps", heads=Heads(rates="step"), surrogate=kernels.step_logistic)
 
 
@@ -81,10 +85,11 @@ def process_reward_model() -> Method:
 def cql(
     *, gamma: float = 0.99, alpha: float = 0.1, nll_weight: float = 1.0, target_rate: float = 0.005, steer: float = 8.0
 ) -> Method:
-    """CQL (Kumar et al. 2020, arXiv:2006.04779): Q-learning that holds down the tokens which the data lacks.
+    """CQL (Kumar et al. 2020, arXiv:2006.04779): offline Q-learning that lowers Q for tokens that the data lacks.
 
-    The logits imitate the data meanwhile, and decoding adds `steer` times Q to them. The defaults are those of ILQL's
-    baseline, whose code has two heads and no half in the Bellman term.
+    The model's logits are trained to imitate the data at the same time, and decoding adds `steer` times Q to them. The
+    defaults are those of the CQL baseline in the ILQL paper, whose code has two Q heads and no factor of one half in
+    the Bellman term.
     """
     return sft().replace(
         form="rewards",
@@ -106,7 +111,8 @@ def ilql(
 ) -> Method:
     """ILQL (Snell et al. 2022, arXiv:2206.11871): `cql` with two Q heads, and an expectile in place of the maximum.
 
-    The defaults are the authors' for toxicity. Their code allows one network; their runs take three, with deeper heads.
+    The defaults are those of the authors' toxicity task. This preset uses one network, which their code allows. Their
+    runs use three networks, with deeper heads.
     """
     return cql(alpha=alpha, nll_weight=nll_weight, target_rate=target_rate, steer=steer).replace(
         heads={"twin": True},
@@ -119,14 +125,14 @@ def ilql(
 
 @preset(process_reward_model)
 def verifier_q(*, gamma: float = 0.99, tau: float = 0.9, target_rate: float = 0.005) -> Method:
-    """VerifierQ (Qi et al. 2024, arXiv:2410.08048): a process reward model whose steps answer for what follows them.
+    """VerifierQ (Qi et al. 2024, arXiv:2410.08048): a process reward model that is trained by offline Q-learning.
 
-    The paper's conservative term is left out, since its formula could not be established. The defaults, and fitting
-    the last step to its label, are ours.
+    A step's score therefore reflects the steps that follow it. The paper's conservative term is left out, since its
+    formula could not be established. The defaults, and fitting the last step to its label, are this package's choices.
     """
-    fit = bind(kernels.step_expectile, tau=tau)
+    value_loss = bind(kernels.step_expectile, tau=tau)
     return process_reward_model().replace(
         heads={"target_rate": target_rate},
-        critic=Critic(network="shared", reads="after", targets=None, loss=fit, learning_rate_scale=1.0),
+        critic=Critic(network="shared", reads="after", targets=None, loss=value_loss, learning_rate_scale=1.0),
         surrogate=bind(kernels.step_bellman, gamma=gamma),
     )
