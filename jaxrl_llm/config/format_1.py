@@ -346,7 +346,7 @@ def _as_mapping(stated: object, recorded: object, path: KeyPath) -> dict[str, An
         return None
     if stated is None:
         return {} if len(path) == 1 and path[0] in _ALWAYS_PRESENT else None
-    section = dict(stated) if isinstance(stated, Mapping) else {"name": stated}
+    section: dict[str, Any] = dict(stated) if isinstance(stated, Mapping) else {"name": stated}
     if "name" not in section or path in _MODEL_SECTIONS:
         return section
     name = section["name"]

@@ -1,9 +1,9 @@
 """This module reads rows from JSON, JSONL, CSV, TSV and text files, and cuts pretraining text into sequences.
 
 The standard library's `json` and `csv` do the parsing. The code around them finds a table's header and delimiter,
-enforces size limits, and reports the line of each row. `datasets` is not used for these formats, because it gives each
-column one inferred type: `007` in a CSV would become 7, and a date in JSON would become a timestamp. It also does not
-report line numbers. `csv.Sniffer` is not used because it cannot find a header below title lines.
+enforces size limits, and reports the line of each row. `datasets` is not used for these formats, because it infers
+column types: `007` in a CSV would become 7, and a date in JSON would become a timestamp. Its rows also have no line
+numbers for error messages. `csv.Sniffer` is not used because it cannot find a header below title lines.
 """
 
 import collections
