@@ -300,8 +300,10 @@ def close(found, expected):
 
 def test_no_preset_is_left_out():
     """Of these families. Every other preset is named in a file of formulas, or beside its rollout's tests."""
-    families = ("basics", "groups", "sequences", "entropy", "critics")
+    families = ("reinforce_family", "grpo_family", "sequence_level", "ppo_family")
     here = {name for name, preset in jr.methods.PRESETS.items() if preset.__module__.endswith(families)}
+    here |= {"high_entropy", "clip_cov", "kl_cov", "entropy_shaping", "magic"}
+    here -= {"hierarchical_tools"}  # It needs episodes, so the next check covers it.
     assert {name for name, _ in FORMULAS} == here
     files = (*Path(__file__).parent.glob("test_*_formulas.py"), *Path(__file__).parents[1].glob("rollouts/test_*.py"))
     elsewhere = "".join(path.read_text() for path in files)

@@ -385,10 +385,11 @@ def assert_follows(found, batch, formula, step=1e-5):
 
 
 def test_no_preset_is_left_out():
-    families = ("supervised", "pairs", "referenceless", "singles", "lists", "online", "q_learning")
-    assert {name for name, _ in FORMULAS} == {
-        n for n, preset in m.PRESETS.items() if preset.__module__.endswith(families)
-    }
+    families = ("supervised", "dpo_family", "online_preferences")
+    here = {name for name, preset in m.PRESETS.items() if preset.__module__.endswith(families)}
+    # These presets are defined by their feedback. test_formulas.py checks that another file covers them.
+    here -= {"rlaif", "self_rewarding", "rlmt", "co_optimized", "bilevel_rlhf", "safe_rlhf"}
+    assert {name for name, _ in FORMULAS} == here
 
 
 def test_no_choice_of_loss_is_left_out():
