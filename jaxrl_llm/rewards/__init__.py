@@ -1,7 +1,11 @@
-"""Built-in rewards. Each is a plain function, like a user's.
+"""The built-in rewards, and the code that scores responses with any reward.
 
-What calls any reward is apart from them: `entries` holds one of the config's list, `needs` checks it against the data,
-`calling` makes one call, and `scoring` runs all of them over a batch. `text` finds the parts of a response.
+A built-in reward is a plain function, like a user's. `verifiers` holds the rule-based rewards, `judges` holds those
+that ask a language model, and `reward_model` turns a trained reward model into a reward.
+
+In a step, `scoring` runs all of a run's rewards over a batch. `specification` describes each reward and checks it
+against the data, `calling` makes one call, `reporting` collects what the call logs, and `failures` decides what a
+response gets when a reward fails. `response_text` finds the parts of a response.
 """
 
 from jaxrl_llm.rewards.judges.comparisons import judging_prompts, label_pairs, preference, right_verdict, spoiled

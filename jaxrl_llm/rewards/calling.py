@@ -1,100 +1,186 @@
-"""One call of a reward function, and the check of what it returned.
+"""One call of a reward function: running it, checking what it returned, and reading that as a result per response.
 
-Running a reward function that was written for verl, which takes other arguments than ours.
+`scoring` prepares the arguments and calls `call_reward`. This file also adapts reward functions that were written for
+verl, whose parameters differ from ours.
 """
 
 import asyncio
 import functools
 import inspect
+import math
 import reprlib
 import threading
 import traceback
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxrl_llm.errors import ConfigError, RewardError, summary
 from jaxrl_llm.parts import Part, call, name_of, spec_of, traits
-from jaxrl_llm.rewards.reporting import Logbook
+from jaxrl_llm.rewards.reporting import Logged, RewardLog, as_builtin
 from jaxrl_llm.rewards.specification import LOGGERS, Reward
 from jaxrl_llm.runtime.waiting import Abandoned
 
+# The arguments that verl passes for one response, and the names under which its batch manager passes lists of them.
+_VERL_BATCH_NAMES = {
+    "data_source": "data_sources",
+    "solution_str": "solution_strs",
+    "ground_truth": "ground_truths",
+    "extra_info": "extra_infos",
+}
+_EVENT_LOOP_LOCK = threading.Lock()
+
 
 class Verdict(NamedTuple):
-    """What one reward made of one response. It is JSON, so that hosts can share it."""
+    """One reward's result for one response. Its fields are JSON values, so that hosts can exchange it.
 
-    score: float  # NaN for none
+    Attributes:
+        score: The score, or NaN if there is none.
+        note: A short label for what happened, such as "timeout". A run counts each note.
+        steps: A process reward's score for each step. `score` is their sum.
+        logged: Whatever else the reward reported about the response.
+    """
+
+    score: float
     note: str = ""
-    steps: list[float] | None = None  # whose sum the score is
-    logged: dict[str, Any] | None = None  # what else the reward reported of it
+    steps: list[float] | None = None
+    logged: Logged | None = None
+
+    @property
+    def has_score(self) -> bool:
+        """Return whether the response got a score."""
+        return not math.isnan(self.score)
+
+    @property
+    def failed(self) -> bool:
+        """Return whether the reward should have scored the response and could not."""
+        return not self.has_score and bool(self.note)
+
+    @property
+    def not_applicable(self) -> bool:
+        """Return whether the reward gave a bare None, which means that it does not apply to the response."""
+        return not self.has_score and not self.note
 
 
-def verdicts(reward: Reward, arguments: Mapping[str, Any], count: int) -> list[Verdict]:
-    logbook = Logbook(reward.name, count)
-    loggers = {name: getattr(logbook, name) for name in reward.receives(LOGGERS)}
-    result = _run(reward, {**arguments, **loggers})
-    notes = getattr(result, "notes", None) or [""] * count
-    found = _read(reward, logbook.scores_of(result), notes, arguments, count)
-    return [verdict._replace(logged=row or None) for verdict, row in zip(found, logbook.by_completion(), strict=True)]
+def call_reward(
+    reward: Reward, arguments: Mapping[str, object], count: int, step_counts: Sequence[int]
+) -> list[Verdict]:
+    """Call a reward on `count` responses, and return a result for each.
+
+    `step_counts` holds the number of steps in each response. Only a process reward needs it.
+    """
+    log = RewardLog(reward.name, count)
+    loggers = {name: getattr(log, name) for name in reward.receives(LOGGERS)}
+    returned = _run(reward, {**arguments, **loggers})
+    notes = getattr(returned, "notes", None) or [""] * count
+    scores = log.extract_scores(returned)
+    if reward.stepwise:
+        results = _step_results(reward, scores, notes, step_counts)
+    else:
+        results = list(map(Verdict, _checked_scores(reward, scores, count, "completions"), notes))
+    return [result._replace(logged=row or None) for result, row in zip(results, log.by_completion(), strict=True)]
 
 
-def _read(reward: Reward, result: Any, notes: list[str], arguments: Mapping[str, Any], count: int) -> list[Verdict]:
-    if not reward.stepwise:
-        return list(map(Verdict, _numbers(reward, result, count, "completions"), notes))
-    steps = arguments["response_steps"]
-    if not isinstance(result, list | tuple) or len(result) != count:
-        raise RewardError(
-            f"Reward {reward.name} takes response_steps and returned {reprlib.repr(result)} for {count} completions. "
-            "For each, it must return None or a list with a number for each step."
-        )
-    each = [None if x is None else _numbers(reward, x, len(own), "steps") for x, own in zip(result, steps, strict=True)]
-    return [Verdict(np.nan if x is None else sum(x), note, x) for x, note in zip(each, notes, strict=True)]
+def event_loop() -> asyncio.AbstractEventLoop:
+    """Return the background event loop on which async rewards and tools run.
+
+    All steps share one loop, because a client's connections and locks belong to the loop that first used them.
+    """
+    with _EVENT_LOOP_LOCK:
+        return _start_event_loop()
 
 
-def _run(reward: Reward, arguments: Mapping[str, Any]) -> Any:
+def adapted(function: Part) -> Part:
+    """Return a verl reward function wrapped as a reward of ours. Any other function is returned unchanged.
+
+    A function is in verl's form if it takes `solution_str` (one response) or `solution_strs` (a batch).
+    """
+    spec = spec_of(function)
+    batched = "solution_strs" in spec.parameters
+    if not batched and "solution_str" not in spec.parameters:
+        return function
+    passed = list(_VERL_BATCH_NAMES.values() if batched else _VERL_BATCH_NAMES)
+    for name in spec.required:
+        if name not in passed:
+            raise ConfigError(
+                f"Reward {spec.name} takes {name!r}, but a function in verl's form is passed only "
+                f"{', '.join(passed)}. Correct the name, or set it in the reward's entry."
+            )
+
+    def reward(
+        responses: list[str],
+        data_source: list[object] | None = None,
+        reward_model: list[object] | None = None,
+        ground_truth: list[object] | None = None,
+        extra_info: list[Mapping[str, object] | None] | None = None,
+    ) -> object:
+        missing = [None] * len(responses)
+        columns: dict[str, Sequence[object]] = {
+            "data_source": data_source or missing,
+            "solution_str": responses,
+            "ground_truth": list(map(_ground_truth, reward_model or missing, ground_truth or missing)),
+            "extra_info": [{"num_turns": None, **dict(info or {})} for info in extra_info or missing],
+        }
+        if batched:
+            return call(function, {_VERL_BATCH_NAMES[name]: values for name, values in columns.items()})
+        rows = zip(*columns.values(), strict=True)
+        results = [call(function, dict(zip(columns, row, strict=True))) for row in rows]
+        return _await_all(results) if any(map(inspect.iscoroutine, results)) else results
+
+    def check(reward_model: list[object] | None, ground_truth: list[object] | None) -> None:
+        needs_truth = {"ground_truth", "ground_truths"} & set(spec.required)
+        has_nested_truth = any(isinstance(cell, Mapping) and "ground_truth" in cell for cell in reward_model or ())
+        if needs_truth and not has_nested_truth and ground_truth is None:
+            raise ConfigError(
+                f"Reward {spec.name} takes verl's ground_truth, but the data has no column 'reward_model' "
+                "with that key, and no column 'ground_truth'. Use data.rename to give a column that name."
+            )
+
+    reward.__name__ = name_of(function)
+    return traits(check=check)(reward)
+
+
+def _run(reward: Reward, arguments: Mapping[str, object]) -> object:
+    """Return what the reward function returns, awaited if it is async. Its errors become `RewardError`."""
     try:
-        # Copies, so that a reward which edits its arguments cannot change the dataset or the next reward's view.
-        result = reward.function(**_copy(dict(arguments)))
-        if inspect.iscoroutine(result):
-            result = asyncio.run_coroutine_threadsafe(result, event_loop()).result()
-        return list(result) if inspect.isgenerator(result) or isinstance(result, map) else result
+        # The reward gets copies, so that editing its arguments changes neither the dataset nor the next reward's.
+        returned = reward.function(**{name: _copy_containers(value) for name, value in arguments.items()})
+        if inspect.iscoroutine(returned):
+            returned = asyncio.run_coroutine_threadsafe(returned, event_loop()).result()
+        is_lazy = inspect.isgenerator(returned) or isinstance(returned, map)
+        return list(returned) if is_lazy else returned
     except (RewardError, Abandoned):
         raise
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         raise RewardError(
             f"Reward {reward.name} raised {summary(error)} ({frame.filename}, line {frame.lineno}). "
-            "Fix it, or have it return its lowest score for a completion that it cannot read."
+            "Fix the reward, or have it return its lowest score for a completion that it cannot read."
         ) from error
 
 
-_STARTING = threading.Lock()
+def _step_results(reward: Reward, returned: object, notes: list[str], step_counts: Sequence[int]) -> list[Verdict]:
+    """Return the results of a process reward, which returns a list of step scores or None for each response."""
+    if not isinstance(returned, list | tuple) or len(returned) != len(step_counts):
+        raise RewardError(
+            f"Reward {reward.name} takes response_steps and returned {reprlib.repr(returned)} for {len(step_counts)} "
+            "completions. For each completion, it must return None or a list with a number for each step."
+        )
+    results = []
+    for step_scores, step_count, note in zip(returned, step_counts, notes, strict=True):
+        if step_scores is None:
+            results.append(Verdict(np.nan, note))
+        else:
+            scores = _checked_scores(reward, step_scores, step_count, "steps")
+            results.append(Verdict(sum(scores), note, scores))
+    return results
 
 
-def event_loop() -> asyncio.AbstractEventLoop:
-    """One for all steps, since a client's connections and locks belong to the loop that first used them."""
-    with _STARTING:
-        return _started_loop()
-
-
-@functools.cache
-def _started_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
-    return loop
-
-
-def _copy(value: Any) -> Any:
-    """Containers only: a column may hold objects that cannot be copied."""
-    if isinstance(value, dict):
-        return {key: _copy(item) for key, item in value.items()}
-    return [_copy(item) for item in value] if isinstance(value, list) else value
-
-
-def _numbers(reward: Reward, result: Any, count: int, of: str) -> list[float]:
+def _checked_scores(reward: Reward, returned: object, count: int, unit: str) -> list[float]:
+    """Return `count` floats, with NaN for None. Raise `RewardError` unless they are numbers that fit in float32."""
     try:
-        values = result.tolist() if hasattr(result, "tolist") else result
+        values = as_builtin(returned)
         if isinstance(values, list | tuple) and not any(isinstance(value, str | bytes) for value in values):
             scores = [np.nan if value is None else float(value) for value in values]
             if len(scores) == count and not (np.abs(scores) > np.finfo(np.float32).max).any():
@@ -103,69 +189,33 @@ def _numbers(reward: Reward, result: Any, count: int, of: str) -> list[float]:
         pass
     size = f" ({len(values)} items)" if isinstance(values, list | tuple) else ""
     raise RewardError(
-        f"Reward {reward.name} returned {reprlib.repr(result)}{size} for {count} {of}. "
+        f"Reward {reward.name} returned {reprlib.repr(returned)}{size} for {count} {unit}. "
         f"It must return a list of {count} items, each a finite number or None."
     )
 
 
-# What verl passes for one response, and what its batch manager calls the lists of these.
-_PLURALS = {
-    "data_source": "data_sources",
-    "solution_str": "solution_strs",
-    "ground_truth": "ground_truths",
-    "extra_info": "extra_infos",
-}
-Column = list[Any] | None
+@functools.cache
+def _start_event_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+    return loop
 
 
-def adapted(function: Part) -> Part:
-    """Return a function that names `solution_str` or `solution_strs` as a reward of ours, and any other unchanged."""
-    names = spec_of(function).parameters
-    if "solution_str" not in names and "solution_strs" not in names:
-        return function
-    batched = "solution_strs" in names
-    passed = list(_PLURALS.values() if batched else _PLURALS)
-    if unknown := [name for name in spec_of(function).required if name not in passed]:
-        raise ConfigError(
-            f"Reward {name_of(function)} takes {unknown[0]!r}, but a function in verl's form is passed only "
-            f"{', '.join(passed)}. Correct the name, or set it in the reward's entry."
-        )
-
-    def reward(
-        responses: list[str],
-        data_source: Column = None,
-        reward_model: Column = None,
-        ground_truth: Column = None,
-        extra_info: Column = None,
-    ) -> Any:
-        nothing = [None] * len(responses)
-        lists = {
-            "data_source": data_source or nothing,
-            "solution_str": responses,
-            "ground_truth": list(map(_ground_truth, reward_model or nothing, ground_truth or nothing)),
-            "extra_info": [{"num_turns": None} | dict(info or {}) for info in extra_info or nothing],
-        }
-        if batched:
-            return call(function, {_PLURALS[name]: values for name, values in lists.items()})
-        results = [call(function, dict(zip(lists, row, strict=True))) for row in zip(*lists.values(), strict=True)]
-        return _gathered(results) if any(map(inspect.iscoroutine, results)) else results
-
-    def check(reward_model: Column, ground_truth: Column) -> None:
-        reads_truth = {"ground_truth", "ground_truths"} & set(spec_of(function).required)
-        in_rules = any(isinstance(rule, Mapping) and "ground_truth" in rule for rule in reward_model or ())
-        if reads_truth and not in_rules and ground_truth is None:
-            raise ConfigError(
-                f"Reward {name_of(function)} takes verl's ground_truth, but the data has no column 'reward_model' "
-                "with that key, and no column 'ground_truth'. data.rename gives a column another name."
-            )
-
-    reward.__name__ = name_of(function)
-    return traits(check=check)(reward)
+def _copy_containers(value: object) -> object:
+    """Copy nested dicts and lists. `copy.deepcopy` would not do: a column may hold objects that cannot be copied."""
+    if isinstance(value, dict):
+        return {key: _copy_containers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_copy_containers(item) for item in value]
+    return value
 
 
-def _ground_truth(rule: Any, own_column: Any) -> Any:
-    return rule.get("ground_truth", own_column) if isinstance(rule, Mapping) else own_column
+def _ground_truth(reward_model_cell: object, ground_truth_cell: object) -> object:
+    """Return a row's ground truth from verl's `reward_model` column, or else from its `ground_truth` column."""
+    if isinstance(reward_model_cell, Mapping):
+        return reward_model_cell.get("ground_truth", ground_truth_cell)
+    return ground_truth_cell
 
 
-async def _gathered(coroutines: list[Any]) -> list[Any]:
+async def _await_all(coroutines: list[Awaitable[object]]) -> list[object]:
     return list(await asyncio.gather(*coroutines))

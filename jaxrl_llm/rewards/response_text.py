@@ -1,96 +1,117 @@
-"""The parts of a response: its thinking, its answer, and what it writes about that afterwards.
+"""Finding the parts of a response: its thinking, its answer, its reasoning steps, and the tokens that end the steps.
 
-These run with no time limit, so each takes time linear in the text.
-
-A response's steps, and the tokens on which they end.
+A response may go on after its answer with a self-evaluation, which starts at the tag `<post-completion>`. These
+functions run with no time limit, so each takes time linear in the length of the text.
 """
+
+from __future__ import annotations
 
 import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from jaxrl_llm.data.readers import Tokenizer
+
 THINK = "<think>"
 AFTERWORD = "<post-completion>"
-_LABELLED = re.compile(r"[ \t*#>]*+(?:(?i:(?:final )?answer)|A)\**:(.*)")
+
+_ANSWER_LINE = re.compile(r"[ \t*#>]*+(?:(?i:(?:final )?answer)|A)\**:(.*)")
+_NUMBER = re.compile(r"-?\$?[\d.,/]*\d")
+_NORMALIZE_CHUNK = 512  # In characters.
 
 
 def answer_part(response: str) -> str:
-    """What follows the last `</think>`, up to any afterword. Thinking that is never closed has no answer.
+    """Return the text after the last `</think>`, without any self-evaluation. Unclosed thinking has no answer.
 
     >>> answer_part("<think>a</think> b <post-completion>c"), answer_part("<think>a")
     ('b', '')
     """
     text = response.partition(AFTERWORD)[0].rpartition("</think>")[2]
-    return "" if "<think>" in text else text.strip()
+    return "" if THINK in text else text.strip()
 
 
 def thinking_part(response: str) -> str:
-    """Without its tags. The prompt may have opened it."""
+    """Return the thinking, without its tags. The opening tag may be missing, because the prompt may hold it."""
     text = response.partition(AFTERWORD)[0]
-    before, closed, _ = text.rpartition("</think>")
-    return (before.replace("<think>", "") if closed else text.partition("<think>")[2]).strip()
+    before, closing_tag, _ = text.rpartition("</think>")
+    thinking = before.replace(THINK, "") if closing_tag else text.partition(THINK)[2]
+    return thinking.strip()
 
 
 def last_block(text: str, tag: str = "answer") -> str | None:
-    """The contents of the last closed block. The prompt may have opened it."""
-    before, closed, _ = text.rpartition(f"</{tag}>")
-    return before.rpartition(f"<{tag}>")[2] if closed else None
+    """Return the contents of the last closed `<tag>` block, or None. The prompt may hold the opening tag."""
+    before, closing_tag, _ = text.rpartition(f"</{tag}>")
+    return before.rpartition(f"<{tag}>")[2] if closing_tag else None
 
 
 def conclusion(response: str) -> str:
-    """The answer part's last `<answer>` block, or else all of it."""
-    block = last_block(text := answer_part(response))
+    """Return the last `<answer>` block of the answer part, or the whole answer part if it has no such block."""
+    text = answer_part(response)
+    block = last_block(text)
     return text if block is None else block.strip()
 
 
 def last_box(text: str) -> str | None:
-    """The contents of the last box, or "" if that one is never closed."""
+    r"""Return the contents of the last `\boxed{}` or `\fbox{}`: "" if it is never closed, and None if there is none."""
     boxes = list(re.finditer(r"\\(?:boxed|fbox)\s*\{", text))
     if not boxes:
         return None
-    start, depth = boxes[-1].end(), 1
-    for mark in re.finditer(r"\\.|[{}]", text[start:]):
-        depth += {"{": 1, "}": -1}.get(mark[0], 0)
+    contents = text[boxes[-1].end() :]
+    depth = 1
+    for match in re.finditer(r"\\.|[{}]", contents):  # The first alternative skips escaped braces.
+        if match[0] == "{":
+            depth += 1
+        elif match[0] == "}":
+            depth -= 1
         if depth == 0:
-            return text[start : start + mark.start()]
+            return contents[: match.start()]
     return ""
 
 
 def marked_line(text: str) -> str | None:
-    r"""What follows `####` or `Answer:`, on the last line that has either. `A:` counts on the closing line.
+    r"""Return what follows `####` or `Answer:` on the last line that has either. `A:` counts only on the final line.
 
     >>> marked_line("#### 18\n#### Step 2\nNext"), marked_line("**Final answer:** B\nBye"), marked_line("A: 3\nB: 4")
     ('18', 'B', None)
     """
-    for place, line in enumerate(reversed(text.strip().split("\n"))):
-        _, hashes, rest = line.rpartition("####")
-        if (found := _LABELLED.match(line)) and (not place or not line.lstrip(" \t*#>").startswith(("A:", "A*"))):
-            rest = found[1]
-        elif not hashes or (place and not re.fullmatch(r"-?\$?[\d.,/]*\d", rest.strip())):  # a Markdown heading
+    for lines_from_end, line in enumerate(reversed(text.strip().split("\n"))):
+        is_final = lines_from_end == 0
+        labelled = _ANSWER_LINE.match(line)
+        _, hashes, after_hashes = line.rpartition("####")
+        if labelled and (is_final or not line.lstrip(" \t*#>").startswith(("A:", "A*"))):
+            answer = labelled[1]
+        elif hashes and (is_final or _NUMBER.fullmatch(after_hashes.strip())):  # Otherwise it is a Markdown heading.
+            answer = after_hashes
+        else:
             continue
-        return rest.strip(" \t\r*") or None  # the answer may stand on the lines below
+        return answer.strip(" \t\r*") or None  # After a bare marker, the answer may be on the lines below.
     return None
 
 
 def stated_answer(response: str) -> str | None:
-    """The last box, else the marked line, else the whole of an `<answer>` block; None if there is none of them."""
+    """Return the last box, or else the marked line, or else the whole `<answer>` block, or else None."""
     text = conclusion(response)
-    if (found := last_box(text)) is not None or (found := marked_line(text)) is not None:
-        return found.strip()
+    answer = last_box(text)
+    if answer is None:
+        answer = marked_line(text)
+    if answer is not None:
+        return answer.strip()
     return text if "</answer>" in answer_part(response) else None
 
 
 def composed(text: str) -> str:
-    """NFKC, in slices: it takes quadratic time on a run of combining marks."""
-    return "".join(unicodedata.normalize("NFKC", text[start : start + 512]) for start in range(0, len(text), 512))
+    """Return the text in Unicode's NFKC form, normalised in chunks: a run of combining marks takes quadratic time."""
+    chunks = (text[start : start + _NORMALIZE_CHUNK] for start in range(0, len(text), _NORMALIZE_CHUNK))
+    return "".join(unicodedata.normalize("NFKC", chunk) for chunk in chunks)
 
 
 def split_steps(response: str, separator: str) -> list[str]:
-    r"""Without the blank ones. An empty response is one empty step.
+    r"""Return the response's steps, without the blank ones. An empty response is one empty step.
 
     >>> split_steps("a\n\nb\n", "\n"), split_steps(" ", "\n")
     (['a', 'b'], [''])
@@ -98,23 +119,29 @@ def split_steps(response: str, separator: str) -> list[str]:
     return [step for step in response.split(separator) if step.strip()] or [""]
 
 
-def step_ends(tokenizer: Any, ids: Sequence[int], response: str, separator: str) -> list[int]:
-    """The place of the token that completes each step's separator. The last step ends with the response."""
-    pieces, written = response.split(separator), characters_written(tokenizer, ids, skip_special=True)
-    characters = itertools.accumulate(len(piece) + len(separator) for piece in pieces)
-    ends = [end for end, piece in zip(characters, pieces, strict=True) if piece.strip()]
-    return [*np.minimum(np.searchsorted(written, ends[:-1]), len(ids) - 1).tolist(), len(ids) - 1]
+def step_ends(tokenizer: Tokenizer, ids: Sequence[int], response: str, separator: str) -> list[int]:
+    """Return the index of the token that completes each step's separator. The last step ends on the last token."""
+    pieces = response.split(separator)
+    piece_ends = itertools.accumulate(len(piece) + len(separator) for piece in pieces)
+    character_ends = [end for end, piece in zip(piece_ends, pieces, strict=True) if piece.strip()]
+    token_ends = np.searchsorted(characters_written(tokenizer, ids, skip_special=True), character_ends[:-1])
+    last_token = len(ids) - 1
+    return [*np.minimum(token_ends, last_token).tolist(), last_token]
 
 
-def characters_written(tokenizer: Any, ids: Sequence[int], skip_special: bool) -> np.ndarray:
-    """The length of the text after each token."""
+def characters_written(tokenizer: Tokenizer, ids: Sequence[int], skip_special: bool) -> np.ndarray:
+    """Return the length of the decoded text after each token, with shape [len(ids)]."""
     from tokenizers.decoders import DecodeStream
 
-    backend, stream, totals = tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=skip_special), [0]
+    backend = tokenizer.backend_tokenizer
+    stream = DecodeStream(skip_special_tokens=skip_special)
+    lengths = [0]
     for count, token in enumerate(ids, 1):
         try:
-            totals.append(totals[-1] + len(stream.step(backend, token) or ""))
-        except Exception:  # it raises no finer kind, when bytes that are not UTF-8 change text that it has given
-            totals.append(len(backend.decode(list(ids[:count]), skip_special_tokens=skip_special)))
-            (stream := DecodeStream(skip_special_tokens=skip_special)).step(backend, token)
-    return np.maximum.accumulate(totals)[1:]
+            lengths.append(lengths[-1] + len(stream.step(backend, token) or ""))
+        except Exception:
+            # The stream raises a plain Exception when bytes that are not UTF-8 change text that it has already given.
+            lengths.append(len(backend.decode(list(ids[:count]), skip_special_tokens=skip_special)))
+            stream = DecodeStream(skip_special_tokens=skip_special)
+            stream.step(backend, token)
+    return np.maximum.accumulate(lengths)[1:]

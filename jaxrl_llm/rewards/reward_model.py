@@ -1,12 +1,13 @@
-"""How a reward model was prompted in training, so that it can be prompted in the same way when it scores.
+"""A trained reward model used as a reward, and the record of how it was prompted in training.
 
-A reward model as a reward. It runs on the mesh, so every host calls it together, with all the responses.
+A reward model must be prompted for scoring as it was for training, which `Prompting` ensures. It runs on the mesh, so
+every host calls it together, with all the responses. Array axes are `N` responses and `T` tokens, both padded.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence, Sized
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,17 +28,24 @@ from jaxrl_llm.rewards.reporting import Noted
 from jaxrl_llm.rewards.response_text import split_steps
 from jaxrl_llm.storage import locate
 
-_KEY = "jaxrl_llm_prompting"  # in the model's config.json
+_PROMPTING_KEY = "jaxrl_llm_prompting"  # The key in a model's config.json.
+# For each value of `steps`, how the [steps] probabilities of being right become a score. "each" gives a list.
+_STEP_REDUCTIONS: dict[str, Callable[[np.ndarray], Any]] = {
+    "min": lambda probabilities: float(probabilities.min()),
+    "product": lambda probabilities: float(probabilities.prod()),
+    "last": lambda probabilities: float(probabilities[-1]),
+    "each": lambda probabilities: (2 * probabilities - 1).tolist(),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Prompting:
-    """The keys of `data` that shape a reward model's input. The defaults suit one that was trained elsewhere."""
+    """The `data` settings that shape a reward model's input. The defaults suit a model that was trained elsewhere."""
 
     chat: bool = True
     system: str | None = None
     template_args: dict[str, Any] = dataclasses.field(default_factory=dict)
-    step_separator: str | None = None  # None if it is not known
+    step_separator: str | None = None  # None if the separator is not known.
 
     def overridden(
         self,
@@ -46,63 +54,51 @@ class Prompting:
         template_args: dict[str, Any] | None = None,
         step_separator: str | None = None,
     ) -> "Prompting":
-        """Return a copy with the settings that are not None. A `system` of "" means no system turn."""
+        """Return a copy with the settings that are not None. A `system` of "" means no system prompt."""
         if system is None and chat is not False:
             system = self.system
         return Prompting(
-            self.chat if chat is None else chat,
-            system or None,
-            self.template_args if template_args is None else template_args,
-            self.step_separator if step_separator is None else step_separator,
+            chat=self.chat if chat is None else chat,
+            system=system or None,
+            template_args=self.template_args if template_args is None else template_args,
+            step_separator=self.step_separator if step_separator is None else step_separator,
         )
 
     def as_chat(self) -> Chat:
+        """Return the settings that a chat template's renderer takes."""
         return Chat(self.chat, self.system, self.template_args)
 
     def recorded_in(self, files: ModelFiles) -> ModelFiles:
-        """Return the files with this in their config, which run folders and exports then carry."""
-        return dataclasses.replace(files, config=files.config | {_KEY: dataclasses.asdict(self)})
+        """Return the model's files with these settings in its config, which run folders and exports then carry."""
+        return dataclasses.replace(files, config=files.config | {_PROMPTING_KEY: dataclasses.asdict(self)})
 
 
 def trained_prompting(files: ModelFiles) -> Prompting:
-    """Return what the model's own config records, or else the config of the run folder that it is in."""
-    recorded = files.config.get(_KEY) or _data_settings_of_run(files.name)
+    """Return how a model was prompted in training, from its own config or else from that of its run folder."""
+    recorded = files.config.get(_PROMPTING_KEY) or _data_settings_of_run(files.name)
     if not isinstance(recorded, dict):
-        raise ConfigError(f"{_KEY} in the config.json of {files.name} is not a mapping. Export the model again.")
+        raise ConfigError(
+            f"{_PROMPTING_KEY} in the config.json of {files.name} is not a mapping. Export the model again."
+        )
     names = [field.name for field in dataclasses.fields(Prompting)]
     return Prompting(**{name: recorded[name] for name in names if recorded.get(name) is not None})
 
 
-def _data_settings_of_run(folder: str) -> Any:
-    """Return the `data` section of the run that wrote `folder` as its model, or nothing if no run did."""
-    run, _, last = folder.rstrip("/").rpartition("/")
-    if last not in ("model", "adapter", "tokenizer"):
-        return {}
-    path = locate(run or ".") / "config.yaml"
-    if not path.is_file():
-        return {}
-    try:
-        config = read_yaml(path.read_bytes(), str(path))
-    except NotYaml:
-        return {}
-    return config.get("data", {}) if isinstance(config, dict) and "record" in config else {}
+class _Encoded(NamedTuple):
+    """A prompt and its responses, in the reward model's tokens."""
 
-
-_STEPS: dict[str, Callable[[np.ndarray], Any]] = {
-    "min": lambda chances: float(chances.min()),
-    "product": lambda chances: float(chances.prod()),
-    "last": lambda chances: float(chances[-1]),
-    "each": lambda chances: (2 * chances - 1).tolist(),
-}
-Encoded = tuple[np.ndarray, tuple[Response, ...]]
+    prompt_ids: np.ndarray  # [prompt tokens]
+    responses: tuple[Response, ...]
 
 
 class RewardModel:
-    """It reads text, with its own tokenizer and template. Its weights are loaded when it is first called.
+    """A reward model, which reads text with its own tokenizer and chat template. Its weights load on the first call.
 
-    A process model splits a response at `separator`, and gives the `min`, `product` or `last` of its steps' chances;
-    or for `each` step, the chance that it is right less the chance that it is wrong. The model is shown the row's
-    column `gold`, if one is named, after the prompt.
+    A process reward model splits a response at `separator`, and predicts the probability that each step is right.
+    `steps` chooses the score: the `min`, `product` or `last` of those probabilities, or for `each` step, the
+    probability that it is right minus the probability that it is wrong.
+
+    If `gold` names a column, the model is shown the row's value in it after the prompt, as a reference answer.
     """
 
     def __init__(
@@ -114,16 +110,21 @@ class RewardModel:
         steps: str = "min",
         gold: str | None = None,
     ) -> None:
-        if (heads := read_heads(files.config)) is None or not heads.classifies:
+        heads = read_heads(files.config)
+        if heads is None or not heads.classifies:
             raise ConfigError(f"{files.name} is not a reward model. Train one with method reward_model.")
-        if steps not in _STEPS or not separator:
-            raise ConfigError(f"A process reward needs a step_separator, and steps as one of: {', '.join(_STEPS)}.")
-        if steps == "each" and heads.rates != "step":
+        if steps not in _STEP_REDUCTIONS or not separator:
+            raise ConfigError(
+                f"steps is {steps!r} and step_separator is {separator!r}. A process reward needs a step_separator, "
+                f"and steps as one of: {', '.join(_STEP_REDUCTIONS)}."
+            )
+        self.stepwise = heads.rates == "step"
+        if steps == "each" and not self.stepwise:
             raise ConfigError(f"steps is each, but {files.name} rates whole responses. Name a process reward model.")
         self.files = files
+        self.gold = gold
         self.model: Callable[[], Model] = functools.cache(load)
-        self.combine, self.stepwise, self.gold = _STEPS[steps], heads.rates == "step", gold
-        self.function = self._of_steps if steps == "each" else self._of_responses
+        self.function = self._score_steps if steps == "each" else self._score_responses  # The reward function.
         self.encoder = Encoder(
             Renderer(files.tokenizer, chat, files.stop_ids),
             "steps" if self.stepwise else "rewards",
@@ -132,59 +133,89 @@ class RewardModel:
             classifier=True,
             pad=files.config.get("pad_token_id"),
         )
+        self._reduce = _STEP_REDUCTIONS[steps]
 
     def __call__(self, prompts: Sequence[Prompt | Record], responses: Sequence[Prompt]) -> Noted:
-        """None for a response that is too long for the model's context."""
+        """Return each response's score, or None with the note "too_long" if it does not fit the model's context."""
         drafts = [self._draft(prompt, [response]) for prompt, response in zip(prompts, responses, strict=True)]
-        encoded = {number: each for number, each in enumerate(self._encoded(drafts)) if each}
-        longest = max((len(response.ids) for _, (response,) in encoded.values()), default=1)
-        tokens = np.zeros((bucket(len(drafts), 8), 1, bucket(longest, 64)), np.int32)
-        mask, starts = np.zeros(tokens.shape, bool), [np.zeros(1, np.int32)] * len(tokens)
-        for number, (starts[number], (response,)) in encoded.items():
-            tokens[number, 0, : len(response.ids)], mask[number, 0, : len(response.ids)] = response[:2]
-        found = read(self.model(), "values", starts, tokens, mask)
-        values = np.asarray(jax.nn.sigmoid(found) if self.stepwise else found)
+        encoded = self._encode(drafts)
+        longest = max((len(item.responses[0].ids) for item in encoded.values()), default=1)
+        tokens = np.zeros((bucket(len(drafts), 8), 1, bucket(longest, 64)), np.int32)  # [N, 1, T]
+        mask = np.zeros(tokens.shape, bool)  # [N, 1, T], true at the tokens whose values are read.
+        prompt_ids = [np.zeros(1, np.int32)] * len(tokens)
+        for row, item in encoded.items():
+            (response,) = item.responses
+            prompt_ids[row] = item.prompt_ids
+            tokens[row, 0, : len(response.ids)] = response.ids
+            mask[row, 0, : len(response.ids)] = response.trained
+        outputs = read(self.model(), "values", prompt_ids, tokens, mask)
+        values = np.asarray(jax.nn.sigmoid(outputs) if self.stepwise else outputs)  # [N, 1, T]
         return Noted(
-            (self.combine(values[n][mask[n]]), "") if n in encoded else (None, "too_long") for n in range(len(drafts))
+            (self._reduce(values[row][mask[row]]), "") if row in encoded else (None, "too_long")
+            for row in range(len(drafts))
         )
 
     def pairs(self, rows: Sequence[tuple[Record, str, str]]) -> list[Example]:
-        """To train it on, from prompts with a chosen and a rejected response. What it cannot read is left out."""
-        drafts = [self._draft(record, both) for record, *both in rows]
-        return [Example(n, "", each[0], {}, "", each[1]) for n, each in enumerate(self._encoded(drafts)) if each]
+        """Return training examples from (prompt, chosen, rejected) rows, without those that the model cannot read."""
+        drafts = [self._draft(record, [chosen, rejected]) for record, chosen, rejected in rows]
+        encoded = self._encode(drafts)
+        return [Example(index, "", item.prompt_ids, {}, "", item.responses) for index, item in encoded.items()]
 
-    def _of_responses(self, _records: list[Record], responses: list[str]) -> Noted:
+    def _score_responses(self, _records: list[Record], responses: list[str]) -> Noted:
         return self(_records, responses)
 
-    def _of_steps(self, _records: list[Record], responses: list[str], response_steps: list[list[str]]) -> Noted:
-        """Two steps that end in one of the model's tokens have one chance between them, which cannot be placed."""
-        found: Any = self(_records, responses)
+    def _score_steps(self, _records: list[Record], responses: list[str], response_steps: list[list[str]]) -> Noted:
+        """Return a list of step scores for each response.
+
+        If two steps end in the same token of the reward model, they share one score, and the scores cannot be matched
+        to the steps. Such a response fails with the note "merged_steps".
+        """
+        scored = self(_records, responses)
         return Noted(
-            (None, "merged_steps") if scores is not None and len(scores) != len(steps) else (scores, note)
-            for scores, note, steps in zip(found, found.notes, response_steps, strict=True)
+            (None, "merged_steps") if isinstance(scores, Sized) and len(scores) != len(steps) else (scores, note)
+            for scores, note, steps in zip(scored, scored.notes, response_steps, strict=True)
         )
 
-    def _encoded(self, drafts: list[Draft]) -> list[Encoded | None]:
+    def _encode(self, drafts: list[Draft]) -> dict[int, _Encoded]:
+        """Tokenise the drafts, and return by index those that are usable and fit the model's context."""
         sequences = tokenise(self.encoder.render, [passage for draft in drafts for passage in draft.passages])
-
-        def encoded(draft: Draft) -> Encoded | None:
+        encoded = {}
+        for index, draft in enumerate(drafts):
             try:
-                ((ids, responses),) = self.encoder.encode(draft, [next(sequences) for _ in draft.passages])
+                ((prompt_ids, responses),) = self.encoder.encode(draft, [next(sequences) for _ in draft.passages])
             except Unusable:
-                return None
-            return (ids, responses) if all(len(ids) + len(r.ids) <= self.encoder.limit for r in responses) else None
-
-        return list(map(encoded, drafts))
+                continue
+            if all(len(prompt_ids) + len(response.ids) <= self.encoder.limit for response in responses):
+                encoded[index] = _Encoded(prompt_ids, responses)
+        return encoded
 
     def _draft(self, prompt: Prompt | Record, responses: Sequence[Prompt]) -> Draft:
-        """Several responses come best first."""
-        record, encoder = prompt if isinstance(prompt, Record) else Record({}, prompt), self.encoder
-        if self.gold and record.prompt and (gold := record.row.get(self.gold)) is not None:
+        """Return the texts to tokenise for a prompt and its responses. Of several responses, the best comes first."""
+        encoder = self.encoder
+        record = prompt if isinstance(prompt, Record) else Record({}, prompt)
+        gold = record.row.get(self.gold) if self.gold else None
+        if record.prompt and gold is not None:
             record = dataclasses.replace(record, prompt=with_note(record.prompt, f"Reference answer: {gold}"))
         if not self.stepwise:
-            answers = [Answer(response, float(not place)) for place, response in enumerate(responses)]
+            answers = [Answer(response, float(index == 0)) for index, response in enumerate(responses)]
             return Draft(record, answers, [encoder.passage(record, response) for response in responses])
         text = responses[0] if isinstance(responses[0], str) else str(responses[0][-1]["content"])
         steps = split_steps(text, encoder.separator)
         passage = step_passage(encoder.render, record, steps, encoder.separator)
         return Draft(record, [Answer(step, 1.0) for step in steps], [passage])
+
+
+def _data_settings_of_run(folder: str) -> object:
+    """Return the `data` section of the run that wrote the model in `folder`, or an empty dict if no run did."""
+    run_folder, _, subfolder = folder.rstrip("/").rpartition("/")
+    if subfolder not in ("model", "adapter", "tokenizer"):
+        return {}
+    path = locate(run_folder or ".") / "config.yaml"
+    if not path.is_file():
+        return {}
+    try:
+        config = read_yaml(path.read_bytes(), str(path))
+    except NotYaml:
+        return {}
+    is_run_config = isinstance(config, dict) and "record" in config
+    return config.get("data", {}) if is_run_config else {}

@@ -1,6 +1,8 @@
-"""Pairwise rewards. A function that names `rivals` says how likely each response is to be preferred to its rival.
+"""The scoring stage of a step: running all of a run's rewards over a batch of responses.
 
-Scoring groups of responses with all the rewards: at once where they can be, and each with what it names.
+`Scorer` runs the rewards in stages, so that a reward can read the scores of earlier ones. Within a stage the rewards
+run concurrently where they can, and each receives the arguments that it names. A pairwise reward, which takes
+`rivals`, says how likely a response is to be preferred to an opponent, and `win_rates` turns that into a score.
 """
 
 import dataclasses
@@ -10,266 +12,290 @@ import logging
 import math
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from jaxrl_llm.data.chat_templates import Prompt
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.row_formats import Record, read_record
+from jaxrl_llm.data.transcripts import Episode
 from jaxrl_llm.errors import ConfigError, RewardError
-from jaxrl_llm.rewards.calling import Verdict, verdicts
-from jaxrl_llm.rewards.failures import IDENTICAL, Outages, is_responses_fault, with_worst_scores
+from jaxrl_llm.rewards.calling import Verdict, call_reward
+from jaxrl_llm.rewards.failures import IDENTICAL, OutageMonitor, is_responses_fault, with_worst_scores
 from jaxrl_llm.rewards.reporting import numeric_means
 from jaxrl_llm.rewards.response_text import THINK, split_steps
-from jaxrl_llm.rewards.specification import IF_NAMED, READS, SUPPLIED, Reward, check_columns, check_set, waves
+from jaxrl_llm.rewards.specification import IF_NAMED, READS, SUPPLIED, Reward, check_columns, check_dataset, waves
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.waiting import in_daemon_thread, waiting_for
 
-Duel = Callable[[list[int], list[str], list[str]], list[Verdict]]  # (groups, responses, rivals) -> chances
-
-
-def win_rates(
-    name: str, duel: Duel, groups: Sequence[Sequence[str]], rivals: Sequence[Sequence[str]], worst: float = 0.0
-) -> list[Verdict]:
-    """Each response's mean chance against its group's rivals. An equal text counts a half, unasked.
-
-    Each two texts are judged in both orders, once, so that a judge's taste for the first cancels. A response has the
-    first note of its duels, and numbers that were logged are averaged over them.
-
-    A duel that either text may have broken counts as `worst` for both, so that spoiling a loss gains nothing. A duel
-    that a service failed is left out. If no duel has a verdict, the judge is broken, and no text is blamed.
-    """
-    asked = [(p, a, b) for p, group in enumerate(groups) for a in group for b in rivals[p] if a != b]
-    asked = list(dict.fromkeys([*asked, *((p, b, a) for p, a, b in asked)]))
-    found = dict(zip(asked, duel(*map(list, zip(*asked, strict=True))) if asked else (), strict=True))  # type: ignore[arg-type]
-    if wrong := [verdict.score for verdict in found.values() if verdict.score < 0 or verdict.score > 1]:
-        raise RewardError(f"Reward {name} takes rivals and returned {wrong[0]:g}. It must return chances, from 0 to 1.")
-
-    judge_works = any(not np.isnan(verdict.score) for verdict in found.values())
-
-    def chance(verdict: Verdict, shown_first: bool) -> float:
-        if judge_works and is_responses_fault(verdict.score, verdict.note):
-            return worst
-        return verdict.score if shown_first else 1 - verdict.score
-
-    def rate(p: int, a: str) -> Verdict:
-        duels = [(found[p, a, b], found[p, b, a]) for b in rivals[p] if a != b]
-        if rivals[p] and not duels:
-            return Verdict(0.5, IDENTICAL)
-        each = np.array([[chance(first, True), chance(second, False)] for first, second in duels]).reshape(-1, 2)
-        each = each[~np.isnan(each).all(-1)]
-        ties, note = rivals[p].count(a), next((v.note for both in duels for v in both if v.note), "")
-        score = float(np.nanmean(each, -1).sum() + ties / 2) / (len(each) + ties) if len(each) else np.nan
-        logged = [first.logged for first, _ in duels if first.logged]
-        return Verdict(score, note, logged=logged[0] | numeric_means(logged) if logged else None)
-
-    return [rate(p, response) for p, group in enumerate(groups) for response in group]
-
-
-def own_answer(record: Record) -> list[str]:
-    """The row's own response, if it has one, for a held-out response to be compared with."""
-    content: Any = record.single() or next((answer.content for answer in record.pair()), None)
-    return [] if content is None else [content if isinstance(content, str) else str(content[-1]["content"])]
-
-
 if TYPE_CHECKING:
-    from jaxrl_llm.environments import Episode
+    from jaxrl_llm.models.model import Model
 
-Verdicts = dict[str, list[Verdict]]  # by reward, one for each response
+Verdicts = dict[str, list[Verdict]]  # By reward, a result for each response.
+# Takes (group indices, first texts, second texts), and returns the probability that each first text is preferred.
+Compare = Callable[[list[int], list[str], list[str]], list[Verdict]]
+DeviceWork = Callable[[], object]
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainerState:
     """Training progress, under the names that TRL's reward functions read."""
 
-    global_step: int  # steps finished
+    global_step: int  # The number of steps finished.
     max_steps: int
     epoch: float
 
 
+class Occasion(NamedTuple):
+    """What the rewards may need to know about the run when they score a batch.
+
+    Attributes:
+        trainer_state: The run's progress.
+        policy: The model that wrote the responses, which may also be their judge.
+        seed: The seed of a local judge's samples.
+    """
+
+    trainer_state: TrainerState
+    policy: "Model"
+    seed: int
+
+
 class Sample(NamedTuple):
+    """One response to be scored.
+
+    Attributes:
+        example: The row whose prompt the response answers.
+        group: The index of that prompt in the batch. The samples of a group must be adjacent.
+        response: The response's text.
+        ids: The response's tokens.
+        truncated: Whether the response was cut off at the token limit.
+        rivals: The opponents: the texts with which a pairwise reward compares the response.
+        earlier: The scores of the rewards that have already run.
+        episode: The multi-turn episode, if the response is one.
+        reopened: Whether `response` was prefixed with the `<think>` that its prompt opened and it never closed.
+        failures: The notes of the earlier rewards that could not score the response.
+    """
+
     example: Example
     group: int
     response: str
     ids: list[int]
     truncated: bool
     rivals: list[str]
-    earlier: dict[str, float | None]  # the scores so far
-    episode: "Episode | None" = None
-    reopened: bool = False  # whether `response` was given the `<think>` that its prompt opened and it never closed
-    failures: Mapping[str, str] = types.MappingProxyType({})  # the notes of the earlier rewards that could not score it
+    earlier: dict[str, float | None]
+    episode: Episode | None = None
+    reopened: bool = False
+    failures: Mapping[str, str] = types.MappingProxyType({})
 
     @property
     def written(self) -> str:
-        """The response as it was sampled."""
+        """Return the response as it was sampled."""
         return self.response.removeprefix(THINK) if self.reopened else self.response
 
 
-class Occasion(NamedTuple):
-    trainer_state: TrainerState
-    policy: Any  # the model that wrote the responses, which may be their judge
-    seed: int
-
-
 class Scorer:
-    """Scores responses to the given datasets. What a reward could not be called with is refused here."""
+    """The rewards of a run, ready to score responses to the prompts of `datasets`.
+
+    Building a scorer raises `ConfigError` if the datasets lack what a reward needs.
+    """
 
     def __init__(
         self, rewards: Sequence[Reward], datasets: Sequence[list[Example]], prompt_column: str, chat: bool
     ) -> None:
-        self.rewards, self.waves, self.prompt_column, self.chat = rewards, waves(rewards), prompt_column, chat
-        columns = list(dict.fromkeys(name for examples in datasets for example in examples for name in example.row))
+        self.rewards = rewards
+        self.waves = waves(rewards)  # The rewards, in the stages in which they run.
+        self.prompt_column = prompt_column
+        self.chat = chat
+        every_example = itertools.chain.from_iterable(datasets)
+        columns = list(dict.fromkeys(name for example in every_example for name in example.row))
         self.columns = [name for name in columns if name not in SUPPLIED]
         self._warned: set[str] = set()
-        self._outages = Outages()
+        self._outages = OutageMonitor()
         check_columns(rewards, columns, prompt_column)
-        for examples in filter(None, datasets):
-            check_set(rewards, examples, self.columns)
+        for examples in datasets:
+            if examples:
+                check_dataset(rewards, examples, self.columns)
+
+    def __call__(self, samples: list[Sample], context: Occasion, meanwhile: DeviceWork | None) -> Verdicts:
+        """Return every reward's result for every sample. All hosts call this together, and all get every result.
+
+        `meanwhile` is device work to overlap with the rewards. It runs once if any reward runs in the background, and
+        otherwise not at all.
+        """
+        results: Verdicts = {}
+        for stage in self.waves:
+            if any(reward.in_background for reward in stage):
+                results |= self._score_stage(stage, samples, context, meanwhile)
+                meanwhile = None
+            else:
+                results |= self._score_stage(stage, samples, context, None)
+            for reward in stage:
+                raw = results[reward.name]
+                called = [_result_without_call(reward, sample) is None for sample in samples]
+                self._outages.observe(reward, raw, called, context.trainer_state.global_step)
+                final = with_worst_scores(reward, raw, called)
+                self._warn_of_failures(reward, raw, final)
+                self._warn_of_partial_none(reward, samples, raw, called)
+                samples = list(map(functools.partial(_with_result, reward.name), samples, raw, final))
+                results[reward.name] = final
+        return results
 
     def record(self, example: Example) -> Record:
-        """With its row's system turn and tools."""
+        """Return the example's prompt as a record, with its row's system prompt and tools."""
         return dataclasses.replace(read_record(example.row, self.prompt_column, self.chat), prompt=example.prompt)
 
     def own_answer(self, example: Example) -> list[str]:
-        return own_answer(read_record(example.row, self.prompt_column, self.chat))
+        """Return a list of the row's own response, or an empty list. It is the opponent of a lone sampled response."""
+        record = read_record(example.row, self.prompt_column, self.chat)
+        content = record.single() or next((answer.content for answer in record.pair()), None)
+        if content is None:
+            return []
+        return [content if isinstance(content, str) else str(content[-1]["content"])]
 
     def check_rivals(self, datasets: Iterable[list[Example]]) -> None:
-        """For sets of which each prompt gets one response, and so needs an answer of its own to set that against."""
+        """Raise `ConfigError` if all rewards are pairwise, and a dataset's rows have no response to compare with.
+
+        Call this for the datasets whose prompts get one sampled response each.
+        """
         counting = [reward for reward in self.rewards if reward.counts]
-        for examples in datasets if counting and all(reward.pairwise for reward in counting) else ():
+        if not counting or not all(reward.pairwise for reward in counting):
+            return
+        for examples in datasets:
             if not any(map(self.own_answer, examples)):
                 raise ConfigError(
                     f"Reward {counting[0].name} compares two responses, but {examples[0].where} and the rows after "
-                    "it get one, and have no 'completion' or 'chosen' to compare it with. Add that, or another reward."
+                    "it get one response each, and have no 'completion' or 'chosen' to compare it with. "
+                    "Add one of those columns, or a reward that scores a single response."
                 )
 
-    def __call__(self, samples: list[Sample], occasion: Occasion, meanwhile: Callable[[], Any] | None) -> Verdicts:
-        """Every host gets every verdict. `meanwhile` is device work, to be done if a reward runs in the background."""
-        found: Verdicts = {}
-        for wave in self.waves:
-            overlap = any(reward.in_background for reward in wave)
-            found |= self._wave(wave, samples, occasion, meanwhile if overlap else None)
-            meanwhile = None if overlap else meanwhile
-            for reward in wave:
-                given = found[reward.name]
-                asked = [_unasked(reward, sample) is None for sample in samples]
-                self._outages.observe(reward, given, asked, occasion.trainer_state.global_step)
-                found[reward.name] = with_worst_scores(reward, given, asked)
-                self._warn_of_failures(reward, given, found[reward.name])
-                self._warn_of_gaps(reward, samples, given)
-                samples = [_after(reward.name, *each) for each in zip(samples, given, found[reward.name], strict=True)]
-        return found
-
-    def _wave(
-        self, wave: list[Reward], samples: list[Sample], occasion: Occasion, meanwhile: Callable[[], Any] | None
+    def _score_stage(
+        self, stage: list[Reward], samples: list[Sample], context: Occasion, meanwhile: DeviceWork | None
     ) -> Verdicts:
-        """Each host takes its share of the groups, but for the rewards on the mesh."""
-        groups = _groups(samples)
-        own, score = [groups[p] for p in hosts.share(len(groups))], functools.partial(self._gated, occasion)
-        pieces = [(r, piece) for r in wave if r.in_background for piece in _cut(own, r.threads or 1)]
-        pending = [(r.name, in_daemon_thread(functools.partial(score, r, piece), "reward")) for r, piece in pieces]
-        found: Verdicts = {}
-        for reward in wave:
+        """Run one stage. A reward on the mesh scores all samples, and the other rewards split the groups by host."""
+        groups = _split_groups(samples)
+        host_groups = [groups[index] for index in hosts.share(len(groups))]
+        score = functools.partial(self._score, context)
+
+        pending: list[tuple[str, Future[list[Verdict]]]] = []
+        for reward in stage:
+            if reward.in_background:
+                for chunk in _chunks(host_groups, reward.threads or 1):
+                    pending.append((reward.name, in_daemon_thread(functools.partial(score, reward, chunk), "reward")))
+
+        results: Verdicts = {}
+        for reward in stage:
             if reward.on_mesh:
                 with waiting_for(f"reward {reward.name}", may_abandon=False):
-                    found[reward.name] = hosts.agreed(functools.partial(score, reward, samples))
+                    results[reward.name] = hosts.agreed(functools.partial(score, reward, samples))
         if meanwhile:
             meanwhile()
 
-        def finish() -> Verdicts:
-            mine: Verdicts = {}
-            for reward in wave:
+        def finish_on_this_host() -> Verdicts:
+            host_results: Verdicts = {}
+            for reward in stage:
                 if not reward.on_mesh and not reward.in_background:
                     with waiting_for(f"reward {reward.name}"):
-                        mine[reward.name] = score(reward, list(itertools.chain(*own)))
+                        host_results[reward.name] = score(reward, list(itertools.chain(*host_groups)))
             for name, future in pending:
                 with waiting_for(f"reward {name}"):
-                    mine.setdefault(name, []).extend(future.result())
-            return mine
+                    host_results.setdefault(name, []).extend(future.result())
+            return host_results
 
-        shares = hosts.gather(hosts.agreed(finish))
-        apart = (reward.name for reward in wave if not reward.on_mesh)
-        return found | {name: [Verdict(*each) for share in shares for each in share.get(name, ())] for name in apart}
+        by_host = hosts.gather(hosts.agreed(finish_on_this_host))
+        for reward in stage:
+            if not reward.on_mesh:  # Results travel between hosts as JSON, which turns each into a plain list.
+                results[reward.name] = [Verdict(*fields) for host in by_host for fields in host.get(reward.name, ())]
+        return results
 
-    def _gated(self, occasion: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
-        """Call the reward for the responses that pass its gate."""
-        fixed = [_unasked(reward, sample) for sample in samples]
-        passed = [sample for sample, verdict in zip(samples, fixed, strict=True) if verdict is None]
-        asked = iter((self._duels if reward.pairwise else self._ask)(occasion, reward, passed) if passed else ())
-        return [verdict or next(asked) for verdict in fixed]
+    def _score(self, context: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
+        """Return one reward's result for each sample, calling the reward only for the samples that pass its gate."""
+        decided = [_result_without_call(reward, sample) for sample in samples]
+        passed = [sample for sample, result in zip(samples, decided, strict=True) if result is None]
+        score = self._score_pairwise if reward.pairwise else self._call
+        scored = iter(score(context, reward, passed) if passed else ())
+        return [next(scored) if result is None else result for result in decided]
 
-    def _duels(self, occasion: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
-        groups = _groups(samples)
+    def _score_pairwise(self, context: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
+        """Return each sample's win rate under a pairwise reward."""
+        groups = _split_groups(samples)
+        templates = [group[0]._replace(episode=None, reopened=False) for group in groups]
 
-        def duel(places: list[int], responses: list[str], rivals: list[str]) -> list[Verdict]:
-            asked = zip(places, responses, rivals, strict=True)
-            alone = [group[0]._replace(episode=None, reopened=False) for group in groups]
-            return self._ask(occasion, reward, [alone[p]._replace(response=a, rivals=[b]) for p, a, b in asked])
+        def compare(group_indices: list[int], firsts: list[str], seconds: list[str]) -> list[Verdict]:
+            pairs = [
+                templates[index]._replace(response=first, rivals=[second])
+                for index, first, second in zip(group_indices, firsts, seconds, strict=True)
+            ]
+            return self._call(context, reward, pairs)
 
         texts = [[sample.response for sample in group] for group in groups]
-        rivals = [group[0].rivals for group in groups]
-        return win_rates(reward.name, duel, texts, rivals, worst=float(reward.lower_is_better))
+        opponents = [group[0].rivals for group in groups]
+        return win_rates(reward.name, compare, texts, opponents, worst=float(reward.lower_is_better))
 
-    def _ask(self, occasion: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
+    def _call(self, context: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
+        """Call the reward once, with the columns and supplied arguments that it takes."""
         read = READS[reward.reads]
-        before = [r.name for r in itertools.takewhile(lambda r: r is not reward, self.rewards)]
-
-        def completion(sample: Sample) -> Any:
-            text = sample.written if reward.reads == "response" else read(sample.response)
-            if sample.episode and not isinstance(sample.example.prompt, str) and reward.reads == "response":
-                return list(sample.episode.messages)
-            return text if isinstance(sample.example.prompt, str) else [{"role": "assistant", "content": text}]
-
-        def steps(sample: Sample) -> list[str]:
-            if sample.episode:
-                return [turn.text for turn in sample.episode.turns]
-            return split_steps(sample.written, reward.separator)
-
-        each: dict[str, Callable[[Sample], Any]] = {
+        earlier_rewards = list(itertools.takewhile(lambda other: other is not reward, self.rewards))
+        per_sample: dict[str, Callable[[Sample], object]] = {
             "prompts": lambda sample: sample.example.prompt,
-            "completions": completion,
+            "completions": lambda sample: _completion(reward, sample),
             "responses": lambda sample: sample.written if reward.stepwise else read(sample.response),
-        }
-        if reward.pairwise:
-            each["rivals"] = lambda sample: read(sample.rivals[0])
-        else:
-            each |= {"completion_ids": lambda sample: sample.ids, "truncated": lambda sample: sample.truncated}
-        named: dict[str, Callable[[Sample], Any]] = {
+            "rivals": lambda sample: read(sample.rivals[0]),
+            "completion_ids": lambda sample: sample.ids,
+            "truncated": lambda sample: sample.truncated,
             "group_ids": lambda sample: sample.group,
-            "other_scores": lambda sample: {name: sample.earlier[name] for name in before},
-            "response_steps": steps,
+            "other_scores": lambda sample: {other.name: sample.earlier[other.name] for other in earlier_rewards},
             "episodes": lambda sample: sample.episode,
             "_records": lambda sample: self.record(sample.example),
         }
-        arguments: dict[str, Any] = {
-            name: [sample.example.row.get(name) for sample in samples] for name in reward.receives(self.columns)
-        }
-        for name in reward.receives([*each, "trainer_state"], IF_NAMED):
-            if name == "judge":
-                arguments[name] = reward.judge.at(occasion.policy, occasion.seed)
-            else:
-                whole = name == "trainer_state"
-                arguments[name] = occasion.trainer_state if whole else list(map((each | named)[name], samples))
-        return verdicts(reward, arguments, len(samples))
+        by_kind = ["rivals"] if reward.pairwise else ["completion_ids", "truncated"]
+        offered = ["prompts", "completions", "responses", *by_kind, "trainer_state"]
+        steps = [_steps(reward, sample) for sample in samples] if reward.stepwise else []
 
-    def _warn_of_failures(self, reward: Reward, given: list[Verdict], final: list[Verdict]) -> None:
-        for before, after in zip(given, final, strict=True):
-            if not (before.note and math.isnan(before.score)):
-                continue
-            if not math.isnan(after.score):
-                outcome = "which gets its worst score"
+        arguments: dict[str, object] = {}
+        for name in reward.receives(self.columns):
+            arguments[name] = [sample.example.row.get(name) for sample in samples]
+        for name in reward.receives(offered, IF_NAMED):
+            if name == "judge":
+                assert reward.judge is not None, "The config gives a judge to every reward that takes one."
+                arguments[name] = reward.judge.at(context.policy, context.seed)
+            elif name == "trainer_state":
+                arguments[name] = context.trainer_state
+            elif name == "response_steps":
+                arguments[name] = steps
             else:
-                outcome = "which is left out" if reward.counts else "which keeps its other scores"
-            counter = f"reward/{reward.name}/{before.note}"
+                arguments[name] = [per_sample[name](sample) for sample in samples]
+        return call_reward(reward, arguments, len(samples), list(map(len, steps)))
+
+    def _warn_of_failures(self, reward: Reward, raw: list[Verdict], final: list[Verdict]) -> None:
+        """Warn once of each kind of failure, and say what became of the response."""
+        for before, after in zip(raw, final, strict=True):
+            if not before.failed:
+                continue
+            if after.has_score:
+                outcome = "which gets its worst score"
+            elif reward.counts:
+                outcome = "which is left out"
+            else:
+                outcome = "which keeps its other scores"
+            metric = f"reward/{reward.name}/{before.note}"
             self._warn_once(
-                f"Reward {reward.name} could not score a response ({before.note}), {outcome}. {counter} counts these."
+                f"Reward {reward.name} could not score a response ({before.note}), {outcome}. "
+                f"The metric {metric} counts these."
             )
 
-    def _warn_of_gaps(self, reward: Reward, samples: list[Sample], given: list[Verdict]) -> None:
-        """Whether a reward applies depends on the row, so a bare None beside a score is probably a failure."""
-        asked = [(s.group, v) for s, v in zip(samples, given, strict=True) if _unasked(reward, s) is None]
-        scored = {group for group, verdict in asked if not math.isnan(verdict.score)}
-        if reward.counts and any(math.isnan(v.score) and not v.note and group in scored for group, v in asked):
+    def _warn_of_partial_none(
+        self, reward: Reward, samples: list[Sample], raw: list[Verdict], called: list[bool]
+    ) -> None:
+        """Warn if a group has both a bare None and a score.
+
+        Whether a reward applies depends on the row, so that None is probably a failure.
+        """
+        pairs = list(itertools.compress(zip(samples, raw, strict=True), called))
+        groups_with_score = {sample.group for sample, result in pairs if result.has_score}
+        groups_with_none = {sample.group for sample, result in pairs if result.not_applicable}
+        if reward.counts and groups_with_score & groups_with_none:
             self._warn_once(
                 f"Reward {reward.name} returned None for only some responses to a prompt. None means that the reward "
                 "does not apply, which can be better than a low score. If it failed, return its lowest score instead."
@@ -281,36 +307,120 @@ class Scorer:
             self._warned.add(message)
 
 
-def _unasked(reward: Reward, sample: Sample) -> Verdict | None:
-    """Return the verdict on a response for which the reward is not to be called, or None if it is to be called."""
-    if sample.episode and sample.episode.failure:  # Before its first turn, the policy cannot have been the cause.
+def win_rates(
+    name: str, compare: Compare, groups: Sequence[Sequence[str]], rivals: Sequence[Sequence[str]], worst: float = 0.0
+) -> list[Verdict]:
+    """Return each response's mean probability of beating its group's opponents, `rivals`, under the reward `name`.
+
+    Each pair of texts is judged once in each order, so that a judge's position bias cancels. An opponent with the same
+    text counts as a tie of 0.5 and is not judged. A response gets the first note of its comparisons, and the mean of
+    the numbers that they logged.
+
+    A failed comparison that either text may have caused counts as `worst` for both, so that a losing response gains
+    nothing by breaking the judge. A comparison that failed because of a service is left out. If every comparison
+    failed, the judge is broken, and no text is blamed.
+    """
+    compared = _compare_in_both_orders(compare, groups, rivals)
+    for result in compared.values():
+        if result.score < 0 or result.score > 1:
+            raise RewardError(
+                f"Reward {name} takes rivals and returned {result.score:g}. It must return probabilities, from 0 to 1."
+            )
+    judge_works = any(result.has_score for result in compared.values())
+
+    def win_probability(result: Verdict, shown_first: bool) -> float:
+        if judge_works and is_responses_fault(result.score, result.note):
+            return worst
+        return result.score if shown_first else 1 - result.score
+
+    def win_rate(group: int, response: str) -> Verdict:
+        others = [opponent for opponent in rivals[group] if opponent != response]
+        ties = rivals[group].count(response)
+        if ties and not others:
+            return Verdict(0.5, IDENTICAL)
+        comparisons = [(compared[group, response, other], compared[group, other, response]) for other in others]
+        wins = [[win_probability(first, True), win_probability(second, False)] for first, second in comparisons]
+        by_order = np.array(wins).reshape(-1, 2)  # [opponents, 2]
+        by_order = by_order[~np.isnan(by_order).all(-1)]
+        score = np.nan
+        if len(by_order):
+            score = float(np.nanmean(by_order, -1).sum() + ties / 2) / (len(by_order) + ties)
+        note = next((result.note for result in itertools.chain(*comparisons) if result.note), "")
+        logged = [first.logged for first, _ in comparisons if first.logged]
+        return Verdict(score, note, logged=logged[0] | numeric_means(logged) if logged else None)
+
+    return [win_rate(group, response) for group, responses in enumerate(groups) for response in responses]
+
+
+def _compare_in_both_orders(
+    compare: Compare, groups: Sequence[Sequence[str]], opponents: Sequence[Sequence[str]]
+) -> dict[tuple[int, str, str], Verdict]:
+    """Return the result for each distinct (group, first text, second text), from one call of `compare`."""
+    forward = []
+    for group, responses in enumerate(groups):
+        for response in responses:
+            forward += [(group, response, opponent) for opponent in opponents[group] if opponent != response]
+    if not forward:
+        return {}
+    backward = [(group, second, first) for group, first, second in forward]
+    pairs = list(dict.fromkeys(forward + backward))
+    group_indices, firsts, seconds = zip(*pairs, strict=True)
+    return dict(zip(pairs, compare(list(group_indices), list(firsts), list(seconds)), strict=True))
+
+
+def _completion(reward: Reward, sample: Sample) -> Prompt:
+    """Return the response in the form of TRL's `completions`: text after a text prompt, and otherwise messages."""
+    reads_all = reward.reads == "response"
+    text = sample.written if reads_all else READS[reward.reads](sample.response)
+    if isinstance(sample.example.prompt, str):
+        return text
+    if sample.episode and reads_all:
+        return list(sample.episode.messages)
+    return [{"role": "assistant", "content": text}]
+
+
+def _steps(reward: Reward, sample: Sample) -> list[str]:
+    """Return the steps that a process reward scores. In an episode, each turn is a step."""
+    if sample.episode:
+        return [turn.text for turn in sample.episode.turns]
+    return split_steps(sample.written, reward.separator)
+
+
+def _result_without_call(reward: Reward, sample: Sample) -> Verdict | None:
+    """Return the result that a failed environment or the reward's gate decides, or None if the reward must run."""
+    if sample.episode and sample.episode.failure:
+        # If the environment failed before the policy's first turn, the policy cannot have been the cause.
         return Verdict(math.nan, "broke_environment" if sample.episode.turns else "")
-    if (gate := reward.gate) is None:
+    gate = reward.gate
+    if gate is None:
         return None
     if gate.name in sample.failures:
         return Verdict(math.nan, sample.failures[gate.name])
-    if (seen := sample.earlier[gate.name]) is None:
+    gate_score = sample.earlier[gate.name]
+    if gate_score is None:
         return Verdict(math.nan)
-    if seen > gate.above:
+    if gate_score > gate.above:
         return None
     if not isinstance(gate.otherwise, str):
         return Verdict(math.nan if gate.otherwise is None else gate.otherwise)
-    other = sample.earlier[gate.otherwise]
-    return Verdict(math.nan, sample.failures.get(gate.otherwise, "")) if other is None else Verdict(other)
+    fallback_score = sample.earlier[gate.otherwise]
+    if fallback_score is None:
+        return Verdict(math.nan, sample.failures.get(gate.otherwise, ""))
+    return Verdict(fallback_score)
 
 
-def _after(name: str, sample: Sample, given: Verdict, final: Verdict) -> Sample:
-    """Return the sample with what later rewards may know of the reward `name`."""
-    failure = {name: given.note} if given.note and math.isnan(given.score) else {}
-    score = None if math.isnan(final.score) else final.score
+def _with_result(name: str, sample: Sample, raw: Verdict, final: Verdict) -> Sample:
+    """Return the sample with the score and any failure of the reward `name`, for later rewards to read."""
+    failure = {name: raw.note} if raw.failed else {}
+    score = final.score if final.has_score else None
     return sample._replace(earlier=sample.earlier | {name: score}, failures={**sample.failures, **failure})
 
 
-def _groups(samples: list[Sample]) -> list[list[Sample]]:
+def _split_groups(samples: list[Sample]) -> list[list[Sample]]:
     return [list(group) for _, group in itertools.groupby(samples, lambda sample: sample.group)]
 
 
-def _cut(groups: list[list[Sample]], count: int) -> list[list[Sample]]:
-    """Into at most `count` runs of whole groups."""
-    ends = sorted({len(groups) * n // count for n in range(count + 1)})
-    return [list(itertools.chain(*groups[start:stop])) for start, stop in itertools.pairwise(ends)]
+def _chunks(groups: list[list[Sample]], count: int) -> list[list[Sample]]:
+    """Return the samples in at most `count` consecutive chunks of whole groups."""
+    bounds = sorted({len(groups) * index // count for index in range(count + 1)})
+    return [list(itertools.chain(*groups[start:stop])) for start, stop in itertools.pairwise(bounds)]

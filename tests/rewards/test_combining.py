@@ -16,7 +16,7 @@ from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
 from jaxrl_llm.rewards.specification import Gate, Reward
 from jaxrl_llm.training.learner import Learner
 
-PATIENCE = 20  # seconds, which only a failing test waits
+TIMEOUT = 20  # seconds, which only a failing test waits
 
 
 def scored(rewards, *groups, meanwhile=None):
@@ -31,7 +31,7 @@ def number(responses):
 
 
 @pytest.mark.parametrize(("otherwise", "floor"), [(0.0, 0), (-1.0, -1), (None, None), ("safety", 0.1)])
-def test_a_gate_spares_the_call_and_gives_its_floor(otherwise, floor):
+def test_a_gate_skips_the_call_and_gives_its_fallback_score(otherwise, floor):
     asked = []
 
     def helpful(responses):
@@ -83,7 +83,7 @@ def test_a_reward_sees_only_the_part_that_it_reads():
 
 def test_rewards_and_device_work_run_at_once_and_plain_functions_on_the_main_thread():
     """Nobody passes the barrier until two threads, one coroutine and the main thread are all at it."""
-    barrier, loops, lone = threading.Barrier(4, timeout=PATIENCE), set(), []
+    barrier, loops, lone = threading.Barrier(4, timeout=TIMEOUT), set(), []
 
     def threaded(responses, group_ids):
         barrier.wait()
@@ -112,7 +112,7 @@ def test_the_reference_is_computed_while_a_reward_waits_and_training_is_the_same
     monkeypatch.setattr(Learner, "reference_logp", lambda *a, **k: (compute(*a, **k), computed.set())[0])
 
     async def slow(responses):
-        assert await asyncio.to_thread(computed.wait, PATIENCE)
+        assert await asyncio.to_thread(computed.wait, TIMEOUT)
         return tiny.vowels(responses)
 
     job |= {"method": {"name": "grpo", "beta": 0.5}, "minibatches": 2}

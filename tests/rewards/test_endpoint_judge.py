@@ -24,14 +24,14 @@ KEY = "made-up-7Qx2Lm9Zr4Tv8Wb1Nc6Hd3"
 
 
 def completion(text, tokens=None, finish="stop"):
-    """`tokens` has the chances of the options at each place, the written one first."""
+    """Return a chat completion. `tokens` has the top probabilities at each position, the generated token first."""
     options = [[{"token": t, "logprob": math.log(p)} for t, p in place.items()] for place in tokens or ()]
     logprobs = {"content": [place[0] | {"top_logprobs": place} for place in options]} if tokens else None
     return {"choices": [{"message": {"content": text}, "logprobs": logprobs, "finish_reason": finish}]}
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """What it does depends on the last message."""
+    """A fake server, whose behaviour depends on the last message."""
 
     def do_POST(self):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -143,7 +143,7 @@ def leaks(text):
 
 
 def impatient(server, **changes):
-    """Checked at leisure, since the client's first request is slow to start."""
+    """Return a judge whose timeout is shortened after its probe, since the first request is slow to start."""
     judge = server.judge(**changes)
     object.__setattr__(judge, "timeout", 1.0)
     return judge
@@ -158,7 +158,7 @@ def test_requests_run_so_many_at_once_and_replies_keep_their_order(server):
     assert sent.items() <= server.requests[-1][1].items()
 
 
-def test_a_recipe_records_an_endpoint_without_its_defaults_or_its_patience(server, tmp_path):
+def test_a_recipe_records_an_endpoint_without_its_defaults_or_its_retry_settings(server, tmp_path):
     entry = Entry(tmp_path, {"writer": server.settings(retries=0, label_tokens=9, body={})}, {}, {})
     assert entry.settings == {"writer": {"url": server.url, "model": "m", "label_tokens": 9}}
 

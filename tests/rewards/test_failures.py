@@ -1,4 +1,4 @@
-"""Failing a scorer never pays, a reward of weight 0 changes nothing, and a batch without a score trains nothing."""
+"""Breaking a reward never pays, a reward of weight 0 changes nothing, and a batch without a score trains nothing."""
 
 import numpy as np
 import pytest
@@ -32,7 +32,7 @@ def totals(*arguments):
 
 
 def as_written(responses):
-    """A response is its own score, or else the note of a failure."""
+    """Return each response as its own score if it is a number, and otherwise as the note of a failure."""
     return Noted((None, text) if text[0].isalpha() else (float(text), "") for text in responses)
 
 
@@ -49,10 +49,10 @@ def constant(responses):
         (["0", "4", "timeout"], {"weight": -1}, [0, -4, -4]),
         (["0", "0", "timeout"], {"weight": -1}, [0, 0, -1]),
         (["1", "0", "rate_limited", "failed"], {}, [1, 0, None, None]),
-        (["unreadable", "unreadable"], {}, [None, None]),  # the scorer is broken
+        (["unreadable", "unreadable"], {}, [None, None]),  # the reward is broken
     ],
 )
-def test_a_response_that_fails_its_scorer_gets_the_worst_score_unless_a_service_failed(texts, settings, expected):
+def test_a_response_that_breaks_its_reward_gets_the_worst_score_unless_a_service_failed(texts, settings, expected):
     assert totals([Reward("mine", as_written, **settings)], texts) == expected
 
 
@@ -94,7 +94,7 @@ def test_a_judge_that_is_down_stops_the_run_though_a_gate_still_scores_some_resp
         ("failed", 1, [2.5 / 3, 1.5 / 3, 1.5 / 2, 0.5 / 4]),
     ],
 )
-def test_spoiling_the_duels_that_it_would_lose_gains_a_response_nothing(note, weight, expected):
+def test_a_response_gains_nothing_by_breaking_the_comparisons_that_it_would_lose(note, weight, expected):
     def larger(responses, rivals):
         return Noted((None, note) if min(a, b) == "2" else (a > b, "") for a, b in zip(responses, rivals, strict=True))
 

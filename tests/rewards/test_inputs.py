@@ -15,7 +15,7 @@ from jaxrl_llm.rewards.specification import Reward
 VERL_ROW = {"data_source": "sums", "reward_model": {"style": "rule", "ground_truth": "4"}, "extra_info": {"hint": None}}
 
 
-def verdicts(function, responses=("4", "5"), **row):
+def results(function, responses=("4", "5"), **row):
     example = Example(0, "hi", [1], {"prompt": "hi"} | row, "")
     scorer = Scorer([Reward("mine", adapted(function))], [[example]], "prompt", True)
     samples = [Sample(example, 0, text, [], False, [], {}) for text in responses]
@@ -23,7 +23,7 @@ def verdicts(function, responses=("4", "5"), **row):
 
 
 def scores(function, **row):
-    return [verdict.score for verdict in verdicts(function, **row)]
+    return [verdict.score for verdict in results(function, **row)]
 
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0.0):
@@ -45,22 +45,22 @@ def test_verls_functions_run_unchanged(function):
 
 
 def test_verls_function_takes_settings_and_its_other_keys_are_kept():
-    found = verdicts(jr.bind(compute_score, bonus=0.5), **VERL_ROW)
+    found = results(jr.bind(compute_score, bonus=0.5), **VERL_ROW)
     assert [(v.score, v.logged) for v in found] == [
         (1.5, {"acc": True, "pred": "4"}),
         (0.5, {"acc": False, "pred": "5"}),
     ]
     with pytest.raises(jr.ConfigError, match="no column 'reward_model'"):
-        verdicts(compute_score, answer="4")
+        results(compute_score, answer="4")
 
 
 def test_a_dict_of_lists_is_read_and_a_dict_without_a_score_is_refused():
-    found = verdicts(lambda responses: {"score": np.array([1, 2]), "size": [7, 8], "version": "b"})
+    found = results(lambda responses: {"score": np.array([1, 2]), "size": [7, 8], "version": "b"})
     assert [(v.score, v.logged) for v in found] == [(1, {"size": 7, "version": "b"}), (2, {"size": 8, "version": "b"})]
     with pytest.raises(jr.RewardError, match="no key 'score'"):
-        verdicts(lambda responses: [{"acc": 1}] * 2)
+        results(lambda responses: [{"acc": 1}] * 2)
     with pytest.raises(jr.RewardError, match="logged 1 values of 'x' for 2"):
-        verdicts(lambda log_extra: log_extra("x", [1]) or [0, 0])
+        results(lambda log_extra: log_extra("x", [1]) or [0, 0])
 
 
 def test_what_a_reward_logs_as_in_trl_reaches_the_metrics_and_the_logs(job, tmp_path):
@@ -99,8 +99,8 @@ def test_an_input_is_a_parameter_without_a_default_or_with_none():
 @pytest.mark.parametrize("function", [lambda responses, limit=64: [], lambda responses, *, limit=None: []])
 def test_a_parameter_that_could_be_a_column_or_a_setting_is_refused_until_it_is_set(function):
     with pytest.raises(jr.ConfigError, match="could be a setting or an input"):
-        verdicts(function, limit=3)
-    assert verdicts(jr.bind(function, limit=5), responses=(), limit=3) == []
+        results(function, limit=3)
+    assert results(jr.bind(function, limit=5), responses=(), limit=3) == []
 
 
 @pytest.mark.parametrize(
@@ -109,5 +109,5 @@ def test_a_parameter_that_could_be_a_column_or_a_setting_is_refused_until_it_is_
 )
 def test_a_misspelt_optional_input_is_refused(function, meant):
     with pytest.raises(jr.ConfigError, match=f"would always be None. Did you mean '{meant}'"):
-        verdicts(function, answer="4")
+        results(function, answer="4")
     assert scores(lambda responses, tokenizer=None: [0, 0], answer="4") == [0, 0]

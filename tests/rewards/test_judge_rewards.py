@@ -1,3 +1,5 @@
+"""The rewards that ask a judge, tested against a scripted judge."""
+
 import math
 import re
 
@@ -248,7 +250,7 @@ def test_the_fit_is_adamw_on_a_hinge_with_margin_one(base, settings, weight):
     assert found == {"refuse": {"refuses": pytest.approx(weight, rel=5e-5)}}
 
 
-def test_a_spoiled_response_is_whole_and_wrong_by_the_rule_or_else_none():
+def test_a_synthetic_negative_is_complete_and_wrong_by_the_rule_or_else_none():
     rewrites = {
         "a": iter(["<think>Hm.</think> Answer: 5"]),
         "b": iter(["So, Answer: 4\n#### 4", Reply("Answer: 5", "cut"), "Answer: 6"]),

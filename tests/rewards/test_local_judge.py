@@ -1,3 +1,5 @@
+"""A model on the mesh as a judge, and how a config names a judge."""
+
 import json
 
 import numpy as np
@@ -16,7 +18,7 @@ def user(*texts):
 
 
 def ids(text):
-    """Of text without the two merges, "ab" and "th"."""
+    """Return the ids of a text that has neither of the two merges, "ab" and "th"."""
     return [tiny.VOCAB.index(letter) if letter in tiny.VOCAB else 0 for letter in text]
 
 
@@ -62,7 +64,7 @@ def test_thinking_that_the_template_opens_is_closed_before_a_label(model, folder
 
 def test_thinking_does_not_use_up_a_replys_limit_and_unfinished_thinking_shows_its_tag(model, monkeypatch):
     monkeypatch.setattr("jaxrl_llm.rewards.judges.local.THINKING_TOKENS", 2)
-    monkeypatch.setattr(Local, "_rendered", lambda _, asked, __: [("<think>", prompt_ids("so?"))] * len(asked))
+    monkeypatch.setattr(Local, "_render", lambda _, asked, __: [("<think>", prompt_ids("so?"))] * len(asked))
     (thinking,) = Local(model).write(user("so?"), max_new_tokens=2)
     monkeypatch.undo()
     (plain,) = Local(model).write(user("so?"), max_new_tokens=4)
@@ -81,7 +83,7 @@ def test_it_writes_the_likeliest_text_and_a_long_conversation_costs_only_itself(
         assert reply == (wanted, "" if tiny.EOS in written else "cut")
 
 
-def test_samples_depend_on_seed_draw_and_place_but_not_on_batching(model):
+def test_samples_depend_on_seed_draw_and_index_but_not_on_batching(model):
     def write(judge, **more):
         return [reply.value for reply in judge.write(user("so?") * 11, max_new_tokens=4, temperature=1.0, **more)]
 

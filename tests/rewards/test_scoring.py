@@ -1,3 +1,5 @@
+"""What a reward receives in a run, how its scores are logged, and the errors that a broken reward raises."""
+
 import numpy as np
 import pytest
 import tiny
