@@ -13,7 +13,7 @@ from jaxrl_llm.evaluation.results import Evaluation, Result, summarised
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.kernels import token_mean
 from jaxrl_llm.methods.derived import derive
-from jaxrl_llm.methods.loss import preferences_by_row
+from jaxrl_llm.methods.loss import GroupMetric, preferences_by_row
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.token_outputs import Outputs
 from jaxrl_llm.rewards.scoring import TrainerState
@@ -63,7 +63,7 @@ class _Measures(NamedTuple):
 
     of_batch: dict[str, Array]  # The loss and its metrics.
     by_response: dict[str, Array]  # [P, G] each.
-    by_row: dict[str, tuple[Array, Array]]  # A metric's value [P], and each row's weight in its mean [P].
+    by_row: dict[str, GroupMetric]
 
 
 class _BatchLoss(NamedTuple):

@@ -6,7 +6,7 @@ It learns from pairs of a response that the run's other rewards accept, and a re
 import dataclasses
 import functools
 import logging
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.rewards.judges.comparisons import spoiled
+from jaxrl_llm.rewards.judges.judge import JudgeProvider
 from jaxrl_llm.rewards.response_text import answer_part
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer
 from jaxrl_llm.rewards.specification import READS, Reward
@@ -52,7 +53,7 @@ class RewardModelJob:
     optimizer: Optimizer
     updates: Updates
     rules: Scorer
-    judge: Any
+    judge: JudgeProvider
     max_new_tokens: int
 
 
@@ -76,6 +77,8 @@ class RewardModelLearner:
         self.job = job
         self.learner = Learner(job.source.decoder, job.method, Optimizers(job.optimizer), job.updates)
         self.steps_without_pairs = 0
+        assert job.reward.model is not None
+        self.scorer = job.reward.model  # What the run calls to score responses with the model.
 
     def start(self) -> TrainedState:
         """Return the first weights and optimizer state."""
@@ -90,7 +93,7 @@ class RewardModelLearner:
         """Train `state` from now on, and have the run's reward score with its weights as they change."""
         self.state = state
         self.base = self.job.source.read_base()
-        self.job.reward.model.model = self.model
+        self.scorer.model = self.model
 
     def model(self) -> Model:
         """Return the reward model as it is now."""
@@ -131,7 +134,7 @@ class RewardModelLearner:
             (self.job.rules.record(pair.example), read(pair.accepted), read(pair.rewritten))
             for pair in self._with_rejected_rewrite(pairs, occasion)
         ]
-        return self.job.reward.model.pairs(rows)
+        return self.scorer.pairs(rows)
 
     def _first_accepted(self, batch: Batch) -> list[_Response]:
         """Return, for each group that has one, the first response that some rule accepts and none rejects."""
