@@ -59,3 +59,11 @@ def test_the_api_reference_has_every_public_name():
     public = set(re.findall(r"^jaxrl_llm[\w.]+", (ROOT / "tests/surface.txt").read_text(), re.MULTILINE))
     assert len(public) > 500
     assert not public - documented
+
+
+@pytest.mark.skipif(not PAGES, reason="the tests are not in a checkout")
+def test_the_map_of_the_code_has_every_package_and_every_path_exists():
+    text = (ROOT / "CONTRIBUTING.md").read_text() + (ROOT / "docs/explanation/architecture.md").read_text()
+    paths = set(re.findall(r"`([\w/]+(?:/|\.py|\.md|\.txt))`", text))
+    assert {f"{path.parent.name}/" for path in ROOT.glob("jaxrl_llm/*/__init__.py")} <= paths
+    assert not {path for path in paths if not (ROOT / path).exists() and not (ROOT / "jaxrl_llm" / path).exists()}

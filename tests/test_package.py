@@ -81,3 +81,9 @@ def test_the_loop_knows_no_methods_name():
 def test_light_uses_import_nothing_heavy(code, absent):
     listing = subprocess.check_output([sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], text=True)
     assert not absent & set(listing.split())
+
+
+def test_only_parts_py_reads_a_parts_signature():
+    """The decorator `kernel` also binds the arguments of the function that it wraps."""
+    readers = {path.relative_to(ROOT).as_posix() for path in ROOT.rglob("*.py") if "inspect.signature(" in path.read_text()}
+    assert readers == {"parts.py", "kernels/protocol.py"}
