@@ -85,5 +85,7 @@ def test_light_uses_import_nothing_heavy(code, absent):
 
 def test_only_parts_py_reads_a_parts_signature():
     """The decorator `kernel` also binds the arguments of the function that it wraps."""
-    readers = {path.relative_to(ROOT).as_posix() for path in ROOT.rglob("*.py") if "inspect.signature(" in path.read_text()}
+    readers = {
+        path.relative_to(ROOT).as_posix() for path in ROOT.rglob("*.py") if "inspect.signature(" in path.read_text()
+    }
     assert readers == {"parts.py", "kernels/protocol.py"}
