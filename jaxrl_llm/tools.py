@@ -1,7 +1,8 @@
-"""Built-in tools. Each is a plain function, like a user's. docs/reference/built-in-tools.md is their reference.
+"""This module exports the built-in tools. docs/reference/built-in-tools.md is their reference.
 
-The model reads a tool's docstring and its positional parameters. The keyword-only ones are the run's settings, and a
-`check` attribute is given those before weights load. The model's mistakes come back as text, and raise nothing.
+A built-in tool is a plain function, as a user's tool is. The model reads the tool's docstring and its positional
+parameters. The keyword-only parameters are the run's settings, which the tool's trait `check` validates before any
+weights load. When the model makes a mistake, the tool returns an error as text and does not raise.
 """
 
 from jaxrl_llm.rollouts.builtin_tools import calculator, python, search

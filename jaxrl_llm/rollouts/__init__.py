@@ -1,7 +1,9 @@
-"""How responses are made and scored.
+"""This package generates and scores responses. docs/reference/rollouts.md is its reference.
 
-A rollout is `(actor, examples) -> Batch`. If it names them it also gets `reference`, an actor for the frozen reference,
-and `memory`, a dict of JSON that is its own to change and that checkpoints keep. docs/reference/rollouts.md is the reference.
+A rollout is a function `(actor, examples) -> Batch`. It may also name two more parameters: `reference`, an actor for
+the frozen reference model, and `memory`, a dict of JSON values that the rollout may change and that checkpoints save.
+
+Start with `actor.py`, `batch.py` and the function `independent` in `groups.py`, which is the default rollout.
 """
 
 from jaxrl_llm.rollouts.curricula import generated

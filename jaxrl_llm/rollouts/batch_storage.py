@@ -1,6 +1,7 @@
-"""Arrays as text, for what must wait in a checkpoint's JSON. Every bit comes back.
+"""This module converts arrays and batches to JSON and back, without loss, so that a checkpoint can hold them.
 
-Scored groups that wait for a later step, as JSON: a refill's surplus, and the batches that were sampled ahead.
+A checkpoint holds the scored groups that wait for a later step: those left over from dynamic sampling, and the
+batches that a lagged run has sampled ahead.
 """
 
 import base64
@@ -13,62 +14,75 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_llm.data.chat_templates import Prompt
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.transcripts import Episode
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.rollouts.batch import Batch
 
+type Json = Any
 
-def packed(array: Any) -> str:
-    """Compressed, so that padding takes almost no room."""
-    np.save(file := io.BytesIO(), np.asarray(array), allow_pickle=False)
+
+def packed(array: np.ndarray | jax.Array | Sequence[int]) -> str:
+    """Return an array as text. It is compressed, so padding takes almost no space."""
+    file = io.BytesIO()
+    np.save(file, np.asarray(array), allow_pickle=False)
     return base64.b64encode(zlib.compress(file.getvalue(), 1)).decode()
 
 
 def unpacked(text: str) -> np.ndarray:
+    """Return the array that `packed` turned into `text`."""
     return np.load(io.BytesIO(zlib.decompress(base64.b64decode(text))), allow_pickle=False)
 
 
-def stored(batch: Batch) -> Any:
-    """Of examples and episodes only what is read after scoring."""
-
-    def plain(x: Any) -> Any:
-        if isinstance(x, np.ndarray | jax.Array):
-            return {"array": packed(x)}
-        if isinstance(x, Example):
-            return {"example": [int(x.index), x.prompt, packed(x.ids)]}
-        if isinstance(x, Episode):
-            return {"episode": [list(x.messages), x.failure]}
-        if isinstance(x, dict):
-            return {"dict": [[name, plain(item)] for name, item in x.items()]}  # the order of `scores` matters
-        if isinstance(x, tuple):
-            return {"routes" if isinstance(x, Routes) else "tuple": list(map(plain, x))}
-        return list(map(plain, x)) if isinstance(x, list) else x
-
-    return plain({name: x for name, x in vars(batch).items() if x is not None})
+def stored(batch: Batch) -> Json:
+    """Return a batch as JSON. Examples and episodes keep only the fields that are read after scoring."""
+    return _encode({name: field for name, field in vars(batch).items() if field is not None})
 
 
-def restored(saved: Any, examples: Sequence[Example]) -> Batch:
-    """`examples` is the dataset."""
+def restored(saved: Json, examples: Sequence[Example]) -> Batch:
+    """Return the batch that `stored` turned into `saved`. `examples` is the dataset, which supplies the rows."""
 
-    def example(index: int, prompt: Any, ids: str) -> Example:
-        known = examples[index] if 0 <= index < len(examples) else Example(index, "", None, {}, "a generated row")
-        return dataclasses.replace(known, prompt=prompt, ids=unpacked(ids))
-
-    def whole(x: Any) -> Any:
-        match x:
+    def decode(value: Json) -> Any:
+        match value:
             case {"array": text}:
                 return unpacked(text)
             case {"example": fields}:
-                return example(*fields)
+                return _restore_example(examples, *fields)
             case {"episode": fields}:
                 return Episode((), *fields)
             case {"dict": pairs}:
-                return {name: whole(item) for name, item in pairs}
+                return {name: decode(item) for name, item in pairs}
             case {"routes": items}:
-                return Routes(*whole(items))
+                return Routes(*decode(items))
             case {"tuple": items}:
-                return tuple(whole(items))
-        return list(map(whole, x)) if isinstance(x, list) else x
+                return tuple(decode(items))
+            case list():
+                return [decode(item) for item in value]
+        return value
 
-    return Batch(**whole(saved))
+    return Batch(**decode(saved))
+
+
+def _encode(value: object) -> Json:
+    """Return a value as JSON. A type that JSON lacks becomes an object whose only key names the type."""
+    if isinstance(value, np.ndarray | jax.Array):
+        return {"array": packed(value)}
+    if isinstance(value, Example):
+        return {"example": [int(value.index), value.prompt, packed(value.ids)]}
+    if isinstance(value, Episode):
+        return {"episode": [list(value.messages), value.failure]}
+    if isinstance(value, dict):  # A dict is stored as pairs because the order of `scores` matters.
+        return {"dict": [[name, _encode(item)] for name, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"routes" if isinstance(value, Routes) else "tuple": [_encode(item) for item in value]}
+    if isinstance(value, list):
+        return [_encode(item) for item in value]
+    return value
+
+
+def _restore_example(dataset: Sequence[Example], index: int, prompt: Prompt, ids: str) -> Example:
+    """Return the dataset's example with the stored prompt. An index outside the dataset gets an empty row."""
+    if 0 <= index < len(dataset):
+        return dataclasses.replace(dataset[index], prompt=prompt, ids=unpacked(ids))
+    return Example(index, prompt, unpacked(ids), {}, "a generated row")

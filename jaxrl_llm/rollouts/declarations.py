@@ -1,29 +1,29 @@
-"""How a user's rollout says what it does, so that a run which it cannot serve is refused before weights load."""
+"""This module lets a user's rollout declare what it does, so that a config can be checked before any weights load."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels.protocol import VOCABULARY
-from jaxrl_llm.parts import traits
+from jaxrl_llm.parts import Part, traits
 
-# The arrays of the kernels' vocabulary that only some rollouts give.
+# Kernels can read these arrays only if the rollout adds them to its batches.
 OPTIONAL = ("baseline", "budgets", "clusters", "nodes", "prefix_values", "roles", "turns")
 
 
-def declare[Rollout: Callable[..., Any]](
+def declare[Rollout: Part](
     *gives: str, samples: bool = True, scores: bool = True, evaluates: bool = False
 ) -> Callable[[Rollout], Rollout]:
-    """Return a decorator that says what a rollout does.
+    """Return a decorator that records what a rollout does.
 
     Args:
-        gives: The arrays of the kernels' vocabulary that its batches add, and "routes" if they keep the experts' too.
-        samples: Whether it generates any response.
-        scores: Whether it calls the rewards.
-        evaluates: Whether evaluation must use it too, with groups of one.
+        gives: The names of the optional arrays that the rollout adds to its batches for kernels to read. Include
+            "routes" if the batches keep the experts that the sampler chose.
+        samples: Whether the rollout generates any response.
+        scores: Whether the rollout calls the run's rewards.
+        evaluates: Whether evaluation must use the rollout too, with groups of one.
     """
-    known = {*VOCABULARY, "routes"}
+    allowed = {*VOCABULARY, "routes"}
     for name in gives:
-        if name not in known:
-            raise ConfigError(f"declare names {name!r}, which is no array of the kernels'. {suggest(name, known)}")
+        if name not in allowed:
+            raise ConfigError(f"declare names {name!r}, which is not an array for kernels. {suggest(name, allowed)}")
     return traits(gives=gives, samples=samples, scores=scores, evaluates=evaluates)

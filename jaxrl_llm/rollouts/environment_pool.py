@@ -1,4 +1,8 @@
-"""Many environments at once. Each lives on one host, and every host learns what each said."""
+"""This module runs many environments at once, on threads, with a timeout for each call.
+
+Each environment lives on one host, and every host receives every result. `environment_spec` is the one place that
+reads an environment's optional attributes.
+"""
 
 import collections
 import dataclasses
@@ -11,14 +15,16 @@ import reprlib
 import threading
 import time
 import traceback
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.data.chat_templates import is_prompt
-from jaxrl_llm.data.transcripts import Call, Step
+from jaxrl_llm.data.readers import Row
+from jaxrl_llm.data.transcripts import Call, Environment, Observation, Step, Stop
 from jaxrl_llm.errors import ConfigError, Error, summary
 from jaxrl_llm.parts import call
-from jaxrl_llm.rollouts.tool_calls import awaited, deadline
+from jaxrl_llm.rollouts.batch_storage import Json
+from jaxrl_llm.rollouts.tool_calls import JsonSchema, awaited, deadline
 from jaxrl_llm.runtime import hosts
 
 
@@ -27,12 +33,12 @@ class Limits:
     """The limits of an [episode](tools.md#limits-and-failures).
 
     Attributes:
-        max_turns: Of the policy's. An episode that this or `rollout.max_new_tokens` ends is `truncated`, and still
-            scored.
-        max_turn_tokens: A longer turn is cut, and the episode goes on.
-        max_observation_tokens: A longer result or message loses its middle.
-        timeout: Seconds for one `reset` or `step`, from when it starts.
-        threads: Environments that step at once on each host. Set 1 for tools that are not thread-safe.
+        max_turns: The most turns that the policy may take. An episode that reaches this limit or
+            `rollout.max_new_tokens` is marked `truncated`, and is still scored.
+        max_turn_tokens: The most tokens in one turn. A longer turn is cut off, and the episode continues.
+        max_observation_tokens: The most tokens in one tool result or message. A longer one loses its middle.
+        timeout: The seconds allowed for one `reset` or `step`, counted from when the call starts.
+        threads: How many environments step at once on each host. Set 1 for tools that are not thread-safe.
     """
 
     max_turns: int = 8
@@ -47,96 +53,176 @@ class Limits:
                 raise ConfigError(f"{name} is {value}. It must be above 0, and finite.")
 
 
-class Crowd:
-    """An environment for each of `places`. One that raises or is too slow drops out, with the cause in `failures`."""
+@dataclasses.dataclass(frozen=True)
+class EnvironmentSpec:
+    """The optional attributes of an environment. Each default applies when the environment lacks the attribute.
 
-    def __init__(self, make: Callable[[], Any], places: Sequence[Any], limits: Limits) -> None:
-        self.make, self.places, self.limits = make, places, limits
-        self.environments: dict[Any, Any] = {}
-        self.failures: dict[Any, str] = {}
+    Attributes:
+        stop: The string, or the strings and pairs of strings, that end a turn.
+        tools: The schemas of the tools that the chat template offers to the model.
+        rewarded: Whether the environment's steps give rewards.
+        columns: The dataset's columns that the environment needs in order to score a turn.
+        close: Releases what the environment holds. It may be `async`.
+    """
 
-    def reset(self, offers: Mapping[Any, dict[str, Any]]) -> dict[Any, Any]:
-        def reset(place: Any) -> Any:
-            environment = self.environments[place] = self.make()
-            prompt = awaited(call(environment.reset, offers[place]))
+    stop: str | Sequence[Stop] = ()
+    tools: Sequence[JsonSchema] = ()
+    rewarded: bool = True
+    columns: Sequence[str] = ()
+    close: Callable[[], object] | None = None
+
+    @property
+    def stops(self) -> list[Stop]:
+        """Return `stop` as a list."""
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop)
+
+
+def environment_spec(environment: object) -> EnvironmentSpec:
+    """Read an environment's optional attributes into one record."""
+    fields = dataclasses.fields(EnvironmentSpec)
+    attributes: dict[str, Any] = {field.name: getattr(environment, field.name, field.default) for field in fields}
+    return EnvironmentSpec(**attributes)
+
+
+def close_environment(environment: object) -> None:
+    """Call the environment's `close`, if it has one, and wait for the call to finish."""
+    close = environment_spec(environment).close
+    if close is not None:
+        awaited(close())
+
+
+class EnvironmentPool[Key: Hashable, Env: Environment]:
+    """One environment for each of `keys`, made by `make`. Every host must make the same calls.
+
+    An environment that raises or times out is left out of the call's results, and `failures` records the cause.
+    """
+
+    def __init__(self, make: Callable[[], Env], keys: Sequence[Key], limits: Limits) -> None:
+        self.make = make
+        self.keys = keys
+        self.limits = limits
+        self.environments: dict[Key, Env] = {}  # This holds only the environments that live on this host.
+        self.failures: dict[Key, str] = {}
+
+    def reset(self, arguments: Mapping[Key, Row]) -> dict[Key, Observation | None]:
+        """Make and reset the environments, and return their prompts. Each `reset` gets the arguments that it names."""
+
+        def reset_one(key: Key) -> Observation | None:
+            self.environments[key] = self.make()
+            prompt = awaited(call(self.environments[key].reset, arguments[key]))
             if prompt is not None and not is_prompt(prompt):
                 raise ConfigError(
                     f"The environment's reset returned {reprlib.repr(prompt)}. It must return a prompt, as text or "
-                    "messages, or None for the data's."
+                    "messages, or None to use the dataset's prompt."
                 )
             return prompt
 
-        return self._each(reset, offers)
+        return self.run(reset_one, arguments)
 
-    def step(self, actions: Mapping[Any, str]) -> dict[Any, Step]:
-        found = self._each(lambda place: _checked(awaited(self.environments[place].step(actions[place]))), actions)
-        return {place: Step(*step)._replace(calls=[Call(*each) for each in step[-1]]) for place, step in found.items()}
+    def step(self, actions: Mapping[Key, str]) -> dict[Key, Step]:
+        """Step each environment that has an action, and return the replies."""
+
+        def step_one(key: Key) -> Step:
+            return _validated_step(awaited(self.environments[key].step(actions[key])))
+
+        steps = {}
+        for key, (observation, reward, inline, calls) in self.run(step_one, actions).items():
+            steps[key] = Step(observation, reward, inline, [Call(*fields) for fields in calls])
+        return steps
 
     def close(self) -> None:
-        """On this host alone, since it also follows a failure."""
-        closers = {place: each.close for place, each in self.environments.items() if hasattr(each, "close")}
-        together(lambda place: awaited(closers[place]()), list(closers), self.limits)
+        """Close this host's environments. No other host is involved, because this also runs after a failure."""
+        closable = [key for key, environment in self.environments.items() if environment_spec(environment).close]
+        together(lambda key: close_environment(self.environments[key]), closable, self.limits)
 
-    def _each(self, work: Callable[[Any], Any], wanted: Mapping[Any, Any]) -> dict[Any, Any]:
-        def share(own: list[int]) -> list[Any]:
-            own = [number for number in own if self.places[number] in wanted]
-            found = together(lambda number: _plain(work(self.places[number])), own, self.limits)
-            for error in (result for result in found.values() if isinstance(result, Error)):
-                raise error
-            return [[n, None, _cause(x)] if isinstance(x, BaseException) else [n, x, ""] for n, x in found.items()]
+    def run(self, work: Callable[[Key], object], keys: Collection[Key]) -> dict[Key, Json]:
+        """Run `work` for each of `keys` on its environment's host, and return the successful results as JSON."""
 
-        results = hosts.divided(share, range(len(self.places)))  # of all, so that each stays on its host
-        self.failures |= {self.places[number]: cause for number, _, cause in results if cause}
-        return {self.places[number]: result for number, result, cause in results if not cause}
+        def run_on_this_host(indices: list[int]) -> list[Json]:
+            indices = [index for index in indices if self.keys[index] in keys]
+            results = together(lambda index: _as_json(work(self.keys[index])), indices, self.limits)
+            outcomes: list[Json] = []
+            for index, result in results.items():
+                if isinstance(result, Error):  # The package's own errors are the user's to fix, so they end the run.
+                    raise result
+                if isinstance(result, BaseException):
+                    outcomes.append([index, None, _describe_failure(result)])
+                else:
+                    outcomes.append([index, result, ""])
+            return outcomes
+
+        # All the indices are divided, and not only those of `keys`, so that each environment stays on its host.
+        outcomes = hosts.divided(run_on_this_host, range(len(self.keys)))
+        self.failures |= {self.keys[index]: cause for index, _, cause in outcomes if cause}
+        return {self.keys[index]: result for index, result, cause in outcomes if not cause}
 
 
-def together(work: Callable[[Any], Any], items: Sequence[Hashable], limits: Limits) -> dict[Any, Any]:
-    """Each item's result or exception, in their order. A thread that runs over is left behind, and holds up nothing."""
-    waiting, deadlines, results = collections.deque(items), dict[Any, float](), dict[Any, Any]()
-    finished: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+def together[Item: Hashable, Result](
+    work: Callable[[Item], Result], items: Sequence[Item], limits: Limits
+) -> dict[Item, Result | BaseException]:
+    """Run `work` on each item in a thread, and return each item's result or exception, in the order of `items`.
 
-    def run(item: Any) -> None:
-        deadline.set(time.monotonic() + limits.timeout + 0.1)  # after it has been given up, and is no tool's error
+    A thread that exceeds the timeout is abandoned, and delays neither the other items nor the exit of the process.
+    `ThreadPoolExecutor` cannot do this, because a stuck worker keeps its slot and is joined at exit.
+    """
+    waiting = collections.deque(items)
+    running: dict[Item, float] = {}  # This maps each running item to its deadline, oldest first.
+    results: dict[Item, Result | BaseException] = {}
+    finished: queue.SimpleQueue[tuple[Item, Result | BaseException]] = queue.SimpleQueue()
+
+    def run(item: Item) -> None:
+        # A coroutine is cancelled just after its item has timed out, so that the model never sees that as a tool error.
+        deadline.set(time.monotonic() + limits.timeout + 0.1)
         try:
             finished.put((item, work(item)))
-        except BaseException as error:  # such as a tool's sys.exit
+        except BaseException as error:  # This includes a tool's call of `sys.exit`.
             finished.put((item, error))
 
-    while waiting or deadlines:
-        while waiting and len(deadlines) < limits.threads:
-            deadlines[item := waiting.popleft()] = time.monotonic() + limits.timeout
+    while waiting or running:
+        while waiting and len(running) < limits.threads:
+            item = waiting.popleft()
+            running[item] = time.monotonic() + limits.timeout
             threading.Thread(target=functools.partial(run, item), name="environment", daemon=True).start()
-        oldest = next(iter(deadlines))
+        oldest = next(iter(running))
         try:
-            item, result = finished.get(timeout=max(deadlines[oldest] - time.monotonic(), 0))
+            item, result = finished.get(timeout=max(running[oldest] - time.monotonic(), 0))
         except queue.Empty:
-            item, result = oldest, TimeoutError(f"over episode.timeout, of {limits.timeout:g} s")
-        if deadlines.pop(item, None) is not None:
+            item = oldest
+            result = TimeoutError(f"over episode.timeout, of {limits.timeout:g} s")
+        if item in running:  # An item that finishes after it has timed out is ignored.
+            del running[item]
             results[item] = result
     return {item: results[item] for item in items}
 
 
-def _checked(step: Any) -> Step:
+def _validated_step(step: object) -> Step:
+    """Return what an environment's `step` returned, with plain types. Raise `ConfigError` if it is malformed."""
     if isinstance(step, Step):
-        seen, reward, inline, calls = step
-        said = isinstance(seen, list) and is_prompt(seen) and all(isinstance(m.get("content"), str) for m in seen)
-        if (
-            (seen is None or isinstance(seen, str) or said)
-            and (reward is None or (isinstance(reward, numbers.Real) and math.isfinite(reward)))
-            and all(isinstance(each, Call) for each in calls)
-        ):
-            return Step(seen, None if reward is None else float(reward), bool(inline), list(calls))
+        observation, reward, inline, calls = step
+        valid_reward = reward is None or (isinstance(reward, numbers.Real) and math.isfinite(reward))
+        if _is_observation(observation) and valid_reward and all(isinstance(made, Call) for made in calls):
+            return Step(observation, None if reward is None else float(reward), bool(inline), list(calls))
     raise ConfigError(
         f"The environment's step returned {reprlib.repr(step)}. It must return jr.environments.Step(observation, "
-        "reward): text, messages or None to end the episode; and a finite number or None."
+        "reward). The observation is text, messages, or None to end the episode. The reward is a finite number or None."
     )
 
 
-def _plain(value: Any) -> Any:
-    """As other hosts will get it, and with no half of a surrogate pair, which a tokenizer refuses."""
+def _is_observation(value: object) -> bool:
+    """Return whether a value is None, text, or a list of messages whose contents are text."""
+    if isinstance(value, list):
+        return is_prompt(value) and all(isinstance(message.get("content"), str) for message in value)
+    return value is None or isinstance(value, str)
+
+
+def _as_json(value: object) -> Json:
+    """Return a value as other hosts will receive it. Lone surrogates are replaced, because tokenizers refuse them."""
     return json.loads(json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace"))
 
 
-def _cause(error: BaseException) -> str:
+def _describe_failure(error: BaseException) -> str:
+    """Return an exception in one line, with the file and line that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
-    return summary(error) + "".join(f" ({frame.filename}, line {frame.lineno})" for frame in frames[-1:])
+    if not frames:
+        return summary(error)
+    return f"{summary(error)} ({frames[-1].filename}, line {frames[-1].lineno})"

@@ -1,43 +1,152 @@
-"""Responses of several turns, in one KV cache: each token goes through the model once, and keeps its id.
+"""This module holds the rollout of a run that has tools or an environment.
 
-The rollout of a run that has an environment.
+`Episodes` plays one episode for each response. `Dialogues` holds the multi-turn responses in one KV cache, so that each
+token passes through the model once and is never tokenised again. In shapes, `P` is prompts, `G` is responses per
+prompt and `T` is tokens.
 """
-
-from __future__ import annotations
 
 import copy
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jax import Array
 
 from jaxrl_llm.data.assistant_turns import inline_ids, reply_ids, shortened
 from jaxrl_llm.data.chat_templates import Renderer
-from jaxrl_llm.data.transcripts import Episode, Observation, Stop, Turn
+from jaxrl_llm.data.conversations import Message
+from jaxrl_llm.data.examples import Example
+from jaxrl_llm.data.readers import Row, Tokenizer
+from jaxrl_llm.data.transcripts import Environment, Episode, Observation, Step, Stop, Turn
 from jaxrl_llm.errors import ConfigError, TrainingError, printable
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.parts import spec_of, traits
+from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.environment_pool import Crowd, Limits
+from jaxrl_llm.rollouts.environment_pool import EnvironmentPool, Limits, environment_spec
 from jaxrl_llm.sampler.generate import Sampler
 
-if TYPE_CHECKING:
-    from jax import Array
+ResponseIndex = tuple[int, int]  # This is (p, g).
 
-    from jaxrl_llm.data.examples import Example
-    from jaxrl_llm.data.transcripts import Observation, Stop
-    from jaxrl_llm.rollouts.actor import Actor
+RESET_INPUTS = ("prompt", "seed")  # An environment's `reset` may name these in addition to the dataset's columns.
+MAX_FAILED_BATCHES = 3  # A run stops when every episode fails in this many consecutive batches.
+_EPISODE_METRICS: dict[str, Callable[[Episode], int]] = {
+    "turns": lambda episode: len(episode.turns),
+    "calls": lambda episode: len(episode.calls),
+    "failed_calls": lambda episode: sum(call.failed for call in episode.calls),
+    "failed": lambda episode: bool(episode.failure),
+}
 
-Place = tuple[int, int]  # (p, g)
+
+@traits(gives=("turns",), evaluates=True)
+class Episodes:
+    """The rollout in which each response is an episode in its own environment, which `make` creates.
+
+    An episode that fails gets the worst score, or no score if it never began.
+
+    Attributes:
+        stop: The strings that end a turn.
+        tools: The schemas of the tools that the chat template offers.
+        rewarded: Whether the environment gives rewards.
+        takes: The columns that the environment can read.
+        needs: The columns that the environment's `reset` requires.
+        scored_by: The columns that the environment needs in order to score a turn.
+    """
+
+    def __init__(self, make: Callable[[], Environment], limits: Limits, prototype: Environment) -> None:
+        """Read what all the environments offer and need from `prototype`, which is one result of `make`."""
+        spec = environment_spec(prototype)
+        reset = spec_of(prototype.reset)
+        self.make = make
+        self.limits = limits
+        self.stop = spec.stops
+        self.tools = list(spec.tools)
+        self.rewarded = spec.rewarded
+        self.takes = [name for name in (*reset.parameters, *spec.columns) if name not in RESET_INPUTS]
+        self.needs = [name for name in reset.required if name not in RESET_INPUTS]
+        self.scored_by = list(spec.columns)
+        self._failed_batches = 0
+        self._warned_of: set[str] = set()
+
+    def __call__(self, actor: Actor, examples: list[Example]) -> Batch:
+        """Play and score a group of episodes for each example."""
+        batch = actor.score(self.play(actor, examples))
+        self._report_failures([episode.failure for group in batch.episodes or () for episode in group])
+        return batch
+
+    def play(self, actor: Actor, examples: list[Example]) -> Batch:
+        """Play a group of episodes for each example, and return them as an unscored batch."""
+        keys = actor.keys(len(examples))
+        groups, group_size = keys.shape
+        pool = EnvironmentPool(self.make, [(p, g) for p in range(groups) for g in range(group_size)], self.limits)
+        try:
+            examples = _reset_environments(pool, actor, examples, actor.seeds(keys))
+            dialogues = Dialogues(actor, examples, stop=self.stop, keys=keys)
+            turns = self._take_turns(pool, dialogues)
+        finally:
+            pool.close()
+        episodes = [
+            [Episode(turns[p, g], dialogues.messages[p, g], pool.failures.get((p, g), "")) for g in range(group_size)]
+            for p in range(groups)
+        ]
+        metrics = {}
+        for name, measure in _EPISODE_METRICS.items():
+            metrics[name] = np.array([[measure(episode) for episode in group] for group in episodes])
+        return dialogues.batch().replace(episodes=episodes, metrics=metrics)
+
+    def _take_turns(
+        self, pool: EnvironmentPool[ResponseIndex, Environment], dialogues: "Dialogues"
+    ) -> dict[ResponseIndex, list[Turn]]:
+        """Alternate between the policy and the environments until every episode ends, and return the turns."""
+        limits = self.limits
+        tokenizer = dialogues.sampler.model.tokenizer
+        turns: dict[ResponseIndex, list[Turn]] = {index: [] for index in pool.keys}
+        running = set(turns) - pool.failures.keys()
+        for turn_number in range(1, limits.max_turns + 1):
+            if not running:
+                break
+            active = np.reshape([index in running for index in turns], dialogues.keys.shape)
+            texts = dialogues.sample(active, limits.max_turn_tokens)
+            steps = pool.step(texts)
+            observations = {
+                index: _truncate_observation(tokenizer, step.observation, limits.max_observation_tokens)
+                for index, step in steps.items()
+                if step.observation is not None
+            }
+            if turn_number == limits.max_turns:
+                for index in observations:
+                    dialogues.truncated[index] = True
+            dialogues.tell(observations, [index for index in observations if steps[index].inline])
+            running = {index for index in observations if not dialogues.truncated[index]}
+            for index, text in texts.items():
+                step = steps.get(index, Step(calls=[]))  # An environment that failed returned no step.
+                observation = observations[index] if index in running else None
+                turns[index].append(Turn(text, observation, step.reward, step.calls))
+        return turns
+
+    def _report_failures(self, causes: list[str]) -> None:
+        """Warn once of each kind of failure, and raise if all episodes keep failing. A success has an empty cause."""
+        self._failed_batches = self._failed_batches + 1 if all(causes) else 0
+        if self._failed_batches >= MAX_FAILED_BATCHES:
+            raise TrainingError(
+                f"Every episode of {self._failed_batches} batches in a row failed, the last with "
+                f"{printable(causes[-1])}. Fix the environment, or raise episode.timeout."
+            )
+        for cause in causes:
+            kind = cause.partition(":")[0]
+            if cause and kind not in self._warned_of:
+                message = "An episode failed with %s. The metric rollout/failed counts failed episodes."
+                logging.getLogger(__name__).warning(message, printable(cause))
+                self._warned_of.add(kind)
 
 
 class Dialogues:
-    """[P, G] responses that `sample` and `tell` add to in turn. Every host must make the same calls.
+    """[P, G] multi-turn responses, which `sample` and `tell` extend in turn. Every host must make the same calls.
 
-    `rollout.max_new_tokens` bounds each whole, inserted tokens included. One that outgrows it is `truncated`, and is
-    passed over from then on. Each starts with a turn of the policy's, so what comes before that belongs in the prompt.
+    `rollout.max_new_tokens` limits each whole response, inserted tokens included. A response that reaches the limit is
+    marked `truncated`, and is skipped from then on. Every response starts with a turn of the policy, so anything that
+    comes before that turn belongs in the prompt.
     """
 
     def __init__(
@@ -50,82 +159,91 @@ class Dialogues:
         keys: Array | None = None,
         sampler: Sampler | None = None,
     ) -> None:
-        self.actor, self.examples, self.stop = actor, examples, stop
+        self.actor = actor
+        self.examples = examples
+        self.stop = stop
         self.keys = actor.keys(len(examples), group_size) if keys is None else keys
-        strings = [each if isinstance(each, str) else each[1] for each in stop]
-        self.sampler = sampler = functools.reduce(Sampler.pausing, strings, sampler or actor.sampler)
-        self.render = Renderer(sampler.model.tokenizer, actor.chat, sampler.model.files.stop_ids)
-        self.cache = sampler.cache([example.ids for example in examples])
-        shape = (*self.keys.shape, sampler.sampling.max_new_tokens)
-        self.tokens, self.turns = np.zeros((2, *shape), np.int32)
-        self.logp, self.entropy = np.zeros((2, *shape), np.float32)
-        self.origin, self.truncated = np.zeros(shape, np.int8), np.zeros(shape[:2], bool)
-        self.lengths, self.taken = np.zeros((2, *shape[:2]), np.int32)  # of tokens, and of the policy's turns
-        self.messages: dict[Place, list[dict[str, Any]]] = {place: [] for place in np.ndindex(shape[:2])}
-        self._written = dict.fromkeys(self.messages, "")  # by the policy, of its latest message
+        closing_strings = [entry if isinstance(entry, str) else entry[1] for entry in stop]
+        self.sampler = functools.reduce(Sampler.pausing, closing_strings, sampler or actor.sampler)
+        self.render = Renderer(self.sampler.model.tokenizer, actor.chat, self.sampler.model.files.stop_ids)
+        self.cache = self.sampler.cache([example.ids for example in examples])
 
-    def sample(self, active: Any = True, budget: int | None = None) -> dict[Place, str]:
-        """The text of one more turn of each that is `active` [P, G]. A turn may be cut at `budget` tokens."""
-        going, starts, room = active & ~self.truncated, self.lengths.copy(), self.tokens.shape[-1]
-        limits, texts = np.minimum(starts + (budget or room), room), dict[Place, str]()
-        while going.any():
-            budgets = np.where(going, limits - self.lengths, 0)
-            drawn = self.sampler.extend(self.cache, self.tokens, self.lengths, self.keys, budgets)
-            for place in _places(going):
-                span = self._append(place, drawn.tokens[place][: drawn.lengths[place]], Origin.SAMPLED)
-                self.logp[span], self.entropy[span] = (
-                    x[place][: drawn.lengths[place]] for x in (drawn.logp, drawn.entropy)
-                )
-                texts[place], self.turns[span] = self._text(place, starts[place]), self.taken[place]
-                over = drawn.stopped[place] and (self.ended(place) or self._stopped(texts[place]))
-                going[place] = not over and self.lengths[place] < limits[place]
-                self.truncated[place] = not over and self.lengths[place] == room
-        for place, text in texts.items():
-            if not self.messages[place] or self.messages[place][-1]["role"] != "assistant":
-                self.messages[place].append({"role": "assistant", "content": ""})
-                self._written[place] = ""
-            self.messages[place][-1]["content"] += text
-            self._written[place] += self._text(place, starts[place], plain=True)
-            self.taken[place] += 1
-        return {place: self._opened(place, starts[place], text) for place, text in texts.items()}
+        shape = (*self.keys.shape, self.sampler.sampling.max_new_tokens)  # [P, G, T]
+        self.tokens = np.zeros(shape, np.int32)
+        self.turns = np.zeros(shape, np.int32)  # This is the number of the turn that each token belongs to.
+        self.logp = np.zeros(shape, np.float32)
+        self.entropy = np.zeros(shape, np.float32)
+        self.origin = np.zeros(shape, np.int8)
+        self.truncated = np.zeros(shape[:2], bool)
+        self.lengths = np.zeros(shape[:2], np.int32)
+        self.turns_taken = np.zeros(shape[:2], np.int32)
+        self.messages: dict[ResponseIndex, list[Message]] = {index: [] for index in np.ndindex(shape[:2])}
+        self._policy_text = dict.fromkeys(self.messages, "")  # This is the policy's own part of its latest message.
 
-    def _opened(self, place: Place, start: int, text: str) -> str:
-        """With the template's `<think>`, if that was never closed, so that the thinking cannot pass for an answer."""
-        before = [*self.examples[place[0]].ids[-8:], *self.tokens[place][:start][-8:]]
-        thinking = "</think>" not in text and self.render.tokenizer.decode(before).rstrip().endswith("<think>")
-        return "<think>" * thinking + text
+    def sample(self, active: np.ndarray | bool = True, budget: int | None = None) -> dict[ResponseIndex, str]:
+        """Sample a turn of at most `budget` tokens for each response that is `active` [P, G], and return the texts."""
+        unfinished = active & ~self.truncated
+        starts = self.lengths.copy()
+        capacity = self.tokens.shape[-1]
+        limits = np.minimum(starts + (budget or capacity), capacity)
+        texts: dict[ResponseIndex, str] = {}
+        while unfinished.any():
+            budgets = np.where(unfinished, limits - self.lengths, 0)
+            samples = self.sampler.extend(self.cache, self.tokens, self.lengths, self.keys, budgets)
+            for p, g in np.argwhere(unfinished).tolist():
+                index = (p, g)
+                count = samples.lengths[index]
+                span = self._append(index, samples.tokens[index][:count], Origin.SAMPLED)
+                self.logp[span] = samples.logp[index][:count]
+                self.entropy[span] = samples.entropy[index][:count]
+                self.turns[span] = self.turns_taken[index]
+                texts[index] = self._decode(index, starts[index])
+                turn_is_over = samples.stopped[index] and (self.ended(index) or self._has_stop_string(texts[index]))
+                unfinished[index] = not turn_is_over and self.lengths[index] < limits[index]
+                self.truncated[index] = not turn_is_over and self.lengths[index] == capacity
+        for index, text in texts.items():
+            messages = self.messages[index]
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+                self._policy_text[index] = ""
+            messages[-1]["content"] += text
+            self._policy_text[index] += self._decode(index, starts[index], skip_special_tokens=True)
+            self.turns_taken[index] += 1
+        return {index: self._with_open_think_tag(index, starts[index], text) for index, text in texts.items()}
 
-    def tell(self, observations: dict[Place, Observation], inline: Sequence[Place] = ()) -> None:
-        """Append each as the chat template writes it, with the opening of the policy's next turn. Text is a user's.
+    def tell(self, observations: dict[ResponseIndex, Observation], inline: Sequence[ResponseIndex] = ()) -> None:
+        """Append each observation as the chat template writes it, followed by the opening of the policy's next turn.
 
-        At the places in `inline`, text continues the policy's own message instead, unless the policy has ended that.
+        Text becomes a user turn. For the responses in `inline`, text continues the policy's own message instead, unless
+        the policy has ended that message.
         """
-        for place, seen in observations.items():
-            closed = self.ended(place) and self.tokens[place][self.lengths[place] - 1] in self.render.stop_ids
-            within = place in inline and isinstance(seen, str) and not closed
-            replies = [{"role": "user", "content": seen}] if isinstance(seen, str) else seen
-            if within:
-                ids = inline_ids(self.render.tokenizer, str(seen))
+        for index, observation in observations.items():
+            closed = self.ended(index) and self.tokens[index][self.lengths[index] - 1] in self.render.stop_ids
+            is_inline = index in inline and isinstance(observation, str) and not closed
+            replies = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
+            if is_inline:
+                ids = inline_ids(self.render.tokenizer, str(observation))
             else:
-                arguments = self.actor.scorer.record(self.examples[place[0]]).template_args
-                ids = reply_ids(self.render, replies, closed, arguments)
-            self.truncated[place] |= self.lengths[place] + len(ids) >= self.tokens.shape[-1]
-            if self.truncated[place]:
+                template_args = self.actor.scorer.record(self.examples[index[0]]).template_args
+                ids = reply_ids(self.render, replies, closed, template_args)
+            self.truncated[index] |= self.lengths[index] + len(ids) >= self.tokens.shape[-1]
+            if self.truncated[index]:
                 continue
-            self.turns[self._append(place, ids, Origin.INSERTED)] = self.taken[place] - 1
-            if within:
-                self.messages[place][-1]["content"] += seen
+            span = self._append(index, ids, Origin.INSERTED)
+            self.turns[span] = self.turns_taken[index] - 1
+            if is_inline:
+                self.messages[index][-1]["content"] += observation
             else:
-                self.messages[place] += replies
+                self.messages[index] += replies
 
-    def ended(self, place: Place) -> bool:
-        """Whether its last token is an end token of the policy's."""
-        last = (*place, self.lengths[place] - 1)
+    def ended(self, index: ResponseIndex) -> bool:
+        """Return whether a response's last token is an end token that the policy sampled."""
+        last = (*index, self.lengths[index] - 1)
         return bool(self.origin[last] == Origin.SAMPLED and self.tokens[last] in self.sampler.stop_ids)
 
     def batch(self) -> Batch:
-        """Not yet scored. A response's text is what the policy itself wrote of its last message."""
-        groups, size = self.lengths.shape
+        """Return an unscored batch, in which a response's text is the policy's own part of its last message."""
+        groups, group_size = self.lengths.shape
         return Batch.sampled(
             self.examples,
             self.tokens,
@@ -134,149 +252,71 @@ class Dialogues:
             sampler_logp=self.logp,
             sampler_entropy=self.entropy,
             truncated=self.truncated,
-            responses=[[self._written[p, g] for g in range(size)] for p in range(groups)],
+            responses=[[self._policy_text[p, g] for g in range(group_size)] for p in range(groups)],
             extras={"turns": self.turns},
         )
 
-    def _append(self, place: Place, ids: Any, origin: Origin) -> tuple[int, int, slice]:
-        span = (*place, slice(self.lengths[place], self.lengths[place] + len(ids)))
-        self.tokens[span], self.origin[span] = ids, origin
-        self.lengths[place] += len(ids)
+    def _append(self, index: ResponseIndex, ids: Sequence[int] | np.ndarray, origin: Origin) -> tuple[int, int, slice]:
+        """Append tokens to a response, and return their index in the [P, G, T] arrays."""
+        span = (*index, slice(self.lengths[index], self.lengths[index] + len(ids)))
+        self.tokens[span] = ids
+        self.origin[span] = origin
+        self.lengths[index] += len(ids)
         return span
 
-    def _text(self, place: Place, start: int, plain: bool = False) -> str:
-        """Without its end token. Unless `plain` it has other special ones, since they may mark a call."""
-        ids = self.tokens[place][start : self.lengths[place] - self.ended(place)].tolist()
-        return self.render.tokenizer.decode(ids, skip_special_tokens=plain, clean_up_tokenization_spaces=False)
+    def _decode(self, index: ResponseIndex, start: int, skip_special_tokens: bool = False) -> str:
+        """Return a response's text from `start`, without its end token. Other special tokens may mark a tool call."""
+        ids = self.tokens[index][start : self.lengths[index] - self.ended(index)].tolist()
+        return self.render.tokenizer.decode(
+            ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
 
-    def _stopped(self, text: str) -> bool:
-        """The device also stops at the second string of a pair that was never opened."""
-        stops = (*self.stop, *(each for each in self.actor.sampler.sampling.stop if isinstance(each, str)))
-        return any(each in text if isinstance(each, str) else each[1] in text.partition(each[0])[2] for each in stops)
+    def _with_open_think_tag(self, index: ResponseIndex, start: int, text: str) -> str:
+        """Prepend the template's `<think>` to a turn that never closed it, so thinking cannot pass for an answer."""
+        preceding = [*self.examples[index[0]].ids[-8:], *self.tokens[index][:start][-8:]]
+        if "</think>" not in text and self.render.tokenizer.decode(preceding).rstrip().endswith("<think>"):
+            return "<think>" + text
+        return text
 
-
-def _places(flags: np.ndarray) -> list[Place]:
-    return [(p, g) for p, g in np.argwhere(flags).tolist()]
-
-
-if TYPE_CHECKING:
-    from jaxrl_llm.data.examples import Example
-    from jaxrl_llm.rollouts.actor import Actor
-    from jaxrl_llm.rollouts.batch import Batch
-
-OFFERED = ("prompt", "seed")  # to `reset`, beside the columns
-MOST_FAILED_IN_A_ROW = 3  # batches
-
-
-@traits(gives=("turns",), evaluates=True)
-class Episodes:
-    """Each response is an episode in an environment of its own, from `make`.
-
-    One that fails gets the worst score, or none if it never began.
-    """
-
-    def __init__(self, make: Callable[[], Any], limits: Limits, one: Any) -> None:
-        """`one` is an environment that says what all of them are like."""
-        self.make, self.limits = make, limits
-        self.stop, self.tools = stops_of(one), list(getattr(one, "tools", ()))
-        self.rewarded: bool = getattr(one, "rewarded", True)
-        self.takes = [
-            name for name in (*spec_of(one.reset).parameters, *getattr(one, "columns", ())) if name not in OFFERED
-        ]
-        self.needs = [name for name in spec_of(one.reset).required if name not in OFFERED]
-        self.scored_by = list(getattr(one, "columns", ()))
-        self._failed, self._warned = 0, set[str]()
-
-    def __call__(self, actor: Actor, examples: list[Example]) -> Batch:
-        batch = actor.score(self.play(actor, examples))
-        self._report([episode.failure for group in batch.episodes or () for episode in group])
-        return batch
-
-    def play(self, actor: Actor, examples: list[Example]) -> Batch:
-        """Not yet scored."""
-        keys, limits, tokenizer = actor.keys(len(examples)), self.limits, actor.sampler.model.tokenizer
-        turns: dict[Place, list[Turn]] = {(p, g): [] for p, g in np.ndindex(keys.shape)}
-        crowd = Crowd(self.make, list(turns), limits)
-        try:
-            examples = _begun(crowd, actor, examples, actor.seeds(keys))
-            dialogues = Dialogues(actor, examples, stop=self.stop, keys=keys)
-            going = set(turns) - crowd.failures.keys()
-            for number in range(1, limits.max_turns + 1):
-                if not going:
-                    break
-                active = np.reshape([place in going for place in turns], keys.shape)
-                texts = dialogues.sample(active, limits.max_turn_tokens)
-                steps = crowd.step(texts)
-                told = {
-                    place: _within(tokenizer, step.observation, limits.max_observation_tokens)
-                    for place, step in steps.items()
-                    if step.observation is not None
-                }
-                for place in told if number == limits.max_turns else ():
-                    dialogues.truncated[place] = True
-                dialogues.tell(told, [place for place in told if steps[place].inline])
-                going = {place for place in told if not dialogues.truncated[place]}
-                for place, text in texts.items():
-                    outcome = (steps[place].reward, steps[place].calls) if place in steps else (None, [])
-                    turns[place].append(Turn(text, told[place] if place in going else None, *outcome))
-        finally:
-            crowd.close()
-        episodes = [
-            [Episode(turns[p, g], dialogues.messages[p, g], crowd.failures.get((p, g), "")) for g in range(len(group))]
-            for p, group in enumerate(dialogues.lengths)
-        ]
-        metrics = {name: np.array([list(map(count, group)) for group in episodes]) for name, count in _COUNTS.items()}
-        return dialogues.batch().replace(episodes=episodes, metrics=metrics)
-
-    def _report(self, causes: list[str]) -> None:
-        self._failed = self._failed + 1 if all(causes) else 0
-        if self._failed >= MOST_FAILED_IN_A_ROW:
-            raise TrainingError(
-                f"Every episode of {self._failed} batches in a row failed, the last with {printable(causes[-1])}. "
-                "Fix the environment, or raise episode.timeout."
-            )
-        for cause in filter(None, causes):
-            if (kind := cause.partition(":")[0]) not in self._warned:
-                message = "An episode failed with %s. rollout/failed counts these."
-                logging.getLogger(__name__).warning(message, printable(cause))
-                self._warned.add(kind)
+    def _has_stop_string(self, text: str) -> bool:
+        """Return whether a turn is over. The device also pauses at a pair's second string when the first is absent."""
+        sampling_stops = [stop for stop in self.actor.sampler.sampling.stop if isinstance(stop, str)]
+        for stop in (*self.stop, *sampling_stops):
+            if isinstance(stop, str):
+                if stop in text:
+                    return True
+            elif stop[1] in text.partition(stop[0])[2]:
+                return True
+        return False
 
 
-_COUNTS: dict[str, Callable[[Episode], int]] = {
-    "turns": lambda episode: len(episode.turns),
-    "calls": lambda episode: len(episode.calls),
-    "failed_calls": lambda episode: sum(call.failed for call in episode.calls),
-    "failed": lambda episode: bool(episode.failure),
-}
-
-
-def stops_of(environment: Any) -> list[Stop]:
-    stop = getattr(environment, "stop", ())
-    return [stop] if isinstance(stop, str) else list(stop)
-
-
-def offer(example: Example, seed: int) -> dict[str, Any]:
-    """For `reset`, which may change its copy. A column `seed` stands in for the run's."""
-    row = {name: copy.deepcopy(x) if isinstance(x, list | dict) else x for name, x in example.row.items()}
+def reset_arguments(example: Example, seed: int) -> Row:
+    """Return the values that `reset` may name, as copies that it may change. A column `seed` overrides `seed`."""
+    row = {name: copy.deepcopy(cell) if isinstance(cell, list | dict) else cell for name, cell in example.row.items()}
     return {"seed": seed} | row | {"prompt": copy.deepcopy(example.prompt)}
 
 
-def _begun(crowd: Crowd, actor: Actor, examples: list[Example], seeds: list[int]) -> list[Example]:
-    """With the prompts that the environments gave."""
-    given = crowd.reset({(p, g): offer(examples[p], seeds[p]) for p, g in crowd.places})
-    prompts = {p: prompt for (p, _), prompt in given.items()}
-    if any(prompt != prompts[p] for (p, _), prompt in given.items()):
+def _reset_environments(
+    pool: EnvironmentPool[ResponseIndex, Environment], actor: Actor, examples: list[Example], seeds: list[int]
+) -> list[Example]:
+    """Reset the environments, and return the examples with their prompts. A prompt that is too long fails its group."""
+    prompts = pool.reset({(p, g): reset_arguments(examples[p], seeds[p]) for p, g in pool.keys})
+    group_prompts = {p: prompt for (p, _), prompt in prompts.items()}
+    if any(prompt != group_prompts[p] for (p, _), prompt in prompts.items()):
         raise ConfigError(
-            "The environment's reset gave a group's episodes different prompts, so they cannot be compared. Have it "
-            "take `seed`, and draw from that alone."
+            "The environment's reset gave a group's episodes different prompts, so their rewards cannot be compared. "
+            "Give reset a parameter `seed`, and draw all of its randomness from that seed."
         )
-    begun = [e if prompts.get(p) is None else actor.with_prompt(e, prompts[p]) for p, e in enumerate(examples)]
-    room = actor.prompt_room
-    crowd.failures |= {(p, g): f"a prompt of over {room} tokens" for p, g in given if len(begun[p].ids) > room}
-    return [new if len(new.ids) <= room else old for new, old in zip(begun, examples, strict=True)]
+    prompted = list(examples)
+    for p, prompt in group_prompts.items():
+        if prompt is not None:
+            prompted[p] = actor.with_prompt(examples[p], prompt)
+    limit = actor.prompt_room
+    pool.failures |= {(p, g): f"a prompt of over {limit} tokens" for p, g in prompts if len(prompted[p].ids) > limit}
+    return [new if len(new.ids) <= limit else old for new, old in zip(prompted, examples, strict=True)]
 
 
-def _within(tokenizer: Any, observation: Observation, tokens: int) -> Observation:
+def _truncate_observation(tokenizer: Tokenizer, observation: Observation, max_tokens: int) -> Observation:
     if isinstance(observation, str):
-        return shortened(tokenizer, observation, tokens)
-    return [message | {"content": shortened(tokenizer, message["content"], tokens)} for message in observation]
+        return shortened(tokenizer, observation, max_tokens)
+    return [message | {"content": shortened(tokenizer, message["content"], max_tokens)} for message in observation]

@@ -1,19 +1,13 @@
-"""A prompt's demonstration, as tokens that the policy could have written.
+"""This module holds the rollouts that guide the policy with a demonstration, a prefix of one, or a rubric.
 
-Responses that start with given tokens, such as the data's own answer.
-
-Rollouts in which a demonstration, or its start, stands among the policy's own responses.
-
-A rollout that shows responses some of the rubric that will score them.
+In shapes, `P` is prompts, `G` is responses per prompt and `T` is tokens.
 """
-
-from __future__ import annotations
 
 import dataclasses
 import logging
 import math
 import reprlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -22,82 +16,313 @@ from jaxrl_llm.data.cells import is_blank
 from jaxrl_llm.data.chat_templates import Prompt, Renderer
 from jaxrl_llm.data.conversations import as_content
 from jaxrl_llm.data.encoding import Draft, Encoder
+from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.passages import tokenise
 from jaxrl_llm.data.row_formats import Answer, Unusable
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.judges.grading import criteria_of
+from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch, join
+from jaxrl_llm.rollouts.batch_storage import Json
 
-if TYPE_CHECKING:
-    from jaxrl_llm.data.examples import Example
-    from jaxrl_llm.rollouts.actor import Actor
+_CRITERIA_INSTRUCTION = (
+    "Your reply gains or loses these points for each thing that is true of it. Do not mention them.\n{}"
+)
 
 
-class Start(NamedTuple):
-    """Tokens that a response begins with, and that were not sampled."""
+class Prefix(NamedTuple):
+    """Tokens that a response starts with, and that were not sampled. Both fields are [T]."""
 
     ids: np.ndarray
     origin: np.ndarray
 
-    def first(self, count: int) -> Start:
-        return Start(self.ids[:count], self.origin[:count])
+    def first(self, count: int) -> "Prefix":
+        """Return the first `count` tokens."""
+        return Prefix(self.ids[:count], self.origin[:count])
 
 
-NONE = Start(np.zeros(0, np.int32), np.zeros(0, np.int8))
+_NO_PREFIX = Prefix(np.zeros(0, np.int32), np.zeros(0, np.int8))
 
 
-def check_demonstrations(examples: list[Example], column: str | None, max_new_tokens: int) -> None:
+def _check_answer_prefix(examples: list[Example], column: str) -> None:
+    for example in examples:
+        if column not in example.row:
+            raise ConfigError(
+                f"{example.where} has no column {column!r}, from which the method's responses start. "
+                f"{suggest(column, example.row)}"
+            )
+        if not isinstance(example.row[column], str | int | float):
+            raise ConfigError(
+                f"{example.where} has {reprlib.repr(example.row[column])} in {column!r}, from which the method's "
+                "responses start. It must be text."
+            )
+
+
+@traits(standard_ranges=True, gives=(), check=_check_answer_prefix)
+def from_prefix(
+    actor: Actor,
+    examples: list[Example],
+    *,
+    column: str = "answer",
+    start: int | None = None,
+    shrink: int = 3,
+    every: int = 5,
+) -> Batch:
+    """Start each response with a prefix of `column`, and sample the rest (Ranzato et al. 2016, arXiv:1511.06732).
+
+    The prefix is trained on as a demonstration. At first it has `start` tokens, by default the token limit minus
+    `shrink`. It loses `shrink` tokens every `every` epochs.
+    """
+    model = actor.sampler.model
+    limit = actor.sampler.sampling.max_new_tokens
+    if start is None:
+        start = limit - shrink
+    length = np.clip(start - shrink * int(actor.trainer_state.epoch // every), 0, limit)
+    end_token = list(model.files.stop_ids[:1])
+    prefixes = []
+    is_complete = []
+    for example in examples:
+        answer = model.tokenizer.encode(str(example.row[column]), add_special_tokens=False) + end_token
+        ids = answer[:length]
+        prefixes.append(Prefix(np.array(ids, np.int32), np.full(len(ids), Origin.DEMONSTRATION)))
+        is_complete.append([ids == answer])
+    return actor.score(_continue_prefixes(actor, examples, prefixes, np.array(is_complete)))
+
+
+def _check_demonstrations(examples: list[Example], column: str | None, max_new_tokens: int) -> None:
+    """Raise `ConfigError` if the dataset has no demonstration that a rollout could use."""
     if column is not None:
-        if not sum(_content(example, column) is not None for example in examples):
+        contents = [_demonstration_in(example, column) for example in examples]  # This validates every row.
+        if all(content is None for content in contents):
             row = examples[0].row
             fix = "Fill it in some rows." if column in row else suggest(column, row)
             raise ConfigError(f"No row has a demonstration in {column!r}, which the method's column names. {fix}")
-    elif not (lengths := [len(example.given[0].ids) for example in examples if example.given]):
-        raise ConfigError("method.rollout needs demonstrations. Set method.form to answers, or the rollout's column.")
-    elif branched := next((e for e in examples if e.given and e.given[0].positions is not None), None):
+        return
+    answered = [example for example in examples if example.given]
+    if not answered:
         raise ConfigError(
-            f"{branched.where} has several turns to train on, which do not form one sequence, but method.rollout "
-            "continues a single one. Set method.form to answers."
+            "method.rollout needs demonstrations, but none were read. Set method.form to answers, or set the "
+            "rollout's column."
         )
-    elif min(lengths) > max_new_tokens:
+    for example in answered:
+        if example.given[0].positions is not None:
+            raise ConfigError(
+                f"{example.where} has several turns to train on, which do not form one sequence, but method.rollout "
+                "continues a single one. Set method.form to answers."
+            )
+    shortest = min(len(example.given[0].ids) for example in answered)
+    if shortest > max_new_tokens:
         raise ConfigError(
-            f"The shortest demonstration has {min(lengths)} tokens, but rollout.max_new_tokens is {max_new_tokens}, "
-            "so none would be used. Raise it."
+            f"The shortest demonstration has {shortest} tokens, but rollout.max_new_tokens is {max_new_tokens}, "
+            "so none would be used. Raise rollout.max_new_tokens."
         )
 
 
-def demonstrations(
-    actor: Actor, examples: list[Example], column: str | None, memory: dict[str, Any]
-) -> tuple[list[Example], list[Start]]:
-    """The examples, and each one's demonstration up to its end token: NONE if it has none, or that is over the limit.
+@traits(standard_ranges=True, gives=(), check=_check_demonstrations)
+def with_demonstration(
+    actor: Actor, examples: list[Example], memory: dict[str, Json], *, column: str | None = None
+) -> Batch:
+    """Sample groups whose last response is the demonstration, which is scored like the other responses.
 
-    They are the text or messages in `column`, or without one, what the method's `form` read.
+    If a prompt has no demonstration, its last response is sampled too.
     """
-    model, limit, starts = actor.sampler.model, actor.sampler.sampling.max_new_tokens, []
+    examples, demonstrations = _read_demonstrations(actor, examples, column, memory)
+    is_given = _is_present(demonstrations)[:, None] & (np.arange(actor.group_size) == actor.group_size - 1)  # [P, G]
+    batch = actor.generate(examples, np.where(is_given, 0, actor.sampler.sampling.max_new_tokens))
+    batch = _prepend(actor, batch.replace(truncated=batch.truncated & ~is_given), demonstrations, slice(-1, None))
+    return _with_guidance_metrics(actor.score(batch), demonstrations)
+
+
+def _check_prefix(examples: list[Example], column: str | None, max_new_tokens: int, least: float, most: float) -> None:
+    if not 0 <= least <= most <= 1:
+        raise ConfigError(
+            f"with_prefix's least is {least} and most {most}. They are fractions of a demonstration, and must rise "
+            "from 0 to 1."
+        )
+    _check_demonstrations(examples, column, max_new_tokens)
+
+
+@traits(standard_ranges=True, gives=(), check=_check_prefix)
+def with_prefix(
+    actor: Actor,
+    examples: list[Example],
+    memory: dict[str, Json],
+    *,
+    column: str | None = None,
+    least: float = 0.05,
+    most: float = 0.95,
+) -> Batch:
+    """Start each group's last response with a prefix of the demonstration (Huang et al. 2025, arXiv:2507.01679).
+
+    The prefix is a fraction of the demonstration, drawn uniformly between a lower bound and `most`. Over the run, the
+    lower bound falls from `most` to `least` on a cosine schedule.
+    """
+    examples, demonstrations = _read_demonstrations(actor, examples, column, memory)
+    low = most - (most - least) * (1 - math.cos(math.pi * actor.progress)) / 2
+    fractions = low + (most - low) * np.asarray(jax.random.uniform(actor.keys(1, 1)[0, 0], [len(examples)]), float)
+    prefixes = []
+    for demonstration, fraction in zip(demonstrations, fractions, strict=True):
+        length = len(demonstration.ids)
+        prefixes.append(demonstration.first(min(int(fraction * length), length - 1)))
+    batch = _continue_prefixes(actor, examples, prefixes, group_size=1)
+    if actor.group_size > 1:
+        batch = actor.generate(examples, group_size=actor.group_size - 1).beside(batch)
+    return _with_guidance_metrics(actor.score(batch), demonstrations)
+
+
+def _check_hints(examples: list[Example], column: str | None, max_new_tokens: int, pieces: int) -> None:
+    if pieces < 2:
+        raise ConfigError(f"with_hints' pieces is {pieces}. It must be 2 or more, since the last piece is never shown.")
+    _check_demonstrations(examples, column, max_new_tokens)
+
+
+@traits(standard_ranges=True, gives=(), check=_check_hints)
+def with_hints(
+    actor: Actor,
+    examples: list[Example],
+    memory: dict[str, Json],
+    *,
+    column: str | None = None,
+    pieces: int = 10,
+    threshold: float = 0.5,
+) -> Batch:
+    """Resample each all-failing group with a hint from the demonstration (Zhang et al. 2025, arXiv:2506.17211).
+
+    The demonstration is split into `pieces`. A hint is the first few pieces, and is never trained on. A binary search
+    looks for a hint with which some responses pass, with a reward above `threshold`, and some fail. If there is no such
+    hint, the prompt is dropped.
+    """
+    examples, demonstrations = _read_demonstrations(actor, examples, column, memory)
+    unaided = actor.score(actor.generate(examples).replace(routes=None))
+    has_demonstration = _is_present(demonstrations)
+    failed = ~(unaided.rewards > threshold).any(-1) & (unaided.rewards <= threshold).any(-1) & has_demonstration
+    candidates = {p: _hints(demonstrations[p], pieces) for p in np.flatnonzero(failed)}
+    all_groups = unaided
+    chosen = np.arange(len(examples))  # This is the index in `all_groups` of the group to train on for each prompt.
+    probes = np.zeros(len(examples))
+    while any(candidates.values()):
+        middles = {p: (len(hints) - 1) // 2 for p, hints in candidates.items() if hints}
+        hints = [candidates[p][middle] for p, middle in middles.items()]
+        probe = actor.score(_continue_prefixes(actor, [examples[p] for p in middles], hints))
+        for row, ((p, middle), rewards) in enumerate(zip(middles.items(), probe.rewards, strict=True)):
+            probes[p] += 1
+            if not (rewards > threshold).any():  # The hint is too short.
+                candidates[p] = candidates[p][middle + 1 :]
+            elif not (rewards <= threshold).any():  # The hint is too long.
+                candidates[p] = candidates[p][:middle]
+            else:
+                candidates[p] = []
+                chosen[p] = len(all_groups.examples) + row
+        all_groups = join([all_groups, probe])
+    batch = all_groups.take(chosen)
+    hinted = chosen >= len(examples)
+    metrics = {"own_reward": unaided.rewards, "demonstrations": has_demonstration, "hinted": hinted, "probes": probes}
+    return batch.replace(keep=batch.keep & (hinted | ~failed)[:, None], group_ids=unaided.group_ids, metrics=metrics)
+
+
+def _check_criteria(examples: list[Example], midpoint: float, steepness: float, instruction: str) -> None:
+    if not (0 <= midpoint <= 1 and 0 <= steepness < math.inf):
+        raise ConfigError(
+            f"with_criteria's midpoint is {midpoint} and steepness {steepness}. Set midpoint to a fraction of the run, "
+            "from 0 to 1, and steepness to a finite number, 0 or more."
+        )
+    if "{}" not in instruction:
+        raise ConfigError(
+            f"method.rollout's instruction is {instruction!r}, which has no placeholder. "
+            "Put {} where the criteria go."
+        )
+    if not sum(len(criteria_of(example.row.get("rubric"))) for example in examples):
+        fix = "Fill it in some rows." if "rubric" in examples[0].row else suggest("rubric", examples[0].row)
+        raise ConfigError(f"No row has criteria in 'rubric', which method.rollout shows to the policy. {fix}")
+
+
+@traits(standard_ranges=True, gives=(), check=_check_criteria, on_policy=False)
+def with_criteria(
+    actor: Actor,
+    examples: list[Example],
+    *,
+    midpoint: float = 0.2,
+    steepness: float = 125.0,
+    instruction: str = _CRITERIA_INSTRUCTION,
+) -> Batch:
+    """Show each response its own random subset of the row's `rubric` (Zhou et al. 2025, arXiv:2508.16949).
+
+    Response i of G sees round(N * w) of the N criteria, or as many as fit the context. With t the run's progress,
+
+        w = (G - 1 - i) / (G - 1) * sigmoid(steepness * (midpoint - t))
+
+    A response is scored and trained on with the plain prompt. Its `sampler_logp` is still that of the prompt it saw.
+    """
+    size = actor.group_size
+    fade = (1 + math.tanh(steepness * (midpoint - actor.progress) / 2)) / 2
+    random = actor.random()
+
+    def add_criteria(example: Example, fraction: float) -> tuple[Example, int]:
+        criteria = criteria_of(example.row.get("rubric"))
+        order = random.permutation(len(criteria))
+        for count in range(round(len(criteria) * fraction), 0, -1):
+            subset = [criteria[index] for index in sorted(order[:count])]
+            lines = "\n".join(f"{points:+g}: {text}" for text, points in subset)
+            guided = actor.with_note(example, instruction.replace("{}", lines))
+            if len(guided.ids) <= actor.prompt_room:
+                return guided, count
+        return example, 0
+
+    fractions = [fade * (size - 1 - i) / max(size - 1, 1) for i in range(size)]
+    guided = [add_criteria(example, fraction) for example in examples for fraction in fractions]
+    counts = np.reshape([count for _, count in guided], (-1, size))  # [P, G]
+    keys = actor.keys(len(examples))
+    if counts.any():
+        batch = _regroup(actor.generate([example for example, _ in guided], keys=keys.reshape(-1, 1)), examples)
+    else:  # Without criteria, the responses of a group share their prompt's KV cache again.
+        batch = actor.generate(examples, keys=keys)
+    batch = actor.score(batch.replace(routes=None))
+    return batch.replace(metrics={"own_reward": np.where(counts, np.nan, batch.rewards), "criteria": counts})
+
+
+def _read_demonstrations(
+    actor: Actor, examples: list[Example], column: str | None, memory: dict[str, Json]
+) -> tuple[list[Example], list[Prefix]]:
+    """Return the examples, and the tokens of each one's demonstration up to its end token.
+
+    A demonstration is the text or messages in `column` or, without a column, the response that the method's `form`
+    read. It is empty if the row has none, or if it exceeds the token limit.
+    """
+    model = actor.sampler.model
+    limit = actor.sampler.sampling.max_new_tokens
     if column is not None:
         encoder = Encoder(Renderer(model.tokenizer, actor.chat, model.files.stop_ids), "answers")
-        examples = [_answered(actor, encoder, example, _content(example, column)) for example in examples]
+        examples = [_with_answer(actor, encoder, example, _demonstration_in(example, column)) for example in examples]
+    demonstrations = []
     for example in examples:
-        start = NONE
-        for ids, trained, *_ in example.given[:1]:
-            ends = np.flatnonzero(np.isin(ids, model.files.stop_ids))  # a template may write more after the last
-            start = Start(ids, np.where(trained, Origin.DEMONSTRATION, Origin.INSERTED))
-            start = start.first(int(ends[-1]) + 1) if ends.size else start
-        if len(start.ids) > limit and not memory.get("warned"):
-            logging.getLogger(__name__).warning(
-                "The demonstration of %s has %d tokens, but rollout.max_new_tokens is %d. Such prompts train on their "
-                "samples alone; rollout/demonstrations is the share of the others.",
-                *(example.where, len(start.ids), limit),
-            )
-            memory["warned"] = True
-        starts.append(start if len(start.ids) <= limit else NONE)
-    return examples, starts
+        demonstration = _NO_PREFIX
+        if example.given:
+            response = example.given[0]
+            demonstration = Prefix(response.ids, np.where(response.trained, Origin.DEMONSTRATION, Origin.INSERTED))
+            end_tokens = np.flatnonzero(np.isin(response.ids, model.files.stop_ids))
+            if end_tokens.size:  # A chat template may write more after the last end token.
+                demonstration = demonstration.first(int(end_tokens[-1]) + 1)
+        if len(demonstration.ids) > limit:
+            if not memory.get("warned"):
+                logging.getLogger(__name__).warning(
+                    "The demonstration of %s has %d tokens, but rollout.max_new_tokens is %d. Such prompts train on "
+                    "their samples alone. rollout/demonstrations is the fraction of prompts with a demonstration.",
+                    example.where,
+                    len(demonstration.ids),
+                    limit,
+                )
+                memory["warned"] = True
+            demonstration = _NO_PREFIX
+        demonstrations.append(demonstration)
+    return examples, demonstrations
 
 
-def _content(example: Example, column: str) -> Prompt | None:
-    if is_blank(cell := example.row.get(column)) or (isinstance(cell, list) and not cell):
+def _demonstration_in(example: Example, column: str) -> Prompt | None:
+    """Return the text or messages in a row's `column`, or None if the assistant says nothing there."""
+    cell = example.row.get(column)
+    if is_blank(cell) or (isinstance(cell, list) and not cell):
         return None
     try:
         content = as_content(cell, column)
@@ -105,13 +330,17 @@ def _content(example: Example, column: str) -> Prompt | None:
         raise ConfigError(f"{example.where} {error}") from None
     if isinstance(content, str):
         return content
-    if not (said := [m.get("tool_calls") or m["content"] for m in content if m["role"] == "assistant"]):
-        raise ConfigError(f"{example.where} has no assistant turn in {column!r}. Give a message that role.")
-    return None if all(map(is_blank, said)) else content
+    replies = [message.get("tool_calls") or message["content"] for message in content if message["role"] == "assistant"]
+    if not replies:
+        raise ConfigError(
+            f"{example.where} has no assistant turn in {column!r}, so it demonstrates nothing. "
+            "Give a message the role assistant."
+        )
+    return None if all(map(is_blank, replies)) else content
 
 
-def _answered(actor: Actor, encoder: Encoder, example: Example, content: Prompt | None) -> Example:
-    """As the form "answers" would have read it."""
+def _with_answer(actor: Actor, encoder: Encoder, example: Example, content: Prompt | None) -> Example:
+    """Return the example with `content` as its response, tokenised as the form "answers" would tokenise it."""
     if content is None:
         return dataclasses.replace(example, given=())
     record = actor.scorer.record(example)
@@ -126,241 +355,69 @@ def _answered(actor: Actor, encoder: Encoder, example: Example, content: Prompt 
     return dataclasses.replace(example, ids=ids, given=given)
 
 
-if TYPE_CHECKING:
-    from jaxrl_llm.data.examples import Example
-    from jaxrl_llm.rollouts.actor import Actor
-    from jaxrl_llm.rollouts.batch import Batch
+def _continue_prefixes(
+    actor: Actor,
+    examples: list[Example],
+    prefixes: list[Prefix],
+    is_complete: np.ndarray | bool = False,
+    group_size: int | None = None,
+) -> Batch:
+    """Sample groups that continue their prefixes, which count towards the token limit.
+
+    Nothing is sampled after a prefix that `is_complete` [P, 1] marks as a whole response.
+    """
+    limit = actor.sampler.sampling.max_new_tokens
+    budgets = np.where(is_complete, 0, [[limit - len(prefix.ids)] for prefix in prefixes])
+    extended = [
+        dataclasses.replace(example, ids=[*example.ids, *prefix.ids])
+        for example, prefix in zip(examples, prefixes, strict=True)
+    ]
+    batch = actor.generate(extended, budgets, group_size=group_size)
+    batch = batch.replace(examples=examples, truncated=np.where(is_complete, False, batch.truncated))
+    return _prepend(actor, batch, prefixes)
 
 
-def started(actor: Actor, batch: Batch, starts: list[Start], places: slice = slice(None)) -> Batch:
-    """With each group's start put before its responses at `places`, which must have left room for it."""
+def _prepend(actor: Actor, batch: Batch, prefixes: list[Prefix], responses: slice = slice(None)) -> Batch:
+    """Return the batch with each group's prefix in front of its `responses`, which must have left space for it."""
     arrays = {name: getattr(batch, name).copy() for name in ("tokens", "origin", "sampler_logp", "sampler_entropy")}
-    for p, (ids, origin) in enumerate(starts):
+    for p, (ids, origin) in enumerate(prefixes):
         for array, fill in zip(arrays.values(), (ids, origin, 0, 0), strict=True):
-            array[p, places] = np.roll(array[p, places], len(ids), -1)
-            array[p, places, : len(ids)] = fill
+            array[p, responses] = np.roll(array[p, responses], len(ids), -1)
+            array[p, responses, : len(ids)] = fill
     batch = batch.replace(**arrays, routes=None)
     return batch.replace(responses=actor.sampler.texts(batch.tokens, batch.lengths))
 
 
-def continued(
-    actor: Actor,
-    examples: list[Example],
-    starts: list[Start],
-    whole: np.ndarray | bool = False,
-    group_size: int | None = None,
-) -> Batch:
-    """Groups that go on from their starts, which count toward the limit. A `whole` [P, 1] start is all the response."""
-    budgets = np.where(whole, 0, [[actor.sampler.sampling.max_new_tokens - len(start.ids)] for start in starts])
-    longer = [dataclasses.replace(e, ids=[*e.ids, *start.ids]) for e, start in zip(examples, starts, strict=True)]
-    batch = actor.generate(longer, budgets, group_size=group_size)
-    return started(actor, batch.replace(examples=examples, truncated=np.where(whole, False, batch.truncated)), starts)
+def _is_present(prefixes: list[Prefix]) -> np.ndarray:
+    """Return a [P] mask of the prefixes that are not empty."""
+    return np.array([len(prefix.ids) > 0 for prefix in prefixes])
 
 
-def _check_answer_prefix(examples: list[Example], column: str) -> None:
-    for example in examples:
-        if not isinstance(answer := example.row.get(column), str | int | float):
-            found = f"no column {column!r}" if column not in example.row else f"{reprlib.repr(answer)} in {column!r}"
-            near = suggest(column, example.row) if column not in example.row else "It must be text."
-            raise ConfigError(f"{example.where} has {found}, from which the method's responses start. {near}")
+def _with_guidance_metrics(batch: Batch, demonstrations: list[Prefix]) -> Batch:
+    """Return the batch with separate metrics for guided and unguided responses, which the metric `reward` mixes."""
+    is_guided = (batch.origin == Origin.DEMONSTRATION).any(-1)
+    metrics = {
+        "own_reward": np.where(is_guided, np.nan, batch.rewards),
+        "guided_reward": np.where(is_guided, batch.rewards, np.nan),
+        "demonstrations": _is_present(demonstrations),
+    }
+    return batch.replace(metrics=metrics)
 
 
-@traits(standard_ranges=True, gives=(), check=_check_answer_prefix)
-def from_prefix(
-    actor: Actor,
-    examples: list[Example],
-    *,
-    column: str = "answer",
-    start: int | None = None,
-    shrink: int = 3,
-    every: int = 5,
-) -> Batch:
-    """The first tokens of `column` as a demonstration, and the rest sampled (Ranzato et al. 2016, arXiv:1511.06732).
-
-    At first they are `start` tokens, by default all but `shrink` of the limit; every `every` epochs, `shrink` fewer.
-    """
-    sampler, limit = actor.sampler, actor.sampler.sampling.max_new_tokens
-    length = (limit - shrink if start is None else start) - shrink * int(actor.trainer_state.epoch // every)
-    end = list(sampler.model.files.stop_ids[:1])
-    answers = [sampler.model.tokenizer.encode(str(e.row[column]), add_special_tokens=False) + end for e in examples]
-    given = [answer[: np.clip(length, 0, limit)] for answer in answers]
-    whole = np.array([[prefix == answer] for prefix, answer in zip(given, answers, strict=True)])
-    starts = [Start(np.array(prefix, np.int32), np.full(len(prefix), Origin.DEMONSTRATION)) for prefix in given]
-    return actor.score(continued(actor, examples, starts, whole))
-
-
-if TYPE_CHECKING:
-    from jaxrl_llm.data.examples import Example
-    from jaxrl_llm.rollouts.actor import Actor
-
-
-def _present(starts: list[Start]) -> np.ndarray:
-    return np.array([len(start.ids) > 0 for start in starts])
-
-
-def _measured(batch: Batch, shown: list[Start]) -> Batch:
-    """The logged `reward` mixes responses that had help with those that had none, so these tell them apart."""
-    helped = (batch.origin == Origin.DEMONSTRATION).any(-1)
-    own, guided = np.where(helped, np.nan, batch.rewards), np.where(helped, batch.rewards, np.nan)
-    return batch.replace(metrics={"own_reward": own, "guided_reward": guided, "demonstrations": _present(shown)})
-
-
-@traits(standard_ranges=True, gives=(), check=check_demonstrations)
-def with_demonstration(
-    actor: Actor, examples: list[Example], memory: dict[str, Any], *, column: str | None = None
-) -> Batch:
-    """A group's last response is the demonstration, which is scored like the rest. Without one, that is sampled too."""
-    examples, shown = demonstrations(actor, examples, column, memory)
-    given = _present(shown)[:, None] & (np.arange(actor.group_size) == actor.group_size - 1)
-    batch = actor.generate(examples, np.where(given, 0, actor.sampler.sampling.max_new_tokens))
-    batch = started(actor, batch.replace(truncated=batch.truncated & ~given), shown, slice(-1, None))
-    return _measured(actor.score(batch), shown)
-
-
-def _check_prefix(examples: list[Example], column: str | None, max_new_tokens: int, least: float, most: float) -> None:
-    if not 0 <= least <= most <= 1:
-        raise ConfigError(f"The prefix's least is {least} and most {most}. They are shares, and must rise from 0 to 1.")
-    check_demonstrations(examples, column, max_new_tokens)
-
-
-@traits(standard_ranges=True, gives=(), check=_check_prefix)
-def with_prefix(
-    actor: Actor,
-    examples: list[Example],
-    memory: dict[str, Any],
-    *,
-    column: str | None = None,
-    least: float = 0.05,
-    most: float = 0.95,
-) -> Batch:
-    """A group's last response starts with a share of the demonstration (Huang et al. 2025, arXiv:2507.01679).
-
-    The share is drawn evenly from low to `most`, and over the run low falls by a cosine from `most` to `least`.
-    """
-    examples, shown = demonstrations(actor, examples, column, memory)
-    low = most - (most - least) * (1 - math.cos(math.pi * actor.progress)) / 2
-    shares = low + (most - low) * np.asarray(jax.random.uniform(actor.keys(1, 1)[0, 0], [len(examples)]), float)
-    prefixes = [s.first(min(int(u * len(s.ids)), len(s.ids) - 1)) for s, u in zip(shown, shares, strict=True)]
-    batch = continued(actor, examples, prefixes, group_size=1)
-    if actor.group_size > 1:
-        batch = actor.generate(examples, group_size=actor.group_size - 1).beside(batch)
-    return _measured(actor.score(batch), shown)
-
-
-def _check_hints(examples: list[Example], column: str | None, max_new_tokens: int, pieces: int) -> None:
-    if pieces < 2:
-        raise ConfigError(f"The hints' pieces is {pieces}. It must be 2 or more, since the last is never shown.")
-    check_demonstrations(examples, column, max_new_tokens)
-
-
-@traits(standard_ranges=True, gives=(), check=_check_hints)
-def with_hints(
-    actor: Actor,
-    examples: list[Example],
-    memory: dict[str, Any],
-    *,
-    column: str | None = None,
-    pieces: int = 10,
-    threshold: float = 0.5,
-) -> Batch:
-    """A group that all fails is sampled again, from a start of the demonstration (Zhang et al. 2025, arXiv:2506.17211).
-
-    The hint is some of its `pieces`, and is never trained on. Their number is bisected until some responses pass, with
-    a reward above `threshold`, and some fail. If no hint does that, the prompt is dropped.
-    """
-    examples, shown = demonstrations(actor, examples, column, memory)
-    first = actor.score(actor.generate(examples).replace(routes=None))
-    failed = ~(first.rewards > threshold).any(-1) & (first.rewards <= threshold).any(-1) & _present(shown)
-    untried = {p: _hints(shown[p], pieces) for p in np.flatnonzero(failed)}
-    sampled, places, probes = first, np.arange(len(examples)), np.zeros(len(examples))
-    while untried := {p: hints for p, hints in untried.items() if hints}:
-        middles = {p: (len(hints) - 1) // 2 for p, hints in untried.items()}
-        probe = continued(actor, [examples[p] for p in middles], [untried[p][n] for p, n in middles.items()])
-        probe = actor.score(probe)
-        for place, ((p, middle), rewards) in enumerate(zip(middles.items(), probe.rewards, strict=True)):
-            probes[p] += 1
-            if not (rewards > threshold).any():
-                untried[p] = untried[p][middle + 1 :]
-            elif not (rewards <= threshold).any():
-                untried[p] = untried[p][:middle]
-            else:
-                untried[p], places[p] = [], len(sampled.examples) + place
-        sampled = join([sampled, probe])
-    batch, hinted = sampled.take(places), places >= len(examples)
-    metrics = {"own_reward": first.rewards, "demonstrations": _present(shown), "hinted": hinted, "probes": probes}
-    return batch.replace(keep=batch.keep & (hinted | ~failed)[:, None], group_ids=first.group_ids, metrics=metrics)
-
-
-def _hints(demonstration: Start, pieces: int) -> list[Start]:
-    """Shortest first. The whole text is none of them: it would reward the policy for stopping at once."""
+def _hints(demonstration: Prefix, pieces: int) -> list[Prefix]:
+    """Return the hints, shortest first. The whole text is never a hint, since that would reward stopping at once."""
     ends = np.unique(np.arange(1, pieces) * (len(demonstration.ids) - 1) // pieces)
-    return [Start(demonstration.ids[:end], np.full(end, Origin.INSERTED)) for end in ends if end]
+    return [Prefix(demonstration.ids[:end], np.full(end, Origin.INSERTED)) for end in ends if end]
 
 
-if TYPE_CHECKING:
-    from jaxrl_llm.data.examples import Example
-    from jaxrl_llm.rollouts.actor import Actor
-
-_INSTRUCTION = "Your reply gains or loses these points for each thing that is true of it. Do not mention them.\n{}"
-
-
-def _check_scaffolded(examples: list[Example], midpoint: float, steepness: float, instruction: str) -> None:
-    if not (0 <= midpoint <= 1 and 0 <= steepness < math.inf):
-        raise ConfigError(
-            f"The criteria's midpoint is {midpoint} and steepness {steepness}. The first is a share of the run, from 0 "
-            "to 1, and the second must be 0 or more."
-        )
-    if "{}" not in instruction:
-        raise ConfigError(f"method.rollout's instruction is {instruction!r}. Put {{}} where the criteria go.")
-    if not sum(len(criteria_of(example.row.get("rubric"))) for example in examples):
-        fix = "Fill it in some rows." if "rubric" in examples[0].row else suggest("rubric", examples[0].row)
-        raise ConfigError(f"No row has criteria in 'rubric', which method.rollout shows to the policy. {fix}")
-
-
-@traits(standard_ranges=True, gives=(), check=_check_scaffolded, on_policy=False)
-def with_criteria(
-    actor: Actor,
-    examples: list[Example],
-    *,
-    midpoint: float = 0.2,
-    steepness: float = 125.0,
-    instruction: str = _INSTRUCTION,
-) -> Batch:
-    """Each response sees its own draw of the row's `rubric` (Zhou et al. 2025, arXiv:2508.16949).
-
-    Response i of G sees round(N * w) of the N criteria, or as many as fit the context. With t the run's progress,
-
-        w = (G - 1 - i) / (G - 1) * sig(steepness * (midpoint - t))
-
-    It is scored and trained on the plain prompt. `sampler_logp` stays that of the prompt which it saw.
-    """
-    size, fade = actor.group_size, (1 + math.tanh(steepness * (midpoint - actor.progress) / 2)) / 2
-    room, random = actor.prompt_room, actor.random()
-
-    def scaffolded(example: Example, share: float) -> tuple[Example, int]:
-        criteria = criteria_of(example.row.get("rubric"))
-        order = random.permutation(len(criteria))
-        for count in range(round(len(criteria) * share), 0, -1):
-            lines = (f"{points:+g}: {text}" for text, points in (criteria[n] for n in sorted(order[:count])))
-            if len((noted := actor.with_note(example, instruction.replace("{}", "\n".join(lines)))).ids) <= room:
-                return noted, count
-        return example, 0
-
-    shares = [fade * (size - 1 - i) / max(size - 1, 1) for i in range(size)]
-    seen, counts = zip(*(scaffolded(example, share) for example in examples for share in shares), strict=True)
-    keys = actor.keys(len(examples))
-    if any(counts):
-        batch = _regrouped(actor.generate(list(seen), keys=keys.reshape(-1, 1)), examples)
-    else:  # a group shares its prompt again
-        batch = actor.generate(examples, keys=keys)
-    batch, shown = actor.score(batch.replace(routes=None)), np.reshape(counts, (-1, size))
-    return batch.replace(metrics={"own_reward": np.where(shown, np.nan, batch.rewards), "criteria": shown})
-
-
-def _regrouped(alone: Batch, examples: list[Example]) -> Batch:
-    """Groups of one, as groups that answer these examples."""
-    shape = len(examples), len(alone.examples) // len(examples)
-    arrays = {name: x.reshape(*shape, *x.shape[2:]) for name, x in vars(alone).items() if isinstance(x, np.ndarray)}
+def _regroup(singles: Batch, examples: list[Example]) -> Batch:
+    """Reshape a batch of P * G groups of one response into P groups of G responses to `examples`."""
+    shape = (len(examples), len(singles.examples) // len(examples))
+    arrays = {
+        name: field.reshape(*shape, *field.shape[2:])
+        for name, field in vars(singles).items()
+        if isinstance(field, np.ndarray)
+    }
     arrays["group_ids"] = np.indices(shape, np.int32)[0]
-    responses = np.array(alone.responses, object).reshape(shape).tolist()
-    return alone.replace(**arrays, examples=examples, responses=responses)
+    responses = np.array(singles.responses, object).reshape(shape).tolist()
+    return singles.replace(**arrays, examples=examples, responses=responses)

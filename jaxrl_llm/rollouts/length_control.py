@@ -1,35 +1,34 @@
-"""A rollout that tells each prompt how many tokens to use.
+"""This module holds the rollouts that control how long a response is.
 
-A rollout that tells a response when its time for thinking is up (Khatri et al. 2025, arXiv:2510.13786).
+`with_budget` asks for a number of tokens in the prompt. `with_interruption` cuts the thinking short. In shapes, `P`
+is prompts and `G` is responses per prompt.
 """
-
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
+from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.parts import traits
+from jaxrl_llm.rollouts.actor import PROMPT_TAIL_TOKENS, Actor
+from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.groups import independent
 from jaxrl_llm.rollouts.trees import batch_of
 
-if TYPE_CHECKING:
-    from jaxrl_llm.data.examples import Example
-    from jaxrl_llm.rollouts.actor import Actor
-    from jaxrl_llm.rollouts.batch import Batch
-
 
 def _check_budgets(least: int | None, most: int | None, instruction: str, max_new_tokens: int) -> None:
-    top = max_new_tokens if most is None else most
-    if not 1 <= (1 if least is None else least) <= top <= max_new_tokens:
+    smallest = 1 if least is None else least
+    largest = max_new_tokens if most is None else most
+    if not 1 <= smallest <= largest <= max_new_tokens:
         raise ConfigError(
-            f"The budgets' least is {least} and most {most}. They must rise from 1 to at most rollout.max_new_tokens, "
-            f"which is {max_new_tokens}."
+            f"with_budget's least is {least} and most {most}, which is not a range of possible lengths. They must rise "
+            f"from 1 to at most rollout.max_new_tokens, which is {max_new_tokens}."
         )
     if "{}" not in instruction:
-        raise ConfigError(f"method.rollout's instruction is {instruction!r}. Put {{}} where the number goes.")
+        raise ConfigError(
+            f"method.rollout's instruction is {instruction!r}, which has no placeholder for the budget. "
+            "Put {} where the number goes."
+        )
 
 
 @traits(standard_ranges=True, gives=("budgets", "routes"), check=_check_budgets, added_prompt_tokens=64)
@@ -41,26 +40,32 @@ def with_budget(
     most: int | None = None,
     instruction: str = "Think for {} tokens.",
 ) -> Batch:
-    """Each prompt ends with a request for a number of tokens, drawn evenly from `least` to `most`: its `budgets`."""
+    """End each prompt with a request for a number of tokens, and give kernels those numbers as `budgets`.
+
+    Each budget is drawn uniformly from `least` to `most`. By default `most` is `rollout.max_new_tokens`, and `least` is
+    a fortieth of `most`.
+    """
     most = most or actor.sampler.sampling.max_new_tokens
-    budgets = np.asarray(
-        jax.random.randint(actor.keys(1, 1)[0, 0], [len(examples)], least or most // 40 or 1, most + 1)
-    )
-    asked = [actor.with_note(e, instruction.replace("{}", str(n))) for e, n in zip(examples, budgets, strict=True)]
-    return independent(actor, asked).replace(budgets=budgets.astype(np.float32))
-
-
-if TYPE_CHECKING:
-    from jaxrl_llm.data.examples import Example
-    from jaxrl_llm.rollouts.actor import Actor
-    from jaxrl_llm.rollouts.batch import Batch
+    least = least or most // 40 or 1
+    budgets = np.asarray(jax.random.randint(actor.keys(1, 1)[0, 0], [len(examples)], least, most + 1))
+    instructed = [
+        actor.with_note(example, instruction.replace("{}", str(budget)))
+        for example, budget in zip(examples, budgets, strict=True)
+    ]
+    return independent(actor, instructed).replace(budgets=budgets.astype(np.float32))
 
 
 def _check_interruption(least: float, most: float, opening: str, closing: str) -> None:
     if not 0 < least <= most < 1:
-        raise ConfigError(f"method.rollout's least is {least} and most {most}. They must rise from above 0 to below 1.")
+        raise ConfigError(
+            f"method.rollout's least is {least} and most {most}. They are fractions of the token limit, so they must "
+            "rise from above 0 to below 1."
+        )
     if not opening or not closing or opening == closing:
-        raise ConfigError(f"method.rollout's opening is {opening!r} and closing {closing!r}. Give two different tags.")
+        raise ConfigError(
+            f"method.rollout's opening is {opening!r} and closing {closing!r}, which cannot mark where thinking starts "
+            "and ends. Give two different tags."
+        )
 
 
 @traits(standard_ranges=True, gives=("routes",), check=_check_interruption)
@@ -74,25 +79,38 @@ def with_interruption(
     opening: str = "<think>",
     closing: str = "</think>",
 ) -> Batch:
-    """A response that is still thinking at its budget gets `text` and `closing` inserted, and then answers.
+    """Interrupt responses that are still thinking when their budget runs out (Khatri et al. 2025, arXiv:2510.13786).
 
-    The room is the token limit less those. The budget is drawn evenly from a share `least` to `most` of it, and the
-    answer may take 1 - `most`. A response is thinking if it, or the end of its prompt, has opened a block that is
-    not closed. Any other is just what `independent` would have sampled.
+    `text` and `closing` are inserted into such a response, which then answers. The available tokens are the token limit
+    minus the inserted ones. The budget is a fraction of them, drawn uniformly from `least` to `most`, and the answer
+    may take the fraction 1 - `most`.
+
+    A response is thinking if it, or the end of its prompt, has an `opening` that is not closed. Any other response is
+    exactly what `independent` would have sampled.
     """
-    keys, tokenizer = actor.keys(len(examples)), actor.sampler.model.tokenizer
+    keys = actor.keys(len(examples))
+    tokenizer = actor.sampler.model.tokenizer
     notice = tokenizer.encode(text + closing, add_special_tokens=False)
-    room, late = actor.sampler.sampling.max_new_tokens - len(notice), np.zeros(keys.shape, bool)
-    if room <= (answer := max(round((1 - most) * room), 1)) or not notice:
-        return actor.score(actor.generate(examples, keys=keys)).replace(metrics={"interrupted": late})
-    random = actor.random(keys)
+    available = actor.sampler.sampling.max_new_tokens - len(notice)
+    answer_tokens = max(round((1 - most) * available), 1)
+    interrupted = np.zeros(keys.shape, bool)  # [P, G]
+    if available <= answer_tokens or not notice:
+        return actor.score(actor.generate(examples, keys=keys)).replace(metrics={"interrupted": interrupted})
+
+    largest_budget = available - answer_tokens
+    smallest_budget = np.clip(round(least * available), 1, largest_budget)
+    budgets = actor.random(keys).integers(smallest_budget, largest_budget + 1, keys.shape)
     paths = actor.sampler.paths([example.ids for example in examples]).fork(np.zeros(keys.shape, int))
-    paths.grow(keys, random.integers(np.clip(round(least * room), 1, room - answer), room - answer + 1, keys.shape))
-    opened = [tokenizer.decode(list(example.ids[-32:])).rstrip().endswith(opening) for example in examples]
+    paths.grow(keys, budgets)
+
+    prompt_endings = [tokenizer.decode(list(example.ids[-PROMPT_TAIL_TOKENS:])).rstrip() for example in examples]
     for p, g in np.argwhere(~paths.stopped):
-        written = opening * opened[p] + tokenizer.decode(paths.trail.tokens[p, g, : paths.lengths[p, g]].tolist())
-        late[p, g] = written.rfind(opening) > written.rfind(closing)
-    if late.any():
-        paths.insert(np.tile(notice, (*late.shape, 1)), late * len(notice))
-    paths.grow(keys, np.where(late, answer, paths.room))  # a token depends on its key and place, and not on the pause
-    return actor.score(batch_of(actor, examples, paths)).replace(metrics={"interrupted": late})
+        written = tokenizer.decode(paths.trail.tokens[p, g, : paths.lengths[p, g]].tolist())
+        if prompt_endings[p].endswith(opening):
+            written = opening + written
+        interrupted[p, g] = written.rfind(opening) > written.rfind(closing)
+    if interrupted.any():
+        paths.insert(np.tile(notice, (*interrupted.shape, 1)), interrupted * len(notice))
+    # A token depends only on its key and its position, so the pause does not change an uninterrupted response.
+    paths.grow(keys, np.where(interrupted, answer_tokens, paths.room))
+    return actor.score(batch_of(actor, examples, paths)).replace(metrics={"interrupted": interrupted})

@@ -1,118 +1,134 @@
-"""What the rewards reported beside their scores, as metrics and as columns of the logs.
+"""This module turns the rewards' verdicts into a batch's arrays, and those arrays into metrics and log fields.
 
-From the rewards' verdicts to a batch's arrays.
+In shapes, `P` is prompts, `G` is responses per prompt and `T` is tokens.
 """
 
 import json
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.rewards.reporting import numeric_means
 from jaxrl_llm.rewards.response_text import step_ends
 from jaxrl_llm.rewards.scoring import Verdicts
 from jaxrl_llm.rewards.specification import Reward
 from jaxrl_llm.rollouts.batch import Batch, turn_ends
 
-
-def logged_array(found: Verdicts, shape: tuple[int, ...]) -> np.ndarray:
-    """Return `Batch.logged`: for each response a JSON object with keys LABEL/NAME, or "" if nothing was reported."""
-    texts = []
-    for verdicts in zip(*found.values(), strict=True):
-        pairs = zip(found, verdicts, strict=True)
-        row = {f"{label}/{name}": x for label, verdict in pairs for name, x in (verdict.logged or {}).items()}
-        texts.append(json.dumps(row, sort_keys=True) if row else "")
-    return np.array(texts, str).reshape(shape)
+type LoggedField = dict[str, dict[str, list[object]]]  # This is {"logged": {name: one value per response}}, or {}.
 
 
-def logged_means(batches: Sequence[Batch]) -> dict[str, float]:
-    """Return the metrics `reward/LABEL/NAME`, for the values that are numbers."""
-    texts = (text for batch in batches if batch.logged is not None for text in batch.logged.ravel())
-    return {f"reward/{name}": mean for name, mean in numeric_means(map(json.loads, filter(None, texts))).items()}
+def with_verdicts(batch: Batch, rewards: Sequence[Reward], verdicts: Verdicts, tokenizer: Tokenizer) -> Batch:
+    """Return the batch with each reward's scores and their weighted sum.
+
+    The sum is NaN if no reward applied to the response, or if a failure left the response without a score that it
+    should have had. Rewards of weight 0 are ignored in both cases.
+    """
+    shape = batch.keep.shape
+    weights = tuple(reward.weight for reward in rewards)
+    scores = {}
+    notes = {}
+    for reward in rewards:
+        scores[reward.name] = np.array([verdict.score for verdict in verdicts[reward.name]], float).reshape(shape)
+        notes[reward.name] = np.array([verdict.note for verdict in verdicts[reward.name]], str).reshape(shape)
+
+    weighted = np.stack([weight * score for weight, score in zip(weights, scores.values(), strict=True)])
+    counted = [reward.name for reward in rewards if reward.counts]
+    failed = np.any([np.isnan(scores[name]) & (notes[name] != "") for name in counted], 0)
+    none_applied = np.isnan(weighted[np.array(weights) != 0]).all(0)
+    total = np.where(failed | none_applied, np.nan, np.nansum(weighted, 0)).astype(np.float32)
+
+    all_pairwise = all(reward.pairwise for reward in rewards if reward.weight) and sum(weights) > 0
+    batch = batch.replace(
+        rewards=total,
+        scores=scores,
+        notes=notes,
+        score_weights=weights,
+        win_rate=total / np.float32(sum(weights)) if all_pairwise else None,
+        logged=_logged_array(verdicts, shape),
+    )
+    stepwise = [reward for reward in rewards if reward.stepwise and reward.weight]
+    return _with_step_rewards(batch, stepwise, verdicts, tokenizer) if stepwise else batch
 
 
-def logged_columns(batch: Batch, group: int) -> dict[str, Any]:
+def response_metrics(batches: list[Batch]) -> dict[str, float]:
+    """Return the metrics of rewards and responses that both training and evaluation log."""
+    rewards = _flatten(batch.rewards for batch in batches)
+    metrics = {"reward": mean(rewards)}
+    for name in batches[0].scores:
+        metrics[f"reward/{name}"] = mean(_flatten(batch.scores[name] for batch in batches))
+    metrics |= _logged_means(batches)
+    for name in batches[0].notes:
+        counts = Counter(_flatten(batch.notes[name] for batch in batches).tolist())
+        metrics |= {f"reward/{name}/{note}": count for note, count in sorted(counts.items()) if note}
+    for name in batches[0].metrics:
+        metrics[f"rollout/{name}"] = mean(_flatten(batch.metrics[name] for batch in batches).astype(float))
+    metrics["unscored"] = int(np.isnan(rewards).sum())
+    metrics["completion_length"] = mean(_flatten(batch.lengths for batch in batches))
+    metrics["truncated"] = mean(_flatten(batch.truncated for batch in batches))
+    return metrics
+
+
+def mean(values: np.ndarray) -> float:
+    """Return the mean of the values that are not NaN, or NaN if there are none."""
+    present = values[~np.isnan(values)]
+    return float(present.mean(dtype=np.float64)) if present.size else float("nan")
+
+
+def spread(batch: Batch) -> np.ndarray:
+    """Return a [P] mask of the groups whose rewards are not all equal, ignoring NaN."""
+    return np.fmax.reduce(batch.rewards, -1) > np.fmin.reduce(batch.rewards, -1)
+
+
+def logged_columns(batch: Batch, group: int) -> LoggedField:
     """Return the field `logged` of a group's line in samples.jsonl, or no field if nothing was reported."""
     return {} if batch.logged is None else logged_field(batch.logged[group].tolist())
 
 
-def logged_field(texts: Sequence[str]) -> dict[str, Any]:
-    """Return the field `logged` for some responses: under each name, a list with a value for each response."""
+def logged_field(texts: Sequence[str]) -> LoggedField:
+    """Return the field `logged` for some entries of `Batch.logged`, with a list of values under each name."""
     rows = [json.loads(text or "{}") for text in texts]
     names = dict.fromkeys(name for row in rows for name in row)
     return {"logged": {name: [row.get(name) for row in rows] for name in names}} if names else {}
 
 
-def mean(values: np.ndarray) -> float:
-    """Over those that are not NaN."""
-    present = values[~np.isnan(values)]
-    return float(present.mean(dtype=np.float64)) if present.size else float("nan")
+def _logged_array(verdicts: Verdicts, shape: tuple[int, ...]) -> np.ndarray:
+    """Return `Batch.logged` [P, G]: JSON objects with keys LABEL/NAME, or "" where nothing was reported."""
+    texts = []
+    for response_verdicts in zip(*verdicts.values(), strict=True):
+        row = {}
+        for label, verdict in zip(verdicts, response_verdicts, strict=True):
+            row |= {f"{label}/{name}": value for name, value in (verdict.logged or {}).items()}
+        texts.append(json.dumps(row, sort_keys=True) if row else "")
+    return np.array(texts, str).reshape(shape)
 
 
-def response_metrics(batches: list[Batch]) -> dict[str, float]:
-    """Those that training and evaluation share."""
-
-    def joined(arrays: Any) -> np.ndarray:
-        return np.concatenate([array.ravel() for array in arrays])
-
-    rewards = joined(batch.rewards for batch in batches)
-    notes = ((name, joined(batch.notes[name] for batch in batches).tolist()) for name in batches[0].notes)
-    return {
-        "reward": mean(rewards),
-        **{f"reward/{name}": mean(joined(batch.scores[name] for batch in batches)) for name in batches[0].scores},
-        **logged_means(batches),
-        **{f"reward/{name}/{note}": n for name, own in notes for note, n in sorted(Counter(own).items()) if note},
-        **{
-            f"rollout/{name}": mean(joined(b.metrics[name] for b in batches).astype(float))
-            for name in batches[0].metrics
-        },
-        "unscored": int(np.isnan(rewards).sum()),
-        "completion_length": mean(joined(batch.lengths for batch in batches)),
-        "truncated": mean(joined(batch.truncated for batch in batches)),
-    }
+def _logged_means(batches: Sequence[Batch]) -> dict[str, float]:
+    """Return the metrics `reward/LABEL/NAME`, for the reported values that are numbers."""
+    texts = (text for batch in batches if batch.logged is not None for text in batch.logged.ravel())
+    means = numeric_means(json.loads(text) for text in texts if text)
+    return {f"reward/{name}": value for name, value in means.items()}
 
 
-def spread(batch: Batch) -> np.ndarray:
-    """[P] whether a group's rewards differ."""
-    return np.fmax.reduce(batch.rewards, -1) > np.fmin.reduce(batch.rewards, -1)
+def _flatten(arrays: Iterable[np.ndarray]) -> np.ndarray:
+    return np.concatenate([array.ravel() for array in arrays])
 
 
-def with_verdicts(batch: Batch, rewards: Sequence[Reward], found: Verdicts, tokenizer: Any) -> Batch:
-    """Return the batch with its scores and their weighted sum.
-
-    A response has no reward if none applied to it, or if a failure left it without a score that it should have had.
-    A reward of weight 0 has no say in either.
-    """
-    shape, weights = batch.keep.shape, tuple(reward.weight for reward in rewards)
-    scores = {r.name: np.array([v.score for v in found[r.name]], float).reshape(shape) for r in rewards}
-    notes = {r.name: np.array([v.note for v in found[r.name]], str).reshape(shape) for r in rewards}
-    weighted = np.stack([weight * own for weight, own in zip(weights, scores.values(), strict=True)])
-    failed = np.any([np.isnan(scores[r.name]) & (notes[r.name] != "") for r in rewards if r.counts], 0)
-    none = failed | np.isnan(weighted[np.array(weights) != 0]).all(0)
-    total = np.where(none, np.nan, np.nansum(weighted, 0)).astype(np.float32)
-    judged = all(reward.pairwise for reward in rewards if reward.weight) and sum(weights) > 0
-    win_rate = total / np.float32(sum(weights)) if judged else None
-    batch = batch.replace(rewards=total, scores=scores, notes=notes, score_weights=weights, win_rate=win_rate)
-    batch = batch.replace(logged=logged_array(found, shape))
-    stepwise = [reward for reward in rewards if reward.stepwise and reward.weight]
-    return _with_steps(batch, stepwise, found, tokenizer) if stepwise else batch
-
-
-def _with_steps(batch: Batch, rewards: list[Reward], found: Verdicts, tokenizer: Any) -> Batch:
-    placed, ends = np.zeros(batch.tokens.shape, np.float32), np.zeros(batch.tokens.shape, bool)
-    of_turns = turn_ends(batch.origin, batch.extras["turns"]) if batch.episodes else None
+def _with_step_rewards(batch: Batch, rewards: list[Reward], verdicts: Verdicts, tokenizer: Tokenizer) -> Batch:
+    """Return the batch with each step's score placed on the step's last token. In an episode, a step is a turn."""
+    step_rewards = np.zeros(batch.tokens.shape, np.float32)
+    is_step_end = np.zeros(batch.tokens.shape, bool)
+    is_turn_end = turn_ends(batch.origin, batch.extras["turns"]) if batch.episodes else None
     for reward in rewards:
-        for ((p, g), length), (score, _, steps, _) in zip(
-            np.ndenumerate(batch.lengths), found[reward.name], strict=True
-        ):
-            if steps and length and not np.isnan(score):
-                if of_turns is None:
-                    ids = batch.tokens[p, g, :length].tolist()
-                    places = step_ends(tokenizer, ids, batch.responses[p][g], reward.separator)
-                else:
-                    places = np.flatnonzero(of_turns[p, g]).tolist()
-                np.add.at(placed[p, g], places, reward.weight * np.array(steps))
-                ends[p, g, places] = True
-    return batch.replace(step_rewards=placed, step_ends=ends)
+        for ((p, g), length), verdict in zip(np.ndenumerate(batch.lengths), verdicts[reward.name], strict=True):
+            if not verdict.steps or not length or np.isnan(verdict.score):
+                continue
+            if is_turn_end is None:
+                ids = batch.tokens[p, g, :length].tolist()
+                ends = step_ends(tokenizer, ids, batch.responses[p][g], reward.separator)
+            else:
+                ends = np.flatnonzero(is_turn_end[p, g]).tolist()
+            np.add.at(step_rewards[p, g], ends, reward.weight * np.array(verdict.steps))
+            is_step_end[p, g, ends] = True
+    return batch.replace(step_rewards=step_rewards, step_ends=is_step_end)

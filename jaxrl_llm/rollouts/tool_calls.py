@@ -1,6 +1,7 @@
-"""Reading the calls in a turn, and making them.
+"""This module holds the environments in which the policy calls tools, and parses and runs those calls.
 
-Environments in which the policy calls tools: through the chat template, or within its own text.
+`ToolCalls` uses the chat template's format for calls. `Tagged` and `InlineCalculator` find calls inside the policy's
+own text. The model reads the error texts of failed calls, so rewording one changes what a run trains on.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ import json
 import logging
 import re
 import time
+import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -20,149 +22,37 @@ from jaxrl_llm.errors import ConfigError, Error, summary
 from jaxrl_llm.parts import Part, name_of, spec_of, traits
 from jaxrl_llm.rewards.calling import event_loop
 
-_MARKERS = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>")
-_NAMED = re.compile(r"""\{\s*["']?name["']?\s*:\s*["']?([\w.-]*)""")
-_FUNCTION = re.compile(r"<function=([\w.-]+)>(.*?)(</function>|(?=<function=)|\Z)", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([\w.-]+)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
-_TYPES: dict[str, Any] = {"string": str, "integer": int, "number": int | float, "boolean": bool}
-_TYPES |= {"array": list, "object": dict, "null": type(None)}
+type JsonSchema = dict[str, Any]
+type ParsedCall = tuple[str, object]  # This is a tool's name, and the arguments that the model wrote.
+
+_CALL_MARKER = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>")
+_CALL_START = re.compile(r"""\{\s*["']?name["']?\s*:\s*["']?([\w.-]*)""")
+_FUNCTION_TAG = re.compile(r"<function=([\w.-]+)>(.*?)(</function>|(?=<function=)|\Z)", re.DOTALL)
+_PARAMETER_TAG = re.compile(r"<parameter=([\w.-]+)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
+_CODE_FENCE = re.compile(r"\A```\w*\n(.*?)\n?```\Z", re.DOTALL)
+_CALL_FORMAT = 'write a call as {"name": "TOOL", "arguments": {"NAME": VALUE}}'
+_JSON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+_JSON_TYPES: dict[str, type | types.UnionType] = {
+    "string": str,
+    "integer": int,
+    "number": int | float,
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+    "null": type(None),
+}
+
+# This is the `time.monotonic()` at which `awaited` cancels a coroutine that the current thread waits for.
 deadline: contextvars.ContextVar[float | None] = contextvars.ContextVar("deadline", default=None)
-_warned: set[tuple[str, type]] = set()
-
-
-class TextArguments(dict[str, str]):
-    """Arguments from XML, in which only a tool's schema tells the number 1 from the text "1"."""
-
-    def typed(self, parameters: dict[str, Any]) -> dict[str, Any]:
-        arguments: dict[str, Any] = dict(self)
-        for name, text in self.items():
-            if parameters["properties"].get(name, {}).get("type") != "string":
-                with contextlib.suppress(ValueError, RecursionError):
-                    arguments[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        return arguments
-
-
-class Toolbox:
-    """Functions by name. The model can set only the arguments that their schemas show it."""
-
-    def __init__(self, tools: Sequence[Part]) -> None:
-        self.functions = {name_of(tool): tool for tool in tools}
-        if len(self.functions) < len(tools):
-            twice = max(self.functions, key=list(map(name_of, tools)).count)
-            raise ConfigError(f"Two tools are named {twice}, so the model could not tell them apart. Rename one.")
-        self.schemas = {name: schema(tool) for name, tool in self.functions.items()}
-
-    def __call__(self, name: str, arguments: Any) -> Call:
-        if name not in self.functions:
-            return refused(f"there is no tool {name}. The tools are: {', '.join(self.functions)}", name)
-        parameters = self.schemas[name]["function"]["parameters"]
-        if isinstance(arguments, TextArguments):
-            arguments = arguments.typed(parameters)
-        if problem := _misfit(parameters, arguments):
-            return refused(f"{name} {problem}", name)
-        return made(self.functions[name], arguments)
-
-
-def refused(reason: str, name: str = "") -> Call:
-    return Call(name, {}, f"Error: {reason}", True)
-
-
-def made(tool: Part, arguments: dict[str, Any]) -> Call:
-    """What the tool raises is the model's to read, unless it is one of our errors, which are the user's."""
-    try:
-        result = awaited(tool(**arguments))
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-    except Error:
-        raise
-    except Exception as error:
-        text = f"Error: {summary(error)}"
-        if (name_of(tool), type(error)) not in _warned:
-            _warned.add((name_of(tool), type(error)))
-            message = "Tool %s raised %s. The model is told so, and rollout/failed_calls counts these."
-            logging.getLogger(__name__).warning(message, name_of(tool), ascii(summary(error)))
-    return Call(name_of(tool), arguments, text, text.startswith("Error:"))
-
-
-def awaited(result: Any) -> Any:
-    """A coroutine is cancelled at this thread's `deadline`, so that it lets go of what it holds."""
-    if not inspect.iscoroutine(result):
-        return result
-    seconds = None if deadline.get() is None else (deadline.get() or 0) - time.monotonic()
-    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, seconds), event_loop()).result()
-
-
-def read_calls(text: str, names: Collection[str]) -> list[tuple[str, Any] | None]:
-    """Each call's name and arguments, or None for an attempt that cannot be read. Thinking holds no calls.
-
-    A call is a JSON object, whatever surrounds it: the templates of Qwen, Llama and Mistral differ only in that.
-    Or it is a `<function=name>` with a `<parameter=name>` for each argument, as Qwen3-Coder writes it.
-
-    >>> read_calls('So: {"name": "add", "arguments": {"a": 1}} {"name": "add", "argum', ["add"])
-    [('add', {'a': 1}), None]
-    """
-    text = text.rpartition("</think>")[2].partition("<think>")[0]
-    calls: list[tuple[str, Any] | None] = []
-    spans = [(start, end) for start, end, found in _objects(text) if found is not None]
-    rest = text
-    for tag in _FUNCTION.finditer(text):
-        if not any(start < tag.start() < end for start, end in spans):  # A call's argument may spell the tag.
-            calls.append((tag[1], _tagged_arguments(tag[2])) if tag[3] else None)
-            rest = rest.replace(tag[0], "", 1)
-    for start, _, found in _objects(rest):
-        if found is None:
-            calls += [None] if (named := _NAMED.match(rest, start)) and named[1] in names else []
-            continue
-        found = found["function"] if isinstance(found.get("function"), dict) else found
-        name, arguments = found.get("name"), found.get("arguments", found.get("parameters"))
-        if isinstance(name, str) and (arguments is not None or name in names):
-            with contextlib.suppress(ValueError, RecursionError):  # OpenAI's are JSON within JSON
-                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            calls.append((name, {} if arguments is None else arguments))
-    return calls + [None] * (len(_MARKERS.findall(text)) - len(calls))
-
-
-def _tagged_arguments(body: str) -> dict[str, Any]:
-    """Return the arguments inside `<function=name>`: its parameters' tags or, as Llama writes them, a JSON object."""
-    if "<parameter=" in body:
-        return TextArguments((name, value) for name, value, _ in _PARAMETER.findall(body))
-    return next((found for _, _, found in _objects(body) if found is not None), {})
-
-
-def _objects(text: str) -> Iterator[tuple[int, int, dict[str, Any] | None]]:
-    """Yield the outermost, after where each starts and ends. None is for a brace that opens none."""
-    decoder, end = json.JSONDecoder(strict=False), 0
-    while (start := text.find("{", end)) >= 0:
-        try:
-            found, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError):
-            found, end = None, start + 1
-        yield start, end, found
-
-
-def _misfit(parameters: dict[str, Any], arguments: Any) -> str | None:
-    known = parameters["properties"]
-    if not isinstance(arguments, dict) or not set(parameters.get("required", ())) <= arguments.keys() <= known.keys():
-        return f"takes the arguments: {', '.join(known) or 'none'}"
-    for name, value in arguments.items():
-        kinds, options = known[name].get("type", list(_TYPES)), known[name].get("enum", [value])
-        kinds = [kinds] if isinstance(kinds, str) else kinds
-        if value is None and known[name].get("nullable"):
-            continue
-        fits = any(isinstance(value, _TYPES.get(kind, object)) for kind in kinds)
-        if not fits or (isinstance(value, bool) and "boolean" not in kinds):
-            return f"needs {name} to be of type {' or '.join(kinds)}"
-        if value not in options:
-            return f"needs {name} to be one of: {', '.join(map(str, options))}"
-    return None
-
-
-_FORM = 'write a call as {"name": "TOOL", "arguments": {"NAME": VALUE}}'
-_FENCED = re.compile(r"\A```\w*\n(.*?)\n?```\Z", re.DOTALL)
+_warned_of: set[tuple[str, type]] = set()  # Each entry is a tool's name and the type of an exception that it raised.
 
 
 @traits(parses_tool_calls=True)
 class ToolCalls:
-    """The chat template offers the tools, and each result is a message. A turn with no call ends the episode."""
+    """An environment in which the chat template offers the tools, and each result is a message.
+
+    A turn without a call ends the episode.
+    """
 
     rewarded = False
 
@@ -171,19 +61,21 @@ class ToolCalls:
         self.tools = list(self.box.schemas.values())
 
     def reset(self) -> None:
-        pass
+        """Start an episode from the dataset's prompt."""
 
     def step(self, action: str) -> Step:
-        calls = [self.box(*asked) if asked else refused(_FORM) for asked in read_calls(action, self.box.functions)]
+        """Run every call in the turn, and return one message with each result."""
+        parsed_calls = read_calls(action, self.box.functions)
+        calls = [self.box(*parsed) if parsed else _failed_call(_CALL_FORMAT) for parsed in parsed_calls]
         results = [{"role": "tool", "name": call.name, "content": call.result} for call in calls]
         return Step(results or None, calls=calls)
 
 
 class Tagged:
-    """The text between `call` tags goes to the one tool, and its result follows between `result` tags.
+    """An environment that passes the text between `call` tags to a single tool, and replies between `result` tags.
 
-    The defaults are Search-R1's (Jin et al. 2025, arXiv:2503.09516): only an `answer` block ends the episode. With
-    `answer` None, any turn without a call does. The prompt must explain the tags.
+    The defaults are those of Search-R1 (Jin et al. 2025, arXiv:2503.09516), where only an `answer` block ends the
+    episode. If `answer` is None, any turn without a call ends it. The prompt must explain the tags.
     """
 
     rewarded = False
@@ -191,58 +83,235 @@ class Tagged:
     def __init__(
         self, tools: Sequence[Part], *, call: str = "search", result: str = "information", answer: str | None = "answer"
     ) -> None:
-        for tag in (call, result, *([] if answer is None else [answer])):
+        tags = [call, result] if answer is None else [call, result, answer]
+        for tag in tags:
             if not re.fullmatch(r"[\w.-]+", tag):
-                raise ConfigError(f"Tagged has the tag {tag!r}. Give a bare name, such as search.")
-        self.tool, self.call, self.result, self.answer = _OneTool("Tagged", tools), call, result, answer
+                raise ConfigError(
+                    f"Tagged has the tag {tag!r}, but a tag has only letters, digits, '_', '.' and '-'. "
+                    "Give a bare name, such as search."
+                )
+        self.tool = _SingleTool("Tagged", tools)
+        self.call = call
+        self.result = result
+        self.answer = answer
         self.stop = [f"</{tag}>" for tag in (call, answer) if tag]
 
     def reset(self) -> None:
-        pass
+        """Start an episode from the dataset's prompt."""
 
     def step(self, action: str) -> Step:
-        if (asked := _between(action, self.call)) is not None:
-            call = self.tool(_FENCED.sub(r"\1", asked.strip()))
-        elif _between(action, self.answer) is not None if self.answer else not re.search(f"</?{self.call}>", action):
+        """Run the turn's call, end the episode, or remind the policy of the tags."""
+        argument = _between_tags(action, self.call)
+        if argument is not None:
+            call = self.tool(_CODE_FENCE.sub(r"\1", argument.strip()))
+        elif self._is_final(action):
             return Step()
         else:
-            ending = f", or the answer between <{self.answer}> and </{self.answer}>" * bool(self.answer)
-            call = refused(f"write a call between <{self.call}> and </{self.call}>{ending}")
+            ending = f", or the answer between <{self.answer}> and </{self.answer}>" if self.answer else ""
+            call = _failed_call(f"write a call between <{self.call}> and </{self.call}>{ending}")
         return Step(f"\n<{self.result}>{call.result}</{self.result}>\n", inline=True, calls=[call])
+
+    def _is_final(self, action: str) -> bool:
+        """Return whether a turn that has no complete call ends the episode."""
+        if self.answer:
+            return _between_tags(action, self.answer) is not None
+        return not re.search(f"</?{self.call}>", action)
 
 
 class InlineCalculator:
-    """After `<<expression=` come the one tool's result and `>>`, as in GSM8K (Cobbe et al. 2021, arXiv:2110.14168)."""
+    """An environment that completes `<<expression=` with a single tool's result and `>>`.
 
-    rewarded, stop = False, (("<<", "="),)
+    This is the format of GSM8K (Cobbe et al. 2021, arXiv:2110.14168).
+    """
+
+    rewarded = False
+    stop = (("<<", "="),)
 
     def __init__(self, tools: Sequence[Part]) -> None:
-        self.tool = _OneTool("InlineCalculator", tools)
+        self.tool = _SingleTool("InlineCalculator", tools)
 
     def reset(self) -> None:
-        pass
+        """Start an episode from the dataset's prompt."""
 
     def step(self, action: str) -> Step:
-        expression, equals, beyond = action.partition("<<")[2].partition("=")
+        """Insert the result of the turn's expression, or end the episode if there is no expression."""
+        expression, equals, after_equals = action.partition("<<")[2].partition("=")
         if not equals:
             return Step()
         call = self.tool(expression.rpartition("<<")[2])
-        return Step(f"{call.result.removeprefix(beyond)}>>", inline=True, calls=[call])  # "=-" may be one token
+        # "=-" may be a single token, in which case the policy has already written the start of the result.
+        return Step(f"{call.result.removeprefix(after_equals)}>>", inline=True, calls=[call])
 
 
-class _OneTool:
-    def __init__(self, owner: str, tools: Sequence[Part]) -> None:
+class Toolbox:
+    """A set of tools that are called by name. The model can set only the arguments that a tool's schema shows."""
+
+    def __init__(self, tools: Sequence[Part]) -> None:
+        names = [name_of(tool) for tool in tools]
+        self.functions = dict(zip(names, tools, strict=True))
+        if len(self.functions) < len(tools):
+            duplicate = max(names, key=names.count)
+            raise ConfigError(f"Two tools are named {duplicate}, so the model could not tell them apart. Rename one.")
+        self.schemas = {name: schema(tool) for name, tool in self.functions.items()}
+
+    def __call__(self, name: str, arguments: Any) -> Call:
+        """Run a call that the model wrote. An unknown tool or invalid arguments give a failed call."""
+        if name not in self.functions:
+            return _failed_call(f"there is no tool {name}. The tools are: {', '.join(self.functions)}", name)
+        parameters = self.schemas[name]["function"]["parameters"]
+        if isinstance(arguments, TextArguments):
+            arguments = arguments.typed(parameters)
+        violation = _schema_violation(parameters, arguments)
+        if violation:
+            return _failed_call(f"{name} {violation}", name)
+        return _run_tool(self.functions[name], arguments)
+
+
+class TextArguments(dict[str, str]):
+    """Arguments that were parsed from XML, where only the tool's schema tells the number 1 from the text "1"."""
+
+    def typed(self, parameters: JsonSchema) -> dict[str, object]:
+        """Return the arguments, each parsed as JSON if possible, unless the schema says that it is a string."""
+        arguments: dict[str, object] = dict(self)
+        for name, text in self.items():
+            if parameters["properties"].get(name, {}).get("type") != "string":
+                with contextlib.suppress(ValueError, RecursionError):
+                    arguments[name] = json.loads(_JSON_SPELLINGS.get(text, text))
+        return arguments
+
+
+class _SingleTool:
+    """The only tool of an environment that passes it one piece of text."""
+
+    def __init__(self, environment: str, tools: Sequence[Part]) -> None:
         if len(tools) != 1 or not arguments_of(tools[0]) or len(spec_of(tools[0]).required) > 1:
             listed = ", ".join(map(name_of, tools)) or "none"
-            raise ConfigError(f"{owner} needs one tool, of one argument, and tools has {listed}. Change either.")
-        self.function, self.argument = tools[0], next(iter(arguments_of(tools[0])))
+            raise ConfigError(
+                f"{environment} needs one tool, of one argument, but tools has {listed}. "
+                "List a single such tool, or use another environment."
+            )
+        self.function = tools[0]
+        self.argument = next(iter(arguments_of(self.function)))
 
     def __call__(self, text: str) -> Call:
-        return made(self.function, {self.argument: text})
+        return _run_tool(self.function, {self.argument: text})
 
 
-def _between(text: str, tag: str) -> str | None:
-    """From the opening nearest to the first close, since prose may name the tag before it is used."""
+def read_calls(text: str, names: Collection[str]) -> list[ParsedCall | None]:
+    """Return the name and arguments of each call in a turn, and None for each attempt that cannot be parsed.
+
+    A call is a JSON object, whatever surrounds it: the templates of Qwen, Llama and Mistral differ only in that. A call
+    can also be a `<function=name>` tag with a `<parameter=name>` tag for each argument, as Qwen3-Coder writes it. Calls
+    inside a think block are ignored.
+
+    >>> read_calls('So: {"name": "add", "arguments": {"a": 1}} {"name": "add", "argum', ["add"])
+    [('add', {'a': 1}), None]
+    """
+    text = text.rpartition("</think>")[2].partition("<think>")[0]
+    calls: list[ParsedCall | None] = []
+    json_spans = [(start, end) for start, end, parsed in _json_objects(text) if parsed is not None]
+    without_tags = text
+    for tag in _FUNCTION_TAG.finditer(text):
+        if any(start < tag.start() < end for start, end in json_spans):  # A JSON call's argument may spell the tag.
+            continue
+        tool, body, closing_tag = tag.groups()
+        calls.append((tool, _tagged_arguments(body)) if closing_tag else None)
+        without_tags = without_tags.replace(tag[0], "", 1)
+    for start, _, parsed in _json_objects(without_tags):
+        if parsed is None:
+            attempt = _CALL_START.match(without_tags, start)
+            if attempt and attempt[1] in names:
+                calls.append(None)
+            continue
+        call = parsed["function"] if isinstance(parsed.get("function"), dict) else parsed
+        name = call.get("name")
+        arguments = call.get("arguments", call.get("parameters"))
+        if isinstance(name, str) and (arguments is not None or name in names):
+            if isinstance(arguments, str):  # In OpenAI's format, the arguments are a string of JSON.
+                with contextlib.suppress(ValueError, RecursionError):
+                    arguments = json.loads(arguments)
+            calls.append((name, {} if arguments is None else arguments))
+    markers_without_call = len(_CALL_MARKER.findall(text)) - len(calls)
+    return calls + [None] * markers_without_call
+
+
+def awaited(result: object) -> Any:
+    """Return the result of a call that may be `async`.
+
+    A coroutine is cancelled at this thread's `deadline`, so that it releases what it holds.
+    """
+    if not inspect.iscoroutine(result):
+        return result
+    cancel_at = deadline.get()
+    seconds = None if cancel_at is None else cancel_at - time.monotonic()
+    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, seconds), event_loop()).result()
+
+
+def _run_tool(tool: Part, arguments: dict[str, object]) -> Call:
+    """Call a tool. An exception becomes text for the model, except for the package's errors, which are for the user."""
+    name = name_of(tool)
+    try:
+        result = awaited(tool(**arguments))
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    except Error:
+        raise
+    except Exception as error:
+        text = f"Error: {summary(error)}"
+        if (name, type(error)) not in _warned_of:
+            _warned_of.add((name, type(error)))
+            message = "Tool %s raised %s. The model reads the error, and rollout/failed_calls counts such calls."
+            logging.getLogger(__name__).warning(message, name, ascii(summary(error)))
+    return Call(name, arguments, text, failed=text.startswith("Error:"))
+
+
+def _failed_call(reason: str, name: str = "") -> Call:
+    return Call(name, {}, f"Error: {reason}", failed=True)
+
+
+def _tagged_arguments(body: str) -> dict[str, Any]:
+    """Return the arguments inside `<function=name>`: its parameters' tags or, as Llama writes them, a JSON object."""
+    if "<parameter=" in body:
+        return TextArguments((name, value) for name, value, _ in _PARAMETER_TAG.findall(body))
+    return next((parsed for _, _, parsed in _json_objects(body) if parsed is not None), {})
+
+
+def _json_objects(text: str) -> Iterator[tuple[int, int, dict[str, Any] | None]]:
+    """Yield the start, end and value of each outermost JSON object. The value is None if a brace opens no object."""
+    decoder = json.JSONDecoder(strict=False)
+    start = text.find("{")
+    while start >= 0:
+        try:
+            parsed, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            parsed = None
+            end = start + 1
+        yield start, end, parsed
+        start = text.find("{", end)
+
+
+def _schema_violation(parameters: JsonSchema, arguments: object) -> str | None:
+    """Return what is wrong with a call's arguments, worded to follow the tool's name, or None if they are valid."""
+    properties = parameters["properties"]
+    required = set(parameters.get("required", ()))
+    if not isinstance(arguments, dict) or not required <= arguments.keys() <= properties.keys():
+        return f"takes the arguments: {', '.join(properties) or 'none'}"
+    for name, value in arguments.items():
+        if value is None and properties[name].get("nullable"):
+            continue
+        kinds = properties[name].get("type", list(_JSON_TYPES))
+        if isinstance(kinds, str):
+            kinds = [kinds]
+        has_type = any(isinstance(value, _JSON_TYPES.get(kind, object)) for kind in kinds)
+        if not has_type or (isinstance(value, bool) and "boolean" not in kinds):
+            return f"needs {name} to be of type {' or '.join(kinds)}"
+        options = properties[name].get("enum", [value])
+        if value not in options:
+            return f"needs {name} to be one of: {', '.join(map(str, options))}"
+    return None
+
+
+def _between_tags(text: str, tag: str) -> str | None:
+    """Return the text from the first closing tag back to the nearest opening tag. Prose may name the tag earlier."""
     before, closed, _ = text.partition(f"</{tag}>")
     _, opened, inside = before.rpartition(f"<{tag}>")
     return inside if opened and closed else None

@@ -1,28 +1,29 @@
-"""Rollouts whose responses branch, and share the keys and values of what they have in common."""
+"""This module holds the rollouts whose responses branch, and share the KV cache of their common prefix.
 
-from __future__ import annotations
+In shapes, `P` is prompts, `G` is responses per prompt and `T` is tokens.
+"""
 
 import collections
 import math
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxrl_llm.data.examples import Example
+from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.errors import ConfigError, whole_numbers
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.response_text import characters_written, step_ends
+from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.sampler.forking import Paths
 
-if TYPE_CHECKING:
-    from jaxrl_llm.data.examples import Example
-    from jaxrl_llm.rollouts.actor import Actor
-    from jaxrl_llm.sampler.forking import Paths
+type Prefix = tuple[int, int]  # This is the index of a path in its group, and how many of the path's tokens to keep.
 
 INTERRUPTION = "\n\nThat is enough thinking, so I will answer now.\n</think>\n\n"
-_LONGEST_INTERRUPTION = 128  # bytes, and so at most as many tokens
+_MAX_INTERRUPTION_BYTES = 128  # This also bounds the interruption's tokens.
 
 
 def _check_branching(depth: int, branches: int, least: int, most: int | None) -> None:
@@ -41,161 +42,145 @@ def branching(
     least: int = 2,
     most: int | None = None,
 ) -> Batch:
-    """Each group is the leaves of a tree (Li et al. 2025, arXiv:2508.17445), with its segments as `nodes`.
+    """Sample each group as the leaves of a tree, whose segments are the `nodes` (Li et al. 2025, arXiv:2508.17445).
 
-    The token limit is cut into `depth` segments. From `least` to `most` paths, by default half the group, leave the
-    root, and after each segment each splits `branches` ways until there are enough. If too few are left to do so,
-    new ones start from random segments of those that stopped.
+    The token limit is divided into `depth` segments. Between `least` and `most` paths leave the root, and `most` is
+    half the group by default. After each segment, every unfinished path splits `branches` ways until the group is full.
+    If all paths finish before that, new paths start from random segments of the paths that stopped.
     """
-    size, random, paths = actor.group_size, actor.random(), actor.sampler.paths([e.ids for e in examples])
-    segment, drawn = math.ceil(paths.room / depth), np.zeros(len(examples))
-    # One draw for the whole batch, since a segment costs what its widest group does.
-    trunks = random.integers(min(least, size), min(most or max(size // 2, least), size) + 1)
+    group_size = actor.group_size
+    random = actor.random()
+    paths = actor.sampler.paths([example.ids for example in examples])
+    segment_tokens = math.ceil(paths.room / depth)
+    tokens_sampled = np.zeros(len(examples))
+    # One draw serves the whole batch, because a segment costs as much as its widest group.
+    most = most or max(group_size // 2, least)
+    trunks = random.integers(min(least, group_size), min(most, group_size) + 1)
     plans = [[(0, 0)] * trunks] * len(examples)
-    full = False
-    while not (full and paths.ended.all()):
-        if not full:
-            paths, used = paths.branch(plans, min(bucket(max(map(len, plans)), 1), size))
-        full, before = bool(used.sum() == len(examples) * size), paths.lengths
-        paths.grow(actor.keys(*used.shape), used * segment)
-        drawn += (paths.lengths - before).sum(-1)
-        groups = zip(used.sum(-1), paths.lengths, paths.stopped, paths.ended, strict=True)
-        plans = [
-            _split(lengths[:n], stopped[:n], ended[:n], segment, branches, random)[:size]
-            for n, lengths, stopped, ended in groups
-        ]
-    metrics = {"shared": 1 - drawn / paths.lengths.sum(-1)}
+    groups_are_full = False
+    while not (groups_are_full and paths.ended.all()):
+        if not groups_are_full:
+            width = min(bucket(max(map(len, plans)), 1), group_size)
+            paths, in_use = paths.branch(plans, width)
+        groups_are_full = bool(in_use.sum() == len(examples) * group_size)
+        lengths_before = paths.lengths
+        paths.grow(actor.keys(*in_use.shape), in_use * segment_tokens)
+        tokens_sampled += (paths.lengths - lengths_before).sum(-1)
+        groups = zip(in_use.sum(-1), paths.lengths, paths.stopped, paths.ended, strict=True)
+        plans = []
+        for count, lengths, stopped, ended in groups:
+            plan = _plan_branches(lengths[:count], stopped[:count], ended[:count], segment_tokens, branches, random)
+            plans.append(plan[:group_size])
+    metrics = {"shared": 1 - tokens_sampled / paths.lengths.sum(-1)}
     return actor.score(batch_of(actor, examples, paths).replace(extras={"nodes": paths.trail.nodes}, metrics=metrics))
 
 
-def _split(
-    lengths: np.ndarray,
-    stopped: np.ndarray,
-    ended: np.ndarray,
-    segment: int,
-    branches: int,
-    random: np.random.Generator,
-) -> list[tuple[int, int]]:
-    """A group's paths, and then those to add as far as there is room: each a parent, and how much of it to keep."""
-    kept = list(enumerate(lengths.tolist()))
-    if not ended.all():
-        return kept + [kept[g] for g in random.permutation(np.flatnonzero(~ended))] * (branches - 1)
-    leaves = random.permutation(np.flatnonzero(stopped if stopped.any() else ended)).tolist()
-    restarts = [(g, segment * int(random.integers(math.ceil(lengths[g] / segment)))) for g in leaves]
-    return kept + [restart for restart in restarts for _ in range(branches)]
-
-
-def _check_values(samples: int, separator: str, width: int | None) -> None:
+def _check_prefix_values(samples: int, separator: str, width: int | None) -> None:
     whole_numbers(1, "method.rollout's ", samples=samples, width=1 if width is None else width)
     if not separator or not isinstance(separator, str):
-        raise ConfigError(f"method.rollout's separator is {separator!r}. Give the text that ends a step.")
+        raise ConfigError(
+            f"method.rollout's separator is {separator!r}, which cannot split a response. "
+            "Give the text that ends a step."
+        )
 
 
-@traits(standard_ranges=True, gives=("prefix_values", "step_ends", "routes"), check=_check_values)
+@traits(standard_ranges=True, gives=("prefix_values", "step_ends", "routes"), check=_check_prefix_values)
 def with_prefix_values(
     actor: Actor, examples: list[Example], *, samples: int = 9, separator: str = "\n", width: int | None = None
 ) -> Batch:
-    """With the mean reward of `samples` completions from each step's start (Kazemnejad et al. 2024, arXiv:2410.01679).
+    """Sample groups, and estimate the value at each reasoning step (Kazemnejad et al. 2024, arXiv:2410.01679).
 
-    They are drawn `width` at a time for each prompt, by default a group's worth, and are not trained on. Equal
-    prefixes share an estimate, and one with no scored completion takes the value that follows it.
+    A step's value is the mean reward of `samples` completions from the start of the step. The completions are sampled
+    `width` at a time for each prompt, by default G, and are not trained on. Equal prefixes share an estimate. A prefix
+    with no scored completion takes the value of the next step.
     """
-    paths = _sampled(actor, examples, actor.group_size, widest=width or 1)
-    batch, tokenizer = actor.score(batch_of(actor, examples, paths)), actor.sampler.model.tokenizer
-    ends, starts = np.zeros(batch.tokens.shape, bool), {}
-    prefixes: list[dict[bytes, tuple[int, int]]] = [{} for _ in examples]
+    tokenizer = actor.sampler.model.tokenizer
+    paths = _sample_paths(actor, examples, actor.group_size, widest=width or 1)
+    batch = actor.score(batch_of(actor, examples, paths))
+
+    is_step_end = np.zeros(batch.tokens.shape, bool)
+    step_prefixes: dict[tuple[int, ...], list[Prefix]] = {}  # Each response has one prefix for each of its steps.
+    distinct: list[dict[bytes, Prefix]] = [{} for _ in examples]  # Each group's prefixes are keyed by their tokens.
     for (p, g), length in np.ndenumerate(batch.lengths):
         ids = batch.tokens[p, g, :length]
-        ends[p, g, step_ends(tokenizer, ids.tolist(), batch.responses[p][g], separator)] = True
-        cuts = [0, *(np.flatnonzero(ends[p, g])[:-1] + 1).tolist()]
-        starts[p, g] = [prefixes[p].setdefault(ids[:cut].tobytes(), (g, cut)) for cut in cuts]
-    # Shortest first, so that those drawn together have about as far to go.
-    wanted = [sorted([*own.values()] * samples, key=lambda start: start[::-1]) for own in prefixes]
-    rewards, spent = _completed(actor, batch, paths, wanted, width or actor.group_size)
-    values = np.zeros(ends.shape, np.float32)
-    for (p, g), own in starts.items():
-        value, stop = float(np.nan_to_num(batch.rewards[p, g])), int(batch.lengths[p, g])
-        for start in reversed(own):
-            value = float(np.mean(rewards[p, start] or value))
-            values[p, g, start[1] : stop], stop = value, start[1]
-    metrics = {"steps": ends.sum(-1), "value_tokens": spent}
-    return batch.replace(extras={"prefix_values": values, "step_ends": ends}, metrics=metrics)
+        is_step_end[p, g, step_ends(tokenizer, ids.tolist(), batch.responses[p][g], separator)] = True
+        starts = [0, *(np.flatnonzero(is_step_end[p, g])[:-1] + 1).tolist()]
+        step_prefixes[p, g] = [distinct[p].setdefault(ids[:start].tobytes(), (g, start)) for start in starts]
+
+    # The shortest prefixes come first, so that completions that are sampled together have similar lengths.
+    to_complete = [sorted([*group.values()] * samples, key=lambda prefix: prefix[::-1]) for group in distinct]
+    rewards, tokens_sampled = _score_completions(actor, batch, paths, to_complete, width or actor.group_size)
+
+    values = np.zeros(batch.tokens.shape, np.float32)
+    for (p, g), prefixes in step_prefixes.items():
+        value = float(np.nan_to_num(batch.rewards[p, g]))
+        end = int(batch.lengths[p, g])
+        for prefix in reversed(prefixes):
+            _, start = prefix
+            value = float(np.mean(rewards[p, prefix] or value))
+            values[p, g, start:end] = value
+            end = start
+    metrics = {"steps": is_step_end.sum(-1), "value_tokens": tokens_sampled}
+    return batch.replace(extras={"prefix_values": values, "step_ends": is_step_end}, metrics=metrics)
 
 
-def _completed(
-    actor: Actor, batch: Batch, paths: Paths, wanted: list[list[tuple[int, int]]], width: int
-) -> tuple[dict[tuple[int, tuple[int, int]], list[float]], np.ndarray]:
-    """The rewards of a completion of each group's (response, length), by group and start; and the tokens drawn, [P]."""
-    rewards: dict[Any, list[float]] = collections.defaultdict(list)
-    spent = np.zeros(len(wanted))
-    texts = actor.texts(batch)
-    for at in range(0, max(map(len, wanted)), width):
-        wave, used = paths.branch([own[at : at + width] for own in wanted], width)
-        before, (groups, places) = wave.lengths, np.nonzero(used)
-        wave.grow(actor.keys(len(wanted), width), used * wave.room)
-        spent += (wave.lengths - before).sum(-1)
-        rivals = [texts[p] for p in groups] if actor.group_size > 1 else None
-        scored = actor.score(batch_of(actor, batch.examples, wave, (groups[:, None], places[:, None])), rivals)
-        for p, place, reward in zip(groups, places, scored.rewards[:, 0].tolist(), strict=True):
-            rewards[p, wanted[p][at + place]] += [] if math.isnan(reward) else [reward]
-    return rewards, spent
-
-
-def _check_exits(interruption: str, closing: str) -> None:
-    if not isinstance(interruption, str) or not 0 < len(interruption.encode()) <= _LONGEST_INTERRUPTION:
+def _check_early_exits(interruption: str, closing: str) -> None:
+    if not isinstance(interruption, str) or not 0 < len(interruption.encode()) <= _MAX_INTERRUPTION_BYTES:
         raise ConfigError(
-            f"method.rollout's interruption is {interruption!r}. Give text of 1 to {_LONGEST_INTERRUPTION} bytes."
+            f"method.rollout's interruption is {interruption!r}, but it must fit the part of the context that is "
+            f"reserved for it. Give text of 1 to {_MAX_INTERRUPTION_BYTES} bytes."
         )
     if not closing or not isinstance(closing, str):
-        raise ConfigError(f"method.rollout's closing is {closing!r}. Give the text that ends the model's thinking.")
+        raise ConfigError(
+            f"method.rollout's closing is {closing!r}, which cannot be found in a response. "
+            "Give the text that ends the model's thinking."
+        )
 
 
-@traits(standard_ranges=True, gives=(), check=_check_exits, added_prompt_tokens=_LONGEST_INTERRUPTION)
+@traits(standard_ranges=True, gives=(), check=_check_early_exits, added_prompt_tokens=_MAX_INTERRUPTION_BYTES)
 def with_early_exits(
     actor: Actor, examples: list[Example], *, interruption: str = INTERRUPTION, closing: str = "</think>"
 ) -> Batch:
-    """One whole response, last, after answers from random places in its thinking (Dai et al. 2025, arXiv:2505.07686).
+    """Sample one full response, and G - 1 early exits from its thinking (Dai et al. 2025, arXiv:2505.07686).
 
-    Its thinking is all that comes before `closing`. An exit is that up to a cut, then `interruption`, which is not
-    trained on and does not count against the token limit, then a sampled answer. The exits stand in the cuts' order.
+    The thinking is everything before `closing`. An early exit is the thinking up to a random cut, then `interruption`,
+    then a sampled answer. The interruption is not trained on, and does not count against the token limit. A group holds
+    the exits in the order of their cuts, and then the full response.
     """
-    tokenizer, limit = actor.sampler.model.tokenizer, actor.sampler.sampling.max_new_tokens
-    ids, shape = tokenizer.encode(interruption, add_special_tokens=False), (len(examples), actor.group_size - 1)
+    tokenizer = actor.sampler.model.tokenizer
+    ids = tokenizer.encode(interruption, add_special_tokens=False)
     if not ids:
         raise ConfigError(f"method.rollout's interruption is {interruption!r}, which has no tokens. Give other text.")
-    trunk = _sampled(actor, examples, 1, limit + len(ids))
-    whole = batch_of(actor, examples, trunk)
-    if shape[1]:
-        rows = zip(whole.tokens[:, 0], whole.lengths[:, 0], strict=True)
-        last = np.array([[_before(tokenizer, tokens[: length - 1].tolist(), closing)] for tokens, length in rows])
-        cuts = np.sort(actor.random().integers(np.minimum(last, 1), last + 1, shape))
+    trunk = _sample_paths(actor, examples, 1, actor.sampler.sampling.max_new_tokens + len(ids))
+    batch = batch_of(actor, examples, trunk)
+    if actor.group_size > 1:
+        shape = (len(examples), actor.group_size - 1)
+        rows = zip(batch.tokens[:, 0], batch.lengths[:, 0], strict=True)
+        thinking_lengths = np.array(
+            [[_tokens_before(tokenizer, tokens[: length - 1].tolist(), closing)] for tokens, length in rows]
+        )
+        cuts = np.sort(actor.random().integers(np.minimum(thinking_lengths, 1), thinking_lengths + 1, shape))
         exits = trunk.fork(np.zeros(shape, np.int32), cuts)
         exits.insert(np.broadcast_to(ids, (*shape, len(ids))), np.full(shape, len(ids)))
         exits.grow(actor.keys(*shape))
-        whole = batch_of(actor, examples, exits).beside(whole)
-    batch = actor.score(whole)
+        batch = batch_of(actor, examples, exits).beside(batch)
+    batch = actor.score(batch)
     return batch.replace(metrics={"whole_reward": batch.rewards[:, -1], "whole_length": batch.lengths[:, -1]})
 
 
-def _before(tokenizer: Any, ids: list[int], closing: str) -> int:
-    """How many of the tokens end before `closing` first begins."""
-    text = tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False).partition(closing)[0]
-    return int(np.searchsorted(characters_written(tokenizer, ids, skip_special=False), len(text), "right"))
-
-
-def _sampled(actor: Actor, examples: list[Example], width: int, room: int | None = None, widest: int = 1) -> Paths:
-    """Independent responses, with their cache, which may later serve the `widest` forks for each prompt."""
-    roots = actor.sampler.paths([example.ids for example in examples], room, widest)
-    paths = roots.fork(np.zeros((len(examples), width), np.int32))
-    paths.grow(actor.keys(len(examples), width))
-    return paths
-
-
 def batch_of(actor: Actor, examples: list[Example], paths: Paths, at: tuple[np.ndarray, ...] | None = None) -> Batch:
-    """Unscored. `at` holds a group and a place for each response, and is by default all the paths as they stand."""
-    at, trail, routes = at or tuple(np.indices(paths.lengths.shape)), paths.trail, None
-    tokens, lengths, groups = trail.tokens[at], paths.lengths[at], at[0][:, 0]
+    """Return paths as an unscored batch.
+
+    `at` is a pair of [P, G] arrays, which give each response's group and its index in that group. By default the batch
+    has all the paths in their own order.
+    """
+    at = at or tuple(np.indices(paths.lengths.shape))
+    trail = paths.trail
+    tokens = trail.tokens[at]
+    lengths = paths.lengths[at]
+    groups = at[0][:, 0]
     origin = np.where(trail.drawn[at], Origin.SAMPLED, Origin.INSERTED)
+    routes = None
     if paths.prompt_routes is not None:
         routes = Routes([paths.prompt_routes[p, : len(examples[p].ids) - 1] for p in groups], trail.routes[at])
     return Batch.sampled(
@@ -209,3 +194,58 @@ def batch_of(actor: Actor, examples: list[Example], paths: Paths, at: tuple[np.n
         responses=actor.sampler.texts(tokens, lengths),
         routes=routes,
     )
+
+
+def _sample_paths(actor: Actor, examples: list[Example], width: int, room: int | None = None, widest: int = 1) -> Paths:
+    """Sample `width` independent responses to each prompt, in a KV cache that can later hold `widest` forks of each."""
+    roots = actor.sampler.paths([example.ids for example in examples], room, widest)
+    paths = roots.fork(np.zeros((len(examples), width), np.int32))
+    paths.grow(actor.keys(len(examples), width))
+    return paths
+
+
+def _plan_branches(
+    lengths: np.ndarray,
+    stopped: np.ndarray,
+    ended: np.ndarray,
+    segment_tokens: int,
+    branches: int,
+    random: np.random.Generator,
+) -> list[Prefix]:
+    """Return one group's current paths, followed by the branches to add if they fit. Each array has a value a path."""
+    current = list(enumerate(lengths.tolist()))
+    if not ended.all():
+        return current + [current[g] for g in random.permutation(np.flatnonzero(~ended))] * (branches - 1)
+    restarts = []
+    for g in random.permutation(np.flatnonzero(stopped if stopped.any() else ended)).tolist():
+        segment = int(random.integers(math.ceil(lengths[g] / segment_tokens)))
+        restarts += [(g, segment * segment_tokens)] * branches
+    return current + restarts
+
+
+def _score_completions(
+    actor: Actor, batch: Batch, paths: Paths, prefixes: list[list[Prefix]], width: int
+) -> tuple[dict[tuple[int, Prefix], list[float]], np.ndarray]:
+    """Complete each group's `prefixes`, and return the rewards by group and prefix, and the [P] tokens sampled."""
+    rewards: dict[tuple[int, Prefix], list[float]] = collections.defaultdict(list)
+    tokens_sampled = np.zeros(len(prefixes))
+    texts = actor.texts(batch)
+    for first in range(0, max(map(len, prefixes)), width):
+        completions, in_use = paths.branch([group[first : first + width] for group in prefixes], width)
+        lengths_before = completions.lengths
+        completions.grow(actor.keys(len(prefixes), width), in_use * completions.room)
+        tokens_sampled += (completions.lengths - lengths_before).sum(-1)
+        groups, slots = np.nonzero(in_use)
+        compared_with = [texts[p] for p in groups] if actor.group_size > 1 else None
+        unscored = batch_of(actor, batch.examples, completions, (groups[:, None], slots[:, None]))
+        scored = actor.score(unscored, compared_with)
+        for p, slot, reward in zip(groups, slots, scored.rewards[:, 0].tolist(), strict=True):
+            if not math.isnan(reward):
+                rewards[p, prefixes[p][first + slot]].append(reward)
+    return rewards, tokens_sampled
+
+
+def _tokens_before(tokenizer: Tokenizer, ids: list[int], closing: str) -> int:
+    """Return how many of the tokens end before the first `closing` begins."""
+    text = tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False).partition(closing)[0]
+    return int(np.searchsorted(characters_written(tokenizer, ids, skip_special=False), len(text), "right"))
