@@ -12,7 +12,7 @@ import operator
 import os
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
@@ -56,7 +56,7 @@ session({!r})
 _WORD = re.compile(f"{SPACED_WORD}|[{UNSPACED}]")
 _MAX_QUERY_WORDS = 256
 _SOURCE_KEYS = ("name", "split", "subset")
-_indexes: dict[Hashable, "_Index"] = {}  # Each index keeps its corpus alive, so the `id` in a key is never reused.
+_indexes: dict[object, "_Index"] = {}  # Each index keeps its corpus alive, so the `id` in a key is never reused.
 _indexes_lock = threading.Lock()
 
 
@@ -271,7 +271,7 @@ class _Index:
         return matches[np.argsort(-scores[matches], kind="stable")[:count]].tolist()
 
 
-def _cache_key(source: object) -> Hashable:
+def _cache_key(source: object) -> object:
     """Return a key for a corpus: a file's path and modification time, a hub name, or an object's `id`."""
     if isinstance(source, Mapping) and "name" in source:
         return tuple((key, _cache_key(value)) for key, value in source.items())
