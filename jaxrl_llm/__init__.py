@@ -56,15 +56,16 @@ _PACKAGES = (
     "search",
     "tools",
 )
-_HOMES = {"Method": "methods", "gradient_coefficient": "methods", "Model": "models.model", "Run": "runs.run"}
+_DEFINING_MODULES = {"Method": "methods", "gradient_coefficient": "methods", "Model": "models.model", "Run": "runs.run"}
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name on first use. Names that no table above lists are the functions of `api`."""
     if name not in __all__:
         raise AttributeError(f"module 'jaxrl_llm' has no attribute {name!r}")
     if name in _PACKAGES:
         return importlib.import_module(f"jaxrl_llm.{name}")
-    return getattr(importlib.import_module(f"jaxrl_llm.{_HOMES.get(name, 'api')}"), name)
+    return getattr(importlib.import_module(f"jaxrl_llm.{_DEFINING_MODULES.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

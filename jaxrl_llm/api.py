@@ -1,6 +1,5 @@
-"""The functions that `jaxrl_llm` exports."""
+"""The public functions of `jaxrl_llm`: training, evaluating, loading, generating, scoring and merging."""
 
-import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,105 +8,61 @@ import jax
 from jax import Array
 
 from jaxrl_llm.config.build_evaluation import assess
-from jaxrl_llm.config.build_job import build_job, describe_models
-from jaxrl_llm.config.code_digests import code_digests
-from jaxrl_llm.config.data_config import is_mix
 from jaxrl_llm.config.episode_config import check_template, offering, open_episodes
-from jaxrl_llm.config.format_1 import accept_rows_of_format_1, as_recorded
-from jaxrl_llm.config.model_config import merge_models
-from jaxrl_llm.config.resume import (
-    Outset,
-    check_finished_code,
-    check_foundations,
-    check_hosts,
-    check_resume,
-    check_shared,
-    record,
-)
-from jaxrl_llm.config.schema import Config, ModelConfig, parse
+from jaxrl_llm.config.launch import joined_config, launch
+from jaxrl_llm.config.merge_config import merge_models
+from jaxrl_llm.config.schema import ModelConfig
 from jaxrl_llm.config.values import build, convert
 from jaxrl_llm.data.chat_templates import Chat, Renderer, is_prompt
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.families import USERS_OWN
-from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, load_tokenizer, small_files
+from jaxrl_llm.models.files import ModelFiles, load_tokenizer, small_files
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import MeshShape
-from jaxrl_llm.redaction import hidden_keys, hidden_notice, redacted, remember
 from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
 from jaxrl_llm.rollouts.environment_pool import Limits
-from jaxrl_llm.runs import commits, folder, model_pinning, run
+from jaxrl_llm.runs import run
 from jaxrl_llm.runs.model_source import open_model
 from jaxrl_llm.runs.run import Run
-from jaxrl_llm.runtime import hosts, process_settings
+from jaxrl_llm.runtime import process_settings
 from jaxrl_llm.runtime.process_settings import reused_heap
 from jaxrl_llm.sampler.sampling import Sampling
-from jaxrl_llm.storage import locate, publish
-from jaxrl_llm.storage.compilation_cache import kept_programs, kept_with_run
+from jaxrl_llm.storage.compilation_cache import kept_programs
 
 
 @reused_heap()
-def train(**keys: Any) -> Run:
-    """Train a model. The keywords are the config's keys (docs/reference/config-keys.md), and may hold Python objects.
+def train(**keys: object) -> Run:
+    """Train a model, and return the run.
 
-    With `output`, the run is logged, checkpointed and exported there, and the same call resumes it. Without, it
-    starts fresh and writes nothing.
-    """
-    return _train(joined_config(keys), keys)
-
-
-@kept_programs()
-def _train(stated: Config, keys: Mapping[str, Any]) -> Run:
-    output = locate(stated.output) if stated.output else None
-    stored = hosts.agreed(lambda: folder.saved_config(output) if output and folder.is_used(output) else None)
-    config, saved = hosts.agreed(lambda: as_recorded(stated, keys, stored))
-    outset = Outset.of(config, saved)
-    resumes = hosts.agreed(lambda: bool(output and folder.saved_steps(output)))
-    opened = model_pinning.Origins(saved["record"].get("models", {}) if saved and resumes else None, config.model)
-    with model_pinning.noting(opened):
-        job, description = hosts.agreed(lambda: build_job(config, outset))
-    code = code_digests(keys) if output else {}
-    from jaxrl_llm.training.loop import run_job  # Orbax takes seconds to import, which an error should not wait for
-
-    if output is not None or jax.process_count() > 1:
-        mixes = [name for name, source in config.data.eval_sources().items() if is_mix(source)]
-        recorded = record(outset, job, opened.record(), code, mixes)
-        description = redacted(describe_models(config, job) | description | {"record": recorded})
-        check_hosts(description)
-    if output is None:
-        return run_job(job, None, code)
-    if notice := hidden_notice(description):
-        hosts.warn("%s", notice)
-
-    def prepare() -> None:
-        held.enter_context(folder.claim(output))
-        commits.check_drafts(output)
-        if saved:
-            if outset.format == 1:
-                accept_rows_of_format_1(config, job, saved["record"], description["record"])
-            check_resume(output, saved, description)
-            check_foundations(output, saved, description, job)
-            check_finished_code(output, config.steps, code)
-        folder.write_config(output, description)
-        if not folder.saved_steps(output):
-            files = job.task.model.files.with_stops(stop for stop in job.task.inference.stop if isinstance(stop, str))
-            publish(output / "tokenizer", [files.save], MODEL_FILES)
-
-    with contextlib.ExitStack() as held:
-        hosts.lead(prepare)
-        check_shared(output, outset)
-        held.enter_context(kept_with_run(output))
-        return run_job(job, output, code)
-
-
-def evaluate(*, into: str | os.PathLike[str] | None = None, **keys: Any) -> dict[str, float]:
-    """Score `model` on `data.eval`, and return the `eval/...` metrics with their intervals (docs/how-to/evaluation.md).
-
-    Without a `reward` they are the method's loss and accuracy. A run folder's own reference is then the default.
+    With `output`, the run is logged, checkpointed and exported to that folder, and the same call resumes it. Without
+    `output`, the run starts fresh and writes nothing.
 
     Args:
-        into: A new `.jsonl` file for each row's result. Without it nothing is written.
-        **keys: Those of `train`.
+        **keys: The config's keys (docs/reference/config-keys.md). Where a config names a function, a model or a
+            dataset, a keyword may hold the Python object itself.
+
+    Returns:
+        The run, whose `model` is the trained model.
+
+    Raises:
+        ConfigError: A setting, file, model or dataset cannot be used, or `output` holds a run with other settings.
+    """
+    return launch(joined_config(keys), keys)
+
+
+def evaluate(*, into: str | os.PathLike[str] | None = None, **keys: object) -> dict[str, float]:
+    """Score `model` on `data.eval` (docs/how-to/evaluation.md).
+
+    With a `reward`, the model generates responses and the rewards score them. Without one, the metrics are the
+    method's loss and accuracy. If `model` is then a run folder, `reference` defaults to that run's reference model.
+
+    Args:
+        into: A new `.jsonl` file for each row's result. Without it, nothing is written.
+        **keys: The same keys that `train` takes.
+
+    Returns:
+        The `eval/...` metrics, with their confidence intervals.
     """
     return assess(joined_config(keys), into).metrics
 
@@ -120,19 +75,21 @@ def load(
     revision: str | None = None,
     checkpoint: int | str | None = None,
     mesh: Mapping[str, int] | None = None,
-    lora: Mapping[str, Any] | None = None,
+    lora: Mapping[str, object] | None = None,
     like: Model | None = None,
 ) -> Model:
-    """Load a hub model, a Hugging Face folder, a PEFT adapter, or a run folder.
+    """Load a hub model, a Hugging Face folder, a PEFT adapter or a run folder.
 
     Args:
-        name: The hub name or folder.
-        dtype: Of computation: float32, or bfloat16, which accelerators default to. Weights are held in float32.
+        name: The hub name or the folder.
+        dtype: The dtype of computation: float32, or bfloat16, which is the default on accelerators. The weights are
+            held in float32 either way.
         revision: A hub model's branch, tag or commit.
-        checkpoint: A run folder's step, or "best". By default the newest.
-        mesh: Sizes of its axes, as in the config. By default the weights are split over all devices.
-        lora: Adds a new adapter, with the settings of `model.lora`.
-        like: For the folders of a Flax NNX module: what `from_nnx` returns for a module built the same way.
+        checkpoint: The step to load from a run folder, or "best". The default is the newest checkpoint.
+        mesh: The size of each mesh axis, as in the config. By default the weights are sharded over all devices.
+        lora: The settings of a new adapter to add, as in `model.lora`.
+        like: Needed for a folder that was saved from a Flax NNX module. Pass what `from_nnx` returns for a module
+            that is built the same way.
     """
     process_settings.configure()
     keys = {"name": name, "dtype": dtype, "revision": revision, "checkpoint": checkpoint, "lora": lora}
@@ -144,34 +101,39 @@ def load(
 def from_nnx(
     module: Any, tokenizer: Any, *, context: int, dtype: str | None = None, mesh: Mapping[str, int] | None = None
 ) -> Model:
-    """A Flax NNX module of your own as a model, with a copy of its parameters. docs/reference/models.md has the contract.
+    """Return a model that runs your own Flax NNX module, on a copy of the module's parameters.
+
+    docs/reference/models.md says what the module must do.
 
     Args:
         module: Has `__call__(tokens, positions, attend)`, which returns hidden states, and `logits(hidden)`.
-        tokenizer: One of transformers', or the hub name or folder of one.
-        context: The most tokens that a prompt and its response may have.
-        dtype: Of attention, and of the matrices that the module is given.
-        mesh: As for `load`.
+        tokenizer: A transformers tokenizer, or the hub name or folder of one.
+        context: The most tokens that a prompt and its response may have together.
+        dtype: The dtype of attention, and of the matrices that the module is given.
+        mesh: The size of each mesh axis, as for `load`.
     """
     from jaxrl_llm.models.nnx import Blueprint, Wrapped
 
     process_settings.configure()
-    compute, placed = build(Compute, {"dtype": dtype}, ""), build(MeshShape, mesh, "mesh").build()
+    compute = build(Compute, {"dtype": dtype}, "")
+    device_mesh = build(MeshShape, mesh, "mesh").build()
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(os.fspath(tokenizer), small_files(os.fspath(tokenizer), None))
     blueprint, params = Blueprint.of(module)
     dimensions = blueprint.measure(params, convert(context, int, "context"))
     files = ModelFiles(type(module).__name__, {"model_type": USERS_OWN}, {}, None, dimensions).with_tokenizer(tokenizer)
-    network = Wrapped(blueprint=blueprint, **compute.settings(dimensions, placed) | {"remat": "light"})
-    return open_model(Model(params, network, files), compute, placed).model()
+    settings = compute.settings(dimensions, device_mesh)
+    settings["remat"] = "light"
+    network = Wrapped(blueprint=blueprint, **settings)
+    return open_model(Model(params, network, files), compute, device_mesh).model()
 
 
 @kept_programs()
 def to_nnx(model: Model | Run) -> Any:
-    """The module that `from_nnx` was given, anew, with the model's present parameters."""
+    """Return a new copy of the module that `from_nnx` was given, holding the model's current parameters."""
     model = _model(model)
     if not hasattr(model.decoder, "blueprint"):
-        raise ConfigError(f"{model.files.name} did not come from jr.from_nnx. Its weights are in `params`.")
+        raise ConfigError(f"{model.files.name} did not come from jr.from_nnx, so it has no module. Read its `params`.")
     return model.decoder.blueprint.build(jax.tree.map(jax.numpy.copy, model.params))
 
 
@@ -184,25 +146,42 @@ def generate(
     system: str | None = None,
     template_args: dict[str, Any] | None = None,
     seed: int = 0,
-    tools: Any = (),
-    environment: Any = None,
-    episode: Mapping[str, Any] | None = None,
-    columns: Mapping[str, Any] | None = None,
+    tools: object = (),
+    environment: object = None,
+    episode: Mapping[str, object] | None = None,
+    columns: Mapping[str, object] | None = None,
     episodes: bool = False,
-    **sampling: Any,
+    **sampling: object,
 ) -> Any:
-    """Answer a prompt (text or messages), or a list of them. Greedy unless `temperature` is given.
+    """Generate a response to a prompt, or to each of a list of prompts. Decoding is greedy by default.
 
-    It also takes `max_new_tokens`, `top_k`, `top_p`, `stop`, `sharpen`, `entropy_floor` and, for a model with Q heads,
-    `steer`. `tools`, `environment` and `episode` are the config's keys; `columns` and `episodes` are as for a run.
-    By default `stop` is that of the run that trained the model.
+    Args:
+        model: A model from `load`, or a run.
+        prompt: Text or a list of messages, or a list of such prompts.
+        chat: Whether a text prompt becomes a user turn of the chat template.
+        system: A system prompt.
+        template_args: Variables for the chat template.
+        seed: The seed of sampling.
+        tools: Functions that the model may call, as in the config.
+        environment: What answers the model's turns, as in the config.
+        episode: The limits of an episode, as in the config.
+        columns: The columns that the environment would read from a row of data.
+        episodes: Whether to return each whole `Episode` in place of its text. It needs tools or an environment.
+        **sampling: `temperature`, `max_new_tokens`, `top_k`, `top_p`, `stop`, `sharpen`, `entropy_floor` and, for a
+            model with Q heads, `steer`. By default `stop` is that of the run that trained the model.
+
+    Returns:
+        One response for one prompt, or a list of responses for a list of prompts.
     """
     settings = build(Sampling, {"temperature": 0.0, "stop": _model(model).files.stops} | sampling, "")
-    played = open_episodes(convert(tools, tuple[Any, ...], "tools"), environment, build(Limits, episode, "episode"))
-    loaded, rendering = _model(model), offering(Chat(chat, system, template_args or {}), played)
-    if played:
-        check_template(played, Renderer(loaded.tokenizer, rendering, loaded.files.stop_ids))
-    return run.generate(loaded, prompt, rendering, settings, seed, played, columns, episodes)
+    episode_rollout = open_episodes(
+        convert(tools, tuple[object, ...], "tools"), environment, build(Limits, episode, "episode")
+    )
+    loaded = _model(model)
+    rendering = offering(Chat(chat, system, template_args or {}), episode_rollout)
+    if episode_rollout:
+        check_template(episode_rollout, Renderer(loaded.tokenizer, rendering, loaded.files.stop_ids))
+    return run.generate(loaded, prompt, rendering, settings, seed, episode_rollout, columns, episodes)
 
 
 @kept_programs()
@@ -217,13 +196,16 @@ def logprobs(
     system: str | None = None,
     template_args: dict[str, Any] | None = None,
 ) -> tuple[Array, Array]:
-    """Log-probs of response tokens, as a method's `loss` takes them. `jax.grad` works with respect to the model.
+    """Return the log-probs of response tokens, in the shape that a method's `loss` takes.
+
+    `jax.grad` works through this function with respect to the model. The axes are P prompts, G responses per prompt
+    and T tokens.
 
     Args:
-        model: From `load`, or a run.
+        model: A model from `load`, or a run.
         prompts: P prompts, each text, messages or token ids.
         responses: For each prompt a response or a list of up to G, each text or token ids.
-        temperature: Divides the logits.
+        temperature: The number by which the logits are divided.
         add_eos: Whether to score an end token after each response.
         chat: Whether a text prompt becomes a user turn.
         system: A system prompt.
@@ -248,10 +230,23 @@ def score(
     step_separator: str | None = None,
     steps: str = "min",
 ) -> list[Any]:
-    """A reward model's score of each prompt's one response, or None if they are too long for it.
+    """Return a reward model's score for each pair of a prompt and a response.
 
-    A process model splits a response at `step_separator`, and gives the `min`, `product` or `last` of its steps'
-    chances of being right; or for `each` step, twice that chance less 1. By default it is prompted as it was trained.
+    By default the reward model is prompted as it was in training.
+
+    Args:
+        model: A reward model from `load`, or the run that trained one.
+        prompts: The prompts, each text or messages.
+        responses: One response for each prompt, each text or messages.
+        chat: Whether to apply the chat template.
+        system: A system prompt.
+        template_args: Variables for the chat template.
+        step_separator: The text at which a process reward model splits a response into steps.
+        steps: How a process reward model combines its steps' probabilities of being right: `min`, `product` or
+            `last`. With `each`, every step gets its own score, which is twice that probability minus 1.
+
+    Returns:
+        A score for each prompt, or None where the prompt and response are too long for the model.
     """
     loaded = _model(model)
     prompting = trained_prompting(loaded.files).overridden(
@@ -268,41 +263,31 @@ def score(
 
 @kept_programs()
 def merge(
-    models: Sequence[Any],
+    models: Sequence[object],
     *,
-    base: Any = None,
+    base: object = None,
     density: float | None = None,
     scale: float = 1.0,
     weights: Sequence[float] | None = None,
 ) -> Model:
-    """Merge models that were trained apart from one base, by TIES. PAFT merges an SFT adapter and a DPO one so.
+    """Merge models that were trained separately from one base model, by TIES or by a weighted average.
+
+    For example, PAFT merges an SFT adapter and a DPO adapter by TIES.
 
     Args:
-        models: Runs, loaded models, or what `load` takes.
-        base: The model that they started from. Adapters bring their own.
-        density: The share of each tensor's changes, the largest, that each model keeps. By default 0.2.
-        scale: Of the merged change.
-        weights: One for each model, summing to 1, for their plain average in place of TIES: a rewarded soup.
+        models: Runs, loaded models, or names that `load` takes.
+        base: The model that they started from. Adapters need none, because an adapter records its base model.
+        density: The fraction of each tensor's changes that each model keeps, largest first. The default is 0.2.
+        scale: The factor by which the merged change is multiplied.
+        weights: One weight for each model, summing to 1. It selects a weighted average (a rewarded soup) in place
+            of TIES.
     """
     process_settings.configure()
     return merge_models(models, base, density, scale, weights)
 
 
-def joined_config(keys: Mapping[str, Any]) -> Config:
-    """Only here, and only if it is asked for, does a run look for other processes."""
-    process_settings.configure()
-    remember(keys)
-    config = parse(keys)
-    if hidden := hidden_keys(keys):
-        raise ConfigError(f"{hidden[0]} has a placeholder, since a run records no secret. Set it to the real value.")
-    if config.distributed:
-        config.distributed.join()
-    elif not jax.distributed.is_initialized() and jax.process_count() > 1:
-        raise ConfigError(f"These devices span {jax.process_count()} hosts. Set distributed=true on each of them.")
-    return config
-
-
-def _model(model: Any) -> Model:
+def _model(model: object) -> Model:
+    """Return a loaded model as it is, or a run's trained model."""
     if not isinstance(model, Model | Run):
         raise ConfigError(f"model is {model!r}. Pass a run, or what jr.load returns.")
     return model.model if isinstance(model, Run) else model

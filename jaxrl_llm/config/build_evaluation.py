@@ -1,4 +1,4 @@
-"""Evaluating a model outside a run."""
+"""Evaluates a model outside a training run, for `jr.evaluate` and `jaxrl-llm eval`."""
 
 import dataclasses
 import logging
@@ -35,46 +35,51 @@ from jaxrl_llm.training.optimizer import Optimizer, Optimizers
 
 @kept_programs()
 def assess(config: Config, into: str | os.PathLike[str] | None) -> Evaluation:
-    """By the rewards or, if there are none, by the method's loss. Each row's result goes `into` a new file."""
+    """Evaluate by the rewards or, if there are none, by the method's loss. `into` is a new file for rows' results."""
     if config.data.eval is None:
         raise ConfigError("data.eval is not set. Name the data to evaluate on.")
     path = hosts.lead(lambda: None if into is None else check_file(into))
-    outset, (own, episodes) = Outset.of(config), hosts.agreed(lambda: with_episodes(config))
-    method, progress = build_method(own.method)[0], TrainerState(0, own.steps, 0.0)
-    with oom.evaluation(own.eval.batch_size, own.rollout):
-        if own.reward or method.reward:
-            task = hosts.agreed(lambda: build_task(own, outset, training=False, episodes=episodes)).task
-            held_out = HeldOutReward(task)
-            evaluation = held_out(task.model.model(), progress)
+    outset = Outset.of(config)
+    config, episodes = hosts.agreed(lambda: with_episodes(config))
+    method, _ = build_method(config.method)
+    progress = TrainerState(0, config.steps, 0.0)
+    with oom.evaluation(config.eval.batch_size, config.rollout):
+        if config.reward or method.reward:
+            task = hosts.agreed(lambda: build_task(config, outset, training=False, episodes=episodes)).task
+            evaluation = HeldOutReward(task)(task.model.model(), progress)
         else:
-            offered = offering(Chat(template_args=own.data.template_args), episodes).template_args
-            data = dataclasses.replace(own.data, template_args=offered)
-            evaluation = _by_loss(dataclasses.replace(own, data=data, offload=()), outset, method, progress)
+            template_args = offering(Chat(template_args=config.data.template_args), episodes).template_args
+            data = dataclasses.replace(config.data, template_args=template_args)
+            evaluation = _by_loss(dataclasses.replace(config, data=data, offload=()), outset, method, progress)
     hosts.lead(lambda: write_file(path, evaluation) if path else None)
     return evaluation
 
 
 def _by_loss(config: Config, outset: Outset, method: Method, progress: TrainerState) -> Evaluation:
+    """Return the method's loss and metrics on the held-out rows."""
     if method.critic and not method.needs.rollout.scores:
         fix = "Use jr.score" if method.heads and method.heads.classifies else "Set reward, to score its responses"
-        raise ConfigError(f"{method.name}'s loss needs its critic, so only its run can evaluate that. {fix}.")
+        raise ConfigError(f"{method.name}'s loss needs its critic, so only its run can evaluate that loss. {fix}.")
     if config.reference is None and method.needs.reference:
         config = dataclasses.replace(config, reference=_reference_of_run(config.model))
     group_size = checked_group_size(config, method)[0]
     task = hosts.agreed(lambda: build_task(config, outset, training=False, method=method)).task
-    reference, decoder = open_reference(config, method, task.model), task.model.decoder
+    reference = open_reference(config, method, task.model)
+    decoder = task.model.decoder
     updates = build_updates(config, decoder, method, reference, None)
     learner = Learner(decoder, method, Optimizers(Optimizer(optax.identity())), updates)
-    model, host = task.model.model(), HostState()
+    model = task.model.model()
+    host = HostState()
     host.keep(method.init())
     frozen = Frozen(model.base, reference=reference.frozen() if reference else None)
     return HeldOutLoss(task, learner, group_size)(model, State(model.params, None, host), frozen, progress)
 
 
 def _reference_of_run(model: ModelConfig) -> ModelConfig | None:
-    """The one that a run started with, given its folder or one of its exports."""
+    """Return the reference model of a run, given the run's folder or one of its exports. Otherwise warn."""
     folder = locate(model.name) if isinstance(model.name, str) else None
-    folder = folder.parent if folder and folder.name in ("model", "adapter") else folder
+    if folder and folder.name in ("model", "adapter"):
+        folder = folder.parent
     if folder is None or (saved := saved_config(folder)) is None:
         message = (
             "reference is not set, so the model is compared with itself. Set it to the model that it started from."

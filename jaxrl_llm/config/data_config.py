@@ -1,6 +1,6 @@
-"""The keys of one source of rows, and telling a list of sources from a list of rows.
+"""The `data` key: which rows are read, and how their prompts are rendered.
 
-The `data` key: which rows, and how their prompts are rendered.
+A source is one file, dataset, function or list of rows. A mix is a list of sources. An opened source is a `Set`.
 """
 
 import dataclasses
@@ -10,8 +10,8 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxrl_llm.config.names import describe, is_function, resolve_part
-from jaxrl_llm.config.values import Name, Source, build, convert
+from jaxrl_llm.config.names import Description, describe, is_function, resolve_part
+from jaxrl_llm.config.values import Name, Setting, Source, build, convert
 from jaxrl_llm.data.columns import Columns
 from jaxrl_llm.data.dataset import build_examples
 from jaxrl_llm.data.encoding import Encoder
@@ -24,18 +24,18 @@ from jaxrl_llm.errors import ConfigError, Error, at_least, missing_path, summary
 
 @dataclasses.dataclass(frozen=True)
 class SourceConfig:
-    """A [source](data.md#sources) of rows, such as `data.train`. A function's other keys are its arguments.
+    """A [source](data.md#sources) of rows, such as `data.train`. For a function, any other keys are its arguments.
 
     Attributes:
-        name: A file, a hub dataset, a dataset folder or a function. From Python also a `Dataset`, a `DatasetDict`
-            or a list of dicts.
+        name: A file, a hub dataset, a dataset folder or a function. From Python it may also be a `Dataset`, a
+            `DatasetDict` or a list of dicts.
         subset: A hub dataset's configuration.
-        split: A split or a slice of one, such as `train[90%:]`. By default `train`, or `test` for `data.eval`. All the
-            rows of a file are its split `train`.
-        columns: The names of the columns of a table that has no header.
-        weight: Its share of a mix. Give every set one, or none to pool their rows.
-        rename: Stands in for `data.rename`.
-        map: Stands in for `data.map`.
+        split: A split or a slice of one, such as `train[90%:]`. The default is `train`, or `test` for `data.eval`. A
+            file has the one split `train`, which holds all its rows.
+        columns: The column names of a table that has no header.
+        weight: The source's share of a mix. Give every source a weight, or give none to pool their rows.
+        rename: Replaces `data.rename` for this source.
+        map: Replaces `data.map` for this source.
     """
 
     name: Name
@@ -56,24 +56,13 @@ class SourceConfig:
 _SOURCE_KEYS = {field.name for field in dataclasses.fields(SourceConfig)}
 
 
-def is_mix(value: Any) -> bool:
-    """A list of sources, as opposed to one of rows."""
+class Set(NamedTuple):
+    """An opened source of rows."""
 
-    def is_source(item: Any) -> bool:
-        if type(item) is not dict:
-            return isinstance(item, str | os.PathLike | list) or callable(item) or hasattr(item, "with_format")
-        if "name" not in item or item.keys() <= _SOURCE_KEYS:
-            return "name" in item
-        return _could_name_rows(item["name"]) and not item.keys() & {"prompt", *COLUMNS}
-
-    return isinstance(value, list) and bool(value) and all(map(is_source, value))
-
-
-def _could_name_rows(name: Any) -> bool:
-    """As opposed to the value of a column `name`, such as a number or a title."""
-    if not isinstance(name, str):
-        return not isinstance(name, int | float | None)
-    return is_function(name) or (("." in name or "/" in name) and (" " not in name or os.path.exists(name)))
+    key: str  # Its place in the config, such as "data.train[1]".
+    rows: Located  # The rows after `rename` and `map`. A `copy.copy` reads ahead without consuming them.
+    weight: float | None
+    unread: Located  # The source's raw rows that `rows` has not read yet.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,24 +70,25 @@ class DataConfig:
     """Which [rows](data.md) are read, and how they are rendered. A bare source stands for `{train: ...}`.
 
     Attributes:
-        train: One source, or a list of them to mix.
+        train: One source, or a list of sources to mix.
         eval: One source, a list of files, or a mapping from each set's name to its source. A number between 0 and 1
             [holds out that share](data.md#held-out-rows) of `train`.
         pretraining: Plain text in a column `text`, for a method that [mixes it in](kernels.md#text-steps-and-resets).
-        encoding: Of the text files, such as `cp1252` or `utf-16`. By default UTF-8.
-        prompt: The column of prompts.
-        rename: `{old: new}` column names, applied first.
-        map: A function that gets a row. It returns columns to add, a list of such for several rows, or `None` to drop
-            the row.
+        encoding: The encoding of text files, such as `cp1252` or `utf-16`. The default is UTF-8.
+        prompt: The column that holds the prompts.
+        rename: Column names to change, as `{old: new}`. Renaming comes before `map`.
+        map: A function of a row. It returns a dict of columns to add, a list of such dicts to make several rows, or
+            `None` to drop the row.
         shuffle: Whether each epoch has a new order.
-        max_prompt_tokens: A row with a longer prompt is dropped and counted. By default the context, less
-            `rollout.max_new_tokens` where the method samples.
-        max_tokens: Likewise, of its prompt and longest response together. By default the context.
-        step_separator: What follows each step of a response.
-        chat: Whether a prompt in text becomes a user turn, if the tokenizer has a template and the text is not
-            already rendered. TRL leaves text as it is, as `false` does.
+        max_prompt_tokens: A row with a longer prompt is dropped and counted. The default is the model's context, less
+            `rollout.max_new_tokens` if the method samples.
+        max_tokens: A row whose prompt and longest response together are longer is dropped and counted. The default is
+            the model's context.
+        step_separator: The text that follows each reasoning step of a response.
+        chat: Whether a text prompt becomes a user turn, if the tokenizer has a chat template and the text is not
+            already rendered. `false` leaves text as it is, which is what TRL does.
         system: A system turn, for prompts without one.
-        template: Jinja text or a file of it, in place of the tokenizer's. Exports carry it.
+        template: A chat template to use in place of the tokenizer's, as Jinja text or a file. Exports carry it.
         template_args: Variables for the template, such as `enable_thinking`.
     """
 
@@ -125,21 +115,23 @@ class DataConfig:
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
-            raise ConfigError(f"encoding is {self.encoding!r}. Name one that Python knows, such as cp1252.") from None
+            raise ConfigError(f"encoding is {self.encoding!r}. Name a Python codec, such as cp1252.") from None
 
     @property
     def eval_share(self) -> float | None:
-        """The share of `train` that is held out, if `eval` is one."""
+        """Return the share of `train` to hold out, or None if `eval` is not a share."""
         return self.eval if isinstance(self.eval, float) else None
 
     def template_text(self) -> str | None:
+        """Return the Jinja text of `template`, reading it from a file if the key names one."""
         if self.template is None or "{" in self.template:
             return self.template
         if not Path(self.template).expanduser().is_file():
             raise missing_path("data.template", self.template)
         return read_text(Path(self.template).expanduser())
 
-    def eval_sources(self) -> dict[str, Any]:
+    def eval_sources(self) -> dict[str, Source]:
+        """Return the source of each held-out set by the set's name. A share of `train` has no source."""
         sets = self.eval
         if sets is None or self.eval_share:
             return {}
@@ -154,76 +146,105 @@ class DataConfig:
             return by_name
         return {"eval": sets}
 
-    def sets(self, source: Any, key: str, split: str, wanted: tuple[str, ...] = ()) -> list["Set"]:
-        """A source, or each of a mix. They open at once, so that a wrong path is reported before anything slow.
+    def sets(self, source: Source, key: str, split: str, wanted: tuple[str, ...] = ()) -> list[Set]:
+        """Open a source, or each source of a mix, right away, so that a wrong path is reported before anything slow.
 
-        `wanted` names the columns that rewards read.
+        `split` is the default split, and `wanted` names the columns that rewards read.
         """
         if not is_mix(source):
             return [self._set(source, key, split, wanted)]
-        sets = [self._set(each, f"{key}[{number}]", split, wanted) for number, each in enumerate(source)]
-        if len({each.weight is None for each in sets}) > 1:
-            raise ConfigError(f"Only some sets of {key} have a weight. Give each one, or none to mix them by size.")
+        sets = [self._set(item, f"{key}[{number}]", split, wanted) for number, item in enumerate(source)]
+        if len({opened.weight is None for opened in sets}) > 1:
+            raise ConfigError(f"Only some sets of {key} have a weight. Give all a weight, or none to mix by size.")
         return sets
 
-    def rows(self, source: Any, key: str, split: str) -> Located:
-        """Without the run's own `rename` and `map`, which are for its training data."""
+    def rows(self, source: object, key: str, split: str) -> Located:
+        """Return a source's rows without `data.rename` and `data.map`, which are meant for the training data."""
         sets = dataclasses.replace(self, rename={}, map=None).sets(source, key, split)
-        return itertools.chain(*(each.rows for each in sets))
+        return itertools.chain(*(opened.rows for opened in sets))
 
-    def _set(self, source: Any, key: str, split: str, wanted: tuple[str, ...]) -> "Set":
+    def _set(self, source: object, key: str, split: str, wanted: tuple[str, ...]) -> Set:
         settings = dict(source) if type(source) is dict else {"name": source}
-        if (name := settings.get("name")) is None:
+        if settings.get("name") is None:
             raise ConfigError(f"{key} names no data. Give a file, a hub name, a Dataset or a list of dicts.")
-        if is_function(name):
-            ours = {word: settings.pop(word) for word in ("weight", "rename", "map") if word in settings}
-            make_rows = resolve_part(settings, key, {})
-            try:
-                settings = {"name": make_rows()} | ours
-            except Error:
-                raise
-            except Exception as error:  # the user's code
-                raise ConfigError(f"{key} is {name!r}, which raised {summary(error)}.") from error
-        where = build(SourceConfig, settings, key)
-        rename, function = self.rename if where.rename is None else where.rename, settings.get("map", self.map)
-        rename = {str(old): str(new) for old, new in rename.items()}  # YAML reads a column 1 as a number
-        known = (self.prompt, *wanted, *COLUMNS)
-        columns = Columns(known, rename, None if function is None else resolve_part(function, "data.map", {}))
-        header = (*rename, *known)
-        rows = read_rows(where.name, key, header, where.split, where.subset, where.columns, split, self.encoding)
-        return Set(key, itertools.tee(columns(rows), 1)[0], where.weight, rows)
+        if is_function(settings["name"]):
+            settings = _with_generated_rows(settings, key)
+        config = build(SourceConfig, settings, key)
+        rename = self.rename if config.rename is None else config.rename
+        rename = {str(old): str(new) for old, new in rename.items()}  # YAML reads a column named 1 as a number.
+        row_map = settings.get("map", self.map)
+        expected = (self.prompt, *wanted, *COLUMNS)
+        columns = Columns(expected, rename, None if row_map is None else resolve_part(row_map, "data.map", {}))
+        header = (*rename, *expected)
+        rows = read_rows(config.name, key, header, config.split, config.subset, config.columns, split, self.encoding)
+        return Set(key, itertools.tee(columns(rows), 1)[0], config.weight, rows)
 
-    def examples(self, sets: list["Set"], encoder: Encoder, room: int) -> tuple[list[Example], tuple[Share, ...]]:
-        """Those of every set; and, if the sets have weights, their shares."""
+    def examples(self, sets: list[Set], encoder: Encoder, room: int) -> tuple[list[Example], tuple[Share, ...]]:
+        """Return the sets' examples, and the shares of a mix with weights. A prompt may have `room` tokens at most."""
         examples: list[Example] = []
-        shares, limit = [], min(room, self.max_prompt_tokens or room)
-        for key, rows, weight, _ in sets:
-            own = build_examples(rows, key, encoder, limit, len(examples))
-            examples += own
-            shares += [Share(len(own), weight)] if weight and len(sets) > 1 else []
+        shares = []
+        limit = min(room, self.max_prompt_tokens or room)
+        for source in sets:
+            built = build_examples(source.rows, source.key, encoder, limit, len(examples))
+            examples += built
+            if source.weight and len(sets) > 1:
+                shares.append(Share(len(built), source.weight))
         return examples, tuple(shares)
 
-    def description(self) -> dict[str, Any]:
-        def source(value: Any) -> Any:
-            if type(value) is dict:
-                return {
-                    key: source(item) if key == "name" or "name" not in value else describe(item)
-                    for key, item in value.items()
-                }
-            if is_mix(value):
-                return list(map(source, value))
-            if value is None or callable(value) or isinstance(value, str | os.PathLike | float):
-                return describe(value)
-            return "<rows in memory>"
+    def description(self) -> Description:
+        """Return these keys as plain data."""
+        description = {}
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            is_source = field.name in ("train", "eval", "pretraining")
+            description[field.name] = _describe_source(value) if is_source else describe(value)
+        return description
 
-        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+def is_mix(value: object) -> bool:
+    """Return whether a value is a list of sources, as opposed to a list of rows."""
+    return isinstance(value, list) and bool(value) and all(map(_is_source, value))
+
+
+def _is_source(item: object) -> bool:
+    if type(item) is not dict:
+        return isinstance(item, str | os.PathLike | list) or callable(item) or hasattr(item, "with_format")
+    if "name" not in item:
+        return False
+    if item.keys() <= _SOURCE_KEYS:
+        return True
+    return _could_name_source(item["name"]) and not item.keys() & {"prompt", *COLUMNS}
+
+
+def _could_name_source(name: object) -> bool:
+    """Return whether `name` looks like a source, and not like a cell of a column `name`, such as a title."""
+    if not isinstance(name, str):
+        return not isinstance(name, int | float | None)
+    return is_function(name) or (("." in name or "/" in name) and (" " not in name or os.path.exists(name)))
+
+
+def _with_generated_rows(settings: dict[str, Setting], key: str) -> dict[str, Setting]:
+    """Call the function that a source names, and return the source's settings with the rows as its `name`."""
+    source_keys = {name: settings[name] for name in ("weight", "rename", "map") if name in settings}
+    make_rows = resolve_part({name: value for name, value in settings.items() if name not in source_keys}, key, {})
+    try:
+        return {"name": make_rows()} | source_keys
+    except Error:
+        raise
+    except Exception as error:  # The user's code may raise anything.
+        raise ConfigError(f"{key} is {settings['name']!r}, which raised {summary(error)}.") from error
+
+
+def _describe_source(value: Source) -> Setting:
+    """Return a source, a mix or a mapping of named sets as plain data. Rows in memory are not written out."""
+    if type(value) is dict:
+        are_named_sets = "name" not in value
         return {
-            name: source(v) if name in ("train", "eval", "pretraining") else describe(v) for name, v in fields.items()
+            key: _describe_source(item) if key == "name" or are_named_sets else describe(item)
+            for key, item in value.items()
         }
-
-
-class Set(NamedTuple):
-    key: str
-    rows: Located  # a copy reads ahead without using them up
-    weight: float | None
-    unread: Located  # what `rows` has yet to draw on, as the source has it
+    if is_mix(value):
+        return [_describe_source(source) for source in value]
+    if value is None or callable(value) or isinstance(value, str | os.PathLike | float):
+        return describe(value)
+    return "<rows in memory>"

@@ -1,6 +1,7 @@
-"""The keys that make the sampler differ from the learner: `rollout.lag`, `devices`, `dtype` and `correction`.
+"""The keys that say where and in what precision the work runs.
 
-Which parts of a run gain from being held in host memory.
+`rollout.lag`, `rollout.devices` and `rollout.dtype` make the sampler differ from the learner, and
+`rollout.correction` corrects for that. `offload` keeps the optimizer's state or the reference model in host memory.
 """
 
 import jax
@@ -16,6 +17,7 @@ from jaxrl_llm.training.optimizer import Optimizer
 
 
 def check_rollout(config: Config, method: Method) -> None:
+    """Raise `ConfigError` if the method cannot use `rollout.lag` or `rollout.dtype`."""
     rollout = config.rollout
     if (rollout.lag or rollout.dtype) and not method.needs.rollout.samples:
         key = "lag" if rollout.lag else "dtype"
@@ -26,8 +28,9 @@ def check_rollout(config: Config, method: Method) -> None:
 
 
 def split_devices(config: Config) -> tuple[Mesh, Mesh | None]:
-    """The learner's mesh, and any that is the actors' alone."""
-    count, devices = config.rollout.devices, jax.devices()
+    """Return the learner's mesh, and the mesh of the devices that only sample, if there are any."""
+    count = config.rollout.devices
+    devices = jax.devices()
     if count is None:
         return config.mesh.build(), None
     if jax.process_count() > 1:
@@ -44,15 +47,18 @@ def split_devices(config: Config) -> tuple[Mesh, Mesh | None]:
         return config.mesh.build(devices[:-count]), MeshShape().build(devices[-count:])
     except ConfigError as error:
         raise ConfigError(f"rollout.devices takes {count} of the {len(devices)} devices. {error}") from None
-    except (AssertionError, NotImplementedError, ValueError) as error:  # a TPU's mesh must be a block of its torus
+    except (AssertionError, NotImplementedError, ValueError) as error:  # A TPU's mesh must be a block of its torus.
         raise ConfigError(
-            f"rollout.devices is {count}, but JAX makes no mesh of such a part of these devices ({summary(error)}). "
-            "Try half of them."
+            f"rollout.devices is {count}, but JAX cannot split the devices into two such meshes ({summary(error)}). "
+            "Try half of the devices."
         ) from error
 
 
 def corrected(config: Config, method: Method, policy: Network) -> Method:
-    """With `truncated_is`, if the sampler is not the learner and the loss is a policy gradient that ignores that."""
+    """Return the method with truncated importance sampling added, if the run needs it.
+
+    The run needs it if the sampler differs from the learner, and the loss is a policy gradient that ignores that.
+    """
     rollout = config.rollout
     if (rollout.dtype, policy.dtype) == ("float32", "bfloat16"):
         raise ConfigError("rollout.dtype is float32, but the model computes in bfloat16. Set model.dtype instead.")
@@ -66,12 +72,12 @@ def corrected(config: Config, method: Method, policy: Network) -> Method:
     key = next(key for key in ("lag", "cache_dtype", "dtype") if getattr(rollout, key))
     raise ConfigError(
         f"rollout.{key} is set, but {method.name} samples from other prompts than it "
-        "trains on, so the mismatch cannot be measured. Leave it out, or set rollout.correction to false."
+        "trains on, so the sampler's mismatch cannot be measured. Leave it out, or set rollout.correction to false."
     )
 
 
 def check_offload(config: Config, method: Method, policy: Network, optimizer: Optimizer) -> None:
-    """Refuse to offload a part where that would free no memory."""
+    """Raise `ConfigError` if `offload` lists something whose offloading would free no memory."""
     for part in config.offload:
         if reason := why_useless(part, config, method, policy, optimizer):
             raise ConfigError(f"offload has {part}, but {reason}. Leave it out.")
@@ -83,7 +89,7 @@ def why_useless(part: str, config: Config, method: Method, policy: Network, opti
         if method.step:
             return f"{method.name} takes its own steps and uses no optimizer for the policy"
         state = jax.eval_shape(optimizer.init, policy.abstract_params())
-        return None if any(x.size > 1 for x in jax.tree.leaves(state)) else "this optimizer keeps no arrays"
+        return None if any(leaf.size > 1 for leaf in jax.tree.leaves(state)) else "this optimizer keeps no arrays"
     if not method.needs.reference:
         return f"{method.name} reads no reference with these settings"
     if policy.lora and config.reference is None:

@@ -1,8 +1,8 @@
-"""The keys `tools`, `environment` and `episode`."""
+"""The keys `tools`, `environment` and `episode`, which turn a response into an episode of several turns."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from jaxrl_llm import environments, rewards, tools
 from jaxrl_llm.config.method_config import build_method
@@ -31,19 +31,27 @@ _BUILT_IN = {
 
 
 def with_episodes(config: Config) -> tuple[Config, Episodes | None]:
-    """The run's rollout of episodes, if it has one; and the config with the environment's rewards listed."""
+    """Return the config, and the rollout that plays the run's episodes if it has any.
+
+    If the environment gives rewards and the run would read them, the returned config lists `turn_rewards`.
+    """
     episodes = open_episodes(config.tools, config.environment, config.episode)
     if episodes is None or not episodes.rewarded:
         return config, episodes
-    method, names = build_method(config.method)[0], [named(entry, "reward")[0] for entry in config.reward]
+    method, _ = build_method(config.method)
+    names = [named(entry, "reward")[0] for entry in config.reward]
+    already_listed = any(name in ("turn_rewards", rewards.turn_rewards) for name in names)
     unread = (method.reward or not method.needs.rollout.scores) and config.data.eval is None
-    if unread or any(name in ("turn_rewards", rewards.turn_rewards) for name in names):
+    if unread or already_listed:
         return config, episodes
     return dataclasses.replace(config, reward=(*config.reward, "turn_rewards")), episodes
 
 
 def in_episodes(method: Method, episodes: Episodes | None) -> Method:
-    """One that samples nothing stays as it is. Its prompts offer the tools, and its evaluation can call them."""
+    """Return the method with episodes as its rollout.
+
+    A method that samples nothing is unchanged. Its prompts still offer the tools, and its evaluation can call them.
+    """
     if episodes is None or not method.needs.rollout.samples:
         return method
     if not method.needs.rollout.plain_sampling:
@@ -54,64 +62,56 @@ def in_episodes(method: Method, episodes: Episodes | None) -> Method:
     return method.replace(rollout=episodes) if method.form == "prompts" else method
 
 
-def open_episodes(listed: Sequence[Any], environment: Any, limits: Limits) -> Episodes | None:
+def open_episodes(listed: Sequence[object], environment: object, limits: Limits) -> Episodes | None:
+    """Return the rollout for the `listed` tools and the environment, or None if there is neither.
+
+    One environment is made and closed here, so that a fault in it is reported before any weights load.
+    """
     if not listed and environment is None:
         if limits != Limits():
-            raise ConfigError("episode is set, but neither tools nor environment is. Set one, or leave it out.")
+            raise ConfigError("episode is set, but neither tools nor environment is. Set one, or leave episode out.")
         return None
-    make = _maker(ToolCalls if environment is None else environment)
-    if listed and "tools" not in spec_of(make).parameters:
-        raise ConfigError(f"tools is set, but the environment {name_of(make)} takes none. Give it a parameter `tools`.")
-    make = bind(make, tools=list(map(_tool, listed))) if listed else make
+    make = _environment_factory(ToolCalls if environment is None else environment)
+    if listed:
+        if "tools" not in spec_of(make).parameters:
+            raise ConfigError(
+                f"tools is set, but the environment {name_of(make)} takes none. Give it a parameter `tools`."
+            )
+        make = bind(make, tools=[_tool(tool) for tool in listed])
     if missing := spec_of(make).required:
         key = "tools" if missing[0] == "tools" else f"environment.{missing[0]}"
         raise ConfigError(f"The environment {name_of(make)} takes {missing[0]!r}. Set {key}.")
     try:
-        if not isinstance(one := make(), Environment):
-            raise ConfigError(f"environment is {name_of(make)}, which made {one!r}. That must have reset and step.")
-        episodes = Episodes(make, limits, one)
-        awaited(getattr(one, "close", lambda: None)())
+        instance = make()
+        if not isinstance(instance, Environment):
+            raise ConfigError(
+                f"environment is {name_of(make)}, which made {instance!r}. That must have reset and step."
+            )
+        episodes = Episodes(make, limits, instance)
+        if hasattr(instance, "close"):
+            awaited(instance.close())
     except Error:
         raise
-    except Exception as error:  # the user's code
+    except Exception as error:  # The user's code may raise anything.
         raise ConfigError(f"The environment {name_of(make)} could not be made ({summary(error)}).") from error
     for stop in episodes.stop:
         strings = stop if isinstance(stop, tuple | list) and len(stop) == 2 else [stop]
         if not all(isinstance(string, str) and string for string in strings):
-            raise ConfigError(f"{name_of(make)}'s stop has {stop!r}. Give strings, or pairs of them, none empty.")
+            raise ConfigError(f"{name_of(make)}'s stop has {stop!r}. Give non-empty strings, or pairs of them.")
     return episodes
 
 
-def _maker(value: Any) -> Part:
-    name, settings = named(value, "environment")
-    if isinstance(name, Environment) and not isinstance(name, type):
-        raise ConfigError("environment is an instance, but each episode needs its own. Give its class, or a function.")
-    if name in ("SelfCorrection", SelfCorrection) and settings.get("reward") is not None:
-        settings["reward"] = reward_function(*named(settings["reward"], "environment.reward"), "environment.reward")
-    return resolve_part({"name": name} | settings, "environment", _BUILT_IN)
-
-
-def _tool(value: Any) -> Part:
-    tool = resolve_part(value, "tools", exports(tools))
-    if unset := [name for name in spec_of(tool).required if name not in arguments_of(tool)]:
-        raise ConfigError(
-            f"Tool {name_of(tool)}'s {unset[0]} is keyword-only, so it is a setting of the run's. Set it."
-        )
-    run_check(tool, {})
-    return tool
-
-
 def offering(chat: Chat, episodes: Episodes | None) -> Chat:
-    """With the environment's tools for the template."""
+    """Return the chat settings with the environment's tools among the template's variables."""
     if episodes is None or not episodes.tools:
         return chat
     if "tools" in chat.template_args:
-        raise ConfigError("tools is set, and so is template_args.tools. Leave the second out.")
+        raise ConfigError("tools is set, and so is template_args.tools. Leave template_args.tools out.")
     return dataclasses.replace(chat, template_args=chat.template_args | {"tools": episodes.tools})
 
 
 def check_template(episodes: Episodes | None, render: Renderer) -> None:
-    """It must be able to show a result, and write a call that we can read."""
+    """Raise `ConfigError` unless the chat template can show a tool's result and writes calls that can be parsed."""
     if episodes is None or not episodes.tools:
         return
     if not render.wraps:
@@ -120,8 +120,9 @@ def check_template(episodes: Episodes | None, render: Renderer) -> None:
             "or an environment that needs none, such as Tagged."
         )
     reply_ids(render, [{"role": "tool", "name": "probe", "content": "1"}], True)
-    asked = {"type": "function", "id": "call00000", "function": {"name": "probe", "arguments": {"x": "a"}}}
-    text = render.apply([{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [asked]}])
+    probe_call = {"type": "function", "id": "call00000", "function": {"name": "probe", "arguments": {"x": "a"}}}
+    turn = {"role": "assistant", "content": "", "tool_calls": [probe_call]}
+    text = render.apply([{"role": "user", "content": "?"}, turn])
     if traits_of(episodes.make).parses_tool_calls and ("probe", {"x": "a"}) not in read_calls(text, ["probe"]):
         raise ConfigError(
             "The chat template writes calls neither as JSON nor as <function=...>, so they cannot be read. "
@@ -129,14 +130,41 @@ def check_template(episodes: Episodes | None, render: Renderer) -> None:
         )
 
 
-def check_rows(episodes: Episodes | None, every: Sequence[Reward], sets: Sequence[list[Example]]) -> None:
-    for reward in every:
+def check_rows(episodes: Episodes | None, all_rewards: Sequence[Reward], sets: Sequence[list[Example]]) -> None:
+    """Raise `ConfigError` if a reward does not suit the run's episodes, or a row lacks a column that they read."""
+    for reward in all_rewards:
         if episodes is None and "episodes" in reward.spec.required:
             raise ConfigError(f"Reward {reward.name} reads episodes, and this run has none. Set tools or environment.")
         if episodes and reward.model and reward.stepwise:
-            raise ConfigError(f"Reward {reward.name} has steps: each, but an episode's steps are its turns. Set min.")
-    for name in (*episodes.needs, *episodes.scored_by) if episodes else ():
-        for example in (example for examples in sets for example in examples if name not in example.row):
             raise ConfigError(
-                f"The environment takes {name!r}, which {example.where} lacks. {suggest(name, example.row)}"
+                f"Reward {reward.name} has steps: each, but an episode's steps are its turns. Set steps to min."
             )
+    if episodes is None:
+        return
+    for column in (*episodes.needs, *episodes.scored_by):
+        for example in itertools.chain(*sets):
+            if column not in example.row:
+                raise ConfigError(
+                    f"The environment takes {column!r}, which {example.where} lacks. {suggest(column, example.row)}"
+                )
+
+
+def _environment_factory(value: object) -> Part:
+    """Return the class or function that makes an environment, with its settings bound."""
+    name, settings = named(value, "environment")
+    if isinstance(name, Environment) and not isinstance(name, type):
+        raise ConfigError("environment is an instance, but each episode needs its own. Give its class, or a function.")
+    if name in ("SelfCorrection", SelfCorrection) and settings.get("reward") is not None:
+        settings["reward"] = reward_function(*named(settings["reward"], "environment.reward"), "environment.reward")
+    return resolve_part({"name": name} | settings, "environment", _BUILT_IN)
+
+
+def _tool(value: object) -> Part:
+    """Return a tool with its settings bound and checked."""
+    tool = resolve_part(value, "tools", exports(tools))
+    if unset := [name for name in spec_of(tool).required if name not in arguments_of(tool)]:
+        raise ConfigError(
+            f"Tool {name_of(tool)}'s {unset[0]} is keyword-only, so the model cannot pass it. Set it under tools."
+        )
+    run_check(tool, {})
+    return tool

@@ -1,4 +1,4 @@
-"""The `judge` key: the policy itself, another model, an endpoint or a function."""
+"""The `judge` key, which names an LLM judge: the policy itself, another model, an endpoint or a function."""
 
 import dataclasses
 import functools
@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.config.names import describe, is_function, resolve_part
 from jaxrl_llm.config.schema import Config, ModelConfig
-from jaxrl_llm.config.values import build, named
+from jaxrl_llm.config.values import Setting, build, named
 from jaxrl_llm.errors import ConfigError, at_least
 from jaxrl_llm.judges import Endpoint, Function, Judge, Local
 from jaxrl_llm.models.model import Model
@@ -23,18 +23,18 @@ from jaxrl_llm.runs.run import Run
 class JudgeSource(NamedTuple):
     """A judge that has been checked, and whose weights have not been read."""
 
-    on_mesh: bool  # whether all hosts must call it together
-    at: Callable[[Model, int], Judge]  # from the policy as it is now, and a seed
+    on_mesh: bool  # Whether all hosts must call the judge together.
+    at: Callable[[Model, int], Judge]  # Makes the judge, given the current policy and a seed.
 
 
 @dataclasses.dataclass(frozen=True)
 class PolicyJudge:
-    """The model in training, as it is at each step.
+    """The model in training judges, with its weights at each step.
 
     Attributes:
-        chat: Whether to apply its chat template. By default `data.chat`.
-        template_args: Variables for that template, over those of `data.template_args`.
-        batch_size: Conversations at once, as for any model.
+        chat: Whether to apply the model's chat template. The default is `data.chat`.
+        template_args: Variables for that template, which override those of `data.template_args`.
+        batch_size: The number of conversations to run at once, as for any local judge.
     """
 
     chat: bool | None = None
@@ -47,13 +47,13 @@ class PolicyJudge:
 
 @dataclasses.dataclass(frozen=True)
 class ModelJudge(ModelConfig):
-    """A [local judge](judges.md#local-models). It also takes the keys of `model`, but for `lora`.
+    """A [local judge](judges.md#local-models). It also takes the keys of `model`, except `lora`.
 
     Attributes:
-        chat: Whether to apply its chat template. Without, it continues the question as plain text.
+        chat: Whether to apply the model's chat template. Without it, the model continues the question as plain text.
         template_args: Variables for that template.
-        batch_size: Conversations at once. By default 32, or 4 for each device that takes rows if that is more.
-            Samples do not depend on it.
+        batch_size: The number of conversations to run at once, which does not change the samples. The default is 32,
+            or 4 for each device that takes rows if that is more.
     """
 
     chat: bool = True
@@ -67,50 +67,50 @@ class ModelJudge(ModelConfig):
             raise ConfigError("lora is set, but a judge is not trained. Leave it out.")
 
 
-def open_judge(value: Any, key: str, config: Config, mesh: Mesh) -> JudgeSource:
-    """An endpoint is sent a few short requests, so that a wrong key, model or URL fails now."""
-    found = _parse(value, key)
-    if isinstance(found, PolicyJudge):
-        chat = config.data.chat if found.chat is None else found.chat
-        arguments = config.data.template_args | found.template_args
-        local = functools.partial(Local, chat=chat, template_args=arguments, batch_size=found.batch_size)
+def open_judge(value: object, key: str, config: Config, mesh: Mesh) -> JudgeSource:
+    """Check a judge. An endpoint gets a few short requests, so that a wrong key, model or URL fails now."""
+    parsed = _parse(value, key)
+    if isinstance(parsed, PolicyJudge):
+        chat = config.data.chat if parsed.chat is None else parsed.chat
+        arguments = config.data.template_args | parsed.template_args
+        local = functools.partial(Local, chat=chat, template_args=arguments, batch_size=parsed.batch_size)
         return JudgeSource(True, lambda policy, seed: local(policy, seed=seed))
-    if isinstance(found, ModelJudge):
-        source = found.open(mesh)
+    if isinstance(parsed, ModelJudge):
+        source = parsed.open(mesh)
         if source.decoder.classifies:
             raise ConfigError(f"{key} {source.files.name} is a reward model, which cannot write. Name it as `reward`.")
         load = functools.cache(source.frozen)
         local = functools.partial(
-            Local, chat=found.chat, template_args=found.template_args, batch_size=found.batch_size
+            Local, chat=parsed.chat, template_args=parsed.template_args, batch_size=parsed.batch_size
         )
         return JudgeSource(True, lambda policy, seed: local(load(), seed=seed))
-    judge = found if isinstance(found, Judge) else _function(found, key)
+    judge = parsed if isinstance(parsed, Judge) else _function_judge(parsed, key)
     if isinstance(judge, Endpoint):
         judge.check()
     return JudgeSource(judge.on_mesh, lambda policy, seed: judge)
 
 
-def describe_judge(value: Any) -> Any:
-    """Plain data that is itself a value of the key. Of an API key it has only the variable's name."""
+def describe_judge(value: object) -> Setting:
+    """Return plain data that is itself a valid `judge`. An API key appears only as its variable's name."""
     if value is None:
         return None
-    found = _parse(value, "judge")
-    if not isinstance(found, PolicyJudge | ModelJudge | Endpoint):
-        return describe(found.function if isinstance(found, Function) else found)
-    fields = {field.name: getattr(found, field.name) for field in dataclasses.fields(found)}
-    return describe({"name": "policy"} | fields if isinstance(found, PolicyJudge) else fields)
+    parsed = _parse(value, "judge")
+    if not isinstance(parsed, PolicyJudge | ModelJudge | Endpoint):
+        return describe(parsed.function if isinstance(parsed, Function) else parsed)
+    fields = {field.name: getattr(parsed, field.name) for field in dataclasses.fields(parsed)}
+    return describe({"name": "policy"} | fields if isinstance(parsed, PolicyJudge) else fields)
 
 
-def judge_bytes(value: Any, config: Config, mesh: Mesh) -> int:
-    """What its weights take of a device. The policy's are there already."""
-    if value is None or not isinstance(found := _parse(value, "judge"), ModelJudge):
+def judge_bytes(value: object, config: Config, mesh: Mesh) -> int:
+    """Return the bytes of a device that a judge's weights take. The policy as a judge takes none of its own."""
+    parsed = None if value is None else _parse(value, "judge")
+    if not isinstance(parsed, ModelJudge):
         return 0
-    decoder = found.open(mesh, config.seed, with_tokenizer=False).decoder
-    return device_bytes(decoder.abstract_frozen())
+    return device_bytes(parsed.open(mesh, config.seed, with_tokenizer=False).decoder.abstract_frozen())
 
 
-def _parse(value: Any, key: str) -> Any:
-    """Settings, a judge, or else the value itself, which names a function."""
+def _parse(value: object, key: str) -> Setting:
+    """Return a judge's settings or a ready `Judge`. A value that names a function is returned as it is."""
     if isinstance(value, Local):
         return ModelJudge(value.model, chat=value.chat, template_args=value.template_args, batch_size=value.batch_size)
     if isinstance(value, Judge):
@@ -118,7 +118,7 @@ def _parse(value: Any, key: str) -> Any:
     if isinstance(value, Mapping) and ("name" not in value or "url" in value):
         return build(Endpoint, value, key)
     name, settings = named(value, key)
-    if isinstance(name, str) and name.lower().startswith(("http:", "https:")):  # not repeated: it may hold a secret
+    if isinstance(name, str) and name.lower().startswith(("http:", "https:")):  # The URL may hold a secret.
         raise ConfigError(f"{key} is a URL alone. Set {key}.url and {key}.model, and {key}.api_key_env for a key.")
     if isinstance(name, str) and name == "policy":
         return build(PolicyJudge, settings, key)
@@ -131,7 +131,8 @@ def _parse(value: Any, key: str) -> Any:
     return value
 
 
-def _function(value: Any, key: str) -> Function:
+def _function_judge(value: object, key: str) -> Function:
+    """Return a judge that calls the user's function with a list of conversations."""
     function = resolve_part(value, key, {})
     plain, settings = unbind(function)
     try:

@@ -1,172 +1,78 @@
-"""The `method` key: a preset with its settings, and any parts to put in place of its own.
+"""The `method` key: a preset with its settings, and any parts that replace the preset's own.
 
-How many updates a batch gets: what the config says, or else what the method's authors used.
+This file also decides how many updates a batch gets: what the config says, or else what the method's authors used.
 """
 
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from jaxrl_llm import environments, kernels, methods, prompts, rollouts
-from jaxrl_llm.config.names import describe, exports, resolve, resolve_part
+from jaxrl_llm.config.names import Description, describe, exports, resolve, resolve_part
 from jaxrl_llm.config.reward_config import reward_function
 from jaxrl_llm.config.schema import Config
-from jaxrl_llm.config.values import checked, convert, named
+from jaxrl_llm.config.values import Setting, as_list, checked, convert, named
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.methods.method import CHAINS, Method
 from jaxrl_llm.methods.records import RECORDS
 from jaxrl_llm.parts import Part, bind, name_of, spec_of, unbind
 
 PARTS = tuple(field.name for field in dataclasses.fields(Method) if field.name != "name")
-KEEP = "preset"  # in a list of kernels, stands for those that the preset has there
+KEEP = "preset"  # In a list of kernels, this word stands for the kernels that the preset has there.
+_REQUIRED_PARTS = ("surrogate", "weights")  # With these two, a config defines a new method without a preset.
 _ADDITIVE = ("costs", "corrections", "penalties", "terms")
-_NAMED: dict[str, dict[str, Any]] = {
+# The settings of built-in rollouts that name a class, with the built-in classes of each.
+_NAMED_SETTINGS: dict[str, dict[str, Part]] = {
     "game": {"KuhnPoker": environments.KuhnPoker},
     "language": {"PythonTasks": rollouts.PythonTasks},
 }
-_NEEDED = ("surrogate", "weights")
-_PLAIN = {"form": str, "reads": str, "paired": bool, "sparsity": float}
-_PLAIN |= dict.fromkeys(("group_size", "passes", "minibatches"), int)
+_SCALAR_PARTS = {"form": str, "reads": str, "paired": bool, "sparsity": float}
+_SCALAR_PARTS |= dict.fromkeys(("group_size", "passes", "minibatches"), int)
 
 
-def build_method(value: Any, warn: bool = True) -> tuple[Method, dict[str, Any]]:
-    """The method, and its description with every default filled in. `warn` is for parts that the config drops."""
+def build_method(value: object, warn: bool = True) -> tuple[Method, Description]:
+    """Return the method, and its description with every default filled in.
+
+    With `warn`, a warning names each kernel that the config drops from the preset, perhaps by mistake.
+    """
     name, settings = named(value, "method", default="grpo")
-    if isinstance(name, str) and ":" not in name and name not in methods.PRESETS and set(_NEEDED) <= set(settings):
-        name = Method(name=name, **{key: _part(key, settings.pop(key)) for key in _NEEDED})
+    is_new_name = isinstance(name, str) and ":" not in name and name not in methods.PRESETS
+    if is_new_name and set(_REQUIRED_PARTS) <= set(settings):
+        name = Method(name=name, **{key: _part(key, settings.pop(key)) for key in _REQUIRED_PARTS})
     preset = resolve(name, "method", methods.PRESETS)
     if not isinstance(preset, Method) and not callable(preset):
         raise ConfigError(f"method is {name!r}. Give a preset's name, or a Method such as jr.methods.grpo().")
-    own = {} if isinstance(preset, Method) else spec_of(preset).parameters
-    parts = {key: settings.pop(key) for key in PARTS if key in settings and key not in own}
+
+    # A key that is both a preset's setting and a part, such as `group_size`, goes to the preset.
+    parameters = {} if isinstance(preset, Method) else spec_of(preset).parameters
+    parts = {key: settings.pop(key) for key in PARTS if key in settings and key not in parameters}
     if isinstance(preset, Method):
-        checked(lambda: None, settings, "method", also=PARTS)
+        checked(lambda: None, settings, "method", also=PARTS)  # A ready method has no settings, so any key is refused.
         method = _replaced(preset, parts)
-        return _resolved(method), describe_method(method)
+        return _with_named_classes(method), describe_method(method)
+
     settings = checked(preset, settings, "method", also=PARTS)
     if missing := [key for key in spec_of(preset).required if key not in settings]:
         raise ConfigError(f"method.{missing[0]} has no default. Set it.")
-    if not isinstance(whole := preset(**settings), Method):
-        raise ConfigError(f"method is {name!r}, which returned {whole!r}. It must return a Method.")
-    method = _replaced(whole, parts)
+    original = preset(**settings)
+    if not isinstance(original, Method):
+        raise ConfigError(f"method is {name!r}, which returned {original!r}. It must return a Method.")
+    method = _replaced(original, parts)
     if parts:
-        _check_replacements(preset, settings, whole, method)
-    if parts and warn:
-        _warn_of_lost_parts(whole, method)
-    description = describe({"name": name} | {key: p.default for key, p in own.items()} | settings)
-    return _resolved(method), description | {key: part for key, part in describe_method(method).items() if key in parts}
+        _check_replacements(preset, settings, original, method)
+        if warn:
+            _warn_of_lost_parts(original, method)
+    defaults = {key: parameter.default for key, parameter in parameters.items()}
+    description = describe({"name": name} | defaults | settings)
+    resolved = _with_named_classes(method)
+    return resolved, description | {key: part for key, part in describe_method(method).items() if key in parts}
 
 
-def describe_method(method: Method) -> dict[str, Any]:
-    """Part by part, in the form that the `method` key takes."""
+def describe_method(method: Method) -> Description:
+    """Return every part of a method as plain data, in the form that the `method` key takes."""
     parts = {key: getattr(method, key) for key in PARTS}
     return {"name": method.name} | describe(parts | {key: vars(parts[key]) for key in RECORDS if parts[key]})
-
-
-def _resolved(method: Method) -> Method:
-    """With the game or the task language that one of our rollouts is given by name."""
-    function, settings = unbind(method.rollout)
-    if function not in (rollouts.both_sides, rollouts.propose_and_solve):
-        return method
-    names = [name for name in _NAMED if isinstance(settings.get(name), str | Mapping)]
-    found = {name: resolve_part(settings[name], f"method.{name}", _NAMED[name]) for name in names}
-    return method.replace(rollout=bind(method.rollout, **found)) if found else method
-
-
-def _replaced(method: Method, parts: dict[str, Any]) -> Method:
-    return method.replace(**{key: _part(key, part, getattr(method, key)) for key, part in parts.items()})
-
-
-def _check_replacements(preset: Part, settings: dict[str, Any], whole: Method, method: Method) -> None:
-    """`whole` is the preset as its settings make it, and `method` that with parts replaced."""
-    for key in (key for key in settings if key not in spec_of(preset).required):
-        without = _pieces(preset(**{other: value for other, value in settings.items() if other != key}))
-        made = [piece for piece in _pieces(whole) if piece not in without]
-        if made and not any(piece in _pieces(method) for piece in made):
-            field = made[0][0]
-            fix = f"Write {field}: [{KEEP}, ...] to add to it" if field in CHAINS else "Set it on the new part"
-            raise ConfigError(f"method.{key} would do nothing, since method.{field} replaces what it sets. {fix}.")
-
-
-def _warn_of_lost_parts(whole: Method, method: Method) -> None:
-    for field in (field for field in _ADDITIVE if getattr(method, field)):
-        if lost := set(map(name_of, getattr(whole, field))) - set(map(name_of, getattr(method, field))):
-            message = "method.%s replaces %s's own %s. To keep that too, write [%s, ...]."
-            logging.getLogger(__name__).warning(message, field, whole.name, min(lost), KEEP)
-
-
-def _pieces(method: Method) -> list[tuple[str, Any]]:
-    """Each kernel of a chain, each setting of a record, and each other part, with its field."""
-    pieces: list[tuple[str, Any]] = []
-    for field, part in ((field, getattr(method, field)) for field in PARTS):
-        each = part if field in CHAINS else vars(part).items() if field in RECORDS and part else [part]
-        pieces += [(field, piece) for piece in each if piece is not None]
-    return pieces
-
-
-def _part(field: str, value: Any, own: Any = ()) -> Any:
-    key = f"method.{field}"
-    if field in CHAINS:
-        items = value if isinstance(value, list | tuple) else [] if value is None else [value]
-        return tuple(part for item in items for part in (own if item == KEEP else [_made(item, key, exports(kernels))]))
-    if field in RECORDS:
-        return _record(RECORDS[field], value, key)
-    if field in _PLAIN:
-        return convert(value, _PLAIN[field], key)
-    if field in ("advantage", "score") and value is None:
-        return None
-    if field == "reward":
-        return _reward(value, key) if value else None
-    if field == "step":
-        return _made(value, key, {"trust_region": methods.trust_region}) if value else None
-    if field == "prompts":
-        return _source(value, key)
-    return _made(value, key, exports(rollouts if field == "rollout" else kernels))
-
-
-def _reward(value: Any, key: str) -> Part:
-    """Its judge, if it names one, is opened with the run's rewards."""
-    name, settings = named(value, key)
-    judge = {"judge": settings.pop("judge")} if "judge" in settings else {}
-    function = reward_function(name, settings, key)
-    return bind(function, **judge) if judge else function
-
-
-def _source(value: Any, key: str) -> prompts.PromptSource:
-    """An instance, or a class or function that makes one."""
-
-    def is_source(thing: Any) -> bool:
-        return isinstance(thing, prompts.PromptSource) and not isinstance(thing, type)
-
-    known = {name: source for name, source in exports(prompts).items() if source is not prompts.PromptSource}
-    source: Any = value if is_source(value) else _made(value, key, known)
-    if not is_source(source := source if is_source(source) or not callable(source) else source()):
-        raise ConfigError(f"{key} is {value!r}. It must name a class with init, draw and observe.")
-    return source
-
-
-def _made(value: Any, key: str, known: Mapping[str, Any]) -> Part:
-    """A function with its settings, or an instance of a class with them."""
-    part = resolve_part(value, key, known)
-    try:
-        return part() if isinstance(unbind(part)[0], type) else part
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"{key}: {error}") from error
-
-
-def _record(kind: type, value: Any, key: str) -> Any:
-    """A mapping changes some of the preset's settings. True takes them as they are; false and null leave it out."""
-    if value is None or value is False or isinstance(value, kind):
-        return value or None
-    if value is not True and not isinstance(value, Mapping):
-        raise ConfigError(
-            f"{key} is {value!r}. It must be null, or a mapping with keys from: {', '.join(spec_of(kind).parameters)}."
-        )
-    settings = checked(kind, {} if value is True else value, key)
-    for name in settings.keys() & {"targets", "loss", "weights"}:
-        settings[name] = settings[name] and _made(settings[name], f"{key}.{name}", exports(kernels))
-    return settings
 
 
 class UpdateCounts(NamedTuple):
@@ -177,6 +83,7 @@ class UpdateCounts(NamedTuple):
 
     @property
     def total(self) -> int:
+        """Return the number of updates that one batch gets."""
         return self.passes * self.minibatches
 
 
@@ -204,3 +111,135 @@ def warn_if_uncorrected(method: Method, counts: UpdateCounts) -> None:
             "Set passes and minibatches to 1, or choose a surrogate with a ratio, such as clipped."
         )
         logging.getLogger(__name__).warning(message, method.name, counts.total)
+
+
+def _with_named_classes(method: Method) -> Method:
+    """Return the method with the name of its rollout's game or task language resolved to a class."""
+    function, settings = unbind(method.rollout)
+    if function not in (rollouts.both_sides, rollouts.propose_and_solve):
+        return method
+    classes = {
+        name: resolve_part(settings[name], f"method.{name}", built_in)
+        for name, built_in in _NAMED_SETTINGS.items()
+        if isinstance(settings.get(name), str | Mapping)
+    }
+    return method.replace(rollout=bind(method.rollout, **classes)) if classes else method
+
+
+def _replaced(method: Method, parts: Mapping[str, object]) -> Method:
+    return method.replace(**{key: _part(key, part, getattr(method, key)) for key, part in parts.items()})
+
+
+def _check_replacements(preset: Part, settings: Mapping[str, object], original: Method, method: Method) -> None:
+    """Raise `ConfigError` if a setting affects only parts that the config then replaces.
+
+    `original` is the preset with its settings, and `method` is `original` after the replacements.
+    """
+    for key in settings:
+        if key in spec_of(preset).required:
+            continue
+        by_default = _pieces(preset(**{other: value for other, value in settings.items() if other != key}))
+        affected = [piece for piece in _pieces(original) if piece not in by_default]
+        if affected and not any(piece in _pieces(method) for piece in affected):
+            field, _ = affected[0]
+            fix = f"Write {field}: [{KEEP}, ...] to add to it" if field in CHAINS else "Set it on the new part"
+            raise ConfigError(f"method.{key} would do nothing, since method.{field} replaces what it sets. {fix}.")
+
+
+def _warn_of_lost_parts(original: Method, method: Method) -> None:
+    for field in _ADDITIVE:
+        kept = set(map(name_of, getattr(method, field)))
+        lost = set(map(name_of, getattr(original, field))) - kept
+        if kept and lost:  # An empty list drops the preset's kernels on purpose.
+            message = "method.%s replaces %s's own %s. To keep that too, write [%s, ...]."
+            logging.getLogger(__name__).warning(message, field, original.name, min(lost), KEEP)
+
+
+def _pieces(method: Method) -> list[tuple[str, object]]:
+    """Return each kernel of a list, each setting of a record and each other part, paired with its field's name."""
+    pieces: list[tuple[str, object]] = []
+    for field in PARTS:
+        part = getattr(method, field)
+        if field in CHAINS:
+            items = list(part)
+        elif field in RECORDS and part:
+            items = list(vars(part).items())
+        else:
+            items = [part]
+        pieces += [(field, item) for item in items if item is not None]
+    return pieces
+
+
+def _part(field: str, value: object, current: Setting = ()) -> Setting:
+    """Return the value of one field of `Method`, given its config value. `current` is what the preset has there."""
+    key = f"method.{field}"
+    if field in CHAINS:
+        chain: list[Part] = []
+        for item in as_list(value):
+            chain += current if item == KEEP else [_function_or_instance(item, key, exports(kernels))]
+        return tuple(chain)
+    if field in RECORDS:
+        return _record(RECORDS[field], value, key)
+    if field in _SCALAR_PARTS:
+        return convert(value, _SCALAR_PARTS[field], key)
+    if field in ("advantage", "score") and value is None:
+        return None
+    if field == "reward":
+        return _reward(value, key) if value else None
+    if field == "step":
+        return _function_or_instance(value, key, {"trust_region": methods.trust_region}) if value else None
+    if field == "prompts":
+        return _prompt_source(value, key)
+    return _function_or_instance(value, key, exports(rollouts if field == "rollout" else kernels))
+
+
+def _reward(value: object, key: str) -> Part:
+    """Return a method's own reward. A judge that it names stays bound to it, and is opened with the run's rewards."""
+    name, settings = named(value, key)
+    judge = {"judge": settings.pop("judge")} if "judge" in settings else {}
+    function = reward_function(name, settings, key)
+    return bind(function, **judge) if judge else function
+
+
+def _prompt_source(value: object, key: str) -> prompts.PromptSource:
+    """Return a prompt source, given an instance, a class, or a function that makes an instance."""
+    if _is_prompt_source(value):
+        return value
+    built_in = {name: source for name, source in exports(prompts).items() if source is not prompts.PromptSource}
+    source = _function_or_instance(value, key, built_in)
+    if not _is_prompt_source(source) and callable(source):
+        source = source()
+    if not _is_prompt_source(source):
+        raise ConfigError(f"{key} is {value!r}. It must name a class with init, draw and observe.")
+    return source
+
+
+def _is_prompt_source(value: object) -> TypeGuard[prompts.PromptSource]:
+    return isinstance(value, prompts.PromptSource) and not isinstance(value, type)
+
+
+def _function_or_instance(value: object, key: str, built_in: Mapping[str, Part]) -> Part:
+    """Return the named function with its settings bound, or an instance of the named class made with them."""
+    part = resolve_part(value, key, built_in)
+    try:
+        return part() if isinstance(unbind(part)[0], type) else part
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{key}: {error}") from error
+
+
+def _record(kind: type, value: object, key: str) -> object:
+    """Return the changes to one of a method's records, such as `critic`, for `Method.replace`.
+
+    A mapping changes some of the preset's settings, and true keeps them all. False and null remove the record.
+    """
+    if value is None or value is False or isinstance(value, kind):
+        return value or None
+    if value is not True and not isinstance(value, Mapping):
+        raise ConfigError(
+            f"{key} is {value!r}. It must be null, or a mapping with keys from: {', '.join(spec_of(kind).parameters)}."
+        )
+    settings = checked(kind, value if isinstance(value, Mapping) else {}, key)
+    for name in ("targets", "loss", "weights"):
+        if settings.get(name):
+            settings[name] = _function_or_instance(settings[name], f"{key}.{name}", exports(kernels))
+    return settings

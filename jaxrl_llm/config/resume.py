@@ -1,13 +1,13 @@
-"""The defaults of any mapping in config.yaml, for a run that is older than one of its keys.
+"""Decides whether a config may continue the run that an output folder holds.
 
-Whether a config may continue the run that a folder holds.
+A run's config.yaml holds its settings and, under `record`, digests of its data, models and code. A resume describes
+the new config in the same way and compares the two. A key that is newer than the run counts as having had its default.
 """
 
 import contextlib
 import dataclasses
 import datetime
 import importlib.metadata
-import inspect
 import json
 import math
 import platform
@@ -22,7 +22,7 @@ import jax
 from jaxrl_llm import environments, kernels, methods, prompts, rewards, rollouts, tools
 from jaxrl_llm.config import judge_config, reward_config
 from jaxrl_llm.config.method_config import PARTS, updates_per_step
-from jaxrl_llm.config.names import describe
+from jaxrl_llm.config.names import Description, describe
 from jaxrl_llm.config.optimizer_config import OptimizerConfig
 from jaxrl_llm.config.schema import Config, ModelConfig
 from jaxrl_llm.data.examples import Example, digest
@@ -42,50 +42,7 @@ from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location
 from jaxrl_llm.training.job import Job
 
-_BY_KEY = {"model": ModelConfig, "reference": ModelConfig, "lora": Lora, "gate": Gate} | RECORDS
-_BY_KEY |= {"optimizer": OptimizerConfig}
-_PACKAGES_DEFAULTS = (environments, kernels, methods, prompts, rewards, rollouts, tools)
-
-
-def defaults_of(path: tuple[Any, ...], section: dict[Any, Any]) -> dict[str, Any]:
-    """For the described `section` at a path of keys. Nothing is imported on its word."""
-    return {name: value for maker in _makers(path, section) for name, value in _defaults(maker).items()}
-
-
-def _makers(path: tuple[Any, ...], section: dict[Any, Any]) -> Iterator[Any]:
-    """The classes and functions whose arguments the section may spell out."""
-    name = str(section.get("name"))
-    if not path:
-        yield Config
-    elif path == ("method",):
-        yield Method if set(PARTS) <= section.keys() else methods.PRESETS.get(name) or _loaded(name)
-    elif path[-1] == "judge" and ":" not in name.partition("://")[0]:
-        yield (
-            Endpoint if "url" in section else judge_config.PolicyJudge if name == "policy" else judge_config.ModelJudge
-        )
-    else:
-        yield from (getattr(package, name) for package in _PACKAGES_DEFAULTS if name in package.__all__)
-        yield _loaded(name)
-        yield reward_config.Use if path[:-1] == ("reward",) else _BY_KEY.get(path[-1])
-        yield from (field.default_factory for field in dataclasses.fields(Config) if path == (field.name,))
-
-
-def _loaded(name: str) -> Any:
-    module, _, attribute = name.rpartition(":")
-    return getattr(sys.modules.get(module), attribute, None)
-
-
-def _defaults(maker: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    with contextlib.suppress(TypeError, ValueError):  # it has no signature
-        found = {
-            name: p.default for name, p in spec_of(maker).parameters.items() if p.default is not inspect.Parameter.empty
-        }
-    if dataclasses.is_dataclass(maker):
-        found |= {f.name: f.default_factory() for f in dataclasses.fields(maker) if callable(f.default_factory)}
-    return describe(found)
-
-
+# The keys that may differ between a run and its resume.
 MAY_CHANGE = (
     *("steps", "checkpoint", "eval", "log", "profile", "callbacks", "output"),
     *("mesh", "rollout.mesh", "rollout.devices", "rollout.slots", "rollout.cache_tokens"),
@@ -93,32 +50,28 @@ MAY_CHANGE = (
     *("judge.concurrency", "judge.retries", "judge.timeout", "judge.api_key_env"),
     *("episode.threads", "episode.timeout", "data.encoding"),
 )
-_SHARE = "Set output to gs://, or to a file system that every host mounts."
-_PACKAGES_RESUME = (
-    "jaxrl-llm",
-    "jax",
-    "flax",
-    "optax",
-    "orbax-checkpoint",
-    "transformers",
-    "datasets",
-    "grain",
-    "numpy",
-)
+_SHARE_ADVICE = "Set output to gs://, or to a file system that every host mounts."
+_VERSIONED = ("jaxrl-llm", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "datasets", "grain", "numpy")
+_PART_MODULES = (environments, kernels, methods, prompts, rewards, rollouts, tools)
+_SECTION_CLASSES = {"model": ModelConfig, "reference": ModelConfig, "lora": Lora, "gate": Gate} | RECORDS
+_SECTION_CLASSES |= {"optimizer": OptimizerConfig}
+
+KeyPath = tuple[str | int, ...]  # The keys and list indices that lead to a value in config.yaml.
 
 
 class Outset(NamedTuple):
     """What was fixed when a run first started, and holds for every resume."""
 
-    horizon: int  # the updates that a schedule spans
-    started: datetime.datetime  # what a chat template takes for the present
-    format: int = FORMAT  # of the version that started the run, which tells what its defaults were
+    horizon: int  # The number of updates that a schedule spans.
+    started: datetime.datetime  # The time that a chat template sees as now.
+    format: int = FORMAT  # The run folder's format when the run started, which decides its defaults.
 
     @classmethod
-    def of(cls, settings: Config, saved: dict[str, Any] | None = None) -> "Outset":
+    def of(cls, settings: Config, saved: Description | None = None) -> "Outset":
+        """Return what the `saved` config.yaml recorded, or the values for a new run. Every host must call this."""
         reports = hosts.gather([datetime.datetime.now().isoformat(), bool(saved)])
-        if len({found for _, found in reports}) > 1:
-            raise ConfigError(f"Only some processes see a run in {settings.output}. {_SHARE}")
+        if len({sees_run for _, sees_run in reports}) > 1:
+            raise ConfigError(f"Only some processes see a run in {settings.output}. {_SHARE_ADVICE}")
         if saved:
             if missing := {*cls._fields, "data"} - saved["record"].keys():
                 raise ConfigError(
@@ -132,18 +85,19 @@ class Outset(NamedTuple):
 
 def record(
     outset: Outset, job: Job, models: dict[str, Origin], code: dict[str, str], mixes: Collection[str] = ()
-) -> dict[str, Any]:
+) -> Description:
     """Return what config.yaml holds beside the settings. `mixes` names the held-out sets that have several sources."""
-    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES_RESUME}
+    versions = {"python": platform.python_version()} | {name: _version(name) for name in _VERSIONED}
     source = job.task.model
     base = {"base": source.address and source.address._asdict()} if source.decoder.lora else {}
     data = digest(job.examples) + ("" if job.corpus is None else f"+{zlib.crc32(job.corpus.tobytes()):08x}")
     held_out = {name: _held_out_record(rows, name in mixes) for name, rows in job.task.eval_sets.items()}
-    stands_on = {"data": data, "held_out": held_out, "models": models, **base, "code": code}
-    return outset._asdict() | stands_on | {"versions": versions}
+    inputs = {"data": data, "held_out": held_out, "models": models, **base, "code": code}
+    return outset._asdict() | inputs | {"versions": versions}
 
 
-def check_resume(run: Location, saved: dict[str, Any], config: dict[str, Any]) -> None:
+def check_resume(run: Location, saved: Description, config: Description) -> None:
+    """Raise `ConfigError` if the settings or the training data differ from the run's, or if it cannot continue."""
     changes = list(_differences(redacted(saved), config, ()))
     if not changes and saved["record"]["data"] != config["record"]["data"]:
         mixed = " or data.pretraining" if config["data"]["pretraining"] else ""
@@ -164,11 +118,12 @@ def check_resume(run: Location, saved: dict[str, Any], config: dict[str, Any]) -
         )
 
 
-def check_foundations(run: Location, saved: dict[str, Any], config: dict[str, Any], job: Job) -> None:
-    """Refuse a resume on other models or held-out rows than the run recorded. Format 1 recorded neither."""
-    if not saved_steps(run):  # It starts again, and mixes nothing.
+def check_foundations(run: Location, saved: Description, config: Description, job: Job) -> None:
+    """Raise `ConfigError` if the models or the held-out rows differ from the run's. Format 1 recorded neither."""
+    if not saved_steps(run):  # Without a checkpoint the run starts again, so nothing has to match.
         return
-    old, new = saved["record"], config["record"]
+    old = saved["record"]
+    new = config["record"]
     for name, origin in new["models"].items():
         before = old.get("models", {}).get(name, {})
         for part, what in (("files", "config or tokenizer files"), ("weights", "weights")):
@@ -177,7 +132,8 @@ def check_foundations(run: Location, saved: dict[str, Any], config: dict[str, An
                     f"The {what} of {name} have changed since the run in {run} began. Put the old ones back, or "
                     "choose another output folder."
                 )
-    old_limit, limit = ((each.get("eval") or {}).get("limit") or math.inf for each in (saved, config))
+    old_limit = _eval_limit(saved)
+    limit = _eval_limit(config)
     for name, before in old.get("held_out", {}).items():
         rows = job.task.eval_sets.get(name, [])
         if limit > old_limit:
@@ -192,14 +148,18 @@ def check_foundations(run: Location, saved: dict[str, Any], config: dict[str, An
             )
 
 
-def _held_out_record(rows: list[Example], mixed: bool) -> dict[str, Any]:
+def _eval_limit(config: Description) -> float:
+    return (config.get("eval") or {}).get("limit") or math.inf
+
+
+def _held_out_record(rows: list[Example], mixed: bool) -> Description:
     """Return the size and digest of a held-out set, and of a mix's parts, since `eval.limit` applies to each."""
-    whole: dict[str, Any] = {"rows": len(rows), "digest": digest(rows)}
+    whole: Description = {"rows": len(rows), "digest": digest(rows)}
     return whole | {"parts": [_held_out_record(part, False) for part in _parts(rows)]} if mixed else whole
 
 
-def _extends(rows: list[Example], before: dict[str, Any]) -> bool:
-    """Return whether each recorded part of a held-out set is, in order, the beginning of one of its parts now."""
+def _extends(rows: list[Example], before: Description) -> bool:
+    """Return whether a held-out set only gained rows: each recorded source is, in order, a prefix of one now."""
     remaining = iter(_parts(rows) if "parts" in before else [rows])
     return all(
         any(digest(part[: old["rows"]]) == old["digest"] for part in remaining) for old in before.get("parts", [before])
@@ -207,41 +167,45 @@ def _extends(rows: list[Example], before: dict[str, Any]) -> bool:
 
 
 def _parts(rows: list[Example]) -> list[list[Example]]:
-    """Split examples where their place, such as "a.jsonl, line 3", names another source or starts one again."""
+    """Split a mix's examples by source. A new source starts where the file changes or the row number falls."""
     parts: list[list[Example]] = []
-    last_source, last_number = None, 0
+    last_source = None
+    last_number = 0
     for example in rows:
         source = example.where.rstrip("0123456789")
         number = int(example.where.removeprefix(source) or 0)
         if source != last_source or number < last_number:
             parts.append([])
         parts[-1].append(example)
-        last_source, last_number = source, number
+        last_source = source
+        last_number = number
     return parts
 
 
 def check_finished_code(run: Location, steps: int, code: dict[str, str]) -> None:
-    """Refuse to return a finished run's result as that of code which has been edited since."""
+    """Raise `ConfigError` if the run is finished and the user's code has changed, so the result would mislead."""
     if steps not in saved_steps(run) or commits.damage(run, steps, needed=(EXTRAS,)):
         return
     extras = Extras.read(run, steps)
-    if not extras.unfinished and (edited := extras.edited(code)) and not commits.damage(run, steps):
+    if extras.unfinished:
+        return
+    edited = extras.edited(code)
+    if edited and not commits.damage(run, steps):
         raise ConfigError(
             f"{run} holds a finished run, but the code of {' and '.join(edited)} has been edited since, or given other "
             "arguments, so its result is not this code's. Choose another output folder to train with it, raise steps "
             "to go on from there, or undo the edit."
         )
-    if not extras.unfinished:
-        warn_of_other_values(extras.code, code, f"the run in {run} was finished")
+    warn_of_other_values(extras.code, code, f"the run in {run} was finished")
 
 
-def check_hosts(config: dict[str, Any]) -> None:
-    """Hosts with different settings or data would hang, or train on a mixture in silence."""
+def check_hosts(config: Description) -> None:
+    """Raise `ConfigError` if hosts differ in settings or data. They would hang, or silently train on a mixture."""
     if jax.process_count() == 1:
         return
     shared = {key: config["record"][key] for key in ("data", "held_out", "models")}
-    ours = config | {"record": shared | {"jax": config["record"]["versions"]["jax"]}}
-    first, *others = hosts.gather(json.loads(json.dumps(ours, default=str)))
+    compared = config | {"record": shared | {"jax": config["record"]["versions"]["jax"]}}
+    first, *others = hosts.gather(json.loads(json.dumps(compared, default=str)))
     for process, other in enumerate(others, 1):
         if keys := [key for key in first if other[key] != first[key]]:
             what = "the data, a model's commit or JAX's version" if keys == ["record"] else keys[0]
@@ -249,41 +213,90 @@ def check_hosts(config: dict[str, Any]) -> None:
 
 
 def check_shared(run: Location, outset: Outset) -> None:
+    """Raise `ConfigError` unless every host sees the config.yaml that process 0 wrote."""
+
     def check() -> None:
         if (saved_config(run) or {"record": {}})["record"].get("started") != outset.started:
-            raise ConfigError(f"output {run} is not shared with process 0. {_SHARE}")
+            raise ConfigError(f"output {run} is not shared with process 0. {_SHARE_ADVICE}")
 
     if jax.process_count() > 1:
         hosts.agreed(check)
 
 
-def _differences(old: Any, new: Any, path: tuple[Any, ...]) -> Iterator[str]:
+def _differences(old: object, new: object, path: KeyPath) -> Iterator[str]:
+    """Yield a line for each key under `path` that differs and is not in `MAY_CHANGE`."""
     key = ".".join(map(str, path))
-    if re.sub(r"^reward\.\d+\.(?=judge\.)", "", key) in (*MAY_CHANGE, "record"):  # a reward may have its own judge
+    if re.sub(r"^reward\.\d+\.(?=judge\.)", "", key) in (*MAY_CHANGE, "record"):  # A reward may have its own judge.
         return
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for place, pair in enumerate(zip(old, new, strict=True)):
             yield from _differences(*pair, (*path, place))
     elif isinstance(new, dict) and (isinstance(old, dict) or (isinstance(old, str) and old == new.get("name"))):
-        old = _filled(old if isinstance(old, dict) else {"name": old}, new, path)
+        old = _with_new_defaults(old if isinstance(old, dict) else {"name": old}, new, path)
         for name in new | old:
             yield from _differences(old.get(name), new.get(name), (*path, name))
-    elif old != new and HIDDEN not in (old, new):  # A secret may be replaced, and may be known for one only now.
+    elif old != new and HIDDEN not in (old, new):  # A secret may change, and only one side may have been redacted.
         yield f"{key}: was {old!r}, now {new!r}"
 
 
-def _filled(old: dict[Any, Any], new: dict[Any, Any], path: tuple[Any, ...]) -> dict[Any, Any]:
-    """A key that is newer than the run had its default."""
-    filled, defaults = dict(old), defaults_of(path, new) if new.keys() - old.keys() else {}
-    for name in (new.keys() - old.keys()) & defaults.keys():
+def _with_new_defaults(old: Description, new: Description, path: KeyPath) -> Description:
+    """Return a section of the saved config, with the default of each key that is newer than the run."""
+    added = new.keys() - old.keys()
+    defaults = defaults_of(path, new) if added else {}
+    filled = dict(old)
+    for name in added & defaults.keys():
         filled[name] = defaults[name]
         if isinstance(filled[name], dict) and isinstance(new[name], dict) and "name" not in new[name]:
-            filled[name].pop("name", None)  # of a section's class
+            filled[name].pop("name", None)  # `describe` names a section's class, which config.yaml does not.
     return filled
+
+
+def defaults_of(path: KeyPath, section: Description) -> Description:
+    """Return the defaults of the section of config.yaml at `path`. No name in the section causes an import."""
+    defaults: Description = {}
+    for receiver in _receivers(path, section):
+        defaults |= _defaults(receiver)
+    return defaults
+
+
+def _receivers(path: KeyPath, section: Description) -> Iterator[Any]:
+    """Yield the classes and functions whose arguments a section may hold. A yielded value may be neither."""
+    name = str(section.get("name"))
+    if not path:
+        yield Config
+    elif path == ("method",):
+        yield Method if set(PARTS) <= section.keys() else methods.PRESETS.get(name) or _already_imported(name)
+    elif path[-1] == "judge" and ":" not in name.partition("://")[0]:
+        if "url" in section:
+            yield Endpoint
+        else:
+            yield judge_config.PolicyJudge if name == "policy" else judge_config.ModelJudge
+    else:
+        yield from (getattr(module, name) for module in _PART_MODULES if name in module.__all__)
+        yield _already_imported(name)
+        yield reward_config.Use if path[:-1] == ("reward",) else _SECTION_CLASSES.get(str(path[-1]))
+        yield from (field.default_factory for field in dataclasses.fields(Config) if path == (field.name,))
+
+
+def _already_imported(name: str) -> object:
+    """Return what `module:attribute` names, or None if that module has not been imported."""
+    module, _, attribute = name.rpartition(":")
+    return getattr(sys.modules.get(module), attribute, None)
+
+
+def _defaults(receiver: Any) -> Description:
+    """Return the defaults of a function's parameters or of a dataclass's fields, as plain data."""
+    defaults = {}
+    with contextlib.suppress(TypeError, ValueError):  # The receiver has no signature.
+        defaults = spec_of(receiver).defaults
+    if dataclasses.is_dataclass(receiver):
+        fields = dataclasses.fields(receiver)
+        defaults |= {field.name: field.default_factory() for field in fields if callable(field.default_factory)}
+    return describe(defaults)
 
 
 def _version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:  # such as a checkout that is only on the path
+    except importlib.metadata.PackageNotFoundError:  # A checkout that is only on the path has no metadata.
         return None

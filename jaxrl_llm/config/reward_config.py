@@ -1,22 +1,18 @@
-"""The keys of one entry of `reward`.
-
-The `reward` key, and a method's own reward: functions, and reward models.
-"""
+"""The `reward` key, whose entries are functions or reward models. A method's own reward is built the same way."""
 
 import dataclasses
-import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
 from jaxrl_llm import rewards
 from jaxrl_llm.config.judge_config import JudgeSource, describe_judge, judge_bytes, open_judge
-from jaxrl_llm.config.names import describe, exports, is_function, resolve_part
+from jaxrl_llm.config.names import Description, describe, exports, is_function, resolve_part
 from jaxrl_llm.config.schema import Config, ModelConfig
-from jaxrl_llm.config.values import Name, build, named
+from jaxrl_llm.config.values import Name, Setting, build, named
 from jaxrl_llm.data.chat_templates import Chat
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.kernels import Lagrangian
@@ -24,29 +20,32 @@ from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.costs import COPIES
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import device_bytes
-from jaxrl_llm.parts import Part, bind, name_of, spec_of, traits_of, unbind
+from jaxrl_llm.parts import Part, bind, name_of, spec_of, unbind
 from jaxrl_llm.rewards.calling import adapted
 from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
 from jaxrl_llm.rewards.specification import Gate, Reward
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.runs.run import Run
 
+_NOT_REWARDS = ("Noted", "cluster", "fit_rule_weights", "judging_prompts", "label_pairs", "spoiled")
+BUILT_IN = {name: function for name, function in exports(rewards).items() if name not in _NOT_REWARDS}
+
 
 @dataclasses.dataclass(frozen=True)
 class Use:
-    """The keys of an entry that are the run's. The rest are the function's or the model's.
+    """The keys that every entry of `reward` takes. Any other key is a setting of the function or the reward model.
 
     Attributes:
-        weight: The total is the weighted sum of the scores. With 0, a reward is only logged, and can be read by
-            other rewards.
-        label: It is logged as `reward/LABEL`. By default its name.
-        gate: Calls it only where an earlier reward did well enough.
-        reads: The part of the text that it is given: `response`, `answer` or `thinking`. By default `method.reads`,
-            or for a built-in reward the response.
-        threads: Calls at once, each with some whole groups.
-        step_separator: What ends a step, for a reward of steps. By default `data.step_separator`, or what a process
-            model was trained with.
-        judge: One of its own, in place of the run's.
+        weight: The total reward is the weighted sum of the scores. With 0, a reward is only logged, and can be read
+            by other rewards.
+        label: The reward is logged as `reward/LABEL`. The default is the reward's name.
+        gate: Calls this reward only on the responses that an earlier reward scored well enough.
+        reads: The part of the text that the reward is given: `response`, `answer` or `thinking`. The default is
+            `method.reads`, or `response` for a built-in reward.
+        threads: The number of concurrent calls, each of which gets some whole groups.
+        step_separator: The text that ends a step, for a reward that scores steps. The default is
+            `data.step_separator`, or the separator that a process reward model was trained with.
+        judge: A judge for this reward alone, in place of the run's.
     """
 
     weight: float = 1.0
@@ -70,9 +69,9 @@ class ModelReward(ModelConfig):
         chat: Whether to apply its chat template. By default as it was trained, or true if that is not recorded.
         system: Its system turn, or `""` for none. By default as it was trained, or none.
         template_args: Variables for its template. By default as it was trained, or none.
-        steps: A process model gives the `min`, `product` or `last` of its steps' chances of being right, or scores
-            `each`.
-        gold: A column to show it, as a last paragraph of the prompt: `Reference answer: ...`.
+        steps: How a process reward model combines its steps' probabilities of being right: `min`, `product` or
+            `last`. With `each`, every step gets its own score.
+        gold: A column to show the model, as a last paragraph of the prompt: `Reference answer: ...`.
     """
 
     chat: bool | None = None
@@ -82,150 +81,186 @@ class ModelReward(ModelConfig):
     gold: str | None = None
 
 
-USE = tuple(spec_of(Use).parameters)
+_COMMON_KEYS = tuple(spec_of(Use).parameters)
 
 
-def is_model(name: Any) -> bool:
-    """A loaded model or a run; or a folder or hub name, where a function's name would be bare or have a colon."""
+class Rewards(NamedTuple):
+    """A run's rewards, checked but with no weights loaded."""
+
+    listed: list[Reward]  # The entries of `reward`.
+    of_method: list[Reward]  # The method's own reward, which training uses in place of the listed ones.
+    judge: JudgeSource | None  # The judge, if the method itself asks one.
+
+
+def is_model(name: object) -> bool:
+    """Return whether a reward's name means a reward model: a loaded model, a run, a folder or a hub name."""
     if not isinstance(name, str):
         return isinstance(name, Model | Run | os.PathLike)
     return not is_function(name) and name not in rewards.__all__ and ("/" in name or os.path.isdir(name))
 
 
-def split_entry(entry: Any) -> tuple[Any, Use, dict[str, Any]]:
+def split_entry(entry: object) -> tuple[Setting, Use, dict[str, Setting]]:
+    """Split an entry of `reward` into its name, the keys that every entry takes, and the reward's own settings."""
     name, settings = named(entry, "reward")
-    if "judge" in (bound := unbind(name)[1]):  # a bound judge is opened like any other
-        name, settings = unbind(name)[0], bound | settings
-    return name, build(Use, {key: settings.pop(key) for key in USE if key in settings}, "reward"), settings
-
-
-class Rewards(NamedTuple):
-    listed: list[Reward]
-    own: list[Reward]  # the method's, which training then uses in their place
-    judge: JudgeSource | None
-
-
-_NO_REWARDS = ("Noted", "cluster", "fit_rule_weights", "judging_prompts", "label_pairs", "spoiled")
-BUILT_IN = {name: function for name, function in exports(rewards).items() if name not in _NO_REWARDS}
+    function, bound = unbind(name)
+    if "judge" in bound:  # A judge that was given through `bind` is opened like any other.
+        name = function
+        settings = bound | settings
+    common = {key: settings.pop(key) for key in _COMMON_KEYS if key in settings}
+    return name, build(Use, common, "reward"), settings
 
 
 def count_rewards(config: Config, method: Method) -> int:
-    """The components that training sees."""
-    declared = method.needs.rollout
-    return (1 if method.reward else len(config.reward) * declared.scores) + len(declared.own_rewards) or 1
+    """Return the number of reward components that training sees, which is at least 1."""
+    rollout = method.needs.rollout
+    listed = len(config.reward) if rollout.scores else 0
+    return max((1 if method.reward else listed) + len(rollout.own_rewards), 1)
 
 
 def build_rewards(config: Config, method: Method, chat: Chat, mesh: Mesh) -> Rewards:
-    @functools.cache
-    def runs_judge() -> JudgeSource:
-        return open_judge(config.judge, "judge", config, mesh)
-
-    def judge_of(owner: str, own: Any) -> JudgeSource:
-        if own is None and config.judge is None:
-            raise ConfigError(
-                f"{owner} needs a judge. Set judge to policy, to a model, to {{url: ..., model: ...}} or to "
-                "file.py:function."
-            )
-        return runs_judge() if own is None else open_judge(own, "reward.judge", config, mesh)
-
-    listed, own = (
-        _built(entries, config, method, chat, mesh, judge_of) for entries in (config.reward, _own_entries(method))
-    )
-    judge = judge_of(method.name, None) if method.rater or method.needs.rollout.asks_judge else None
-    if config.judge is not None and not runs_judge.cache_info().currsize:
-        fix = "Set method.judge to null" if own and own[0].judge else "List a reward that does, such as rating"
-        raise ConfigError(f"judge is set, but nothing asks it. {fix}, or leave it out.")
-    return Rewards(listed, own, judge)
+    """Return the listed rewards and the method's own. Reward models and local judges are placed on `mesh`."""
+    builder = _RewardBuilder(config, method, chat, mesh)
+    listed = builder.build(config.reward)
+    of_method = builder.build(_method_entries(method))
+    judge = builder.judge(method.name) if method.rater or method.needs.rollout.asks_judge else None
+    if config.judge is not None and builder.run_judge is None:
+        fix = (
+            "Set method.judge to null"
+            if of_method and of_method[0].judge
+            else "List a reward that does, such as rating"
+        )
+        raise ConfigError(f"judge is set, but nothing asks it. {fix}, or leave judge out.")
+    return Rewards(listed, of_method, judge)
 
 
-def reward_function(name: Any, settings: dict[str, Any], key: str, also: tuple[str, ...] = ()) -> Part:
-    """With the functions that a built-in's settings name."""
+def reward_function(name: object, settings: dict[str, Setting], key: str, also: tuple[str, ...] = ()) -> Part:
+    """Return a reward function with its settings bound, resolving any built-in setting that names a function."""
     if isinstance(name, str) and name in BUILT_IN:
         hooks = (hook for hook in ("detector", "same") if settings.get(hook) is not None)
         settings = settings | {hook: resolve_part(settings[hook], f"{key}.{hook}", {}) for hook in hooks}
     return resolve_part({"name": name} | settings, key, BUILT_IN, also)
 
 
-def _own_entries(method: Method) -> list[Any]:
-    return [{"name": unbind(method.reward)[0]} | unbind(method.reward)[1]] if method.reward else []
-
-
-def _built(
-    entries: Any, config: Config, method: Method, chat: Chat, mesh: Mesh, judge_of: Callable[[str, Any], JudgeSource]
-) -> list[Reward]:
-    built: list[Reward] = []
-    labels: list[str] = []
-    for name, use, settings in map(split_entry, entries):
-        separator, model = config.data.step_separator if use.step_separator is None else use.step_separator, None
-        if is_model(name):
-            own = build(ModelReward, {"name": name} | settings, "reward")
-            model = _open(own, method, chat, mesh, use.step_separator, separator)
-            separator = model.encoder.separator
-            function: Any = model.function
-        else:
-            function = adapted(reward_function(name, settings, "reward", USE))
-        labels.append(label := use.label or ("reward_model" if model else name_of(function).strip("<>")))
-        label = f"{label}_{labels.count(label)}" if labels.count(label) > 1 and not use.label else label
-        if any(reward.name == label for reward in built):
-            raise ConfigError(f"Two rewards have the label {label!r}. Give one another.")
-        wanted = spec_of(function).parameters
-        asks = "judge" in wanted and (wanted["judge"].default is wanted["judge"].empty or use.judge or config.judge)
-        if use.judge is not None and not asks:
-            raise ConfigError(f"Reward {label} has a judge, but asks none. Leave it out.")
-        if "response_steps" not in wanted and use.step_separator is not None and not model:
-            raise ConfigError(f"Reward {label} has a step_separator, but reads no steps. Leave it out.")
-        if "response_steps" in wanted and not separator:
-            raise ConfigError(f"Reward {label} scores steps, but step_separator is empty. Set it to what ends a step.")
-        judge = judge_of(f"Reward {label}", use.judge) if asks else None
-        reads = use.reads or (
-            "response" if traits_of(function).finds_own_text or "response_steps" in wanted else method.reads
-        )
-        function = bind(function, judge=wanted["judge"].default) if "judge" in wanted and not asks else function
-        built.append(Reward(label, function, use.weight, use.gate, reads, use.threads, separator, judge, model))
-    if built and not any(reward.weight for reward in built):
-        raise ConfigError("Every reward has weight 0, so their total would always be 0. Give one a weight.")
-    costs = [part.index for part in method.shaping if isinstance(part, Lagrangian)]
-    is_cost = [place in costs or place - len(built) in costs for place in range(len(built))]
-    return [dataclasses.replace(reward, cost=cost) for reward, cost in zip(built, is_cost, strict=True)]
-
-
-def _open(
-    settings: ModelReward, method: Method, chat: Chat, mesh: Mesh, own_separator: str | None, runs_separator: str
-) -> RewardModel:
-    """Open a reward model, to be prompted as it was trained. The policy's system turn and variables are not its."""
-    if settings.lora and not method.rater:
-        raise ConfigError(f"A reward model has lora, but {method.name} does not train it. Leave it out.")
-    source = settings.open(mesh)
-    prompting = trained_prompting(source.files)
-    prompting = prompting.overridden(settings.chat, settings.system, settings.template_args, own_separator)
-    own = dataclasses.replace(prompting.as_chat(), now=chat.now)
-    separator = runs_separator if prompting.step_separator is None else prompting.step_separator
-    if settings.steps != "min" and source.decoder.heads and source.decoder.heads.rates == "response":
-        raise ConfigError(f"reward.steps is set, but {source.files.name} rates whole responses. Leave it out.")
-    return RewardModel(
-        prompting.recorded_in(source.files), source.frozen, own, separator, settings.steps, settings.gold
-    )
-
-
-def describe_reward(entry: Any) -> dict[str, Any]:
+def describe_reward(entry: object) -> Description:
+    """Return an entry of `reward` as plain data. The common keys that are not set are left out."""
     name, use, settings = split_entry(entry)
-    described = describe(name)
-    own = {key: x for key, x in vars(use).items() if x is not None or key == "weight"}
-    own |= {"gate": vars(use.gate)} if use.gate else {}
-    own |= {"judge": describe_judge(use.judge)} if "judge" in own else {}
-    return (described if isinstance(described, dict) else {"name": described}) | own | describe(settings)
+    function = describe(name)
+    common = {key: value for key, value in vars(use).items() if value is not None}
+    if use.gate:
+        common["gate"] = vars(use.gate)
+    if use.judge is not None:
+        common["judge"] = describe_judge(use.judge)
+    return (function if isinstance(function, dict) else {"name": function}) | common | describe(settings)
 
 
 def model_sources(config: Config, mesh: Mesh, with_tokenizer: bool) -> Iterator[ModelSource]:
+    """Open each reward model that `reward` lists, without reading its weights."""
     for name, _, settings in map(split_entry, config.reward):
         if is_model(name):
             yield build(ModelReward, {"name": name} | settings, "reward").open(mesh, config.seed, None, with_tokenizer)
 
 
 def reward_model_bytes(config: Config, method: Method, mesh: Mesh) -> int:
-    """What the weights of reward models and judges take of a device, with the optimizer of one that is trained."""
+    """Return the bytes of a device that reward models and judges take, with the optimizer of one that is trained."""
     decoders = [source.decoder for source in model_sources(config, mesh, with_tokenizer=False)]
-    judges = [config.judge, *(split_entry(entry)[1].judge for entry in (*config.reward, *_own_entries(method)))]
+    judges = [config.judge, *(split_entry(entry)[1].judge for entry in (*config.reward, *_method_entries(method)))]
     trained = COPIES * device_bytes(decoders[0].abstract_params()) if method.rater and decoders else 0
     frozen = sum(device_bytes(decoder.abstract_frozen()) for decoder in decoders)
     return frozen + trained + sum(judge_bytes(judge, config, mesh) for judge in judges)
+
+
+def _method_entries(method: Method) -> list[dict[str, Setting]]:
+    """Return the method's own reward, if it has one, in the form of the `reward` key."""
+    if not method.reward:
+        return []
+    function, settings = unbind(method.reward)
+    return [{"name": function} | settings]
+
+
+@dataclasses.dataclass
+class _RewardBuilder:
+    """Builds rewards from their entries. The run's judge is opened once, when a reward first needs it."""
+
+    config: Config
+    method: Method
+    chat: Chat
+    mesh: Mesh
+    run_judge: JudgeSource | None = None
+
+    def build(self, entries: Sequence[object]) -> list[Reward]:
+        """Return a reward for each entry. A default label that repeats gets a number, as in `rating_2`."""
+        built: list[Reward] = []
+        labels: list[str] = []
+        for name, use, settings in map(split_entry, entries):
+            function: Part
+            if is_model(name):
+                model = self._open_model(build(ModelReward, {"name": name} | settings, "reward"), use)
+                function = model.function
+            else:
+                model = None
+                function = adapted(reward_function(name, settings, "reward", _COMMON_KEYS))
+            label = use.label or ("reward_model" if model else name_of(function).strip("<>"))
+            labels.append(label)
+            if labels.count(label) > 1 and not use.label:
+                label = f"{label}_{labels.count(label)}"
+            if any(reward.name == label for reward in built):
+                raise ConfigError(f"Two rewards have the label {label!r}. Give one of them another label.")
+            built.append(self._reward(label, function, use, model))
+        if built and not any(reward.weight for reward in built):
+            raise ConfigError("Every reward has weight 0, so their total would always be 0. Give one a weight.")
+        costs = [
+            part.index for part in self.method.shaping if isinstance(part, Lagrangian)
+        ]  # An index may be negative.
+        return [
+            dataclasses.replace(reward, cost=index in costs or index - len(built) in costs)
+            for index, reward in enumerate(built)
+        ]
+
+    def judge(self, asker: str, own_judge: object = None) -> JudgeSource:
+        """Return a reward's own judge, or else the run's. `asker` names who needs it, for the error."""
+        if own_judge is not None:
+            return open_judge(own_judge, "reward.judge", self.config, self.mesh)
+        if self.config.judge is None:
+            raise ConfigError(
+                f"{asker} needs a judge. Set judge to policy, to a model, to {{url: ..., model: ...}} or to "
+                "file.py:function."
+            )
+        if self.run_judge is None:
+            self.run_judge = open_judge(self.config.judge, "judge", self.config, self.mesh)
+        return self.run_judge
+
+    def _reward(self, label: str, function: Part, use: Use, model: RewardModel | None) -> Reward:
+        """Check an entry's common keys against what its function reads, and return the reward."""
+        spec = spec_of(function)
+        separator = model.encoder.separator if model else self._separator(use)
+        reads_steps = "response_steps" in spec.parameters
+        takes_judge = "judge" in spec.parameters
+        asks_judge = takes_judge and ("judge" in spec.required or use.judge or self.config.judge)
+        if use.judge is not None and not asks_judge:
+            raise ConfigError(f"Reward {label} has a judge, but asks none. Leave its judge out.")
+        if use.step_separator is not None and not reads_steps and not model:
+            raise ConfigError(f"Reward {label} has a step_separator, but reads no steps. Leave step_separator out.")
+        if reads_steps and not separator:
+            raise ConfigError(f"Reward {label} scores steps, but step_separator is empty. Set it to what ends a step.")
+        judge = self.judge(f"Reward {label}", use.judge) if asks_judge else None
+        if takes_judge and not asks_judge:
+            function = bind(function, judge=spec.defaults["judge"])
+        reads = use.reads or ("response" if spec.traits.finds_own_text or reads_steps else self.method.reads)
+        return Reward(label, function, use.weight, use.gate, reads, use.threads, separator, judge, model)
+
+    def _separator(self, use: Use) -> str:
+        return self.config.data.step_separator if use.step_separator is None else use.step_separator
+
+    def _open_model(self, settings: ModelReward, use: Use) -> RewardModel:
+        """Open a reward model, to be prompted as it was trained and not with the policy's system turn or variables."""
+        if settings.lora and not self.method.rater:
+            raise ConfigError(f"A reward model has lora, but {self.method.name} does not train it. Leave lora out.")
+        source = settings.open(self.mesh)
+        prompting = trained_prompting(source.files)
+        prompting = prompting.overridden(settings.chat, settings.system, settings.template_args, use.step_separator)
+        chat = dataclasses.replace(prompting.as_chat(), now=self.chat.now)
+        separator = self._separator(use) if prompting.step_separator is None else prompting.step_separator
+        if settings.steps != "min" and source.decoder.heads and source.decoder.heads.rates == "response":
+            raise ConfigError(f"reward.steps is set, but {source.files.name} rates whole responses. Leave it out.")
+        files = prompting.recorded_in(source.files)
+        return RewardModel(files, source.frozen, chat, separator, settings.steps, settings.gold)

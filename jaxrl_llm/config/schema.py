@@ -1,15 +1,17 @@
-"""The config's keys and their defaults."""
+"""The config's top-level keys and their defaults, and `parse`, which checks a mapping against them.
+
+The `Attributes:` sections here generate docs/reference/config-keys.md.
+"""
 
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
 
 from jax.sharding import Mesh
 
 from jaxrl_llm.config.data_config import DataConfig
-from jaxrl_llm.config.names import describe
-from jaxrl_llm.config.values import Name, build
+from jaxrl_llm.config.names import Description, describe
+from jaxrl_llm.config.values import Name, Setting, build
 from jaxrl_llm.errors import ConfigError, at_least
 from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.lora import Lora
@@ -27,14 +29,14 @@ from jaxrl_llm.sampler.sizes import DecodingShape
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig(Compute):
-    """Which model, and how it computes.
+    """Which model to open, and how it computes.
 
     Attributes:
-        name: A hub name, or the folder of a [model](models.md), an adapter or a run. From Python also a `Model` or a
-            `Run`.
+        name: A hub name, or the folder of a [model](models.md), an adapter or a run. From Python it may also be a
+            `Model` or a `Run`.
         revision: A hub branch, tag or commit.
-        checkpoint: Of a run folder: a step, or `best`. By default the newest.
-        lora: Trains an adapter.
+        checkpoint: The step to read from a run folder, or `best`. The default is the newest checkpoint.
+        lora: The settings of a LoRA adapter, which is then trained in place of the whole model.
     """
 
     name: Name = None
@@ -50,16 +52,24 @@ class ModelConfig(Compute):
         object.__setattr__(self, "name", name if isinstance(name, Model) else os.fspath(name))
 
     def open(self, mesh: Mesh, seed: int = 0, like: Model | None = None, with_tokenizer: bool = True) -> ModelSource:
+        """Read the model's config and tokenizer, but not its weights. `seed` initialises a new adapter."""
         source = open_model(self.name, self, mesh, self.revision, self.checkpoint, like, with_tokenizer)
         return source.with_lora(self.lora, seed) if self.lora else source
 
-    def description(self, source: ModelSource) -> dict[str, Any]:
-        name, lora = self.name, source.decoder.lora
+    def computing_like(self, policy: ModelSource) -> "ModelConfig":
+        """Return a copy that takes the policy's `dtype` and `attention` wherever its own are not set."""
+        dtype = self.dtype or policy.decoder.dtype
+        return dataclasses.replace(self, dtype=dtype, attention=self.attention or policy.decoder.attention)
+
+    def description(self, source: ModelSource) -> Description:
+        """Return these keys as plain data, with the dtype and the adapter that the opened `source` has."""
+        name = self.name
         if isinstance(name, Model):
             name = f"<model in memory, weights {int(fingerprint(name.weights)):08x}>"
+        lora = source.decoder.lora
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         resolved = {"name": name, "dtype": source.decoder.dtype, "lora": lora and describe(dataclasses.asdict(lora))}
-        return {"name": name} | fields | resolved
+        return {"name": name} | fields | resolved  # The name is listed first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,12 +77,14 @@ class RolloutConfig(Sampling):
     """How responses are sampled. A model's own sampling defaults are never used.
 
     Attributes:
-        group_size: Responses sampled for each prompt. By default the method's.
-        mesh: The layout for [decoding](scale.md#decoding). By default the fastest, by arithmetic.
-        lag: Steps to [sample ahead](async-rollouts.md#lag).
-        devices: So many only sample and score, and do not train. It needs a lag.
-        dtype: Of [decoding](async-rollouts.md#decode-in-lower-precision) in training. By default the model's.
-        correction: Whether to [correct](async-rollouts.md#the-correction) the mismatch that a lag or a narrower dtype causes.
+        group_size: The number of responses sampled for each prompt. The default is the method's.
+        mesh: The device layout for [decoding](scale.md#decoding). The default is the one estimated to be fastest.
+        lag: The number of steps to [sample ahead](async-rollouts.md#lag) of training.
+        devices: The number of devices that only sample and score, and do not train. It needs a `lag`.
+        dtype: The dtype of [decoding](async-rollouts.md#decode-in-lower-precision) during training. The default is
+            the model's.
+        correction: Whether to [correct](async-rollouts.md#the-correction) the mismatch between sampler and learner
+            that a lag or a lower precision causes.
     """
 
     group_size: int | None = None
@@ -85,11 +97,14 @@ class RolloutConfig(Sampling):
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least(self, group_size=1, lag=0, devices=1)
-        Compute(dtype=self.dtype)
+        Compute(dtype=self.dtype)  # Building one checks the dtype.
         if self.devices and not self.lag:
-            raise ConfigError("devices is set, but without a lag they and the rest would take turns. Set rollout.lag.")
+            raise ConfigError(
+                "devices is set, but without a lag, sampling and training would wait for each other. Set rollout.lag."
+            )
 
     def sampling(self) -> Sampling:
+        """Return only the settings that the sampler reads."""
         return Sampling(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)})
 
 
@@ -98,19 +113,19 @@ class Config(Settings):
     """The keys of a config, and the keywords of `jr.train`.
 
     Attributes:
-        model: The one to train, or to evaluate.
-        reference: Takes `model`'s keys but for `lora` and `remat`. By default the starting model. It is loaded only
-            if the method reads it, and is `distill`'s teacher.
+        model: The model to train or to evaluate.
+        reference: The reference model, which is by default the starting model. It takes the keys of `model`, except
+            `lora` and `remat`. It is loaded only if the method reads it. For `distill`, it is the teacher.
         data: The rows to train and evaluate on.
         reward: [Functions and reward models](rewards.md) that score responses.
         judge: `policy`, a model, an endpoint or a function, for the rewards that ask a [judge](judges.md).
         method: A [preset](methods.md) with its settings, and any [parts](kernels.md#parts) to replace.
         tools: Functions that the policy [may call](tools.md), each with its settings.
-        environment: What answers the policy's [turns](tools.md), with its settings. With `tools`, by default
+        environment: What answers the policy's [turns](tools.md), with its settings. With `tools`, the default is
             `ToolCalls`.
-        episode: Limits, for `tools` or an `environment`.
+        episode: The limits of an episode with `tools` or an `environment`.
         rollout: How responses are sampled.
-        optimizer: Any of Optax's, with its arguments.
+        optimizer: Any Optax optimizer, with its arguments.
         mesh: How the devices [divide the work](scale.md#the-mesh).
         distributed: For [several hosts](scale.md#several-hosts): `true`, to have JAX find them, or a mapping.
         callbacks: Functions of `(metrics)` or `(metrics, run)`, called after each step. Returning `True` ends the run.
@@ -132,18 +147,19 @@ class Config(Settings):
     callbacks: tuple[Name, ...] = ()
 
 
-def parse(keys: Mapping[str, Any]) -> Config:
-    """Check names and types. Nothing is opened yet."""
+def parse(keys: Mapping[str, object]) -> Config:
+    """Return the config that the keys describe, after checking their names and types. No file is opened."""
     return build(Config, normalised(keys), "")
 
 
-def normalised(keys: Mapping[str, Any]) -> dict[str, Any]:
+def normalised(keys: Mapping[str, object]) -> dict[str, Setting]:
     """Return the keys with the short forms of `data` and `distributed` written out."""
-    keys = {key: value for key, value in keys.items() if key != "record"}  # so that a run's config.yaml is a config
+    # `record` is dropped, so that a run's config.yaml can be used as a config.
+    keys = {key: value for key, value in keys.items() if key != "record"}
     if isinstance(keys.get("distributed"), bool):
         keys["distributed"] = {} if keys["distributed"] else None
     data = keys.get("data")
-    if type(data) is not dict and isinstance(data, Mapping):  # a DatasetDict
+    if type(data) is not dict and isinstance(data, Mapping):  # It is a DatasetDict.
         held_out = next((data[split] for split in ("eval", "validation", "test") if split in data), None)
         keys["data"] = {"train": data, "eval": held_out}
     elif data is not None and (type(data) is not dict or "name" in data):
@@ -151,9 +167,14 @@ def normalised(keys: Mapping[str, Any]) -> dict[str, Any]:
     return keys | {"model": keys.get("model")}
 
 
-def expand_data(data: Any) -> dict[str, Any]:
-    """A bare source stands for `{train: ...}`. An override of another key has wrapped it as `name`."""
+def expand_data(data: object) -> dict[str, Setting]:
+    """Return a bare source as `{train: source}`.
+
+    An override such as `data.shuffle=false` has turned the source into `{name: source, shuffle: false}`. The keys of
+    a source then go under `train`, and the other keys stay beside it.
+    """
     if type(data) is not dict:
         return {"train": data}
     source = {key: value for key, value in data.items() if key in ("name", "subset", "split", "columns")}
-    return {"train": source if len(source) > 1 else data["name"]} | {k: v for k, v in data.items() if k not in source}
+    others = {key: value for key, value in data.items() if key not in source}
+    return {"train": source if len(source) > 1 else data["name"]} | others

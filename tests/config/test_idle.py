@@ -7,7 +7,7 @@ import pytest
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_job import build_job
-from jaxrl_llm.config.method_checks import warn_of_idle_settings
+from jaxrl_llm.config.idle_settings import warn_of_idle_settings
 from jaxrl_llm.config.method_config import build_method, update_counts
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse

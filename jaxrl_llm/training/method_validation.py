@@ -1,0 +1,183 @@
+"""Checks a method before any weights load, so that a part which the loop cannot serve fails early.
+
+`check_method` traces scoring and the loss on shapes alone. The other checks cover what a trace cannot see.
+"""
+
+import logging
+from collections.abc import Sequence
+
+import jax
+
+from jaxrl_llm.data.examples import Example
+from jaxrl_llm.errors import ConfigError, summary
+from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS, Q_OUTPUTS, check_settings
+from jaxrl_llm.kernels.statistics import check_group
+from jaxrl_llm.methods import Method
+from jaxrl_llm.methods.loss import loss_of, next_state
+from jaxrl_llm.methods.needs import VALUES, arrays_named, loss_parts
+from jaxrl_llm.parts import Part, name_of, run_check, spec_of, traits_of
+from jaxrl_llm.rewards.specification import Reward
+from jaxrl_llm.training.abstract_inputs import STEP_ARRAYS, model_outputs, scored_arrays
+
+_REWARD_ARRAYS = {"rewards", "token_rewards", "win_rate"}
+# The fix to suggest, by a phrase in the error that the trace raised.
+_ADVICE = {
+    "'values'": "Set method.critic.",
+    "'advantage'": "Set method.advantage.",
+    "'score'": "Set method.score.",
+    "'baseline'": "Set method.rollout to one that gives it, such as against_greedy.",
+    "'budgets'": "Set method.rollout to with_budget.",
+    "'clusters'": "Set method.rollout to by_answer or by_format.",
+    "'turns'": "Set tools or environment.",
+    "The cost is": "List the cost last in reward.",
+}
+
+
+def check_method(method: Method, shape: tuple[int, int, int], reward_count: int) -> list[str]:
+    """Raise `ConfigError` unless the method can train on minibatches of `shape`, and return its metrics' names.
+
+    `shape` is [P, G, T]: prompts, responses per prompt and tokens.
+    """
+    prompts, group_size, _ = shape
+    if group_size < 1:
+        raise ConfigError(f"method.group_size is {group_size}. It must be 1 or more.")
+    if problem := _missing_input(method, prompts):
+        raise ConfigError(f"Method {method.name} {problem}.")
+    try:
+        metrics = _trace(method, shape, reward_count)
+    except Exception as error:  # A user's kernel may raise anything.
+        reason = str(error).partition(": pass ")[0] if isinstance(error, ValueError) else summary(error)
+        advice = next((fix for phrase, fix in _ADVICE.items() if phrase in reason), "Change that part.")
+        if group_size == 1 and "group" in reason:
+            advice = "Set rollout.group_size to 2 or more." if method.needs.rollout.samples else "Change method.form."
+        raise ConfigError(
+            f"Method {method.name} cannot train on minibatches of {prompts} prompt(s) with rollout.group_size "
+            f"{group_size}. {reason.rstrip('.')}. {advice}"
+        ) from error
+    _check_results_are_read(method)
+    return ["loss", *metrics]
+
+
+def check_step_rewards(method: Method, rewards: Sequence[Reward]) -> None:
+    """Raise `ConfigError` if the method reads a reward for each reasoning step, and nothing gives one."""
+    from_rewards = STEP_ARRAYS - set(method.needs.rollout_arrays)
+    if method.needs.arrays & from_rewards and not any(reward.stepwise and reward.weight for reward in rewards):
+        raise ConfigError(
+            f"{method.name} needs a reward for each step. List a process reward model with steps: each, or a function "
+            "that takes response_steps."
+        )
+
+
+def check_resets(method: Method, evaluated: bool) -> None:
+    """Raise `ConfigError` if `method.resets` cannot act. `evaluated` says whether a held-out reward is tracked."""
+    resets = method.resets
+    if resets is None:
+        return
+    if not (resets.optimizer and not method.step) and not (resets.reference and method.needs.reference):
+        raise ConfigError(f"method.resets is set, but {method.name} has nothing that it would reset. Leave it out.")
+    if resets.patience and not evaluated:
+        message = "method.resets.patience counts evaluations, but data.eval, eval.every or reward is not set"
+        if not resets.every:
+            raise ConfigError(f"{message}. Set them, or method.resets.every.")
+        logging.getLogger(__name__).warning("%s, so resets come only every %d steps.", message, resets.every)
+
+
+def check_host_parts(method: Method, examples: list[Example], weighted_mix: bool, max_new_tokens: int) -> None:
+    """Check the parts that run on the host and cannot be traced: the prompt source, the rollout and the step."""
+    prompt_source = traits_of(method.prompts)
+    if weighted_mix and prompt_source.has_own_weights:
+        raise ConfigError(f"data.train has weights, but {name_of(method.prompts)} draws by its own. Leave them out.")
+    if check := getattr(method.prompts, "check", None):
+        check(examples)
+    if prompt_source.needs_generated_problems and method.needs.rollout.plain_sampling:
+        raise ConfigError(
+            "method.prompts is Levels, but nothing makes problems at those levels. Set method.rollout to generated."
+        )
+    _check_arguments("method.rollout", method.rollout, positional=2, by_name=("reference", "memory"))
+    if method.step is not None:
+        _check_arguments("method.step", method.step, positional=1, by_name=())
+    run_check(method.rollout, {"examples": examples, "max_new_tokens": max_new_tokens})
+
+
+def _check_arguments(key: str, part: Part, positional: int, by_name: tuple[str, ...]) -> None:
+    """Check a part's settings, and that it requires only what the loop passes by position or by name."""
+    spec = spec_of(part)
+    for name in spec.required[positional:]:
+        if name not in by_name:
+            raise ConfigError(f"{key} takes {name!r}, which the loop does not supply. Set it, or use bind.")
+    if spec.traits.standard_ranges:
+        check_settings(key, spec.bound, ConfigError)
+
+
+def _trace(method: Method, shape: tuple[int, int, int], reward_count: int) -> list[str]:
+    """Trace scoring, the loss and the kernels' state update on abstract arrays, and return the metrics' names."""
+    prompts, group_size, tokens = shape
+    if method.paired:  # Whole groups are scored, and then the loss sees one pair from each.
+        check_group(jax.numpy.zeros((prompts, group_size)))
+        scored_arrays(method, shape, reward_count)
+        shape = (prompts, 2, tokens)
+    inputs = scored_arrays(method, shape, reward_count) | model_outputs(method, shape)
+    (_, metrics), _ = jax.eval_shape(
+        lambda arrays: (loss_of(method, arrays), method.init() and next_state(method, arrays)), inputs
+    )
+    return list(metrics)
+
+
+def _missing_input(method: Method, prompts: int) -> str | None:
+    """Return the first mismatch between parts that a trace would miss, worded to follow the method's name."""
+    heads = method.heads
+    rollout = method.needs.rollout
+    read = arrays_named(part for part in method.kernels if part != Method.ratio)
+    head_outputs = set(heads.outputs if heads else ())
+    missing_outputs = (read & set(Q_OUTPUTS)) - head_outputs
+    from_logits = (read & {*POLICY_OUTPUTS, "old_logp", "ref_logp", "log_ratio"}) - set(Q_OUTPUTS)
+    if missing_outputs:
+        return f"reads {min(missing_outputs)!r}, which its heads do not give. Set method.heads"
+    if heads and heads.classifies and from_logits:
+        return f"reads {min(from_logits)!r}, which a reward model lacks. Change that part"
+    if heads and not read & head_outputs:
+        return "has heads that no part reads. Leave method.heads out"
+    if method.divergence and "divergence" not in read:
+        return "reads no divergence. Leave method.divergence out"
+    if method.step and (heads or "divergence" in read):
+        return "cannot take a step of its own with heads or a divergence. Leave method.step out"
+    if "mismatched" in read and prompts < 2:
+        return "pairs each prompt with another prompt's response, but a minibatch has one prompt. Raise batch_size"
+    if method.form == "prompts" and (not rollout.samples or rollout.extra_responses):
+        return "takes responses from the data. Set method.form"
+    if method.form != "prompts" and rollout.plain_sampling:
+        return f"samples, and would not read the data's {method.form}. Set method.rollout to given, or form to prompts"
+    if method.advantage is None and method.adjustments:
+        return "has adjustments, but no advantage to adjust. Leave method.adjustments out"
+    return None
+
+
+def _check_results_are_read(method: Method) -> None:
+    """Raise `ConfigError` if nothing reads a part's result, because that part would silently do nothing."""
+    if method.needs.reads_anything:
+        return
+    by_advantage = arrays_named(part for part in (method.advantage, *method.adjustments) if part)
+    by_loss = arrays_named(part for part in loss_parts(method) if part is not method.ratio)
+    reward_reader = "advantage" if method.advantage else "surrogate"
+    if method.costs and not (by_advantage if method.advantage else by_loss) & _REWARD_ARRAYS:
+        raise _unread(method, "costs", "rewards", reward_reader)
+    if method.score and "score" not in by_loss:
+        raise _unread(method, "score", "score", "surrogate")
+    if method.shaping and not (by_advantage | by_loss) & _REWARD_ARRAYS:
+        raise _unread(method, "shaping", "rewards", reward_reader)
+    if method.critic and not (by_advantage | by_loss) & VALUES:
+        raise _unread(method, "critic", "values", reward_reader)
+    if method.ratio != Method.ratio and "log_ratio" not in by_loss:
+        raise _unread(method, "ratio", "log_ratio", "surrogate")
+    if method.critic and not method.critic.loss and "values" not in by_loss:
+        raise ConfigError(
+            "method.critic.loss is null, and no other loss reads values, so the critic would not learn. Set that loss."
+        )
+
+
+def _unread(method: Method, field: str, result: str, reader: str) -> ConfigError:
+    """Return the error for a `field` whose `result` nothing reads. `reader` is the field that usually reads it."""
+    return ConfigError(
+        f"method.{field} is set, but neither {name_of(getattr(method, reader))} nor any other part of "
+        f"{method.name} reads its {result}. Leave it out, or choose another method.{reader}."
+    )
