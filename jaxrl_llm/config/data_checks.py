@@ -5,7 +5,7 @@ import copy
 import itertools
 from collections.abc import Iterable, Sequence
 
-from jaxrl_llm.config.data_config import DataConfig, Set
+from jaxrl_llm.config.data_config import DataConfig, OpenedSource
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.dataset import check_first
 from jaxrl_llm.data.encoding import Encoder
@@ -17,7 +17,11 @@ from jaxrl_llm.rewards.specification import IF_NAMED, SUPPLIED, Reward, check_co
 
 
 def glance(
-    config: Config, form: str, rewards: Sequence[Reward], train: list[Set], held_out: Iterable[list[Set]]
+    config: Config,
+    form: str,
+    rewards: Sequence[Reward],
+    train: list[OpenedSource],
+    held_out: Iterable[list[OpenedSource]],
 ) -> None:
     """Raise `ConfigError` if the rows lack a column that the method or a reward needs.
 
@@ -37,7 +41,9 @@ def glance(
         check_columns(rewards, list(columns), config.data.prompt)
 
 
-def open_sets(data: DataConfig, wanted: tuple[str, ...], training: bool) -> tuple[list[Set], dict[str, list[Set]]]:
+def open_sets(
+    data: DataConfig, wanted: tuple[str, ...], training: bool
+) -> tuple[list[OpenedSource], dict[str, list[OpenedSource]]]:
     """Return the training sets, which are empty unless `training`, and the held-out sets by name.
 
     `wanted` names the columns that rewards read.
@@ -53,12 +59,14 @@ def open_sets(data: DataConfig, wanted: tuple[str, ...], training: bool) -> tupl
     return kept if training else [], {"eval": [_in_memory("data.eval", held_out, None)]}
 
 
-def _in_memory(key: str, rows: list[LocatedRow], weight: float | None) -> Set:
-    return Set(key, itertools.tee(rows, 1)[0], weight, iter(()))
+def _in_memory(key: str, rows: list[LocatedRow], weight: float | None) -> OpenedSource:
+    return OpenedSource(key, itertools.tee(rows, 1)[0], weight, iter(()))
 
 
-def read_held_out(config: Config, parts: list[Set], encoder: Encoder, room: int) -> tuple[list[Example], Census]:
-    """Return a held-out set's examples, and what became of source row. A mix has several `parts`."""
+def read_held_out(
+    config: Config, parts: list[OpenedSource], encoder: Encoder, room: int
+) -> tuple[list[Example], Census]:
+    """Return a held-out set's examples, and what became of each row. A mix has several `parts`."""
     taken = [list(itertools.islice(part.rows, config.eval.limit)) for part in parts]
     beyond = sum(map(_count_remaining, parts))
     examples, _ = config.data.examples(

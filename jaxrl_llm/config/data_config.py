@@ -1,6 +1,6 @@
 """The `data` key: which rows are read, and how their prompts are rendered.
 
-A source is one file, dataset, function or list of rows. A mix is a list of sources. An opened source is a `Set`.
+A source is one file, dataset, function or list of rows. A mix is a list of sources.
 """
 
 import dataclasses
@@ -56,7 +56,7 @@ class SourceConfig:
 _SOURCE_KEYS = {field.name for field in dataclasses.fields(SourceConfig)}
 
 
-class Set(NamedTuple):
+class OpenedSource(NamedTuple):
     """An opened source of rows."""
 
     key: str  # Its place in the config, such as "data.train[1]".
@@ -146,7 +146,7 @@ class DataConfig:
             return by_name
         return {"eval": sets}
 
-    def sets(self, source: Source, key: str, split: str, wanted: tuple[str, ...] = ()) -> list[Set]:
+    def sets(self, source: Source, key: str, split: str, wanted: tuple[str, ...] = ()) -> list[OpenedSource]:
         """Open a source, or each source of a mix, right away, so that a wrong path is reported before anything slow.
 
         `split` is the default split, and `wanted` names the columns that rewards read.
@@ -163,7 +163,7 @@ class DataConfig:
         sets = dataclasses.replace(self, rename={}, map=None).sets(source, key, split)
         return itertools.chain(*(opened.rows for opened in sets))
 
-    def _set(self, source: object, key: str, split: str, wanted: tuple[str, ...]) -> Set:
+    def _set(self, source: object, key: str, split: str, wanted: tuple[str, ...]) -> OpenedSource:
         settings = dict(source) if type(source) is dict else {"name": source}
         if settings.get("name") is None:
             raise ConfigError(f"{key} names no data. Give a file, a hub name, a Dataset or a list of dicts.")
@@ -177,9 +177,11 @@ class DataConfig:
         columns = Columns(expected, rename, None if row_map is None else resolve_part(row_map, "data.map", {}))
         header = (*rename, *expected)
         rows = read_rows(config.name, key, header, config.split, config.subset, config.columns, split, self.encoding)
-        return Set(key, itertools.tee(columns(rows), 1)[0], config.weight, rows)
+        return OpenedSource(key, itertools.tee(columns(rows), 1)[0], config.weight, rows)
 
-    def examples(self, sets: list[Set], encoder: Encoder, room: int) -> tuple[list[Example], tuple[Share, ...]]:
+    def examples(
+        self, sets: list[OpenedSource], encoder: Encoder, room: int
+    ) -> tuple[list[Example], tuple[Share, ...]]:
         """Return the sets' examples, and the shares of a mix with weights. A prompt may have `room` tokens at most."""
         examples: list[Example] = []
         shares = []
