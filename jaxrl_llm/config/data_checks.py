@@ -79,7 +79,7 @@ def read_held_out(
     return examples, Census([places[id(example.row)][0] for example in examples], dropped, beyond)
 
 
-def _count_remaining(part: Set) -> int:
+def _count_remaining(part: OpenedSource) -> int:
     """Count the rows beyond `eval.limit`. They skip `data.map`, and a bad row ends the count but not the run."""
     count = 0
     with contextlib.suppress(ConfigError):
