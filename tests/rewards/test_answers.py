@@ -112,9 +112,9 @@ def test_an_answer_that_hangs_is_wrong_and_costs_no_other_its_verdict():
 def test_plain_numbers_get_math_verifys_verdict_without_a_worker():
     numbers = ["0", "-0", "7", "007", "7.00", "-7", "1,000", "1000", "0.5", "0.50", "10" * 20, "10" * 19 + "11"]
     jobs = [((answer_matching.boxed(a),), answer_matching.boxed(b)) for a in numbers for b in numbers]
-    quick = {job: verdict for job in jobs if (verdict := answer_matching._at_sight(*job))}
+    quick = {job: verdict for job in jobs if (verdict := answer_matching._compare_plain_numbers(*job))}
     assert len(quick) == 10 * 10 + 2 * 2
-    assert list(quick.values()) == answer_matching._pool.map("score", list(quick), 5)
+    assert list(quick.values()) == answer_matching._workers.map("score", list(quick), 5)
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("inf")])

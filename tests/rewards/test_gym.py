@@ -4,16 +4,16 @@ import json
 
 import pytest
 
+from jaxrl_llm.data import gym
 from jaxrl_llm.data.tasks import gym_tasks
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards import gym_answer
-from jaxrl_llm.rewards.verifiers import generated_tasks
 
 needs_gym = pytest.mark.skipif(not importlib.util.find_spec("reasoning_gym"), reason="the gym extra is not installed")
 
 
 def test_without_the_extra_the_error_says_how_to_get_it(monkeypatch):
-    generated_tasks._catalogue.cache_clear()
+    gym._catalogue.cache_clear()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(ConfigError, match=r"jaxrl-llm\[gym\]"):
         gym_tasks("chain_sum")
@@ -77,7 +77,7 @@ def test_tasks_that_evaluate_code_are_refused_as_data_and_by_the_checker(task):
     for attempt in (lambda: gym_tasks(task), lambda: gym_answer(["1"], [entry])):
         with pytest.raises(ConfigError, match="is refused"):
             attempt()
-    assert "is refused" in generated_tasks._pool.call("score", (entry, "1"), 5)[0][1]
+    assert "is refused" in gym.workers.call("score", (entry, "1"), 5)[0][1]
 
 
 @pytest.mark.parity

@@ -1,4 +1,4 @@
-"""The guards. Each program here is bounded, and aims only at what its test has set up."""
+"""Tests of the sandbox's guards. Each program here is bounded, and aims only at what its test has set up."""
 
 import os
 import shutil
@@ -179,10 +179,10 @@ def test_packages_are_seen_only_if_named():
 @pytest.mark.parametrize("mode", [pytest.param("bubblewrap", marks=isolated), "unsafe"])
 def test_nothing_outlives_a_killed_trainer(mode):
     script = f"""
-from jaxrl_llm.sandbox.box import Box, Limits
+from jaxrl_llm.rewards.sandbox.box import Box, Limits
 box = Box(Limits(timeout=60, isolated={mode != "unsafe"}))
 box.run("")
-box.start("program", {{"readings": [{SLEEPER!r}]}})
+box.start("program", {{"sources": [{SLEEPER!r}]}})
 print(flush=True)
 box.wait()
 """
@@ -234,7 +234,7 @@ def test_a_broken_sandbox_is_an_error_not_a_zero(monkeypatch):
 
 @isolated
 def test_an_old_bubblewrap_still_limits_the_disk(monkeypatch):
-    monkeypatch.setattr(box, "_can_size", lambda _: False)
+    monkeypatch.setattr(box, "_can_limit_tmpfs", lambda _: False)
     assert io_tests([GREEDY["disk"][1]], **ONE_CASE).notes == ["disk"]
 
 
@@ -265,7 +265,7 @@ def test_a_bubblewrap_that_may_not_make_namespaces_is_quoted(tmp_path, monkeypat
 @isolated
 @pytest.mark.skipif(os.geteuid() != 0, reason="the other tests already run as an ordinary user")
 def test_the_guards_hold_for_an_ordinary_user():
-    """With the system's Python, since root's may be closed to others."""
+    """This uses the system's Python, which may be 3.11, because other users may be unable to read root's Python."""
     python, nobody = "/usr/bin/python3", {"user": 65534, "group": 65534, "extra_groups": [], "cwd": "/"}
     trial = ["bwrap", "--unshare-all", "--ro-bind", "/", "/", python, "-P", "-c", ""]
     if subprocess.run(trial, capture_output=True, **nobody).returncode:
@@ -273,14 +273,16 @@ def test_the_guards_hold_for_an_ordinary_user():
     with tempfile.TemporaryDirectory(dir="/tmp") as home:
         os.chmod(home, 0o755)
         shutil.copytree(Path(jaxrl_llm.__file__).parent, package := Path(home, "jaxrl_llm"))
-        (package / "rewards/__init__.py").write_text("")
+        # These two files import the rest of the package, which needs a newer Python and third-party packages.
+        for name in ("__init__.py", "rewards/__init__.py"):
+            (package / name).write_text("")
         programs = [programs[0] for programs in GREEDY.values()] + [
             GREEDY["processes"][2],
             f"import os\nos.stat({home!r})",
         ]
         programs += ["import os\nos.getppid() == 1 and os.kill(1, 9)", "import os\nos.chmod('.', 0)", "open('a', 'w')"]
         script = f"""
-from jaxrl_llm.sandbox.box import Box, Limits, check
+from jaxrl_llm.rewards.sandbox.box import Box, Limits, check
 check(Limits())
 with Box(Limits(timeout=0.3, memory=128)) as box:
     print(*(box.run(program).ending.name for program in {programs}))

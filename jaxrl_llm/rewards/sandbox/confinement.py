@@ -1,10 +1,11 @@
-"""The system calls that generated code may make, compiled by libseccomp. Any other fails as if the kernel lacked it.
+"""What generated code can reach from a sandbox: which system calls it may make, and which files it sees.
 
-With no second process, no shared memory and no mounts, the limit on address space bounds what the code can take.
+The system calls are an allowlist, which libseccomp compiles. A call that is not listed fails as if the kernel lacked
+it. The code can make no second process, no shared memory and no mounts, so the limit on its address space bounds the
+memory that it can take.
 
-What a sandbox sees: the interpreter, its standard library, chosen packages, and the shared libraries that they load.
-
-Each is mounted alone at a fixed place, so it does not matter whose home or project folder it lives in.
+The files are the interpreter, its standard library, the chosen packages, and the shared libraries that these load.
+Each is mounted by itself at a fixed path, so the home or project folder that holds it stays hidden.
 """
 
 import ctypes
@@ -22,7 +23,19 @@ from pathlib import Path
 
 from jaxrl_llm.errors import ConfigError
 
-_FREE = """
+# Paths inside the sandbox.
+PYTHON = "/python/bin/python3"
+LIBRARIES = "/python/shared"
+HARNESS = "/harness"
+PACKAGES = "/packages"
+
+INSIDE = Path(__file__).with_name("inside")  # The package that is mounted under `HARNESS`.
+
+# These extension modules are useless without a screen or a network, and they load many shared libraries.
+_SKIPPED_EXTENSIONS = ("_tkinter", "_curses", "readline", "nis.")
+
+# These system calls are allowed with any arguments. `compiled_filter` allows a few more, with certain arguments.
+_ALLOWED_CALLS = """
     read readv pread64 write writev pwrite64 lseek sendfile open openat close dup dup2 dup3 fcntl pipe pipe2
     stat lstat fstat newfstatat statx access faccessat faccessat2 readlink readlinkat getdents64 getcwd chdir fchdir
     mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2 symlink symlinkat truncate ftruncate fsync fdatasync
@@ -34,41 +47,56 @@ _FREE = """
     futex set_robust_list set_tid_address rseq sched_yield sched_getaffinity exit exit_group wait4
     getpid getppid gettid getuid geteuid getgid getegid getrlimit setrlimit getrusage getrandom sysinfo uname
 """
-_ALLOW, _FAIL, _MASKED_EQUAL = 0x7FFF0000, 0x50000, 7
-_CLONE_THREAD, _AF_UNIX, _INT = 0x10000, 1, 0xFFFFFFFF
+
+# Constants from the headers of libseccomp and Linux.
+_ALLOW = 0x7FFF0000  # SCMP_ACT_ALLOW
+_FAIL = 0x50000  # SCMP_ACT_ERRNO, whose low bits take the error number.
+_MASKED_EQUAL = 7  # SCMP_CMP_MASKED_EQ
+_CLONE_THREAD = 0x10000
+_AF_UNIX = 1
+_INT_MASK = 0xFFFFFFFF  # The bits of an argument that a C int uses.
 
 
 class _Condition(ctypes.Structure):
-    _fields_ = (("place", ctypes.c_uint), ("op", ctypes.c_int), ("mask", ctypes.c_uint64), ("value", ctypes.c_uint64))
+    """libseccomp's `scmp_arg_cmp`, which compares one argument of a system call with a value."""
+
+    _fields_ = (("index", ctypes.c_uint), ("op", ctypes.c_int), ("mask", ctypes.c_uint64), ("value", ctypes.c_uint64))
 
 
 @functools.cache
 def compiled_filter() -> bytes:
-    """Raises OSError where libseccomp is missing."""
+    """Return the seccomp filter as a BPF program. Raise `OSError` if libseccomp is missing or rejects the filter."""
     library = ctypes.CDLL("libseccomp.so.2")
     library.seccomp_init.restype = ctypes.c_void_p
     context = ctypes.c_void_p(library.seccomp_init(_FAIL | errno.ENOSYS))
 
-    def rule(action: int, name: str, *condition: int) -> None:
-        """Where argument number `place`, masked, has `value`."""
-        tests = [_Condition(condition[0], _MASKED_EQUAL, *condition[1:])] if condition else []
-        if (number := library.seccomp_syscall_resolve_name(name.encode())) >= 0:  # each processor lacks a few
-            array = (_Condition * len(tests))(*tests)
-            if failed := library.seccomp_rule_add_array(context, action, number, len(tests), array):
-                raise OSError(-failed, f"libseccomp refused a rule for {name}")
+    def rule(action: int, name: str, *conditions: _Condition) -> None:
+        number = library.seccomp_syscall_resolve_name(name.encode())
+        if number < 0:  # Each CPU architecture lacks a few of the calls.
+            return
+        array = (_Condition * len(conditions))(*conditions)
+        failed = library.seccomp_rule_add_array(context, action, number, len(conditions), array)
+        if failed:
+            raise OSError(-failed, f"libseccomp refused a rule for {name}")
 
-    for name in _FREE.split():
+    def argument(index: int, *, mask: int, equals: int) -> _Condition:
+        return _Condition(index, _MASKED_EQUAL, mask, equals)
+
+    for name in _ALLOWED_CALLS.split():
         rule(_ALLOW, name)
     for request in ("TCGETS", "FIOCLEX", "FIONCLEX", "FIONBIO", "FIONREAD"):
-        rule(_ALLOW, "ioctl", 1, _INT, getattr(termios, request))
-    rule(_ALLOW, "mmap", 3, mmap.MAP_SHARED, 0)
-    rule(_ALLOW, "mmap", 3, mmap.MAP_ANONYMOUS, 0)
-    rule(_ALLOW, "prlimit64", 0, _INT, 0)
-    rule(_ALLOW, "socketpair", 0, _INT, _AF_UNIX)  # for asyncio
-    rule(_ALLOW, "clone", 0, _CLONE_THREAD, _CLONE_THREAD)
-    rule(_FAIL | errno.EAGAIN, "clone", 0, _CLONE_THREAD, 0)
+        rule(_ALLOW, "ioctl", argument(1, mask=_INT_MASK, equals=getattr(termios, request)))
+    # A mapping may be shared or anonymous, but not both.
+    rule(_ALLOW, "mmap", argument(3, mask=mmap.MAP_SHARED, equals=0))
+    rule(_ALLOW, "mmap", argument(3, mask=mmap.MAP_ANONYMOUS, equals=0))
+    rule(_ALLOW, "prlimit64", argument(0, mask=_INT_MASK, equals=0))  # Process 0 means the caller itself.
+    rule(_ALLOW, "socketpair", argument(0, mask=_INT_MASK, equals=_AF_UNIX))  # asyncio needs a socket pair.
+    # Threads are allowed. A new process fails with EAGAIN, which is reported as the limit on processes.
+    rule(_ALLOW, "clone", argument(0, mask=_CLONE_THREAD, equals=_CLONE_THREAD))
+    rule(_FAIL | errno.EAGAIN, "clone", argument(0, mask=_CLONE_THREAD, equals=0))
     rule(_FAIL | errno.EAGAIN, "fork")
     rule(_FAIL | errno.EAGAIN, "vfork")
+
     with tempfile.TemporaryFile() as file:
         failed = library.seccomp_export_bpf(context, file.fileno())
         library.seccomp_release(context)
@@ -78,27 +106,34 @@ def compiled_filter() -> bytes:
         return file.read()
 
 
-PYTHON, LIBRARIES, HARNESS, PACKAGES = "/python/bin/python3", "/python/shared", "/harness", "/packages"
-INSIDE = Path(__file__).with_name("inside")
-_USELESS = ("_tkinter", "_curses", "readline", "nis.")  # with no screen or network, and they load many libraries
-
-
 @functools.cache
 def mounts(packages: tuple[str, ...]) -> tuple[str, ...]:
-    """bubblewrap's arguments. All is read-only but /tmp, which the caller adds."""
-    python, standard = Path(sys.executable).resolve(), Path(sysconfig.get_path("stdlib"))
-    home, extra = f"/python/{sys.platlibdir}/{standard.name}", package_files(packages)
-    shown = {PYTHON: python, home: standard, f"{HARNESS}/{INSIDE.name}": INSIDE}
-    shown |= {f"{PACKAGES}/{path.name}": path for path in extra}
-    binaries = [python, *(file for file in standard.glob("lib-dynload/*.so") if not file.name.startswith(_USELESS))]
-    binaries += [file for path in extra for file in [path, *path.rglob("*.so")] if file.suffix == ".so"]
-    shown |= _libraries(binaries)
-    folders = {"/dev", *(str(folder) for place in shown for folder in Path(place).parents[:-1])}
-    arguments = [part for folder in sorted(folders) for part in ("--dir", folder)]  # or only their owner could enter
-    arguments += [part for place, path in shown.items() for part in ("--ro-bind", str(path), place)]
-    for name in ("site-packages", "dist-packages"):
-        if (standard / name).is_dir() and not (standard / name).is_symlink():
-            arguments += ["--tmpfs", f"{home}/{name}", "--remount-ro", f"{home}/{name}"]
+    """Return bubblewrap's arguments for the files in a sandbox. All are read-only; the caller adds a writable /tmp."""
+    python = Path(sys.executable).resolve()
+    stdlib = Path(sysconfig.get_path("stdlib"))
+    stdlib_inside = f"/python/{sys.platlibdir}/{stdlib.name}"
+    package_paths = package_files(packages)
+
+    binaries = [python]
+    binaries += [file for file in stdlib.glob("lib-dynload/*.so") if not file.name.startswith(_SKIPPED_EXTENSIONS)]
+    for path in package_paths:
+        binaries += [file for file in [path, *path.rglob("*.so")] if file.suffix == ".so"]
+
+    # This maps each path in the sandbox to the path on the host that is mounted there.
+    mounted = {PYTHON: python, stdlib_inside: stdlib, f"{HARNESS}/{INSIDE.name}": INSIDE}
+    mounted |= {f"{PACKAGES}/{path.name}": path for path in package_paths}
+    mounted |= _shared_libraries(binaries)
+
+    arguments = []
+    # If bubblewrap were left to make the parent folders, only their owner could enter them.
+    parents = {str(folder) for target in mounted for folder in Path(target).parents[:-1]}
+    for folder in sorted({"/dev", *parents}):
+        arguments += ["--dir", folder]
+    for target, source in mounted.items():
+        arguments += ["--ro-bind", str(source), target]
+    for name in ("site-packages", "dist-packages"):  # Hide packages that are installed under the standard library.
+        if (stdlib / name).is_dir() and not (stdlib / name).is_symlink():
+            arguments += ["--tmpfs", f"{stdlib_inside}/{name}", "--remount-ro", f"{stdlib_inside}/{name}"]
     for device in ("/dev/null", "/dev/urandom"):
         arguments += ["--dev-bind", device, device]
     return tuple(arguments)
@@ -106,38 +141,43 @@ def mounts(packages: tuple[str, ...]) -> tuple[str, ...]:
 
 @functools.cache
 def package_files(packages: tuple[str, ...]) -> tuple[Path, ...]:
-    """What these packages, and those that they require, have at the top of site-packages."""
-    found: dict[str, list[Path]] = {}
-    waiting = list(packages)
-    for name in waiting:
+    """Return the top-level entries of site-packages that belong to these packages or to their dependencies."""
+    paths_by_package: dict[str, list[Path]] = {}
+    queue = list(packages)
+    for name in queue:  # The loop appends each package's dependencies to the queue.
         try:
             package = importlib.metadata.distribution(name)
         except (importlib.metadata.PackageNotFoundError, ValueError):
             if name in packages:
                 raise ConfigError(f"packages names {name!r}, which is not installed. Run: pip install {name}") from None
-            continue  # required on another platform
-        if package.name in found:
+            continue  # This dependency is needed only on another platform.
+        if package.name in paths_by_package:
             continue
-        tops = {file.parts[0] for file in package.files or ()} - {"..", "/", "__pycache__"}
-        found[package.name] = [Path(str(package.locate_file(top))) for top in sorted(tops) if not top.endswith(".pth")]
-        code = [path for path in found[package.name] if not path.name.endswith("-info") and "editable" not in path.name]
-        if name in packages and not code:
+        entries = {file.parts[0] for file in package.files or ()} - {"..", "/", "__pycache__"}
+        paths = [Path(str(package.locate_file(entry))) for entry in sorted(entries) if not entry.endswith(".pth")]
+        paths_by_package[package.name] = paths
+        has_code = any(not path.name.endswith("-info") and "editable" not in path.name for path in paths)
+        if name in packages and not has_code:
             raise ConfigError(
                 f"packages names {name!r}, whose code is not in site-packages, and the sandbox shows no project "
                 "folder. Install it with pip, without --editable."
             )
-        waiting += [
-            re.split(r"[^\w.-]", line)[0] for line in package.requires or () if "extra" not in line.partition(";")[2]
-        ]
-    return tuple(dict.fromkeys(path for paths in found.values() for path in paths if path.exists()))
+        for requirement in package.requires or ():
+            if "extra" not in requirement.partition(";")[2]:
+                queue.append(re.split(r"[^\w.-]", requirement)[0])
+    return tuple(dict.fromkeys(path for paths in paths_by_package.values() for path in paths if path.exists()))
 
 
-def _libraries(binaries: list[Path]) -> dict[str, Path]:
+def _shared_libraries(binaries: list[Path]) -> dict[str, Path]:
+    """Return the host's path for each shared library that the binaries load, keyed by its path in the sandbox."""
     listing = subprocess.run(["ldd", *binaries], capture_output=True, text=True, errors="surrogateescape").stdout
-    found: dict[str, Path] = {}
+    libraries: dict[str, Path] = {}
     for name, path in re.findall(r"(?m)^\t(?:(\S+) => )?(/.*) \(0x\w+\)$", listing):
-        name = name or path  # the loader, which a program names by its whole path
-        found.setdefault(name if name.startswith("/") else f"{LIBRARIES}/{name}", Path(path))
-    if (libc := found.get(f"{LIBRARIES}/libc.so.6")) and (unwinder := libc.with_name("libgcc_s.so.1")).exists():
-        found.setdefault(f"{LIBRARIES}/{unwinder.name}", unwinder)  # which glibc loads late, to end a thread
-    return found
+        name = name or path  # The dynamic loader has no short name: a program names it by its whole path.
+        libraries.setdefault(name if name.startswith("/") else f"{LIBRARIES}/{name}", Path(path))
+    libc = libraries.get(f"{LIBRARIES}/libc.so.6")
+    if libc is not None:
+        unwinder = libc.with_name("libgcc_s.so.1")  # ldd misses this library, which glibc loads when a thread ends.
+        if unwinder.exists():
+            libraries.setdefault(f"{LIBRARIES}/{unwinder.name}", unwinder)
+    return libraries

@@ -1,6 +1,7 @@
-"""Running programs against their tests, on all cores. Every verdict is taken outside the program's sandbox.
+"""The rewards `unit_tests` and `io_tests`, which run a response's Python code against the tests in its row.
 
-Rewards for generated Python, which runs in the sandbox. docs/reference/sandbox.md is their reference.
+`code_tests` finds the code and reads the tests, and `Grader` runs them on all cores. Whether a test passed is always
+decided outside the sandbox that runs the generated code. docs/reference/sandbox.md is the reference.
 """
 
 import contextlib
@@ -9,7 +10,7 @@ import math
 import random
 import socket
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxrl_llm.errors import ConfigError, suggest
@@ -18,146 +19,42 @@ from jaxrl_llm.rewards.reporting import Noted, Score
 from jaxrl_llm.rewards.sandbox import box
 from jaxrl_llm.rewards.sandbox.box import Box, Limits, in_boxes
 from jaxrl_llm.rewards.sandbox.inside.ending import LIMITS, Ending
+from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.rewards.verifiers.code_tests import (
-    Call,
+    CallTest,
     Problem,
-    Stream,
-    Unit,
+    StdioTest,
+    UnitTest,
+    candidate_sources,
     check_syntax,
-    completed,
     io_problem,
     program,
-    readings,
+    runnable_prompt_code,
     unit_problem,
 )
 
-_LEETCODE = (
+Column = Sequence[object] | None  # One cell for each response, or None if the data lacks the column.
+ProblemReader = Callable[[Mapping[str, object]], Problem]
+
+# LeetCode's solutions use these names without importing them.
+_LEETCODE_IMPORTS = (
     "from typing import *; from collections import *; import bisect, collections, functools, heapq, itertools, math"
 )
 _BLOCKS = ("first", "last")
+_RUN_ARGUMENTS = ("responses", "trainer_state")  # The rewards' arguments that are neither columns nor settings.
+_FATAL_ENDINGS = (*LIMITS, Ending.syntax)  # After any of these, a response scores 0 whatever else it passed.
 
 
-class Sample(NamedTuple):
-    code: str
-    problem: Problem
+def _check_unit_tests(**arguments: object) -> None:
+    _check_data(unit_tests, unit_problem, "the column test or test_list", arguments)
 
 
-@dataclasses.dataclass(frozen=True)
-class Grader:
-    """The code rewards' settings."""
-
-    require_all: bool
-    block: str
-    max_tests: int | None
-    timeout: float
-    memory: int
-    packages: tuple[str, ...]
-    workers: int | None
-    sandbox: str
-    tolerance: float = 0.0
-
-    def __post_init__(self) -> None:
-        if self.block not in _BLOCKS:
-            raise ConfigError(f"block is {self.block!r}. {suggest(self.block, _BLOCKS)}")
-        for name in ("max_tests", "workers"):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
-                raise ConfigError(f"{name} is {value!r}. Set it to a whole number above 0, or leave it out.")
-        if not 0 <= self.tolerance < 1:
-            raise ConfigError(f"tolerance is {self.tolerance}. Set it to 0 or more, and below 1.")
-
-    @property
-    def limits(self) -> Limits:
-        return Limits.of(self.timeout, self.memory, self.packages, self.sandbox)
-
-    def __call__(self, samples: list[Sample]) -> list[Score]:
-        return in_boxes(self._grade, samples, self.limits, 2, self.workers)
-
-    def _grade(self, sample: Sample, stop: threading.Event, theirs: Box, ours: Box) -> Score:
-        tests, opening = sample.problem
-        if not tests:
-            return None, ""
-        if not sample.code.strip():
-            return 0.0, "no_code"
-        programs, passed, note = readings(sample.code, opening), 0, ""
-        for test in tests:
-            if stop.is_set():
-                break
-            if isinstance(test, Stream):
-                ending = self._stream(programs, test, theirs)
-            else:
-                ending = self._unit(programs, test, completed(opening), theirs, ours)
-            if ending is Ending.untestable:
-                return None, ending.name
-            passed += ending is Ending.ok
-            note = note if ending in (Ending.ok, Ending.wrong) else ending.name
-            if ending in (*LIMITS, Ending.syntax) or (ending and self.require_all):
-                return 0.0, note
-        return passed / len(tests), note
-
-    def _stream(self, programs: list[str], test: Stream, theirs: Box) -> Ending:
-        theirs.start("program", {"readings": programs}, _bytes(test.stdin))
-        ending, printed, _ = theirs.wait()
-        if ending:
-            return ending if ending in (*LIMITS, Ending.syntax) else Ending.error
-        return Ending.ok if same_output(printed, _bytes(test.wanted), self.tolerance) else Ending.wrong
-
-    def _unit(self, programs: list[str], test: Unit | Call, helpers: str, theirs: Box, ours: Box) -> Ending:
-        call = (test.arguments, test.wanted, self.tolerance) if isinstance(test, Call) else None
-        job = {"helpers": helpers, "source": getattr(test, "source", ""), "entry_point": test.entry_point, "call": call}
-        near, far = socket.socketpair()
-        with near:
-            with far:
-                theirs.start("library", {"readings": programs, "preamble": _LEETCODE if call else ""}, link=far)
-            ours.start("test", job, link=near)
-            verdict = ours.wait().ending
-            with contextlib.suppress(OSError):
-                near.shutdown(socket.SHUT_RDWR)  # closing would not do, if the trainer has forked
-        claim = theirs.wait().ending
-        return claim if claim in (*LIMITS, Ending.syntax) and verdict is not Ending.untestable else verdict
-
-
-def same_output(got: bytes, wanted: bytes, tolerance: float) -> bool:
-    r"""The same words on the same lines, blank ones aside. A wanted number with a point may be missed by `tolerance`.
-
-    >>> same_output(b"1  0.5000001\r\n\n", b"1 0.5", 1e-6), same_output(b"1\n2", b"1 2", 1e-6)
-    (True, False)
-    """
-    count = len(wanted.split())
-    if len(got.split(None, count)) != count:  # before any work that grows with a flood
-        return False
-    lines = [[line.split() for line in text.strip().split(b"\n") if line.strip()] for text in (got, wanted)]
-    return len(lines[0]) == len(lines[1]) and all(
-        ours == theirs or (len(ours) == len(theirs) and all(map(_same_word, ours, theirs, [tolerance] * len(ours))))
-        for ours, theirs in zip(*lines, strict=True)
+def _check_io_tests(**arguments: object) -> None:
+    columns = (
+        "the column input_output, inputs with outputs, test_cases, verification_info, public_tests, private_tests or "
+        "generated_tests"
     )
-
-
-def _same_word(got: bytes, wanted: bytes, tolerance: float) -> bool:
-    if got == wanted or b"." not in wanted:
-        return got == wanted
-    try:
-        return math.isclose(float(got), float(wanted), rel_tol=tolerance, abs_tol=tolerance)
-    except ValueError:
-        return False
-
-
-def _bytes(text: str) -> bytes:
-    return text.replace("\r\n", "\n").encode(errors="replace")
-
-
-Column = list[Any] | None
-Reader = Callable[[Mapping[str, Any]], Problem]
-_SETTINGS = {field.name for field in dataclasses.fields(Grader)}
-_SUPPLIED = ("responses", "trainer_state")
-
-
-def _check_unit_tests(**given: Any) -> None:
-    _check_data(unit_tests, unit_problem, "the column test or test_list", given)
-
-
-def _check_io_tests(**given: Any) -> None:
-    columns = "input_output, inputs with outputs, test_cases, verification_info, or public_tests and its like"
-    _check_data(io_tests, io_problem, f"the column {columns}", given)
+    _check_data(io_tests, io_problem, columns, arguments)
 
 
 @traits(finds_own_text=True, parallel=True, check=_check_unit_tests)
@@ -169,7 +66,7 @@ def unit_tests(
     prompt: Column = None,
     test_imports: Column = None,
     test_setup_code: Column = None,
-    trainer_state: Any = None,
+    trainer_state: TrainerState | None = None,
     *,
     require_all: bool = True,
     block: str = "last",
@@ -180,20 +77,21 @@ def unit_tests(
     workers: int | None = None,
     sandbox: str = "bubblewrap",
 ) -> Noted:
-    """1 if the response's code passes the row's tests, in HumanEval's columns or MBPP's. A row with none gives None.
+    """Return 1 if the response's code passes the row's tests, which are in HumanEval's columns or MBPP's.
 
-    The tests run in a second sandbox and reach the code through a proxy, so nothing that it does but return the right
-    values passes them. Code that goes over a limit scores 0, with the limit as its note.
+    A row without tests gives None. The tests run in a second sandbox and call the code through a proxy, so the code
+    can pass only by returning the right values. Code that exceeds a limit scores 0, with the limit as its note.
 
     Args:
-        require_all: As in Magistral (arXiv:2506.10910). False gives the share passed, as in PRIME (arXiv:2502.01456).
-        block: Whether the `first` or the `last` fenced block is run.
-        max_tests: Draw this many of a row's tests: the same for all of its responses, and anew at each step.
-        timeout: Seconds of processor time for each test.
-        memory: MB of address space.
-        packages: Installed packages that code and tests may import, beside the standard library.
-        workers: Responses run at once. By default one for each core, up to 32.
-        sandbox: `unsafe` runs the code without isolation.
+        require_all: Whether the code must pass every test, as in Magistral (arXiv:2506.10910). False gives the
+            share of tests passed, as in PRIME (arXiv:2502.01456).
+        block: Whether the `first` or the `last` fenced code block is run.
+        max_tests: How many of a row's tests to sample. The row's responses share a sample, which changes each step.
+        timeout: The seconds of CPU time for each test.
+        memory: The MB of address space for each test.
+        packages: The installed packages that the code and the tests may import, besides the standard library.
+        workers: How many responses are run at once. The default is one for each core, up to 32.
+        sandbox: `bubblewrap` isolates the code, and `unsafe` runs it without isolation.
     """
     return _score(unit_problem, **locals())
 
@@ -209,7 +107,7 @@ def io_tests(
     public_tests: Column = None,
     private_tests: Column = None,
     generated_tests: Column = None,
-    trainer_state: Any = None,
+    trainer_state: TrainerState | None = None,
     *,
     require_all: bool = True,
     block: str = "last",
@@ -221,50 +119,214 @@ def io_tests(
     workers: int | None = None,
     sandbox: str = "bubblewrap",
 ) -> Noted:
-    """1 if the response's program, given each input on stdin, prints its output and exits with status 0.
+    """Return 1 if the response's program prints the expected output for each input on stdin, and exits with status 0.
 
-    Cases that have an `fn_name`, as in APPS, call that function. The settings are those of `unit_tests`, and
-    `tolerance`: by how much, absolutely or relatively, a number that should have a decimal point may be off.
+    A test case that has an `fn_name`, as in APPS, calls that function instead. The settings are those of `unit_tests`
+    and `tolerance`, which is the absolute or relative error allowed where the expected number has a decimal point.
     """
     return _score(io_problem, **locals())
 
 
-def _score(read: Reader, responses: list[str], trainer_state: Any, **given: Any) -> Noted:
-    grader, columns = _prepare(given)
+class Submission(NamedTuple):
+    """A response's code, and the problem whose tests it must pass."""
+
+    code: str
+    problem: Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Grader:
+    """Runs submissions against their tests. The fields are the settings of `unit_tests` and `io_tests`."""
+
+    require_all: bool
+    block: str
+    max_tests: int | None
+    timeout: float
+    memory: int
+    packages: tuple[str, ...]
+    workers: int | None
+    sandbox: str
+    tolerance: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.block not in _BLOCKS:
+            raise ConfigError(f"block is {self.block!r}, which names no code block. {suggest(self.block, _BLOCKS)}")
+        for name, value in (("max_tests", self.max_tests), ("workers", self.workers)):
+            if value is not None and not (isinstance(value, int) and value > 0):
+                raise ConfigError(
+                    f"{name} is {value!r}, which is not a positive count. Set it to a whole number above 0, or leave "
+                    "it out."
+                )
+        if not 0 <= self.tolerance < 1:
+            raise ConfigError(
+                f"tolerance is {self.tolerance}, which is out of range. Set it to 0 or more, and below 1."
+            )
+
+    @property
+    def limits(self) -> Limits:
+        """Return the limits of each test's sandbox."""
+        return Limits.of(self.timeout, self.memory, self.packages, self.sandbox)
+
+    def grade_all(self, submissions: list[Submission]) -> list[Score]:
+        """Return each submission's score and note. Each worker has one sandbox for code and another for tests."""
+        return in_boxes(self._grade, submissions, self.limits, boxes=2, workers=self.workers)
+
+    def _grade(self, submission: Submission, stop: threading.Event, code_box: Box, test_box: Box) -> Score:
+        """Run a submission's tests in order, until its score is settled."""
+        tests, prompt_code = submission.problem
+        if not tests:
+            return None, ""
+        if not submission.code.strip():
+            return 0.0, "no_code"
+        sources = candidate_sources(submission.code, prompt_code)
+        passed = 0
+        note = ""
+        for test in tests:
+            if stop.is_set():
+                break
+            if isinstance(test, StdioTest):
+                ending = self._run_as_script(sources, test, code_box)
+            else:
+                ending = self._run_as_module(sources, test, runnable_prompt_code(prompt_code), code_box, test_box)
+            if ending is Ending.untestable:
+                return None, ending.name
+            if ending is Ending.ok:
+                passed += 1
+                continue
+            if ending is not Ending.wrong:
+                note = ending.name
+            if ending in _FATAL_ENDINGS or self.require_all:
+                return 0.0, note
+        return passed / len(tests), note
+
+    def _run_as_script(self, sources: list[str], test: StdioTest, code_box: Box) -> Ending:
+        """Run the code on a test's input, and compare its output here, in the trainer's process."""
+        code_box.start("program", {"sources": sources}, _encode(test.stdin))
+        ending, printed, _ = code_box.wait()
+        if ending is not Ending.ok:
+            return ending if ending in _FATAL_ENDINGS else Ending.error
+        return Ending.ok if same_output(printed, _encode(test.expected), self.tolerance) else Ending.wrong
+
+    def _run_as_module(
+        self, sources: list[str], test: UnitTest | CallTest, helpers: str, code_box: Box, test_box: Box
+    ) -> Ending:
+        """Import the code in one sandbox, and run a test that calls it from the other."""
+        test_job: dict[str, object] = {"helpers": helpers, "entry_point": test.entry_point}
+        if isinstance(test, CallTest):
+            test_job |= {"source": "", "call": (test.arguments, test.expected, self.tolerance)}
+            preamble = _LEETCODE_IMPORTS
+        else:
+            test_job |= {"source": test.source, "call": None}
+            preamble = ""
+        test_end, code_end = socket.socketpair()
+        with test_end:
+            with code_end:
+                code_box.start("library", {"sources": sources, "preamble": preamble}, link=code_end)
+            test_box.start("test", test_job, link=test_end)
+            test_ending = test_box.wait().ending
+            with contextlib.suppress(OSError):
+                test_end.shutdown(socket.SHUT_RDWR)  # Closing is not enough if a fork of the trainer holds the socket.
+        # The code can fake its own exit status, so that status counts only when it counts against the code.
+        code_ending = code_box.wait().ending
+        if code_ending in _FATAL_ENDINGS and test_ending is not Ending.untestable:
+            return code_ending
+        return test_ending
+
+
+def same_output(actual: bytes, expected: bytes, tolerance: float) -> bool:
+    r"""Return whether two outputs have the same words on the same lines, ignoring blank lines.
+
+    Where the expected word is a number with a decimal point, the actual number may be off by `tolerance`.
+
+    >>> same_output(b"1  0.5000001\r\n\n", b"1 0.5", 1e-6), same_output(b"1\n2", b"1 2", 1e-6)
+    (True, False)
+    """
+    word_count = len(expected.split())
+    if len(actual.split(None, word_count)) != word_count:  # This rejects a huge output without splitting all of it.
+        return False
+    actual_lines = _words_by_line(actual)
+    expected_lines = _words_by_line(expected)
+    if len(actual_lines) != len(expected_lines):
+        return False
+    return all(_same_line(line, wanted, tolerance) for line, wanted in zip(actual_lines, expected_lines, strict=True))
+
+
+def _words_by_line(output: bytes) -> list[list[bytes]]:
+    return [line.split() for line in output.strip().split(b"\n") if line.strip()]
+
+
+def _same_line(actual: list[bytes], expected: list[bytes], tolerance: float) -> bool:
+    if actual == expected:
+        return True
+    if len(actual) != len(expected):
+        return False
+    return all(_same_word(word, wanted, tolerance) for word, wanted in zip(actual, expected, strict=True))
+
+
+def _same_word(actual: bytes, expected: bytes, tolerance: float) -> bool:
+    if actual == expected or b"." not in expected:
+        return actual == expected
+    try:
+        return math.isclose(float(actual), float(expected), rel_tol=tolerance, abs_tol=tolerance)
+    except ValueError:
+        return False
+
+
+def _encode(text: str) -> bytes:
+    """Return the text as UTF-8 with Unix line endings."""
+    return text.replace("\r\n", "\n").encode(errors="replace")
+
+
+def _score(
+    read_problem: ProblemReader, responses: list[str], trainer_state: TrainerState | None, **arguments: object
+) -> Noted:
+    """Return the scores of either code reward. `arguments` holds the reward's columns and settings."""
+    grader, columns = _grader_and_columns(arguments)
     if not columns:
         return Noted((None, "") for _ in responses)
-    step, samples = getattr(trainer_state, "global_step", 0), []
-    for response, problem in zip(responses, _problems(read, columns), strict=True):
+    step = getattr(trainer_state, "global_step", 0)
+    submissions = []
+    for response, problem in zip(responses, _problems(read_problem, columns), strict=True):
         if grader.max_tests and len(problem.tests) > grader.max_tests:
-            draw = random.Random(f"{step} {len(problem.tests)} {str(problem.tests[0][0])[:1000]}")
-            problem = problem._replace(tests=draw.sample(problem.tests, grader.max_tests))
-        samples.append(Sample(program(response, grader.block), problem))
-    return Noted(grader(samples))
+            # The seed depends only on the step and the problem, so all of a group's responses get the same tests.
+            generator = random.Random(f"{step} {len(problem.tests)} {str(problem.tests[0][0])[:1000]}")
+            problem = problem._replace(tests=generator.sample(problem.tests, grader.max_tests))
+        submissions.append(Submission(program(response, grader.block), problem))
+    return Noted(grader.grade_all(submissions))
 
 
-def _prepare(given: Mapping[str, Any]) -> tuple[Grader, dict[str, list[Any]]]:
-    grader = Grader(**{name: value for name, value in given.items() if name in _SETTINGS})
+def _grader_and_columns(arguments: Mapping[str, Any]) -> tuple[Grader, dict[str, Sequence[object]]]:
+    """Split a reward's arguments into a grader, whose sandbox is checked, and the columns that the data has."""
+    settings = {field.name for field in dataclasses.fields(Grader)}
+    grader = Grader(**{name: value for name, value in arguments.items() if name in settings})
     box.check(grader.limits)
-    return grader, {name: value for name, value in given.items() if name not in _SETTINGS and value is not None}
+    return grader, {name: value for name, value in arguments.items() if name not in settings and value is not None}
 
 
-def _problems(read: Reader, columns: Mapping[str, list[Any]]) -> Iterator[Problem]:
-    """A group's responses repeat their row, which is read once."""
-    last, problem = None, Problem([])
+def _problems(read_problem: ProblemReader, columns: Mapping[str, Sequence[object]]) -> Iterator[Problem]:
+    """Yield each row's problem. A row is repeated for each response in its group, but is parsed only once."""
+    previous_row = None
+    problem = Problem([])
     for row in zip(*columns.values(), strict=True):
-        last, problem = row, problem if row == last else read(dict(zip(columns, row, strict=True)))
+        if row != previous_row:
+            problem = read_problem(dict(zip(columns, row, strict=True)))
+        previous_row = row
         yield problem
 
 
-def _check_data(reward: Part, read: Reader, columns_read: str, given: Mapping[str, Any]) -> None:
+def _check_data(reward: Part, read_problem: ProblemReader, columns_read: str, arguments: Mapping[str, object]) -> None:
     """Raise `ConfigError` unless the data has tests, all of which compile, and the sandbox can start."""
     spec = spec_of(reward)
-    arguments = {name: given.get(name, default) for name, default in spec.defaults.items() if name not in _SUPPLIED}
+    with_defaults = {
+        name: arguments.get(name, default) for name, default in spec.defaults.items() if name not in _RUN_ARGUMENTS
+    }
+    _, columns = _grader_and_columns(with_defaults)
     has_tests = False
-    for problem in _problems(read, _prepare(arguments)[1]):
+    for problem in _problems(read_problem, columns):
         check_syntax(problem)
         has_tests |= bool(problem.tests)
     if not has_tests:
         raise ConfigError(
-            f"{spec.name} finds no tests in the data. It reads {columns_read}. data.rename gives a column another name."
+            f"{spec.name} finds no tests in the data. It reads {columns_read}. If the tests are in another column, "
+            "rename that column with data.rename."
         )

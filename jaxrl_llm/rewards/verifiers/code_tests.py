@@ -1,6 +1,6 @@
-"""Finding the program in a response. Generated text is only cut here: even compiling it is left to the sandbox.
+"""The inputs of the code rewards: the program in a response, and the tests in a row of a published dataset.
 
-A row's tests, from the columns that published datasets use.
+Generated text is only cut and joined here. Even compiling it is left to the sandbox.
 """
 
 import functools
@@ -16,14 +16,62 @@ from typing import Any, NamedTuple
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards.response_text import AFTERWORD, answer_part, last_block
 
-_PYTHON = ("python", "python3", "py", "py3")
-_UNINDENTED = re.compile(r"\n(?=[^\s#])")
-_FILE = "<a dataset's code>"
-warnings.filterwarnings("ignore", module=_FILE)  # catch_warnings is not safe among threads
+_PYTHON_LANGUAGES = ("python", "python3", "py", "py3")
+_UNINDENTED_LINE = re.compile(r"\n(?=[^\s#])")
+_DATASET_FILENAME = "<a dataset's code>"
+
+# This silences warnings from compiling a dataset's code. `warnings.catch_warnings` is not thread-safe.
+warnings.filterwarnings("ignore", module=_DATASET_FILENAME)
+
+
+class UnitTest(NamedTuple):
+    """Python source that calls the generated code, and raises an exception if the code is wrong."""
+
+    source: str
+    entry_point: str
+
+
+class StdioTest(NamedTuple):
+    """An input for a whole program, and the output that the program must print."""
+
+    stdin: str
+    expected: str
+
+
+class CallTest(NamedTuple):
+    """The arguments for a function, and the value that the function must return."""
+
+    entry_point: str
+    arguments: list[object]
+    expected: object
+
+
+class Problem(NamedTuple):
+    """A row's tests, and the code in its prompt that a response may continue."""
+
+    tests: list[UnitTest | StdioTest | CallTest]
+    prompt_code: str = ""
+
+
+class _Block(NamedTuple):
+    """A fenced code block. The language is empty if the fence names none."""
+
+    language: str
+    code: str
+
+
+class _Markdown(NamedTuple):
+    """A text that has been split at its code fences."""
+
+    before: str  # The text before the first fence.
+    blocks: list[_Block]
+    any_closed: bool  # Whether any block has a closing fence.
 
 
 def program(response: str, block: str = "last") -> str:
-    r"""The first or last block marked as Python, else unmarked; with no fences, the whole answer, indentation kept.
+    r"""Return the first or last code block that is marked as Python, or else the first or last unmarked block.
+
+    If the response has no fences, return its whole answer, with the indentation kept.
 
     >>> program("<think>```py\na\n```</think>```py\nb\n```\nprints\n```\nc\n```"), program("    return 1\n```\nDone")
     ('b', '    return 1')
@@ -32,190 +80,209 @@ def program(response: str, block: str = "last") -> str:
         return ""
     text = response.partition(AFTERWORD)[0].rpartition("</think>")[2]
     text = (last_block(text) or text).replace("\r\n", "\n")
-    before, blocks, closed = _fenced(text)
+    before, blocks, any_closed = _split_at_fences(text)
     indented = before.lstrip("\n").startswith(("  ", "\t"))
-    if not blocks or (before.strip() and not blocks[0][0] and (indented or not closed)):  # the prompt opened the fence
+    prompt_opened_fence = blocks and before.strip() and not blocks[0].language and (indented or not any_closed)
+    if not blocks or prompt_opened_fence:
         return before[1:] if re.match(r" \S", before) else before
-    found = [code for mark, code in blocks if mark in _PYTHON] or [code for mark, code in blocks if not mark] or [""]
-    return found[0 if block == "first" else -1]
+    marked = [code for language, code in blocks if language in _PYTHON_LANGUAGES]
+    unmarked = [code for language, code in blocks if not language]
+    choices = marked or unmarked or [""]
+    return choices[0 if block == "first" else -1]
 
 
-def readings(code: str, opening: str) -> list[str]:
-    """The programs that `code` may stand for, likeliest first. `opening` is the prompt's code, if it has any."""
-    if not opening:
+def candidate_sources(code: str, prompt_code: str) -> list[str]:
+    """Return the programs that `code` may stand for, likeliest first. The sandbox runs the first that compiles."""
+    if not prompt_code:
         return [code, textwrap.dedent(code)]
-    if not code.lstrip("\n").startswith((" ", "\t")):  # whole functions, or a body that lost some of its indentation
-        whole = [completed(opening) + code, code]
-        return [*whole, opening + textwrap.indent(code, "    "), f"{opening}    {code}"]
-    # A base model goes on after the function, and is cut off somewhere.
-    ends = [found.start() for found in _UNINDENTED.finditer(code, len(code) - len(code.lstrip()))]
-    bodies = [opening + code[:end] for end in (len(code), *ends[-1:], *ends[:1])]
-    if re.match(r"\s*(?:def|class|import|from) ", code) and _defines(textwrap.dedent(code), _last_name(opening)):
-        return [completed(opening) + textwrap.dedent(code), *bodies]
-    return bodies
+    if not code.lstrip("\n").startswith((" ", "\t")):
+        # The code is either whole functions, or a function's body that has lost some of its indentation.
+        as_functions = [runnable_prompt_code(prompt_code) + code, code]
+        as_body = [prompt_code + textwrap.indent(code, "    "), f"{prompt_code}    {code}"]
+        return as_functions + as_body
+
+    # A base model writes on after the function until it is cut off. So also try ending at an unindented line.
+    code_start = len(code) - len(code.lstrip())
+    ends = [match.start() for match in _UNINDENTED_LINE.finditer(code, code_start)]
+    as_body = [prompt_code + code[:end] for end in (len(code), *ends[-1:], *ends[:1])]
+    starts_like_module = re.match(r"\s*(?:def|class|import|from) ", code)
+    if starts_like_module and _defines(textwrap.dedent(code), _last_defined_name(prompt_code)):
+        return [runnable_prompt_code(prompt_code) + textwrap.dedent(code), *as_body]
+    return as_body
 
 
-def prompt_code(prompt: Any, entry_point: str) -> str:
-    """The prompt, or else its last block of code, if that begins the entry point's definition."""
+@functools.lru_cache(1024)
+def runnable_prompt_code(prompt_code: str) -> str:
+    """Return the prompt's code, with a body added if it ends on a signature. Return "" if the code is not Python."""
+    for code in (prompt_code, f"{prompt_code}{' ' * 32}pass\n"):
+        if not _syntax_error(code):
+            return code
+    return ""
+
+
+def unit_problem(row: Mapping[str, object]) -> Problem:
+    """Return the problem for `unit_tests`. Each item of `test_list` is one test, and the whole of `test` is another."""
+    entry_point = row.get("entry_point") or ""
+    if not (isinstance(entry_point, str) and re.fullmatch(r"(?:(?!\d)\w+(?:(?:\(\))?\.(?!\d)\w+)?)?", entry_point)):
+        raise ConfigError(
+            f"The column entry_point has {reprlib.repr(entry_point)}, which the tests cannot call. It must name a "
+            "function, as in f or Class().f."
+        )
+    setup_lines = _sources_in(row, "test_imports") + _sources_in(row, "test_setup_code")
+    setup = "".join(f"{line}\n" for line in setup_lines)
+    sources = _sources_in(row, "test") + _sources_in(row, "test_list")
+    prompt_code = _find_prompt_code(row.get("prompt"), entry_point)
+    return Problem([UnitTest(setup + source, entry_point) for source in sources], prompt_code)
+
+
+def io_problem(row: Mapping[str, object]) -> Problem:
+    """Return the problem for `io_tests`, with the test cases from all of the row's columns."""
+    columns = {name: value for name, value in row.items() if name not in ("inputs", "outputs")}
+    if row.get("inputs") is not None or row.get("outputs") is not None:
+        columns["inputs and outputs"] = {name: row.get(name) for name in ("inputs", "outputs")}
+    tests: list[UnitTest | StdioTest | CallTest] = []
+    for name, value in columns.items():
+        try:
+            tests += _read_cases(value)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ConfigError(
+                f"The test cases in {name} cannot be read: {reprlib.repr(value)}. They must be {{inputs: [...], "
+                "outputs: [...]} with equal lengths, a list of {input, output}, or either as JSON. Convert them with "
+                "data.map."
+            ) from error
+    return Problem(tests)
+
+
+def check_syntax(problem: Problem) -> None:
+    """Raise `ConfigError` if one of the problem's unit tests does not compile."""
+    for test in problem.tests:
+        if not isinstance(test, UnitTest):
+            continue
+        error = _syntax_error(test.source)
+        if error:
+            raise ConfigError(f"The test {reprlib.repr(test.source)} is not Python: {error}. Fix it, or drop its row.")
+
+
+def _find_prompt_code(prompt: object, entry_point: str) -> str:
+    """Return the whole prompt, or else its last code block, that is Python and starts to define the entry point."""
     turns = prompt if isinstance(prompt, list) else [{"content": prompt}]
     text = turns[-1].get("content") if turns and isinstance(turns[-1], dict) else None
     if not (entry_point and isinstance(text, str)):
         return ""
-    pieces = [text, *(code for _, code in reversed(_fenced(text)[1]))]
-    openings = (piece.rstrip() + "\n" for piece in pieces if _defines(piece, entry_point.rpartition(".")[2], r"[ \t]*"))
-    return next(filter(completed, openings), "")
+    function_name = entry_point.rpartition(".")[2]
+    for piece in [text, *(block.code for block in reversed(_split_at_fences(text).blocks))]:
+        code = piece.rstrip() + "\n"
+        if _defines(piece, function_name, indent=r"[ \t]*") and runnable_prompt_code(code):
+            return code
+    return ""
 
 
-@functools.lru_cache(1024)
-def completed(opening: str) -> str:
-    """The prompt's code, with a body if it ends on a signature; nothing if it is not Python."""
-    return next((code for code in (opening, f"{opening}{' ' * 32}pass\n") if not syntax_error(code)), "")
-
-
-def syntax_error(source: str) -> str:
-    """For the dataset's code, not a response's."""
+def _syntax_error(source: str) -> str:
+    """Return why the source does not compile, or "". Use this only on a dataset's code, never on a response's."""
     try:
-        compile(source, _FILE, "exec", dont_inherit=True)
+        compile(source, _DATASET_FILENAME, "exec", dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         return str(error) or type(error).__name__
     return ""
 
 
 def _defines(code: str, name: str, indent: str = "") -> bool:
+    """Return whether a line defines the function or class `name`, after indentation that matches `indent`."""
     return bool(re.search(rf"(?m)^{indent}(?:def|class) {re.escape(name)}\b", code))
 
 
-def _last_name(opening: str) -> str:
-    return ["", *re.findall(r"(?m)^(?:def|class) (\w+)", opening)][-1]
+def _last_defined_name(code: str) -> str:
+    names = re.findall(r"(?m)^(?:def|class) (\w+)", code)
+    return names[-1] if names else ""
 
 
-def _fenced(text: str) -> tuple[str, list[tuple[str, str]], bool]:
-    """What precedes the first fence, each block's (language, code), and whether any block is closed."""
+def _split_at_fences(text: str) -> _Markdown:
+    """Return the text's fenced blocks. A fence may follow other text on its line, and the last block may be open."""
     before: list[str] = []
     blocks: list[tuple[str, list[str]]] = []
-    margin, closed = None, False
+    indent = None  # The indentation of the open block's fence, or None outside a block.
+    any_closed = False
     for line in text.split("\n"):
-        head, fence, mark = line.rstrip().rpartition("```")
+        head, fence, tail = line.rstrip().rpartition("```")
         head = head.rstrip("`")
-        if margin is not None:
-            ends = fence and not mark
-            if head.strip() or not ends:
-                blocks[-1][1].append((head if ends else line).removeprefix(margin))
-            margin, closed = (None, True) if ends else (margin, closed)
-        elif fence and "```" not in head and re.fullmatch(r"[\w+#-]*", mark := mark.strip()):
-            before += [head] if head.strip() and not blocks else []
-            blocks.append((mark.lower(), []))
-            margin = head if head.isspace() and len(head) > 1 else ""
+        if indent is not None:
+            if fence and not tail:
+                if head.strip():
+                    blocks[-1][1].append(head.removeprefix(indent))
+                indent = None
+                any_closed = True
+            else:
+                blocks[-1][1].append(line.removeprefix(indent))
+        elif fence and "```" not in head and re.fullmatch(r"[\w+#-]*", tail.strip()):
+            if head.strip() and not blocks:
+                before.append(head)
+            blocks.append((tail.strip().lower(), []))
+            indent = head if head.isspace() and len(head) > 1 else ""
         elif not blocks:
             before.append(line)
-    return "\n".join(before), [(mark, "\n".join(lines)) for mark, lines in blocks], closed
+    return _Markdown("\n".join(before), [_Block(language, "\n".join(lines)) for language, lines in blocks], any_closed)
 
 
-_CASES = (
-    "It must hold {inputs: [...], outputs: [...]} of equal lengths, a list of {input, output}, or either as JSON. "
-    "Convert it with data.map."
-)
+def _sources_in(row: Mapping[str, object], column: str) -> list[str]:
+    """Return the pieces of source in a cell that holds one piece or a list of pieces, without the blank ones."""
+    value = row.get(column)
+    if value is None:
+        return []
+    items = value if isinstance(value, list | tuple) else [value]
+    sources = [item for item in items if isinstance(item, str)]
+    if len(sources) != len(items):
+        raise ConfigError(
+            f"The column {column} has {reprlib.repr(value)}, which is not text. It must be Python source, or a list of "
+            "such strings."
+        )
+    return [source for source in sources if source.strip()]
 
 
-class Unit(NamedTuple):
-    source: str
-    entry_point: str
-
-
-class Stream(NamedTuple):
-    stdin: str
-    wanted: str
-
-
-class Call(NamedTuple):
-    entry_point: str
-    arguments: list[Any]
-    wanted: Any
-
-
-class Problem(NamedTuple):
-    tests: list[Unit | Stream | Call]
-    opening: str = ""  # the prompt's code
-
-
-def unit_problem(row: Mapping[str, Any]) -> Problem:
-    """Each line of `test_list` is a test, and so is the whole of `test`."""
-    entry_point = row.get("entry_point") or ""
-    if not (isinstance(entry_point, str) and re.fullmatch(r"(?:(?!\d)\w+(?:(?:\(\))?\.(?!\d)\w+)?)?", entry_point)):
-        raise ConfigError(f"entry_point is {reprlib.repr(entry_point)}. It must name a function, as in f or Class().f.")
-    setup = "".join(f"{line}\n" for name in ("test_imports", "test_setup_code") for line in _texts(row, name))
-    sources = [source for name in ("test", "test_list") for source in _texts(row, name)]
-    return Problem(
-        [Unit(setup + source, entry_point) for source in sources], prompt_code(row.get("prompt"), entry_point)
-    )
-
-
-def check_syntax(problem: Problem) -> None:
-    for test in problem.tests:
-        if isinstance(test, Unit) and (error := syntax_error(test.source)):
-            raise ConfigError(f"The test {reprlib.repr(test.source)} is not Python: {error}. Mend it, or drop its row.")
-
-
-def io_problem(row: Mapping[str, Any]) -> Problem:
-    """The cases of all of the row's columns."""
-    columns = {name: value for name, value in row.items() if name not in ("inputs", "outputs")}
-    if row.get("inputs") is not None or row.get("outputs") is not None:
-        columns["inputs and outputs"] = {name: row.get(name) for name in ("inputs", "outputs")}
-    tests: list[Unit | Stream | Call] = []
-    for name, value in columns.items():
-        try:
-            tests += _cases(value)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ConfigError(f"The cases in {name} cannot be read: {reprlib.repr(value)}. {_CASES}") from error
-    return Problem(tests)
-
-
-def _texts(row: Mapping[str, Any], name: str) -> list[str]:
-    value = row.get(name)
-    texts = [] if value is None else value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(text, str) for text in texts):
-        raise ConfigError(f"{name} is {reprlib.repr(value)}. It must be Python source, or a list of such texts.")
-    return [text for text in texts if text.strip()]
-
-
-def _cases(value: Any) -> Iterator[Stream | Call]:
-    if isinstance(value, str):
-        value = _loads(value) if value.strip() else None
-    if value is None or value == {}:
+def _read_cases(cell: Any) -> Iterator[StdioTest | CallTest]:
+    """Yield the test cases in a cell. An unknown format raises `KeyError`, `TypeError` or `ValueError`."""
+    if isinstance(cell, str):
+        cell = _load_json(cell) if cell.strip() else None
+    if cell is None or cell == {}:
         return
-    if isinstance(value, list | tuple):
-        yield from (_case(case["input"], case["output"], case.get("fn_name")) for case in value)
-    elif "test_cases" in value:
-        yield from _cases(value["test_cases"])
+    if isinstance(cell, list | tuple):
+        for case in cell:
+            yield _read_case(case["input"], case["output"], case.get("fn_name"))
+    elif "test_cases" in cell:
+        yield from _read_cases(cell["test_cases"])
     else:
-        lists = [value[name] for name in (("inputs", "outputs") if "inputs" in value else ("input", "output"))]
-        if not all(isinstance(each, list | tuple) for each in lists):
-            raise TypeError("not lists")
-        yield from (_case(given, wanted, value.get("fn_name")) for given, wanted in zip(*lists, strict=True))
+        plural = "inputs" in cell
+        inputs = cell["inputs" if plural else "input"]
+        outputs = cell["outputs" if plural else "output"]
+        if not (isinstance(inputs, list | tuple) and isinstance(outputs, list | tuple)):
+            raise TypeError("The inputs and the outputs must be lists.")
+        for case_input, expected in zip(inputs, outputs, strict=True):
+            yield _read_case(case_input, expected, cell.get("fn_name"))
 
 
-def _case(given: Any, wanted: Any, function: Any) -> Stream | Call:
-    if not function:
-        return Stream(_lines(given), _lines(wanted))
-    if isinstance(given, str):  # one line of JSON to an argument, as in LiveCodeBench
-        given, wanted = [_loads(line) for line in given.split("\n") if line.strip()], _loads(wanted)
-    return Call(str(function), [_number_keys(argument) for argument in given], wanted)
+def _read_case(case_input: Any, expected: Any, function_name: object) -> StdioTest | CallTest:
+    if not function_name:
+        return StdioTest(_as_text(case_input), _as_text(expected))
+    if isinstance(case_input, str):  # LiveCodeBench has one line of JSON for each argument.
+        case_input = [_load_json(line) for line in case_input.split("\n") if line.strip()]
+        expected = _load_json(expected)
+    return CallTest(str(function_name), [_restore_integer_keys(argument) for argument in case_input], expected)
 
 
-def _lines(value: Any) -> str:
-    """Some of APPS's inputs and outputs are lists of lines."""
+def _as_text(value: object) -> str:
+    """Return an input or output as text. Some of APPS's are lists of lines."""
     if isinstance(value, list | tuple):
-        return "\n".join(map(_lines, value))
+        return "\n".join(map(_as_text, value))
     if not isinstance(value, str | int | float):
-        raise TypeError("not text")
+        raise TypeError("An input or output must be text, a number or a list of lines.")
     return str(value)
 
 
-def _number_keys(value: Any) -> Any:
-    """JSON has made text of them."""
-    numbered = isinstance(value, dict) and all(re.fullmatch(r"0|-?[1-9]\d*", str(key)) for key in value)
-    return {int(key): item for key, item in value.items()} if numbered else value
+def _restore_integer_keys(value: object) -> object:
+    """Return a dict whose keys all spell integers with integer keys, since JSON made strings of them."""
+    if isinstance(value, dict) and all(re.fullmatch(r"0|-?[1-9]\d*", str(key)) for key in value):
+        return {int(key): item for key, item in value.items()}
+    return value
 
 
-def _loads(text: str) -> Any:
-    return json.loads(text, parse_int=lambda digits: int(Decimal(digits)))  # int alone refuses over 4,300 digits
+def _load_json(text: str) -> object:
+    return json.loads(text, parse_int=lambda digits: int(Decimal(digits)))  # `int` refuses over 4,300 digits of text.

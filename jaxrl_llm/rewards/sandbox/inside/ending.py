@@ -1,4 +1,7 @@
-"""How a process says why it ended. A candidate can claim any of these, but its own status never earns it anything."""
+"""The exit statuses by which a sandboxed process says why it ended.
+
+Generated code can exit with any of these statuses, so its own status never earns it a reward.
+"""
 
 import enum
 import errno
@@ -8,7 +11,11 @@ from typing import NoReturn
 
 
 class Ending(enum.IntEnum):
-    """Exit statuses. The names are the notes that a run counts."""
+    """An exit status. Its name is the note that a run counts for the response.
+
+    `wrong` means that a test failed, and `untestable` that the test could not judge the code. The statuses from
+    `timeout` to `output` each name a limit that the job exceeded.
+    """
 
     ok = 0
     error = 1
@@ -27,16 +34,18 @@ _ERRNOS = {errno.ENOMEM: Ending.memory, errno.EAGAIN: Ending.processes, errno.EN
 
 
 def cause(error: BaseException) -> Ending:
-    """The limit that an exception stands for, or else `error`."""
+    """Return the limit that caused an exception, or `Ending.error` if no limit did."""
     if isinstance(error, MemoryError):
         return Ending.memory
     if isinstance(error, RuntimeError) and "can't start new thread" in str(error):
         return Ending.processes
-    return _ERRNOS.get(error.errno or 0, Ending.error) if isinstance(error, OSError) else Ending.error
+    if isinstance(error, OSError):
+        return _ERRNOS.get(error.errno or 0, Ending.error)
+    return Ending.error
 
 
 def end(ending: Ending, error: BaseException | None = None) -> NoReturn:
-    """At once: no `except` or `finally` on the stack has a say."""
+    """Print any error and exit at once, so that no `except` or `finally` on the stack can change the status."""
     try:
         if error is not None:
             print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
