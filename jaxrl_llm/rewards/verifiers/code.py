@@ -11,7 +11,7 @@ import random
 import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.parts import Part, spec_of, traits
@@ -19,7 +19,6 @@ from jaxrl_llm.rewards.reporting import Noted, Score
 from jaxrl_llm.rewards.sandbox import box
 from jaxrl_llm.rewards.sandbox.box import Box, Limits, in_boxes
 from jaxrl_llm.rewards.sandbox.inside.ending import LIMITS, Ending
-from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.rewards.verifiers.code_tests import (
     CallTest,
     Problem,
@@ -32,6 +31,9 @@ from jaxrl_llm.rewards.verifiers.code_tests import (
     runnable_prompt_code,
     unit_problem,
 )
+
+if TYPE_CHECKING:  # At run time this import would load JAX, which a reward does not need.
+    from jaxrl_llm.rewards.scoring import TrainerState
 
 Column = Sequence[object] | None  # One cell for each response, or None if the data lacks the column.
 ProblemReader = Callable[[Mapping[str, object]], Problem]
@@ -66,7 +68,7 @@ def unit_tests(
     prompt: Column = None,
     test_imports: Column = None,
     test_setup_code: Column = None,
-    trainer_state: TrainerState | None = None,
+    trainer_state: "TrainerState | None" = None,
     *,
     require_all: bool = True,
     block: str = "last",
@@ -107,7 +109,7 @@ def io_tests(
     public_tests: Column = None,
     private_tests: Column = None,
     generated_tests: Column = None,
-    trainer_state: TrainerState | None = None,
+    trainer_state: "TrainerState | None" = None,
     *,
     require_all: bool = True,
     block: str = "last",
@@ -278,7 +280,7 @@ def _encode(text: str) -> bytes:
 
 
 def _score(
-    read_problem: ProblemReader, responses: list[str], trainer_state: TrainerState | None, **arguments: object
+    read_problem: ProblemReader, responses: list[str], trainer_state: "TrainerState | None", **arguments: object
 ) -> Noted:
     """Return the scores of either code reward. `arguments` holds the reward's columns and settings."""
     grader, columns = _grader_and_columns(arguments)
