@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm import rewards
+from jaxrl_llm.data import gym
 from jaxrl_llm.data.tasks import gym_tasks
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards import response_text
-from jaxrl_llm.rewards.verifiers import generated_tasks
 from jaxrl_llm.rewards.verifiers import instructions as ifeval
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
@@ -124,7 +124,7 @@ def language(folder: Path) -> None:
 
 def tasks(_: Path) -> None:
     """Four rows of each task, answered rightly and with nonsense."""
-    for name in sorted(generated_tasks._catalogue()):
+    for name in sorted(gym._catalogue()):
         try:
             rows = gym_tasks(name, size=4)
         except ConfigError as error:

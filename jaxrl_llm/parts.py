@@ -205,6 +205,16 @@ def call(part: Part, offered: Mapping[str, Any]) -> Any:
     return part(**{name: offered[name] for name in wanted if name in offered and name not in spec.bound})
 
 
+def accepts(part: Part, *args: object) -> bool:
+    """Return whether a part can be called with just these positional arguments."""
+    function, bound = unbind(part)
+    try:
+        inspect.signature(function).bind(*args, **bound)
+    except TypeError:
+        return False
+    return True
+
+
 def run_check(part: Part, offered: Mapping[str, Any]) -> None:
     """Run a part's `check`, if it has one, on the part's settings and the offered values."""
     spec = spec_of(part)

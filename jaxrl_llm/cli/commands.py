@@ -23,8 +23,8 @@ def train(config: str, overrides: list[str]) -> None:
 
 def evaluate(config: str, overrides: list[str], into: str | None) -> None:
     """Score the config's model on data.eval, and print JSON. Add model=RUN to score what a run has learned."""
-    from jaxrl_llm.api import joined_config
     from jaxrl_llm.config.build_evaluation import assess
+    from jaxrl_llm.config.launch import joined_config
     from jaxrl_llm.config.yaml_text import read_config
     from jaxrl_llm.evaluation.summaries import default_file, table
     from jaxrl_llm.runs.folder import json_line, saved_steps

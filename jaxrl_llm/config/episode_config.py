@@ -19,9 +19,9 @@ from jaxrl_llm.errors import ConfigError, Error, suggest, summary
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import Part, bind, name_of, run_check, spec_of, traits_of
 from jaxrl_llm.rewards.specification import Reward
-from jaxrl_llm.rollouts.environment_pool import Limits
+from jaxrl_llm.rollouts.environment_pool import Limits, close_environment
 from jaxrl_llm.rollouts.episodes import Episodes
-from jaxrl_llm.rollouts.tool_calls import awaited, read_calls
+from jaxrl_llm.rollouts.tool_calls import read_calls
 
 _BUILT_IN = {
     name: kind
@@ -88,8 +88,7 @@ def open_episodes(listed: Sequence[object], environment: object, limits: Limits)
                 f"environment is {name_of(make)}, which made {instance!r}. That must have reset and step."
             )
         episodes = Episodes(make, limits, instance)
-        if hasattr(instance, "close"):
-            awaited(instance.close())
+        close_environment(instance)
     except Error:
         raise
     except Exception as error:  # The user's code may raise anything.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from jaxrl_llm.errors import ConfigError, at_least
 from jaxrl_llm.judges import Endpoint, Function, Judge, Local
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import device_bytes
-from jaxrl_llm.parts import name_of, unbind
+from jaxrl_llm.parts import accepts, name_of, spec_of
 from jaxrl_llm.runs.run import Run
 
 
@@ -134,12 +133,6 @@ def _parse(value: object, key: str) -> Setting:
 def _function_judge(value: object, key: str) -> Function:
     """Return a judge that calls the user's function with a list of conversations."""
     function = resolve_part(value, key, {})
-    plain, settings = unbind(function)
-    try:
-        inspect.signature(plain).bind([], **settings)
-        usable = not inspect.iscoroutinefunction(plain)
-    except TypeError:
-        usable = False
-    if not usable:
+    if not accepts(function, []) or spec_of(function).is_async:
         raise ConfigError(f"{key} {name_of(function)} must take a list of conversations, and must not be async.")
     return Function(function)

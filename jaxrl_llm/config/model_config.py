@@ -85,7 +85,7 @@ def build_reward_model_job(
         )
     rule_scorer = copy.copy(task.training)
     rule_scorer.rewards = rules
-    rule_scorer.waves = waves(rules)
+    rule_scorer.stages = waves(rules)
 
     policy = task.model.decoder
     (source,) = model_sources(config, policy.mesh, with_tokenizer=True)

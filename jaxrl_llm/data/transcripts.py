@@ -44,7 +44,8 @@ class Environment(Protocol):
     """The protocol for a multi-turn environment. Each episode has its own instance, and either method may be `async`.
 
     An environment may also have `stop` (strings that end a turn), `tools` (schemas for the chat template), `rewarded`
-    (False if it gives no reward) and a `close()` method.
+    (False if it gives no reward), `columns` (the dataset's columns that it reads beyond those that `reset` names) and a
+    `close()` method.
     """
 
     def reset(self, *args: Any, **kwargs: Any) -> Observation | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl_llm.api import joined_config
+from jaxrl_llm.config.launch import joined_config
 from jaxrl_llm.config.names import resolve
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.values import checked, convert

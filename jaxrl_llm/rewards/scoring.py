@@ -105,7 +105,7 @@ class Scorer:
         self, rewards: Sequence[Reward], datasets: Sequence[list[Example]], prompt_column: str, chat: bool
     ) -> None:
         self.rewards = rewards
-        self.waves = waves(rewards)  # The rewards, in the stages in which they run.
+        self.stages = waves(rewards)  # The rewards, in the stages in which they run.
         self.prompt_column = prompt_column
         self.chat = chat
         every_example = itertools.chain.from_iterable(datasets)
@@ -125,7 +125,7 @@ class Scorer:
         otherwise not at all.
         """
         results: Verdicts = {}
-        for stage in self.waves:
+        for stage in self.stages:
             if any(reward.in_background for reward in stage):
                 results |= self._score_stage(stage, samples, context, meanwhile)
                 meanwhile = None

@@ -9,7 +9,6 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -25,7 +24,7 @@ from jaxrl_llm.kernels import Origin
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.passes import logp
-from jaxrl_llm.rewards.judges.judge import is_still_thinking
+from jaxrl_llm.rewards.judges.judge import JudgeProvider, is_still_thinking
 from jaxrl_llm.rewards.response_text import THINK
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
 from jaxrl_llm.rollouts.batch import Batch
@@ -68,7 +67,7 @@ class Actor:
     microbatch_tokens: int | None = None
     room: tuple[int, int] = (0, 0)
     chat: Chat = dataclasses.field(default_factory=Chat)
-    judge: Any = None
+    judge: JudgeProvider | None = None
     progress: float = 0.0
     max_prompt_tokens: int | None = None
     ref_logp: Callable[[Batch], np.ndarray] | None = None

@@ -26,7 +26,7 @@ MOST_UNSCORED_IN_A_ROW = 3
 
 
 class DynamicSampling:
-    """Samples rounds of prompts until enough groups are useful, as in DAPO's recipe."""
+    """Samples rounds of prompts until enough groups are useful."""
 
     def __init__(self, method: Method, examples: list[Example]) -> None:
         self.method = method
