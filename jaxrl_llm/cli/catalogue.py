@@ -1,22 +1,39 @@
-"""Methods in words, for `jaxrl-llm methods` and the manual."""
+"""Describing methods in words, for `jaxrl-llm methods` and for the manual's page of methods."""
 
 import inspect
-from typing import Any
+from typing import TypedDict
 
 from jaxrl_llm.config.method_config import build_method, describe_method
 from jaxrl_llm.config.names import resolve
 from jaxrl_llm.methods import PRESETS
 from jaxrl_llm.parts import name_of, traits_of
 
-Entry = dict[str, Any]
+_LISTED_APART = ("name", "group_size")
+_KEY_WIDTH = 20
+
+
+class Entry(TypedDict):
+    """A method as plain data, which `jaxrl-llm methods --json` prints."""
+
+    about: str  # The first line of the preset's docstring.
+    notes: str  # The rest of the docstring.
+    parent: str | None  # The preset that it varies.
+    alias: bool  # Whether it trains exactly as its parent does.
+    settings: dict[str, object]  # The preset's settings, at their defaults.
+    group_size: int
+    parts: dict[str, object]  # Each part as a config would name it, or None if the method has no such part.
 
 
 def entry(name: str) -> Entry:
-    """As plain data."""
-    (method, settings), preset = build_method(name), resolve(name, "method", PRESETS)
-    about, _, notes = (inspect.getdoc(preset) or "" if callable(preset) else "").partition("\n")
-    parts = {key: part for key, part in describe_method(method).items() if key not in ("name", "group_size")}
-    parts |= {key: None for key in ("paired", "sparsity") if not parts[key]}
+    """Return the entry of a preset, or of a user's method that is named `file.py:function`."""
+    method, settings = build_method(name)
+    preset = resolve(name, "method", PRESETS)
+    docstring = inspect.getdoc(preset) if callable(preset) else None
+    about, _, notes = (docstring or "").partition("\n")
+
+    parts = {key: part for key, part in describe_method(method).items() if key not in _LISTED_APART}
+    parts["paired"] = parts["paired"] or None
+    parts["sparsity"] = parts["sparsity"] or None
     parts["reads"] = None if method.reads == "response" else method.reads
     lineage = traits_of(preset)
     return {
@@ -24,52 +41,68 @@ def entry(name: str) -> Entry:
         "notes": " ".join(notes.split()),
         "parent": name_of(lineage.parent) if lineage.parent else None,
         "alias": lineage.alias,
-        "settings": {key: value for key, value in settings.items() if key not in ("name", "group_size")},
+        "settings": {key: value for key, value in settings.items() if key not in _LISTED_APART},
         "group_size": method.group_size,
         "parts": parts,
     }
 
 
 def listing(entries: dict[str, Entry]) -> str:
+    """Return one line for each method."""
     width = max(map(len, entries)) + 2
-    return "\n".join(f"{name:<{width}}{entry['about']}{_sameness(entry)}" for name, entry in entries.items())
-
-
-def _sameness(entry: Entry) -> str:
-    return f" It and {entry['parent']} are one method: they give the same update." if entry["alias"] else ""
+    lines = []
+    for name, method in entries.items():
+        line = f"{name:<{width}}{method['about']}"
+        if method["alias"]:
+            line += f" It and {method['parent']} are one method: they give the same update."
+        lines.append(line)
+    return "\n".join(lines)
 
 
 def comparison(entries: dict[str, Entry]) -> str:
-    """One method's settings and parts; or the parts in which several differ, and then those that they share."""
-    parts = {name: spelled_parts(entry) for name, entry in entries.items()}
-    (first, *others), lines = parts.values(), [listing(entries)]
-    keys = [key for key in first if any(own[key] != "none" for own in parts.values())]
-    differing = [key for key in keys if any(own[key] != first[key] for own in others)]
+    """Return one method's settings and parts, or the parts in which several differ and then those that they share."""
+    parts = {name: spelled_parts(method) for name, method in entries.items()}
+    first, *others = parts.values()
+    keys = [key for key in first if any(spelling[key] != "none" for spelling in parts.values())]
+    differing = [key for key in keys if any(spelling[key] != first[key] for spelling in others)]
+
+    lines = [listing(entries)]
     if others:
         lines += ["", "They differ in:" if differing else "They differ in no part."]
     else:
         (only,) = entries.values()
-        lines += [*filter(None, [only["notes"]]), "", f"Settings: {spelled(only['settings'])}"]
-    width = max(map(len, parts)) + 2
+        if only["notes"]:
+            lines.append(only["notes"])
+        lines += ["", f"Settings: {spelled(only['settings'])}"]
+
+    name_width = max(map(len, parts)) + 2
     for key in differing:
-        lines += [f"  {'' if n else key:<20}{name:<{width}}{own[key]}" for n, (name, own) in enumerate(parts.items())]
+        for number, (name, spelling) in enumerate(parts.items()):
+            label = key if number == 0 else ""
+            lines.append(f"  {label:<{_KEY_WIDTH}}{name:<{name_width}}{spelling[key]}")
     lines += ["", "They share:" if others else "Parts:"]
-    return "\n".join(lines + [f"  {key:<20}{first[key]}" for key in keys if key not in differing])
+    lines += [f"  {key:<{_KEY_WIDTH}}{first[key]}" for key in keys if key not in differing]
+    return "\n".join(lines)
 
 
-def spelled_parts(entry: Entry) -> dict[str, str]:
-    return {"group_size": str(entry["group_size"])} | {key: spelled(part) for key, part in entry["parts"].items()}
+def spelled_parts(method: Entry) -> dict[str, str]:
+    """Return a method's group size and each of its parts as text."""
+    return {"group_size": str(method["group_size"])} | {key: spelled(part) for key, part in method["parts"].items()}
 
 
-def spelled(part: Any) -> str:
-    """A described part, as Python would call it.
+def spelled(part: object) -> str:
+    """Return a described part as it would be called in Python.
 
     >>> spelled([{"name": "clipped", "high": 0.28}, "k3"]), spelled({"rounds": 10}), spelled([])
     ('clipped(high=0.28), k3', 'rounds=10', 'none')
     """
+    if part is None:
+        return "none"
     if isinstance(part, list):
         return ", ".join(map(spelled, part)) or "none"
     if not isinstance(part, dict):
-        return "none" if part is None else str(part)
+        return str(part)
     settings = ", ".join(f"{key}={spelled(value)}" for key, value in part.items() if key != "name")
-    return settings or "none" if "name" not in part else f"{part['name']}({settings})" if settings else part["name"]
+    if "name" not in part:
+        return settings or "none"
+    return f"{part['name']}({settings})" if settings else part["name"]

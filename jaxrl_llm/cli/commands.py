@@ -1,4 +1,7 @@
-"""What each command does. The docstrings are the help."""
+"""What each command does. The functions' docstrings are the commands' help.
+
+Each function imports what it needs itself, so that `--help` and a mistyped command answer at once.
+"""
 
 import contextlib
 import json
@@ -8,6 +11,7 @@ from typing import Any
 
 import jaxrl_llm as jr
 from jaxrl_llm.errors import missing_path, printable
+from jaxrl_llm.parts import traits_of
 from jaxrl_llm.storage import locate
 
 
@@ -31,9 +35,9 @@ def evaluate(config: str, overrides: list[str], into: str | None) -> None:
     from jaxrl_llm.runtime.hosts import is_first
 
     parsed = joined_config(read_config(config, overrides))
-    chosen = any(override.startswith(("model=", "model.name=")) for override in overrides)
-    with contextlib.suppress(jr.ConfigError):  # a bucket that cannot be reached is no reason not to evaluate
-        if not chosen and parsed.output and saved_steps(locate(parsed.output)):
+    names_a_model = any(override.startswith(("model=", "model.name=")) for override in overrides)
+    with contextlib.suppress(jr.ConfigError):  # A bucket that cannot be reached is no reason not to evaluate.
+        if not names_a_model and parsed.output and saved_steps(locate(parsed.output)):
             _remark(f"This scores the starting model. For the trained one, add model={parsed.output}")
     if into is None and parsed.eval.results:
         into = default_file(parsed.model.name)
@@ -55,27 +59,23 @@ def recipe(name: str, config: str, overrides: list[str]) -> None:
 
 def data(config: str, overrides: list[str], show: int) -> None:
     """Show examples as the model will see them, with the trained tokens marked, and how long they all are."""
-    import jax
-
     from jaxrl_llm.cli.preview import preview
     from jaxrl_llm.config.schema import parse
     from jaxrl_llm.config.yaml_text import read_config
 
-    jax.config.update("jax_platforms", "cpu")  # it must not claim an accelerator that this machine has
+    _use_only_the_cpu()
     print(printable(preview(parse(read_config(config, overrides)), show)))
 
 
 def plan(config: str, overrides: list[str], hardware: str, prompt_tokens: int | None) -> int:
     """Say whether a config fits some hardware, which need not be there. The exit status is 1 if it does not."""
-    import jax
-
     from jaxrl_llm.config.schema import parse
     from jaxrl_llm.config.yaml_text import read_config
     from jaxrl_llm.plan.hardware import Hardware
     from jaxrl_llm.plan.verdict import Plan
     from jaxrl_llm.plan.workload import Workload
 
-    jax.config.update("jax_platforms", "cpu")  # it must not claim an accelerator that this machine has
+    _use_only_the_cpu()
     work = Workload.of(parse(read_config(config, overrides)), Hardware.named(hardware), prompt_tokens)
     result = Plan.of(work, lambda name: print(f"Compiling: {name}", file=sys.stderr))
     print(printable(result.text()))
@@ -95,31 +95,31 @@ def generate(
     model: str, prompt: str, system: str | None, no_chat: bool, seed: int, tools: list[str], **sampling: Any
 ) -> None:
     """Print a model's response to a prompt."""
-    from jaxrl_llm.rewards.response_text import AFTERWORD
     from jaxrl_llm.runs.folder import saved_config
     from jaxrl_llm.sampler.sampling import Sampling
 
-    Sampling(**sampling)  # checked before the weights load
+    Sampling(**sampling)  # This checks the settings before the weights load.
     saved = saved_config(locate(model)) or {}
-    data = saved.get("data", {})
-    if any(reward["name"] == "self_evaluation" for reward in saved.get("reward", ())):
-        sampling["stop"] = [*sampling["stop"], AFTERWORD]
-    if (saved.get("tools") or saved.get("environment")) and not tools:  # a folder must not make us import code
+    if (saved.get("tools") or saved.get("environment")) and not tools:  # A folder must not make us import code.
         print("This run had tools or an environment, which are not loaded. Name tools with --tool.", file=sys.stderr)
+
+    data = saved.get("data", {})
     chat = data.get("chat", True) and not no_chat
-    rendering = {"system": system or (data.get("system") if chat else None), "template_args": data.get("template_args")}
+    system = system or (data.get("system") if chat else None)
     loaded = jr.load(model)
-    sampling["stop"] = list(dict.fromkeys([*loaded.files.stops, *sampling["stop"]]))
-    print(printable(jr.generate(loaded, prompt, chat=chat, seed=seed, tools=tools, **rendering, **sampling)))
+    sampling["stop"] = list(dict.fromkeys([*loaded.files.stops, *sampling["stop"], *_reward_stops(saved)]))
+    template_args = data.get("template_args")
+    response = jr.generate(
+        loaded, prompt, chat=chat, system=system, template_args=template_args, seed=seed, tools=tools, **sampling
+    )
+    print(printable(response))
 
 
 def export(run: str, folder: str, checkpoint: str | None, overwrite: bool, adapter: bool) -> None:
     """Write a run's checkpoint in Hugging Face format."""
-    import jax
-
     from jaxrl_llm.models.model import check_export_folder
 
-    jax.config.update("jax_platforms", "cpu")  # on one host of a pod, an accelerator would wait for the others
+    _use_only_the_cpu()
     if not locate(run).exists():
         raise missing_path("The run", run)
     check_export_folder(folder, overwrite, adapter)
@@ -159,8 +159,23 @@ def methods(names: list[str], as_json: bool) -> None:
     entries = {name: catalogue.entry(name) for name in names or jr.methods.PRESETS}
     if as_json:
         print(json.dumps(entries, indent=2))
+    elif names:
+        print(printable(catalogue.comparison(entries)))
     else:
-        print(printable((catalogue.comparison if names else catalogue.listing)(entries)))
+        print(printable(catalogue.listing(entries)))
+
+
+def _reward_stops(saved: dict[str, Any]) -> list[str]:
+    """Return the stop strings that a run's built-in rewards ask for, to leave out text that only they read."""
+    names = [reward["name"] for reward in saved.get("reward", ()) if reward["name"] in jr.rewards.__all__]
+    return [stop for name in names for stop in traits_of(getattr(jr.rewards, name)).inference_stops]
+
+
+def _use_only_the_cpu() -> None:
+    """Keep JAX off the accelerators. A run may be using them, and on a pod they would wait for the other hosts."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
 
 
 def _remark(text: str) -> None:

@@ -14,6 +14,7 @@ from jaxrl_llm.redaction import scrubbed
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Return the top-level parser, and each command's parser by the command's name."""
     parser = argparse.ArgumentParser(prog="jaxrl-llm", description="Post-train language models in JAX.")
     parser.add_argument("--version", action="version", version=__version__)
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -42,19 +43,21 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add = parsers["doctor"].add_argument
     add("--into", default="doctor.json", metavar="FILE", help="default: %(default)s")
     add("--distributed", action="store_true", help="on a pod: run this on every host; process 0 writes the report")
-    add("--coordinator", metavar="HOST:PORT", help="of process 0, where JAX cannot detect the cluster")
-    add("--processes", type=int, metavar="N", help="with --coordinator: how many there are")
-    add("--process", type=int, metavar="I", help="with --coordinator: this one's number, from 0")
+    add("--coordinator", metavar="HOST:PORT", help="the address of process 0, if JAX cannot detect the cluster")
+    add("--processes", type=int, metavar="N", help="with --coordinator: the number of processes")
+    add("--process", type=int, metavar="I", help="with --coordinator: this process's number, from 0")
 
-    parsers["data"].add_argument("--show", type=int, default=3, metavar="N", help="examples; default: %(default)s")
+    parsers["data"].add_argument(
+        "--show", type=int, default=3, metavar="N", help="how many examples to show; default: %(default)s"
+    )
 
     add = parsers["merge"].add_argument
     add("models", nargs="+", metavar="MODEL", help="run, adapter or model folders, or hub names")
     add("--into", required=True, metavar="FOLDER", help="where to write the merged model")
     add("--base", help="the model that they started from; adapters bring their own")
-    add("--density", type=float, help="the share of its changes that each keeps; default: 0.2")
+    add("--density", type=float, help="the share of its changes that each model keeps; default: 0.2")
     add("--weights", type=float, nargs="+", help="one for each model, summing to 1: their average, in place of TIES")
-    add("--scale", type=float, default=1.0, help="of the merged change; default: %(default)s")
+    add("--scale", type=float, default=1.0, help="multiplies the merged change; default: %(default)s")
     add("--overwrite", action="store_true", help="write into a folder that is not empty")
 
     add = parsers["generate"].add_argument
@@ -67,7 +70,12 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--stop", action="append", default=[], help="a string that ends the response; may be repeated")
     add("--steer", type=float, help="the weight of a model's Q heads; default: its own")
     add("--sharpen", type=int, default=0, help="gradient steps that lower each token's entropy")
-    add("--entropy-floor", type=float, default=0.3, help="where those stop, in nats; default: %(default)s")
+    add(
+        "--entropy-floor",
+        type=float,
+        default=0.3,
+        help="the entropy at which --sharpen stops, in nats; default: %(default)s",
+    )
     add("--seed", type=int, default=0)
     add("--system", help="a system prompt; a run folder supplies its own")
     add("--tool", action="append", default=[], dest="tools", help="a name, or file.py:function; may be repeated")
@@ -90,7 +98,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
 
 class _Warnings(logging.Handler):
-    """Looks `sys.stderr` up each time, since the progress bar replaces it."""
+    """Prints the package's warnings. It looks `sys.stderr` up each time, since the progress bar replaces that."""
 
     def emit(self, record: logging.LogRecord) -> None:
         _complain(f"warning: {record.getMessage()}")
@@ -102,7 +110,7 @@ def _complain(text: str) -> None:
 
 
 def _drop_unwritable_output() -> None:
-    """Python would try to write it once more as it exits, and turn a success into exit status 120."""
+    """Discard output that cannot be written. Python would try again as it exits, and turn a success into status 120."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -119,13 +127,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser, parsers = _parser()
     if arguments and not arguments[0].startswith("-") and arguments[0] not in parsers:
         parser.error(f"{arguments[0]!r} is not a command. {suggest(arguments[0], parsers)}")
-    if arguments and arguments[0] in parsers:  # so that overrides may follow a flag
+    if arguments and arguments[0] in parsers:  # Intermixed parsing lets overrides follow a flag.
         options = vars(parsers[arguments[0]].parse_intermixed_args(arguments[1:]))
     else:
         options = vars(parser.parse_args(arguments or ["--help"]))
-    logger, handler = logging.getLogger("jaxrl_llm"), _Warnings()
+    logger = logging.getLogger("jaxrl_llm")
+    handler = _Warnings()
     logger.addHandler(handler)
-    logger.propagate = False  # or a library's root handler would print each warning again
+    logger.propagate = False  # Otherwise a library's root handler would print each warning again
     try:
         return options.pop("command")(**options) or 0
     except (Error, OSError) as error:

@@ -1,9 +1,10 @@
-"""What `jaxrl-llm data` prints."""
+"""What `jaxrl-llm data` prints: examples as the model will see them, and how long all the examples are."""
 
 import dataclasses
 import itertools
+import math
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,39 +16,54 @@ from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.examples import Example, Response
 from jaxrl_llm.models.sharding import MeshShape
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _PERCENTILES = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
-_BAR = 40
-_PLACE = re.compile(r"(, (line|item|row) \d+)+$")  # without it, `where` names a set
+_LONGEST_BAR = 40  # In characters.
+_PLACE_IN_SOURCE = re.compile(r"(, (line|item|row) \d+)+$")  # Without this ending, `where` names the source.
+_SINGLE_TEXT_FORMS = ("text", "demonstrations", "answers", "steps")
 
 
 def preview(config: Config, show: int) -> str:
+    """Return the first `show` examples of each source with their trained tokens marked, and tables of lengths."""
     config = dataclasses.replace(config, rollout=dataclasses.replace(config.rollout, mesh=None))
     config, episodes = with_episodes(config)
-    method, mesh = in_episodes(build_method(config.method)[0], episodes), MeshShape().build()
-    task, examples, shares = build_task(config, Outset.of(config), True, mesh, method, episodes)
-    tokenizer, read = task.model.files.tokenizer, "read at" if task.model.decoder.classifies else "trained on"
-    lines = [
-        f"{method.name} takes {method.form}."
-        + f" The tokens that are {read} stand between ⟦ and ⟧." * (method.form != "prompts")
-    ]
-    sets = itertools.groupby(examples, lambda example: _PLACE.sub("", example.where))
-    for example in (example for _, members in sets for example in itertools.islice(members, max(show, 0))):
-        lines += ["", f"── {example.where}", tokenizer.decode(example.ids)]
-        if len(example.given) == 1 and method.form in ("text", "demonstrations", "answers", "steps"):
-            lines[-1] += _marked(tokenizer, example, example.given[0])
-            continue
-        for number, response in enumerate(example.given, 1):
-            lines += [f"─ response {number}, reward {response.reward:g}", _marked(tokenizer, example, response)]
-    lines += ["", *_lengths("data.train", examples)]
+    method = in_episodes(build_method(config.method)[0], episodes)
+    task, examples, shares = build_task(config, Outset.of(config), True, MeshShape().build(), method, episodes)
+
+    heading = f"{method.name} takes {method.form}."
+    if method.form != "prompts":
+        use = "read at" if task.model.decoder.classifies else "trained on"
+        heading += f" The tokens that are {use} stand between ⟦ and ⟧."
+    lines = [heading]
+    for _, of_source in itertools.groupby(examples, lambda example: _PLACE_IN_SOURCE.sub("", example.where)):
+        for example in itertools.islice(of_source, max(show, 0)):
+            lines += _example_lines(task.model.files.tokenizer, example, method.form)
+
+    lines += ["", *_length_table("data.train", examples)]
+    total_weight = sum(share.weight for share in shares)
     for number, share in enumerate(shares):
-        part = share.weight / sum(share.weight for share in shares)
-        lines.append(f"  data.train[{number}]: {share.size:,} examples, and {part:.1%} of those drawn")
+        drawn = share.weight / total_weight
+        lines.append(f"  data.train[{number}]: {share.size:,} examples, and {drawn:.1%} of those drawn")
     for name, held_out in task.eval_sets.items():
-        lines += ["", *_lengths("data.eval" + f".{name}" * (len(task.eval_sets) > 1), held_out)]
+        key = f"data.eval.{name}" if len(task.eval_sets) > 1 else "data.eval"
+        lines += ["", *_length_table(key, held_out)]
     return "\n".join(lines)
 
 
-def _marked(tokenizer: Any, example: Example, response: Response) -> str:
+def _example_lines(tokenizer: "PreTrainedTokenizerBase", example: Example, form: str) -> list[str]:
+    heading = ["", f"── {example.where}"]
+    prompt = tokenizer.decode(example.ids)
+    if len(example.given) == 1 and form in _SINGLE_TEXT_FORMS:
+        return [*heading, prompt + _marked(tokenizer, example, example.given[0])]
+    lines = [*heading, prompt]
+    for number, response in enumerate(example.given, 1):
+        lines += [f"─ response {number}, reward {response.reward:g}", _marked(tokenizer, example, response)]
+    return lines
+
+
+def _marked(tokenizer: "PreTrainedTokenizerBase", example: Example, response: Response) -> str:
     """Return a response with its trained tokens in brackets, and a line before each further branch of it."""
     labels = iter(() if response.labels is None else response.labels.tolist())
     pieces = []
@@ -55,31 +71,34 @@ def _marked(tokenizer: Any, example: Example, response: Response) -> str:
         if start and response.positions is not None:
             shared = len(example.ids) + response.positions[start]
             pieces.append(f"\n─ the next turn's prompt differs from that, so it branches off after {shared} tokens\n")
-        for trained, run in itertools.groupby(range(start, stop), response.trained.__getitem__):
-            ids = response.ids[list(run)]
+        for is_trained, places in itertools.groupby(range(start, stop), lambda place: response.trained[place]):
+            ids = response.ids[list(places)]
             text = tokenizer.decode(ids)
-            marks = "".join(f" label {label:g}" for label in itertools.islice(labels, len(ids) if trained else 0))
-            pieces.append(f"⟦{text}{marks}⟧" if trained else text)
+            if is_trained:
+                marks = "".join(f" label {label:g}" for label in itertools.islice(labels, len(ids)))
+                text = f"⟦{text}{marks}⟧"
+            pieces.append(text)
     return "".join(pieces)
 
 
-def _lengths(key: str, examples: list[Example]) -> list[str]:
-    """Percentiles, and a histogram of the longest sequence of each example by powers of two."""
-    columns = {"prompt": [len(example.ids) for example in examples]}
-    if responses := [response for example in examples for response in example.given]:
-        columns["response"] = [len(response.ids) for response in responses]
-        columns["trained"] = [int(response.trained.sum()) for response in responses]
-        columns["longest"] = [example.length for example in examples]
-    lines = [
-        f"{key}: {len(examples):,} examples",
-        f"  {'tokens':<10}" + "".join(f"{n:>9}" for n in _PERCENTILES) + f"{'all':>14}",
-    ]
-    for name, lengths in columns.items():
-        figures = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
-        lines.append(f"  {name:<10}" + "".join(f"{int(x):>9,}" for x in figures) + f"{sum(lengths):>14,}")
+def _length_table(key: str, examples: list[Example]) -> list[str]:
+    """Return percentiles of the lengths, and a histogram by powers of two of each example's longest sequence."""
+    rows = {"prompt": [len(example.ids) for example in examples]}
+    responses = [response for example in examples for response in example.given]
+    if responses:
+        rows["response"] = [len(response.ids) for response in responses]
+        rows["trained"] = [int(response.trained.sum()) for response in responses]
+        rows["longest"] = [example.length for example in examples]
+
+    headings = "".join(f"{name:>9}" for name in _PERCENTILES)
+    lines = [f"{key}: {len(examples):,} examples", f"  {'tokens':<10}{headings}{'all':>14}"]
+    for name, lengths in rows.items():
+        percentiles = np.percentile(lengths, list(_PERCENTILES.values()), method="inverted_cdf")
+        cells = "".join(f"{int(length):>9,}" for length in percentiles)
+        lines.append(f"  {name:<10}{cells}{sum(lengths):>14,}")
+
     counts = np.bincount([(example.length - 1).bit_length() for example in examples])
     for power in range(np.flatnonzero(counts)[0], len(counts)):
-        lines.append(
-            f"  up to {2**power:>7,} {counts[power]:>10,} {'█' * -(-_BAR * counts[power] // counts.max())}".rstrip()
-        )
+        bar = "█" * math.ceil(_LONGEST_BAR * counts[power] / counts.max())
+        lines.append(f"  up to {2**power:>7,} {counts[power]:>10,} {bar}".rstrip())
     return lines

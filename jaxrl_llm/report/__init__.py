@@ -1,1 +1,4 @@
-"""One HTML page about several runs. Python reads, thins and fits; the page's script only draws. No JAX is imported."""
+"""`jaxrl-llm report`: one HTML page that compares runs.
+
+Python reads the logs, thins the curves and makes the fits. The scripts in `assets/` only draw. JAX is not imported.
+"""

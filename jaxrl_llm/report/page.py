@@ -1,4 +1,4 @@
-"""Writing the page: the template, its style and scripts, and the runs as JSON."""
+"""Writing the report: one HTML file that holds the template, its style and scripts, and the runs as JSON."""
 
 import base64
 import datetime
@@ -6,31 +6,34 @@ import hashlib
 import json
 import os
 import string
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from jaxrl_llm import __version__
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.report.curves import Metrics
-from jaxrl_llm.report.run_logs import Found, find_runs, read_groups, settings, shown
+from jaxrl_llm.report.curves import MetricsLog
+from jaxrl_llm.report.discovery import FoundRun, find_runs, flat_settings
+from jaxrl_llm.report.run_logs import read_groups, shown
 from jaxrl_llm.runs.folder import open_file
 from jaxrl_llm.storage import disk
 
-SAMPLE_BYTES = 16_000_000  # over all runs
+SAMPLE_BYTES = 16_000_000  # The room for logged groups, over all runs.
 _SCRIPTS = ("common", "scales", "chart", "curves", "scaling", "tables", "groups", "main")
-_MARK = b'<meta name="generator" content="jaxrl-llm report">'  # near the start of a file that may be replaced
+_MARK = b'<meta name="generator" content="jaxrl-llm report">'  # Only a file that starts with this is replaced.
 
 
 def write_report(runs: list[str], into: str) -> None:
-    """One HTML file that needs no other, and no network. It appears whole, or not at all."""
-    target, found = _target(into), find_runs(runs)
+    """Write a report on the runs to the file `into`. It needs no network, and it appears whole or not at all."""
+    target = _checked_target(into)
+    found = find_runs(runs)
     data = {
         "version": __version__,
         "written": f"{datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M} UTC",
         "runs": [_read(name, run, SAMPLE_BYTES // len(found)) for name, run in found.items()],
     }
-    page, draft = _page(data), target.with_name(f".report.{os.getpid()}")
+    page = _page(data)
+    draft = target.with_name(f".report.{os.getpid()}")
     with disk.writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -40,7 +43,8 @@ def write_report(runs: list[str], into: str) -> None:
             draft.unlink(missing_ok=True)
 
 
-def _target(into: str) -> Path:
+def _checked_target(into: str) -> Path:
+    """Return the path to write, or raise `ConfigError` if writing there would fail or replace another kind of file."""
     if "://" in into:
         raise ConfigError(f"--into is {into!r}, but a report is written to a local file. Name one, then upload it.")
     target = Path(into).expanduser().resolve()
@@ -53,14 +57,15 @@ def _target(into: str) -> Path:
     return target
 
 
-def _read(name: str, run: Found, room: int) -> dict[str, Any]:
+def _read(name: str, run: FoundRun, room: int) -> dict[str, object]:
+    """Return all that the page shows of one run. Its logged groups may take `room` bytes."""
     with open_file(run.folder / "metrics.jsonl") as log:
-        metrics = Metrics(log)
+        metrics = MetricsLog(log)
     with open_file(run.folder / "samples.jsonl") as log:
         samples = read_groups(log, room)
     return {
         "name": shown(name),
-        "settings": list(settings(run.config).items()),
+        "settings": list(flat_settings(run.config).items()),
         "step": int(metrics.steps.max(initial=0)),
         "damaged": metrics.damaged,
         "edits": metrics.edits,
@@ -71,8 +76,12 @@ def _read(name: str, run: Found, room: int) -> dict[str, Any]:
     }
 
 
-def _page(data: dict[str, Any]) -> str:
-    """Users' text enters only as JSON with no "<" in it, and the policy lets only this style and script apply."""
+def _page(data: Mapping[str, object]) -> str:
+    """Return the page's HTML.
+
+    Users' text enters only as JSON with no "<" in it. The content security policy lets only our own style and script
+    apply, by their digests.
+    """
 
     def asset(name: str) -> str:
         return resources.files("jaxrl_llm.report").joinpath("assets", name).read_text("utf-8")
@@ -80,7 +89,8 @@ def _page(data: dict[str, Any]) -> str:
     def digest(text: str) -> str:
         return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
-    style, script = asset("page.css"), "\n".join(asset(f"{name}.js") for name in _SCRIPTS)
+    style = asset("page.css")
+    script = "\n".join(asset(f"{name}.js") for name in _SCRIPTS)
     return string.Template(asset("page.html")).substitute(
         style=style,
         style_digest=digest(style),

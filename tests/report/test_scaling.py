@@ -3,7 +3,7 @@ import pytest
 from reports import sigmoid
 from scipy.optimize import curve_fit
 
-from jaxrl_llm.report.curves import Unsupported, fit
+from jaxrl_llm.report.scaling_fit import Unsupported, fit
 
 COMPUTE = np.linspace(0, 16_000, 41)
 TRUTH = (0.3, 0.61, 1.92, 2500)  # R0, A, B, C_mid
