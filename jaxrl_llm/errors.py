@@ -1,4 +1,7 @@
-"""Errors that users can act on, and the wording that they share. The command line prints them without a traceback."""
+"""The errors that users can act on, and helpers that word their messages.
+
+The command line prints these errors without a traceback.
+"""
 
 import difflib
 import re
@@ -9,9 +12,11 @@ from jaxrl_llm.redaction import scrubbed
 
 __all__ = ["ConfigError", "Error", "RewardError", "TrainingError"]
 
+_MAX_LISTED = 30  # The most options that a suggestion lists.
+
 
 class Error(Exception):
-    """The base of every error whose message names a cause and a fix."""
+    """The base class of every error whose message gives a cause and a fix. Known secrets are hidden in the message."""
 
     def __str__(self) -> str:
         return scrubbed(super().__str__())
@@ -30,18 +35,23 @@ class TrainingError(Error, RuntimeError):
 
 
 def suggest(word: object, options: Iterable[object]) -> str:
-    """A sentence that offers the nearest option, or lists them when none is near."""
+    """Return a sentence that offers the option nearest to `word`, or that lists the options if none is near."""
     names = {str(option).lower(): str(option) for option in options}
     typed = str(word).lower()
-    if near := difflib.get_close_matches(typed, names, n=8):
-        swapped = (name for name in near if sorted(name) == sorted(typed))  # the likeliest slip
-        return f"Did you mean {names[next(swapped, near[0])]!r}?"
+    near = difflib.get_close_matches(typed, names, n=8)
+    if near:
+        anagrams = (name for name in near if sorted(name) == sorted(typed))  # Swapped letters are the likeliest typo.
+        return f"Did you mean {names[next(anagrams, near[0])]!r}?"
+    if not names:
+        return ""
     listed = sorted(names.values())
-    return f"Choose from: {', '.join(listed[:30])}{', ...' if listed[30:] else ''}." if listed else ""
+    if len(listed) > _MAX_LISTED:
+        listed = [*listed[:_MAX_LISTED], "..."]
+    return f"Choose from: {', '.join(listed)}."
 
 
 def missing_path(what: str, path: str | Path) -> ConfigError:
-    """The error for a path that does not exist, with the nearest one that does."""
+    """Return the error for a path that does not exist. It suggests a similar path that does exist."""
     if "://" in str(path):
         return ConfigError(f"{what} {str(path)!r} does not exist. Check its name.")
     nearest = Path()
@@ -56,29 +66,32 @@ def missing_path(what: str, path: str | Path) -> ConfigError:
     return ConfigError(f"{what} {str(path)!r} does not exist. Did you mean {str(nearest)!r}?")
 
 
-def at_least(settings: object, **floors: float) -> None:
-    for name, floor in floors.items():
-        if (value := getattr(settings, name)) is not None and value < floor:
-            raise ConfigError(f"{name} is {value}. It must be {floor} or more.")
+def at_least(settings: object, **minimums: float) -> None:
+    """Raise `ConfigError` if a named attribute of `settings` is below its minimum. None is allowed."""
+    for name, minimum in minimums.items():
+        value = getattr(settings, name)
+        if value is not None and value < minimum:
+            raise ConfigError(f"{name} is {value}. It must be {minimum} or more.")
 
 
-def whole_numbers(floor: int, whose: str = "", /, **numbers: object) -> None:
+def whole_numbers(minimum: int, prefix: str = "", /, **numbers: object) -> None:
+    """Raise `ConfigError` unless each number is an int of at least `minimum`. `prefix` starts the message."""
     for name, number in numbers.items():
-        if not isinstance(number, int) or number < floor:
-            raise ConfigError(f"{whose}{name} is {number!r}. It must be a whole number, {floor} or more.")
+        if not isinstance(number, int) or number < minimum:
+            raise ConfigError(f"{prefix}{name} is {number!r}. It must be a whole number, {minimum} or more.")
 
 
 def summary(error: BaseException) -> str:
-    """Another library's exception, in one line."""
+    """Return another library's exception as one line, with known secrets hidden."""
     lines = scrubbed(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
 def printable(text: str) -> str:
-    r"""Text that cannot command a terminal: control characters other than line ends and tabs are spelled out.
+    r"""Return text that is safe to print on a terminal. Control characters are escaped, except newlines and tabs.
 
     >>> print(printable("red\x1b[31m"))
     red\x1b[31m
     """
-    hostile = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
-    return re.sub(hostile, lambda match: match[0].encode("unicode_escape").decode(), text)
+    unsafe = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unsafe, lambda match: match[0].encode("unicode_escape").decode(), text)

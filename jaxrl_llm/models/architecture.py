@@ -1,6 +1,8 @@
-"""What a model computes: its sizes, and the choices in which the families differ.
+"""What a model computes, and the table of its weights.
 
-Every weight of an architecture: its shape, its logical axes, and its name in Hugging Face's files.
+An `Architecture` holds a model's sizes and the choices in which families differ. `weight_table` lists every weight of
+an architecture with its shape, its logical axes and its name in a Hugging Face checkpoint. Loading, sharding and
+exporting all walk that table.
 """
 
 import dataclasses
@@ -8,144 +10,157 @@ import functools
 import re
 from typing import Any
 
+from jaxrl_llm.models.family_table import FAMILIES
 from jaxrl_llm.models.rope import Rope
+
+Table = dict[str, Any]  # A pytree with the structure of the parameters, whose leaves are `Weight` records.
+JOINED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}  # Projections that can also run as one fused matmul.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Dimensions:
-    """What the loop and the sampler need to know of any model."""
+    """The sizes that the training loop and the sampler need to know of any model."""
 
     vocab: int
     width: int
-    mlp: int  # of one expert, where there are experts
+    mlp: int  # The hidden size of the MLP, or of one expert in a mixture of experts.
     heads: int
     kv_heads: int
     head_size: int
     context: int
-    windows: tuple[int | None, ...]  # per layer, how many tokens a query sees, itself included; None for all
+    windows: tuple[int | None, ...]  # How many tokens a query sees in each layer, itself included. None means all.
     attention_cap: float | None = None
     experts: int = 0
-    active_experts: int = 0  # per token
+    active_experts: int = 0  # How many experts each token is routed to.
 
     @property
     def layers(self) -> int:
+        """Return the number of layers."""
         return len(self.windows)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture(Dimensions):
-    family: str  # a model_type of transformers
+    """Everything that the decoder needs to know to compute a Hugging Face model."""
+
+    family: str  # A model_type of transformers, and a key of `FAMILIES`.
     activation: str
     attention_scale: float
     norm_eps: float
-    tied: bool
-    ropes: tuple[Rope, ...] = dataclasses.field(repr=False)  # per layer; none where positions are learned
-    biased: tuple[str, ...] = ()  # the projections that add a bias
-    norm: str = "rms"  # "shifted" scales by 1 + weight; "layer" also centres, and adds a bias
+    tied: bool  # Whether the output head shares the token embeddings.
+    ropes: tuple[Rope, ...] = dataclasses.field(repr=False)  # One for each layer, or empty with learned positions.
+    biased: tuple[str, ...] = ()  # The projections that add a bias.
+    norm: str = "rms"  # "rms" is RMSNorm, "shifted" is RMSNorm that scales by 1 + weight, and "layer" is LayerNorm.
     embed_scale: float = 1.0
     logit_cap: float | None = None
-    normalise_gates: bool = False  # whether a token's weights on its experts sum to 1
-
-
-Table = dict[str, Any]  # a pytree like the parameters', of `Weight`
-JOINED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}  # products that a layer also takes as one
-
-_BEFORE = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
-_AFTER = {"attention_post_norm": "post_attention_layernorm", "mlp_post_norm": "post_feedforward_layernorm"}
-_AROUND = _BEFORE | _AFTER | {"mlp_norm": "pre_feedforward_layernorm"}
-_NORMS = {
-    "gemma2": _AROUND,
-    "gemma3_text": _AROUND,
-    "olmo2": _AFTER,
-    "gpt2": {"attention_norm": "ln_1", "mlp_norm": "ln_2"},
-}
+    normalise_gates: bool = False  # Whether a token's routing weights are rescaled to sum to 1.
 
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """One parameter. Each {} in its stored name is a leading axis: the layer, then the expert."""
+    """One parameter: its name in a checkpoint, its shape and its logical axes.
+
+    The layers, and the experts of a layer, are stacked into one array. Each {} in `stored_as` stands for an index on a
+    stacked leading axis: first the layer, then the expert.
+    """
 
     stored_as: str
     shape: tuple[int, ...]
-    axes: str
-    transposed: bool = False  # in the file
+    axes: str  # The logical axes, separated by spaces. `sharding.py` explains each.
+    transposed: bool = False  # Whether the checkpoint stores the transpose.
 
     @property
     def stacked(self) -> int:
+        """Return the number of stacked leading axes."""
         return self.stored_as.count("{}")
 
     @property
     def is_matrix(self) -> bool:
-        """Vectors stay in float32 whatever the precision."""
+        """Return whether each stored tensor is a matrix. Vectors stay in float32 at any precision."""
         return len(self.shape) - self.stacked > 1
 
     def last_axes(self, count: int) -> str:
-        """Those of the whole weight or, with one fewer, of a layer of it."""
+        """Return the last `count` logical axes, such as those of one layer of a stacked weight."""
         return " ".join(self.axes.split()[len(self.shape) - count :])
 
 
 @functools.cache
-def weight_table(a: Architecture) -> Table:
-    """Matrices are [out, in]."""
-    gpt2 = a.family == "gpt2"
-    embed = Weight("transformer.wte.weight" if gpt2 else "model.embed_tokens.weight", (a.vocab, a.width), "vocab embed")
-    table = {"embed": embed} | _norm(a, "norm", "transformer.ln_f" if gpt2 else "model.norm", a.width)
-    if not a.tied:
+def weight_table(architecture: Architecture) -> Table:
+    """Return the table of an architecture's weights. Matrices are [out, in], and layers are stacked on a first axis."""
+    names = FAMILIES[architecture.family].weights
+    width = architecture.width
+    embed = Weight(f"{names.embed}.weight", (architecture.vocab, width), "vocab embed")
+    table: Table = {"embed": embed} | _norm_weights(architecture, "norm", names.final_norm, width)
+    if not architecture.tied:
         table["head"] = dataclasses.replace(embed, stored_as="lm_head.weight")
-    if gpt2:
-        table["positions"] = Weight("transformer.wpe.weight", (a.context, a.width), "_ embed")
-    stem = "transformer.h.{}." if gpt2 else "model.layers.{}."
-    return table | {
-        "layers": {
-            name: Weight(stem + w.stored_as, (a.layers, *w.shape), f"_ {w.axes}", w.transposed)
-            for name, w in _layer(a).items()
-        }
+    if names.positions:
+        table["positions"] = Weight(f"{names.positions}.weight", (architecture.context, width), "_ embed")
+    table["layers"] = {
+        name: Weight(
+            stored_as=f"{names.layer}.{weight.stored_as}",
+            shape=(architecture.layers, *weight.shape),
+            axes=f"_ {weight.axes}",
+            transposed=weight.transposed,
+        )
+        for name, weight in _layer_weights(architecture).items()
     }
+    return table
 
 
 def canonical(name: str, family: str) -> str | None:
-    """The table's spelling of a name in a file, or None for what is no weight of the language model."""
+    """Return the weight table's name for a checkpoint's tensor, or None if it is not a weight of the language model."""
     if re.search(r"rotary|\.attn\.(masked_)?bias$|vision_tower\.|multi_modal_projector\.", name):
         return None
-    if family == "gpt2" and not re.match(r"(target_)?(transformer|score|classifier|\w+_head)\.", name):
-        return f"transformer.{name}"
-    return name.replace("language_model.", "")  # Gemma 3 with its vision tower
+    prefix = FAMILIES[family].weights.optional_prefix if family in FAMILIES else None
+    if prefix and not re.match(rf"(target_)?({prefix}|score|classifier|\w+_head)\.", name):
+        return f"{prefix}.{name}"
+    return name.replace("language_model.", "")  # Gemma 3 has this in its names when it has a vision tower.
 
 
-def _layer(a: Architecture) -> dict[str, Weight]:
-    queries, keys = a.heads * a.head_size, a.kv_heads * a.head_size
+def _layer_weights(architecture: Architecture) -> dict[str, Weight]:
+    """Return the weights of one layer, with names that are relative to the layer."""
+    family = FAMILIES[architecture.family]
+    width = architecture.width
+    query_size = architecture.heads * architecture.head_size
+    key_size = architecture.kv_heads * architecture.head_size
+
     table: dict[str, Weight] = {}
-    for name, module in _NORMS.get(a.family, _BEFORE).items():
-        table |= _norm(a, name, module, a.width)
-    if a.family in ("qwen3", "qwen3_moe", "gemma3_text", "olmo2"):
-        for name, size in (("q_norm", queries), ("k_norm", keys)):  # OLMo 2 norms all heads together
-            table |= _norm(a, name, f"self_attn.{name}", size if a.family == "olmo2" else a.head_size)
-    products = {
-        "q": ("self_attn.q_proj", (queries, a.width), "heads embed"),
-        "k": ("self_attn.k_proj", (keys, a.width), "heads embed"),
-        "v": ("self_attn.v_proj", (keys, a.width), "heads embed"),
-        "o": ("self_attn.o_proj", (a.width, queries), "embed heads"),
-        "gate": ("mlp.gate_proj", (a.mlp, a.width), "mlp embed"),
-        "up": ("mlp.up_proj", (a.mlp, a.width), "mlp embed"),
-        "down": ("mlp.down_proj", (a.width, a.mlp), "embed mlp"),
+    for name, module in family.norms.items():
+        table |= _norm_weights(architecture, name, module, width)
+    if family.qk_norm:
+        for name, full_size in (("q_norm", query_size), ("k_norm", key_size)):
+            size = full_size if family.qk_norm == "all_heads" else architecture.head_size
+            table |= _norm_weights(architecture, name, f"self_attn.{name}", size)
+
+    shapes_and_axes = {
+        "q": ((query_size, width), "heads embed"),
+        "k": ((key_size, width), "heads embed"),
+        "v": ((key_size, width), "heads embed"),
+        "qkv": ((query_size + 2 * key_size, width), "heads embed"),
+        "o": ((width, query_size), "embed heads"),
+        "gate": ((architecture.mlp, width), "mlp embed"),
+        "up": ((architecture.mlp, width), "mlp embed"),
+        "down": ((width, architecture.mlp), "embed mlp"),
     }
-    if a.family == "gpt2":
-        renamed = {"o": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}
-        products = {name: (module, *products[name][1:]) for name, module in renamed.items()}
-        products["qkv"] = ("attn.c_attn", (3 * queries, a.width), "heads embed")
-    if a.experts:
-        table["router"] = Weight("mlp.gate.weight", (a.experts, a.width), "_ embed")
+    projections = dict(family.weights.projections)
+    if architecture.experts:
+        table["router"] = Weight("mlp.gate.weight", (architecture.experts, width), "_ embed")
         for name in ("gate", "up", "down"):
-            _, shape, axes = products.pop(name)
-            stored = f"mlp.experts.{{}}.{name}_proj.weight"
-            table[f"expert_{name}"] = Weight(stored, (a.experts, *shape), f"experts {axes}")
-    for name, (module, shape, axes) in products.items():
-        table[name] = Weight(f"{module}.weight", shape, axes, transposed=a.family == "gpt2")
-        if name in a.biased:
+            del projections[name]
+            shape, axes = shapes_and_axes[name]
+            stored_as = f"mlp.experts.{{}}.{name}_proj.weight"
+            table[f"expert_{name}"] = Weight(stored_as, (architecture.experts, *shape), f"experts {axes}")
+    for name, module in projections.items():
+        shape, axes = shapes_and_axes[name]
+        table[name] = Weight(f"{module}.weight", shape, axes, transposed=family.weights.transposed)
+        if name in architecture.biased:
             table[f"{name}_bias"] = Weight(f"{module}.bias", shape[:1], "_")
     return table
 
 
-def _norm(a: Architecture, name: str, module: str, size: int) -> dict[str, Weight]:
-    scale = {name: Weight(f"{module}.weight", (size,), "_")}
-    return scale | {f"{name}_bias": Weight(f"{module}.bias", (size,), "_")} if a.norm == "layer" else scale
+def _norm_weights(architecture: Architecture, name: str, module: str, size: int) -> dict[str, Weight]:
+    """Return the scale of a norm, and its bias if it is a LayerNorm."""
+    weights = {name: Weight(f"{module}.weight", (size,), "_")}
+    if architecture.norm == "layer":
+        weights[f"{name}_bias"] = Weight(f"{module}.bias", (size,), "_")
+    return weights

@@ -1,49 +1,71 @@
-"""Writing a config and a tokenizer so that transformers 4.57 and 5 read them alike.
+"""A Hugging Face model's small files: its config, its tokenizer and its stop ids.
 
-Version 5 reads the older spellings. Version 4 passes over the newer ones in silence, and uses its defaults instead.
+These files are enough to check a job before any weights load. This module finds them on a disk, in a bucket or on the
+hub, and writes them for an export.
 
-The token with which a chat template closes the assistant's turn, which a base model's files may not call an end.
-
-A Hugging Face model's small files: config, tokenizer and stop ids. Enough to check a job before weights load.
+An export must mean the same to transformers 4.57 and 5. Version 5 reads the older config keys, but version 4 silently
+ignores the newer keys and uses its defaults. So an export uses the older keys.
 """
 
 import dataclasses
 import functools
-import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxrl_llm.errors import ConfigError, missing_path, summary
 from jaxrl_llm.models import hub
 from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.families import USERS_OWN, read_architecture, text_config
+from jaxrl_llm.models.family_table import FAMILIES, Config
 from jaxrl_llm.models.heads import Heads, read_heads, with_heads
 from jaxrl_llm.storage import local_copy, locate
 
+if TYPE_CHECKING:
+    import transformers
 
-def portable_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a model's config.json in the spellings that both versions read."""
+type Tokenizer = "transformers.PreTrainedTokenizerBase"
+
+_ANSWER = "Zq0qZ"  # A placeholder for the assistant's text, which is easy to find in a rendered conversation.
+_EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
+
+
+_SMALL_FILE_PATTERNS = ["*.json", "*.jinja", "*.model", "merges.txt", "additional_chat_templates/*.jinja"]
+# transformers or PEFT would take any of these files as part of a folder's model, so an export replaces them all.
+MODEL_FILES = (
+    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_config.json", "adapter_model.*"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
+    "additional_chat_templates",
+)
+# An export drops these config keys. auto_map names custom code, which did not run and is not copied.
+_NOT_SAVED = ("torch_dtype", "auto_map")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def portable_config(config: Config) -> dict[str, Any]:
+    """Return a model's config.json with keys that transformers 4 and 5 both read."""
     portable = dict(config)
     if config["model_type"] == USERS_OWN:
         return portable
     resolved = text_config(config)
     portable["tie_word_embeddings"] = resolved["tie_word_embeddings"]
-    if config["model_type"] == "qwen3_moe":
-        portable.pop("num_local_experts", None)
-        portable["num_experts"] = resolved["num_local_experts"]
+    for newer, older in FAMILIES[config["model_type"]].version_4_keys.items():
+        portable.pop(newer, None)
+        portable[older] = resolved[newer]
     if config.get("rope_parameters"):
         portable |= _older_rope(resolved["rope_parameters"])
         sliding = resolved["rope_parameters"].get("sliding_attention", {})
-        if sliding.get("rope_type", "default") == "default":  # Version 4 has no spelling for any other.
+        if sliding.get("rope_type", "default") == "default":  # Version 4 has no key for any other type.
             del portable["rope_parameters"]
     return portable
 
 
-def _older_rope(parameters: Mapping[str, Any]) -> dict[str, Any]:
+def _older_rope(parameters: Config) -> dict[str, Any]:
     """Return version 4's keys for `rope_parameters`, which in Gemma 3 has an entry for each kind of layer."""
     scaling = dict(parameters.get("full_attention", parameters))
     older = {"rope_theta": scaling.pop("rope_theta")}
@@ -53,7 +75,7 @@ def _older_rope(parameters: Mapping[str, Any]) -> dict[str, Any]:
     return older
 
 
-def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     """Save a tokenizer under the class that takes tokenizer.json as it is.
 
     A family's own class rebuilds parts of the tokenizer, such as the rule that adds a BOS token, from settings whose
@@ -65,22 +87,22 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     path = folder / "tokenizer_config.json"
     config = json.loads(path.read_bytes())
     config["tokenizer_class"] = "PreTrainedTokenizerFast"
-    config["model_input_names"] = ["input_ids", "attention_mask"]  # Version 4 would add one that no decoder takes.
+    config["model_input_names"] = ["input_ids", "attention_mask"]  # Version 4 would add an input that no decoder takes.
     config["padding_side"] = tokenizer.padding_side
     pre_tokenizer = tokenizer.backend_tokenizer.pre_tokenizer
-    if hasattr(pre_tokenizer, "add_prefix_space"):  # Version 4 overwrites it with this setting.
+    if hasattr(pre_tokenizer, "add_prefix_space"):  # Version 4 overwrites the attribute with this setting.
         config["add_prefix_space"] = pre_tokenizer.add_prefix_space
     if isinstance(config.get("extra_special_tokens"), list):  # Version 4 expects a mapping under this name.
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
     path.write_text(json.dumps(config, indent=2, ensure_ascii=False) + "\n", "utf-8")
 
 
-_ANSWER = "Zq0qZ"  # It stands in for the assistant's text.
-_EXCHANGE = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}]
+def with_turn_end(stop_ids: tuple[int, ...], tokenizer: Tokenizer) -> tuple[int, ...]:
+    """Return `stop_ids` with the token that closes the assistant's turn in the chat template.
 
-
-def with_turn_end(stop_ids: tuple[int, ...], tokenizer: Any) -> tuple[int, ...]:
-    """Return `stop_ids` with the token that closes a turn, unless one of them already does."""
+    A base model's files may not list that token as an end of sequence. If a stop id already closes the turn, nothing is
+    added.
+    """
     if not tokenizer.chat_template:
         return stop_ids
     closing = _closing_tokens(tokenizer, str(tokenizer.chat_template))
@@ -88,41 +110,36 @@ def with_turn_end(stop_ids: tuple[int, ...], tokenizer: Any) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=16)
-def _closing_tokens(tokenizer: Any, template: str) -> list[int]:
+def _closing_tokens(tokenizer: Tokenizer, template: str) -> list[int]:
     """Return the special tokens that follow an answer whether or not the conversation goes on.
 
-    `template` is only the cache's key.
+    `template` is not read. It is a parameter so that the cache misses when a tokenizer's template changes.
     """
     try:
-        texts = [tokenizer.apply_chat_template(_EXCHANGE + _EXCHANGE[:more], tokenize=False) for more in (0, 1)]
-    except Exception:  # A template may raise anything. It is reported when a row is rendered.
+        ended = tokenizer.apply_chat_template(list(_EXCHANGE), tokenize=False)
+        continued = tokenizer.apply_chat_template(_EXCHANGE + _EXCHANGE[:1], tokenize=False)
+    except Exception:  # A template may raise anything. The error is reported later, when a row is rendered.
         return []
-    last, earlier = (tokenizer.encode(text.partition(_ANSWER)[2], add_special_tokens=False) for text in texts)
-    shared = [token for token, _ in itertools.takewhile(lambda two: two[0] == two[1], zip(last, earlier, strict=False))]
+    after_ended = tokenizer.encode(ended.partition(_ANSWER)[2], add_special_tokens=False)
+    after_continued = tokenizer.encode(continued.partition(_ANSWER)[2], add_special_tokens=False)
     added = tokenizer.added_tokens_decoder
-    return [token for token in shared if token in added and added[token].special]
-
-
-_SMALL = ["*.json", "*.jinja", "*.model", "merges.txt", "additional_chat_templates/*.jinja"]
-# All that transformers or PEFT would take for a part of the model in a folder. An export replaces every one.
-MODEL_FILES = (
-    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
-    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_config.json", "adapter_model.*"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
-    "additional_chat_templates",
-)
-_NOT_SAVED = ("torch_dtype", "auto_map")  # the latter names code, which was not what ran and is not copied
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+    closing = []
+    for token, other in zip(after_ended, after_continued, strict=False):
+        if token != other:
+            break
+        if token in added and added[token].special:
+            closing.append(token)
+    return closing
 
 
 def looks_local(name: str) -> bool:
-    """Whether a name is meant as a path rather than as a name on the hub."""
+    """Return whether a name is meant as a path rather than as a name on the hub."""
     path = Path(name)
     return path.exists() or not _HUB_NAME.fullmatch(name) or (len(path.parts) > 1 and path.parent.is_dir())
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or raise `ConfigError` if the file holds none."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -134,35 +151,45 @@ def read_json(path: Path) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelFiles:
-    name: str  # as the user gave it
+    """A model's config, generation config and tokenizer, with the architecture that the config describes."""
+
+    name: str  # The model's name or path, as the user gave it.
     config: dict[str, Any] = dataclasses.field(repr=False)
     generation_config: dict[str, Any] = dataclasses.field(repr=False)
-    tokenizer: Any = dataclasses.field(repr=False)
+    tokenizer: Tokenizer = dataclasses.field(repr=False)
     architecture: Dimensions
-    has_vision: bool = False  # whether the files also hold a vision tower, which is left out
-    stops: tuple[str | int, ...] = ()  # the strings and further ids at which the run that trained the model stopped
+    has_vision: bool = False  # Whether the checkpoint also holds a vision tower, which is not loaded.
+    stops: tuple[str | int, ...] = ()  # The stop strings and extra stop ids of the run that trained the model.
 
     @classmethod
     def open(
         cls, name: str, revision: str | None = None, with_tokenizer: bool = True, folder: Path | None = None
     ) -> "ModelFiles":
-        """`folder` is what `small_files` gave, if it has been asked: each time is a call to the hub."""
+        """Read a model's small files, after downloading them if need be.
+
+        A caller that already has the result of `small_files` passes it as `folder`, which saves requests to the hub.
+        """
         folder = folder or small_files(name, revision)
         if not (folder / "config.json").is_file():
             raise ConfigError(f"model {name!r} has no config.json. Name a Hugging Face model or a run folder.")
         config = read_json(folder / "config.json")
         text = text_config(config)
-        if vision := text["model_type"] != config["model_type"]:
+        has_vision = text["model_type"] != config["model_type"]
+        if has_vision:
             if read_heads(config):
-                raise ConfigError(f"model {name!r} is a classifier with a vision tower. Use one for text alone.")
+                raise ConfigError(
+                    f"model {name!r} is a classifier with a vision tower, which is not supported. "
+                    "Use a text-only classifier."
+                )
             outer = {key: config[key] for key in ("eos_token_id", "dtype", "torch_dtype") if key in config}
             config = text | outer | {"architectures": ["Gemma3ForCausalLM"]}
-        files = cls(name, config, {}, None, read_architecture(text), vision).with_generation_config_in(folder)
+        files = cls(name, config, {}, None, read_architecture(text), has_vision).with_generation_config_in(folder)
         return files.with_tokenizer(load_tokenizer(name, folder)) if with_tokenizer else files
 
     def with_generation_config_in(self, folder: Path) -> "ModelFiles":
         """Return a copy with the folder's generation_config.json, if it has one."""
-        if not (path := folder / "generation_config.json").exists():
+        path = folder / "generation_config.json"
+        if not path.exists():
             return self
         generation_config = read_json(path)
         strings = generation_config.pop("stop_strings", None) or ()
@@ -173,7 +200,8 @@ class ModelFiles:
         """Return a copy whose exports stop at these strings and ids, as well as at `stop_ids`."""
         return dataclasses.replace(self, stops=tuple(dict.fromkeys(stops)))
 
-    def with_tokenizer(self, tokenizer: Any) -> "ModelFiles":
+    def with_tokenizer(self, tokenizer: Tokenizer) -> "ModelFiles":
+        """Return a copy that uses `tokenizer`, or raise if some of its tokens have no embedding."""
         # Gemma 3's smallest models have no embedding for the image token at the end of their tokenizer.
         size = len(tokenizer) - (tokenizer.convert_ids_to_tokens(len(tokenizer) - 1) == "<image_soft_token>")
         if size > self.architecture.vocab:
@@ -184,19 +212,29 @@ class ModelFiles:
         return dataclasses.replace(self, tokenizer=tokenizer)
 
     def with_heads(self, heads: Heads | None) -> "ModelFiles":
-        own = self.config.get("pad_token_id") if read_heads(self.config) else None
-        named = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id) if self.tokenizer is not None else ()
-        pad = next((token for token in (own, *named) if token is not None), None)
+        """Return a copy whose config describes `heads`. A model that already has heads keeps its pad token."""
+        candidates = [self.config.get("pad_token_id")] if read_heads(self.config) else []
+        if self.tokenizer is not None:
+            candidates += [self.tokenizer.pad_token_id, self.tokenizer.eos_token_id]
+        pad = next((token for token in candidates if token is not None), None)
         return dataclasses.replace(self, config=with_heads(self.config, heads, pad))
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """Every id that any of the files calls an end, and the one with which the chat template closes a turn."""
-        named = self.tokenizer.eos_token_id, self.config.get("eos_token_id"), self.generation_config.get("eos_token_id")
-        ids = [i for value in named for i in (value if isinstance(value, list) else [value]) if i is not None]
-        return with_turn_end(tuple(dict.fromkeys(ids)), self.tokenizer)
+        """Return every end-of-sequence id that the files name, and the id that closes a turn in the chat template."""
+        settings = (
+            self.tokenizer.eos_token_id,
+            self.config.get("eos_token_id"),
+            self.generation_config.get("eos_token_id"),
+        )
+        ids = []
+        for setting in settings:
+            ids += setting if isinstance(setting, list) else [setting]
+        distinct = dict.fromkeys(token for token in ids if token is not None)
+        return with_turn_end(tuple(distinct), self.tokenizer)
 
     def save(self, folder: Path) -> None:
+        """Write the config, the generation config and the tokenizer for an export in float32."""
         folder.mkdir(parents=True, exist_ok=True)
         config = {key: value for key, value in self.config.items() if key not in _NOT_SAVED} | {"dtype": "float32"}
         (folder / "config.json").write_text(json.dumps(portable_config(config), indent=2))
@@ -209,20 +247,24 @@ class ModelFiles:
         settings: dict[str, Any] = {key: self.config[key] for key in inherited if key in self.config}
         settings |= self.generation_config
         settings.pop("_from_model_config", None)  # With it, transformers may go back to config.json's stop ids.
-        if ids := list(dict.fromkeys([*self.stop_ids, *(stop for stop in self.stops if isinstance(stop, int))])):
+        extra_ids = [stop for stop in self.stops if isinstance(stop, int)]
+        ids = list(dict.fromkeys([*self.stop_ids, *extra_ids]))
+        if ids:
             settings["eos_token_id"] = ids
-        if strings := [stop for stop in self.stops if isinstance(stop, str)]:
+        strings = [stop for stop in self.stops if isinstance(stop, str)]
+        if strings:
             settings["stop_strings"] = strings
         tokens = max(len(self.tokenizer), 1 + max(self.tokenizer.added_tokens_decoder, default=0))
-        if unnamed := range(tokens, self.architecture.vocab):  # We never sample ids that the tokenizer lacks.
-            settings["suppress_tokens"] = sorted({*(settings.get("suppress_tokens") or ()), *unnamed})
+        padding_ids = range(tokens, self.architecture.vocab)
+        if padding_ids:  # The sampler never draws ids that the tokenizer lacks, so transformers should not either.
+            settings["suppress_tokens"] = sorted({*(settings.get("suppress_tokens") or ()), *padding_ids})
         (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
         save_tokenizer(self.tokenizer, folder)
 
 
 def small_files(name: str, revision: str | None) -> Path:
     """Return a local folder with the model's config and tokenizer files, after downloading them if need be."""
-    return _own_folder(name, _SMALL) or hub.small_files(name, revision)
+    return _local_folder(name, _SMALL_FILE_PATTERNS) or hub.small_files(name, revision)
 
 
 def weight_files(name: str, small: Path, file: str = "model.safetensors") -> Path:
@@ -231,12 +273,12 @@ def weight_files(name: str, small: Path, file: str = "model.safetensors") -> Pat
     `small` is what `small_files` returned. A hub model's weights come from the same commit as those files.
     """
     index = f"{file}.index.json"
-    if folder := _own_folder(name, [file.replace(".", "*."), index]):
+    if folder := _local_folder(name, [file.replace(".", "*."), index]):
         return folder
-    found = hub.first_file(name, small.name, [file, index])
-    if found.name == index:
-        hub.require_files(name, small.name, shard_names(found))
-    return found.parent
+    path = hub.first_file(name, small.name, [file, index])
+    if path.name == index:
+        hub.require_files(name, small.name, shard_names(path))
+    return path.parent
 
 
 def holds_weights(name: str) -> bool:
@@ -247,17 +289,17 @@ def holds_weights(name: str) -> bool:
 
 def shard_names(index: Path) -> list[str]:
     """Return the files that a safetensors index names, all of which must be inside its folder."""
-    homes = read_json(index).get("weight_map")
-    if not isinstance(homes, dict):
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
         raise ConfigError(f"{index} has no weight_map. Download or save it again.")
-    names = sorted(set(map(str, homes.values())))
+    names = sorted(set(map(str, weight_map.values())))
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise ConfigError(f"{index} names {name!r}, which is outside its folder. Download or save it again.")
     return names
 
 
-def _own_folder(name: str, patterns: list[str]) -> Path | None:
+def _local_folder(name: str, patterns: list[str]) -> Path | None:
     """Return the model's local folder, or a copy of the matching files in its bucket. A hub name gives None."""
     if "://" in name:
         return local_copy(locate(name), patterns)
@@ -272,31 +314,39 @@ def _own_folder(name: str, patterns: list[str]) -> Path | None:
 
 
 def has_tokenizer(folder: Path) -> bool:
+    """Return whether a folder holds a tokenizer's vocabulary."""
     return any((folder / file).exists() for file in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
 
-def load_tokenizer(name: str, folder: Path) -> Any:
+def load_tokenizer(name: str, folder: Path) -> Tokenizer:
+    """Load the tokenizer in `folder` without running code from the folder. `name` is for error messages."""
     if not has_tokenizer(folder):
         raise ConfigError(f"model {name!r} has no tokenizer.json. Save its tokenizer into the same folder.")
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would warn that PyTorch is missing
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # transformers would warn that PyTorch is missing.
     from transformers import AutoTokenizer
 
     try:
         _check_tokenizer_class(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises bare Exceptions
+    except Exception as error:  # The tokenizers library raises plain `Exception`.
         raise ConfigError(f"The tokenizer of {name!r} cannot be loaded ({summary(error)}). Save it again.") from None
-    tokenizer.init_kwargs.pop("auto_map", None)  # as for the model's config
+    tokenizer.init_kwargs.pop("auto_map", None)  # It names custom code, which an export does not copy.
     return tokenizer
 
 
 def _check_tokenizer_class(folder: Path) -> None:
-    """transformers loads the folder with whichever of its classes that names, and forgets `trust_remote_code`."""
+    """Raise if the folder's `tokenizer_class` names something in transformers that is not a tokenizer.
+
+    transformers loads the folder with whichever of its classes is named there, and drops `trust_remote_code`.
+    """
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
     from transformers.models.auto.tokenization_auto import get_tokenizer_config, tokenizer_class_from_name
 
-    configs = get_tokenizer_config(folder), PreTrainedConfig.get_config_dict(folder)[0]
-    for name in filter(None, (config.get("tokenizer_class") for config in configs)):
-        for kind in filter(None, map(tokenizer_class_from_name, (name, name.removesuffix("Fast"), f"{name}Fast"))):
-            if not (isinstance(kind, type) and issubclass(kind, PreTrainedTokenizerBase)):
+    for config in (get_tokenizer_config(folder), PreTrainedConfig.get_config_dict(folder)[0]):
+        name = config.get("tokenizer_class")
+        if not name:
+            continue
+        for spelling in (name, name.removesuffix("Fast"), f"{name}Fast"):
+            named_class = tokenizer_class_from_name(spelling)
+            if named_class and not (isinstance(named_class, type) and issubclass(named_class, PreTrainedTokenizerBase)):
                 raise ValueError(f"its tokenizer_class is {name!r}, which is not a tokenizer")

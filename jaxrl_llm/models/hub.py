@@ -11,9 +11,10 @@ from pathlib import Path
 
 from jaxrl_llm.errors import ConfigError, missing_path, summary
 
-# A model, an adapter and a bare tokenizer each have one of these. The first that exists decides the commit.
+# A model, an adapter and a bare tokenizer each have one of these files. The first that exists is called the anchor,
+# and all other files are downloaded from the anchor's commit.
 _ANCHORS = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
-_SMALL = (
+_SMALL_FILES = (
     *_ANCHORS,
     *("generation_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "merges.txt", "additional_chat_templates/tool_use.jinja"),
@@ -30,7 +31,7 @@ def small_files(name: str, revision: str | None) -> Path:
 
     try:
         anchor, commit = _resolve(name, revision)
-    except Exception as error:  # the hub's client raises many kinds, its HTTP library's among them
+    except Exception as error:  # The hub's client raises many types of exception, including its HTTP library's.
         if cached := cached_file(name, revision, _ANCHORS):
             return cached.parent
         raise ConfigError(
@@ -38,10 +39,10 @@ def small_files(name: str, revision: str | None) -> Path:
             "Check the name and revision, or log in with `hf auth login`."
         ) from None
     with disable_progress_bars():
-        _download_all(name, commit, [file for file in _SMALL if file != anchor])
-        # The anchor comes last, so that an interrupted download does not pass for a whole one offline.
+        _download_all(name, commit, [file for file in _SMALL_FILES if file != anchor])
+        # The anchor comes last, so that an interrupted download is not mistaken for a complete one offline.
         path = _download(name, commit, anchor)
-        _download(name, revision, anchor)  # records in the cache which commit the branch or tag means
+        _download(name, revision, anchor)  # This records in the cache which commit the branch or tag points to.
     if path is None:
         raise _not_served(name, commit, anchor)
     return path.parent
@@ -59,7 +60,7 @@ def first_file(name: str, commit: str, files: Sequence[str]) -> Path:
 
 
 def require_files(name: str, commit: str, files: Sequence[str]) -> None:
-    """Put every one of `files` in the commit's folder."""
+    """Download every one of `files` into the commit's folder, or raise if the model lacks one."""
     with _progress_bars():
         paths = _download_all(name, commit, files)
     for file, path in zip(files, paths, strict=True):
@@ -71,7 +72,7 @@ def cached_file(name: str, revision: str | None, files: Sequence[str]) -> Path |
     """Return the first of `files` that has been downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
-    with contextlib.suppress(ValueError):  # the hub allows no such name
+    with contextlib.suppress(ValueError):  # The name is not valid on the hub.
         for file in files:
             if isinstance(path := try_to_load_from_cache(name, file, revision=revision), str):
                 return Path(path)
@@ -99,12 +100,16 @@ def _resolve(name: str, revision: str | None) -> tuple[str, str]:
 
 
 def _download_all(name: str, commit: str, files: Sequence[str]) -> list[Path | None]:
+    """Download files in parallel, and return what `_download` returns for each."""
     with ThreadPoolExecutor(_THREADS, "download") as pool:
         return list(pool.map(lambda file: _download(name, commit, file), files))
 
 
 def _download(name: str, revision: str | None, file: str) -> Path | None:
-    """Return None only if the hub says that there is no such file. A lost chat template must not pass for none."""
+    """Return the path of a downloaded file, or None if the hub says that there is no such file.
+
+    Any other failure raises, so that a chat template that failed to download is not mistaken for a missing template.
+    """
     from huggingface_hub import hf_hub_download
 
     try:
@@ -115,7 +120,7 @@ def _download(name: str, revision: str | None, file: str) -> Path | None:
             return None
         raise ConfigError(
             f"{file} of model {name!r} is not in the cache, and could not be downloaded ({summary(cause)}). "
-            "Check the connection and the room in HF_HOME, then try again."
+            "Check the connection and the free space in HF_HOME, then try again."
         ) from None
 
 
@@ -123,7 +128,7 @@ def _is_absence(error: BaseException) -> bool:
     """Return whether the answer means that a file does not exist. The hub says so with 404, some mirrors with 403."""
     from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 
-    if isinstance(error, RepositoryNotFoundError | RevisionNotFoundError):  # the former includes a gated model
+    if isinstance(error, RepositoryNotFoundError | RevisionNotFoundError):  # A gated model raises the first.
         return False
     return isinstance(error, HfHubHTTPError) and error.response.status_code in (403, 404)
 
@@ -136,6 +141,7 @@ def _progress_bars() -> contextlib.AbstractContextManager[object]:
 
 
 def _not_served(name: str, commit: str, file: str) -> ConfigError:
+    """Return the error for a file that the hub does not have."""
     return ConfigError(
         f"The Hugging Face hub has no {file} for model {name!r} at commit {commit[:7]}. "
         "Name a model or a revision whose weights are in safetensors, or a local folder."

@@ -1,4 +1,4 @@
-"""A loaded model: weights, with all that is needed to run and export them."""
+"""The `Model` record, which holds loaded weights and all that is needed to run and export them."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ from flax import struct
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.models.files import MODEL_FILES, ModelFiles
+from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, Tokenizer
 from jaxrl_llm.models.network import Network, Params, joined
 from jaxrl_llm.models.peft import Address, adapter_writers
 from jaxrl_llm.models.weights import fingerprint, host_tensors, weight_writers
@@ -20,10 +20,11 @@ from jaxrl_llm.storage.compilation_cache import kept_programs
 
 
 class Model(struct.PyTreeNode):
-    """A pytree whose leaves are the weights, so that `jax.grad` takes it as it is.
+    """A loaded model. It is a pytree whose leaves are the weights, so `jax.grad` can differentiate with respect to it.
 
-    With LoRA, `params` is the adapter and `base` the frozen rest, whose gradient is 0. Those two, `tokenizer`,
-    `replace(params=...)` and `save` are public. The rest, the constructor included, is the package's own.
+    With LoRA, `params` is the adapter, and `base` holds the frozen weights, whose gradient is 0. The public interface
+    is `params`, `base`, `tokenizer`, `replace(params=...)` and `save`. Everything else is internal, including the
+    constructor.
     """
 
     params: Params = struct.field(repr=False)
@@ -33,59 +34,77 @@ class Model(struct.PyTreeNode):
     base_address: Address | None = struct.field(default=None, pytree_node=False, repr=False)
 
     @property
-    def tokenizer(self) -> Any:
-        """One of transformers'."""
+    def tokenizer(self) -> Tokenizer:
+        """Return the model's transformers tokenizer."""
         return self.files.tokenizer
 
     @property
     def weights(self) -> Params:
+        """Return the trained and the frozen weights as one pytree."""
         return joined(self.params, self.base)
 
     def check_writes(self) -> None:
+        """Raise `ConfigError` if the model is a reward model, which cannot generate text."""
         if self.decoder.classifies:
             raise ConfigError(
-                f"{self.files.name} is a reward model, which has no logits. Use jr.score, or as `reward`."
+                f"{self.files.name} is a reward model, which has no logits. "
+                "Use jr.score to run it, or name it as a run's `reward`."
             )
 
     @kept_programs()
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, adapter: bool = False) -> None:
-        """Export in Hugging Face format, with any LoRA adapter merged; or with `adapter`, that alone, for PEFT.
+        """Export the model in Hugging Face format, with any LoRA adapter merged into the weights.
 
-        A model that the folder holds is replaced whole, once every new file is written. With several hosts, all call
-        it and the first writes.
+        With `adapter=True`, export only the adapter, in PEFT's format. A model that is already in the folder is
+        replaced whole, once every new file is written. With several hosts, every host must call this, and the first
+        host writes.
         """
         if adapter and not self.decoder.lora:
             raise ConfigError("The model has no adapter to export. Train with model.lora, or export the whole model.")
         target = hosts.agreed(lambda: check_export_folder(folder, overwrite, adapter))
-        decoder, table = self.decoder, self.decoder.table()
+        decoder = self.decoder
+        table = decoder.table()
         if adapter and decoder.lora:
             tensors = host_tensors(decoder.trained_table(), functools.partial(_layer, self.params))
-            address, mark = self.base_address, int(fingerprint(self.base, "bfloat16"))
-            writers = adapter_writers(decoder.lora, decoder.heads, table, self.files, address, mark, tensors)
+            base_fingerprint = int(fingerprint(self.base, "bfloat16"))
+            writers = adapter_writers(
+                decoder.lora, decoder.heads, table, self.files, self.base_address, base_fingerprint, tensors
+            )
         else:
             tensors = host_tensors(table, self.merged)
             writers = itertools.chain(weight_writers(table, tensors), [self.files.save])
         hosts.lead(lambda: publish(target, writers, MODEL_FILES), meanwhile=tensors)
 
     def merged(self, path: tuple[str, ...], layer: int | Array | None = None) -> Array:
-        """The weight at a path of the table, or some layers of it, with its adapter added."""
-        weight, lora = _layer(self.weights, path, layer), self.decoder.lora
+        """Return the weight at a path of the table, with its adapter added.
+
+        For a stacked weight, `layer` selects the layers to return.
+        """
+        weight = _layer(self.weights, path, layer)
+        lora = self.decoder.lora
         if lora and len(path) > 1 and path[1] in lora.targets:
-            return lora.merge(weight, *(_layer(self.params, (path[0], f"{path[1]}_{half}"), layer) for half in "ab"))
+            a = _layer(self.params, (path[0], f"{path[1]}_a"), layer)
+            b = _layer(self.params, (path[0], f"{path[1]}_b"), layer)
+            return lora.merge(weight, a, b)
         return weight
 
 
 def _layer(tree: Params, path: tuple[str, ...], layer: int | Array | None) -> Array:
+    """Return the array at a path of the table, or only the given layers of that array."""
     array: Any = functools.reduce(operator.getitem, path, tree)
     return array if layer is None else array[layer]
 
 
 def check_export_folder(folder: str | os.PathLike[str], overwrite: bool, adapter: bool = False) -> Location:
+    """Return the location of an export's folder, or raise if the export must not be written there."""
     target = locate(folder)
     if target.is_file():
         raise ConfigError(f"{folder} is a file. Name a folder to export into.")
     if not overwrite and target.exists() and any(target.iterdir()):
         raise ConfigError(f"{folder} is not empty. Name another folder, or pass --overwrite (overwrite=True).")
     if (target / ("config.json" if adapter else "adapter_config.json")).exists():
-        raise ConfigError(f"{folder} holds {'a whole model' if adapter else 'an adapter'}. Name another folder.")
+        content = "a whole model" if adapter else "an adapter"
+        raise ConfigError(
+            f"{folder} holds {content}. Name another folder, since one folder cannot hold both a model and an adapter."
+        )
     return target

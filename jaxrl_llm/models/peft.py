@@ -1,4 +1,4 @@
-"""Adapters in the format of Hugging Face's PEFT."""
+"""Reading and writing LoRA adapters in the format of Hugging Face's PEFT library."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -22,57 +22,76 @@ from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.weights import HEAD, Overlay, stored_names, write_tensors
 from jaxrl_llm.storage import Writer
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-STEM = "base_model.model."  # before the name of every tensor
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+STEM = "base_model.model."  # PEFT puts this prefix before the name of every tensor.
 _TASKS = {"response": "SEQ_CLS", "step": "TOKEN_CLS"}
-_BASE = "jaxrl_llm_base"  # in the metadata of the weights' file: the base's name and fingerprint
+_BASE = "jaxrl_llm_base"  # The safetensors metadata key that holds the base model's name and fingerprint.
 _MUST_BE_OFF = (
     *("use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "lora_bias"),
     *("layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens"),
 )
-_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # other initialisations take a part out of it
+_REQUIRED_VALUES = {"peft_type": "LORA", "bias": "none"}
+# These values of init_lora_weights leave the base model as it is. Other initialisations subtract from its weights.
+_KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class LoraSizes(TypedDict):
+    """The keyword arguments of `Lora` that an adapter's config gives."""
+
+    rank: int
+    alpha: float
 
 
 class Address(NamedTuple):
-    """Where weights can be opened again."""
+    """The name and revision by which a model's weights can be opened again."""
 
     name: str
     revision: str | None = None
 
 
-def read_config(folder: Path, own_base: Address | None = None) -> tuple[Address, dict[str, Any], Heads | None]:
-    """The base model, the adapter's rank and alpha, and the heads that were trained beside it.
+def read_config(folder: Path, own_base: Address | None = None) -> tuple[Address, LoraSizes, Heads | None]:
+    """Return an adapter's base model, its rank and alpha, and the heads that were trained with it.
 
-    `own_base` stands in for the base that the config names.
+    If `own_base` is given, it replaces the base model that the config names.
     """
-    config, where = read_json(folder / CONFIG), folder / CONFIG
-    wrong = [key for key in _MUST_BE_OFF if config.get(key)]
-    wrong += [key for key, only in (("peft_type", "LORA"), ("bias", "none")) if config.get(key, only) != only]
+    path = folder / CONFIG
+    config = read_json(path)
     rates = next((rates for rates, task in _TASKS.items() if task == config.get("task_type")), None)
     heads = read_heads(config) or (Heads(rates=rates) if rates else None)
-    wrong += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _KEEPS_THE_BASE)
-    if wrong:
+
+    unsupported = [key for key in _MUST_BE_OFF if config.get(key)]
+    unsupported += [key for key, value in _REQUIRED_VALUES.items() if config.get(key, value) != value]
+    if config.get("init_lora_weights", True) not in _KEEPS_THE_BASE:
+        unsupported.append("init_lora_weights")
+    if unsupported:
+        key = unsupported[0]
+        raise ConfigError(f"In {path}, {key} is {config[key]!r}, but only plain LoRA is supported. Merge it with PEFT.")
+
+    base, revision = own_base or (config.get("base_model_name_or_path", ""), config.get("revision"))
+    rank = config.get("r", "")
+    alpha = config.get("lora_alpha", "")
+    valid_sizes = type(rank) is int and isinstance(alpha, int | float) and rank > 0 and 0 < alpha < math.inf
+    if not (base and isinstance(base, str) and isinstance(revision, str | None) and valid_sizes):
         raise ConfigError(
-            f"In {where}, {wrong[0]} is {config[wrong[0]]!r}, but only plain LoRA is supported. Merge it with PEFT."
+            f"{path} needs base_model_name_or_path, and r and lora_alpha above 0, but they are {base!r}, {rank!r} and "
+            f"{alpha!r}. Set them there."
         )
-    base, rank, alpha = (config.get(key, "") for key in ("base_model_name_or_path", "r", "lora_alpha"))
-    base, revision = own_base or (base, config.get("revision"))
-    sizes = type(rank) is int and isinstance(alpha, int | float) and rank > 0 and 0 < alpha < math.inf
-    if not (base and isinstance(base, str) and isinstance(revision, str | None) and sizes):
-        raise ConfigError(f"{where} needs base_model_name_or_path, and r and lora_alpha above 0. Set them there.")
-    alpha = alpha * rank**0.5 if config.get("use_rslora") else alpha
+    if config.get("use_rslora"):  # Rank-stabilised LoRA scales by alpha / sqrt(rank).
+        alpha = alpha * rank**0.5
     return Address(base, revision), {"rank": rank, "alpha": alpha}, heads
 
 
 class Header(NamedTuple):
-    """What an adapter's file of weights says of itself."""
+    """The header of an adapter's safetensors file: the shapes of its tensors, and its metadata."""
 
     file: Path
-    shapes: dict[str, list[int]]  # by stored name
+    shapes: dict[str, list[int]]  # The keys are the tensors' names in the file.
     metadata: dict[str, str]
 
     @classmethod
     def read(cls, file: Path) -> "Header":
+        """Read a file's header, without reading its tensors."""
         try:
             with safe_open(file, "numpy") as opened:
                 shapes = {name: opened.get_slice(name).get_shape() for name in opened.offset_keys()}
@@ -81,10 +100,10 @@ class Header(NamedTuple):
             raise ConfigError(f"{file} cannot be read ({summary(error)}). Save it again with PEFT.") from None
 
     def base_fingerprint(self, base: Address) -> int | None:
-        """Return the fingerprint of the base at the export, unless the config has since been pointed at another."""
+        """Return the base model's fingerprint at the export, or None if none was recorded for `base`."""
         with contextlib.suppress(KeyError, ValueError, TypeError):
-            name, mark = json.loads(self.metadata[_BASE])
-            return int(mark) if name == base.name else None
+            name, fingerprint = json.loads(self.metadata[_BASE])
+            return int(fingerprint) if name == base.name else None
         return None
 
 
@@ -97,7 +116,8 @@ def read_whole_modules(folder: Path, header: Header, files: ModelFiles) -> tuple
     architecture = files.architecture
     assert isinstance(architecture, Architecture)
     table = weight_table(dataclasses.replace(architecture, tied=False))
-    replaceable, embed = stored_names(table), table["embed"].stored_as
+    replaceable = stored_names(table)
+    embed = table["embed"].stored_as
     stored = {canonical(name): name for name in header.shapes if canonical(name) in replaceable}
     if not stored:
         return None, files
@@ -107,24 +127,29 @@ def read_whole_modules(folder: Path, header: Header, files: ModelFiles) -> tuple
     unties = architecture.tied and not config.get("ensure_weight_tying") and (HEAD in stored or copies_embed)
     if architecture.tied and not unties and HEAD in stored:
         stored.setdefault(embed, stored.pop(HEAD))
-    changes: dict[str, Any] = {"tie_word_embeddings": architecture.tied and not unties}
+    changes: dict[str, bool | int] = {"tie_word_embeddings": architecture.tied and not unties}
     if embed in stored:
         changes["vocab_size"] = header.shapes[stored[embed]][0]
     changed = files.config | changes
     files = dataclasses.replace(files, config=changed, architecture=read_architecture(text_config(changed)))
-    return Overlay(header.file, {name: ours for ours, name in stored.items()}, unties), files
+    return Overlay(header.file, {name: table_name for table_name, name in stored.items()}, unties), files
 
 
 def read_targets(header: Header, base: Table) -> tuple[str, ...]:
-    """From the tensors' names, since target_modules may be a pattern."""
-    found = {re.sub(r"\.\d+\.", ".{}.", canonical(name)) for name in header.shapes}
-    every = Lora().resolved(base).table(base)["layers"]
-    return tuple(name.removesuffix("_a") for name, w in every.items() if name.endswith("_a") and w.stored_as in found)
+    """Return the projections that an adapter targets. The tensors' names decide, as target_modules may be a pattern."""
+    stored = {re.sub(r"\.\d+\.", ".{}.", canonical(name)) for name in header.shapes}
+    possible = Lora().resolved(base).table(base)["layers"]
+    return tuple(
+        name.removesuffix("_a")
+        for name, weight in possible.items()
+        if name.endswith("_a") and weight.stored_as in stored
+    )
 
 
 def canonical(name: str) -> str:
-    name = name.replace("language_model.", "")  # on Gemma 3 with its vision tower
-    return name if ".lora_" in name else name.removeprefix(STEM)  # a head is stored under its name in the model
+    """Return the weight table's name for a tensor in an adapter's file."""
+    name = name.replace("language_model.", "")  # Gemma 3 has this in its names when it has a vision tower.
+    return name if ".lora_" in name else name.removeprefix(STEM)  # A head has the same name as in the model.
 
 
 def adapter_writers(
@@ -136,6 +161,7 @@ def adapter_writers(
     base_fingerprint: int,
     tensors: Iterator[tuple[str, np.ndarray]],
 ) -> Iterator[Writer]:
+    """Yield the writers of an adapter's export: its weights, its tokenizer and stop settings, and its config."""
     if address is None:
         message = (
             "No folder holds the weights that this adapter was trained on, so it cannot be loaded until "

@@ -1,92 +1,97 @@
-"""Sending weights to other devices of this host, without their passing through its memory.
+"""Moving weights to other devices of this host, and offloading arrays to host memory.
 
-JAX copies a shard from device to device only if the other side wants that very shard. So each weight is cut alike on
-both sides, into a number of parts that divides both meshes, and is laid out again once it has arrived.
+A transfer between meshes avoids host memory. JAX copies a shard directly between devices only if the destination wants
+exactly that shard. So each weight is split in the same way on both meshes, into a number of parts that divides both,
+and is resharded once it has arrived.
 
-Holding the optimizer's state and the reference's weights in host memory while they are not in use.
-
-An offloaded array keeps its sharding and changes only its memory kind, so each host holds its own devices' shares.
+Offloading keeps the optimizer's state and the reference's weights in host memory while they are not in use. An
+offloaded array keeps its sharding and changes only its memory kind, so each host holds its own devices' shards.
 """
 
 import functools
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jaxrl_llm.models.network import Network, Params, beside
-from jaxrl_llm.models.sharding import device_bytes
+from jaxrl_llm.models.sharding import PyTree, device_bytes
+
+PARTS = ("optimizer", "reference")  # The values that the config's `offload` key may list.
+HOST = "pinned_host"  # The kind of host memory that a device reads and writes directly.
+_MOMENTS = 2  # The optimizer's state is counted as this many copies of the trained weights.
 
 
-def sent(weights: Params | None, network: Network, mesh: Mesh) -> Any:
-    """Some of a network's weights, in its dtype, as it would store them on `mesh`."""
-    there = network.on(mesh)
-    like = beside(there.abstract_params(), there.abstract_frozen()) if there.lora else there.abstract_frozen()
-    targets, parts = dict(jax.tree.leaves_with_path(like)), math.gcd(network.mesh.size, mesh.size)
+def sent(weights: Params | None, network: Network, mesh: Mesh) -> PyTree:
+    """Return some of a network's weights on `mesh`, with the dtypes and shardings that the network would have there."""
+    moved = network.on(mesh)
+    abstract = beside(moved.abstract_params(), moved.abstract_frozen()) if moved.lora else moved.abstract_frozen()
+    targets = dict(jax.tree.leaves_with_path(abstract))
+    parts = math.gcd(network.mesh.size, mesh.size)
 
     def send(path: tuple, array: Array) -> Array:
         target = targets[path]
-        piecewise = _laid_out(array, target.dtype, _cut(network.mesh, array.shape, parts))
-        arrived = jax.device_put(piecewise, _cut(mesh, array.shape, parts))
-        return jax.block_until_ready(_laid_out(arrived, target.dtype, target.sharding))  # one in flight at a time
+        split = _resharded(array, target.dtype, _transfer_sharding(network.mesh, array.shape, parts))
+        arrived = jax.device_put(split, _transfer_sharding(mesh, array.shape, parts))
+        # Waiting here keeps only one weight in flight at a time.
+        return jax.block_until_ready(_resharded(arrived, target.dtype, target.sharding))
 
     return jax.tree.map_with_path(send, weights)
 
 
-def _cut(mesh: Mesh, shape: tuple[int, ...], parts: int) -> NamedSharding:
+def _transfer_sharding(mesh: Mesh, shape: tuple[int, ...], parts: int) -> NamedSharding:
+    """Return a sharding that splits one axis of `shape` into the largest possible divisor of `parts`."""
     axis = max(range(len(shape)), key=lambda axis: (math.gcd(shape[axis], parts), axis), default=None)
     parts = 1 if axis is None else math.gcd(shape[axis], parts)
-    spec = PartitionSpec(*("parts" if each == axis else None for each in range(len(shape))))
+    spec = PartitionSpec(*("parts" if index == axis else None for index in range(len(shape))))
     return NamedSharding(Mesh(mesh.devices.reshape(-1, parts), ("copies", "parts")), spec)
 
 
-def _laid_out(array: Array, dtype: Any, sharding: NamedSharding) -> Array:
-    return _program(sharding)(array, dtype)
+def _resharded(array: Array, dtype: DTypeLike, sharding: NamedSharding) -> Array:
+    return _resharding_program(sharding)(array, dtype)
 
 
 @functools.lru_cache(maxsize=256)
-def _program(sharding: NamedSharding) -> Any:
+def _resharding_program(sharding: NamedSharding) -> Callable[[Array, DTypeLike], Array]:
+    """Return a jitted function that casts an array to a dtype and gives it `sharding`."""
     return jax.jit(jnp.array, static_argnums=1, out_shardings=sharding)
 
 
-PARTS = ("optimizer", "reference")
-HOST = "pinned_host"  # the memory kind that a device reads and writes directly
-_MOMENTS = 2  # of `memory.COPIES`, those that stand for the optimizer's state
-
-
 def freed_bytes(parts: Collection[str], policy: Network, reference: Network | None) -> int:
-    """Return the bytes of a device that offloading `parts` adds to the budgets of the activations and the KV cache."""
+    """Return the bytes per device that offloading `parts` frees for activations and the KV cache."""
     freed = _MOMENTS * device_bytes(policy.abstract_params()) if "optimizer" in parts else 0
     if reference and "reference" in parts:
         freed += device_bytes(reference.abstract_frozen())
     return freed
 
 
-def to_host(tree: Any) -> Any:
+def to_host(tree: PyTree) -> PyTree:
     """Return arrays, or their abstract shapes, in host memory. Scalars such as a step count stay on the device."""
 
-    def move(x: Any) -> Any:
-        if x.size <= 1:
-            return x
-        there = x.sharding.with_memory_kind(HOST)
-        return x.update(sharding=there) if isinstance(x, jax.ShapeDtypeStruct) else jax.device_put(x, there)
+    def move(leaf: Array | jax.ShapeDtypeStruct) -> Array | jax.ShapeDtypeStruct:
+        if leaf.size <= 1:
+            return leaf
+        sharding = leaf.sharding.with_memory_kind(HOST)
+        return (
+            leaf.update(sharding=sharding) if isinstance(leaf, jax.ShapeDtypeStruct) else jax.device_put(leaf, sharding)
+        )
 
     return jax.tree.map(move, tree)
 
 
-def to_device(tree: Any) -> Any:
+def to_device(tree: PyTree) -> PyTree:
     """Return a copy on the devices of each array that is in host memory. It lasts as long as the caller keeps it."""
-    return jax.tree.map(lambda x: jax.device_put(x, jax.memory.Space.Device) if _is_on_host(x) else x, tree)
+    return jax.tree.map(lambda leaf: jax.device_put(leaf, jax.memory.Space.Device) if _is_on_host(leaf) else leaf, tree)
 
 
-def host_bytes(tree: Any) -> int:
+def host_bytes(tree: PyTree) -> int:
     """Return how much of one device's share of some arrays, abstract or not, is in host memory."""
-    return device_bytes([x for x in jax.tree.leaves(tree) if _is_on_host(x)])
+    return device_bytes([leaf for leaf in jax.tree.leaves(tree) if _is_on_host(leaf)])
 
 
-def _is_on_host(x: Any) -> bool:
-    return jax.typeof(x).memory_space == jax.memory.Space.Host
+def _is_on_host(leaf: Array | jax.ShapeDtypeStruct) -> bool:
+    return jax.typeof(leaf).memory_space == jax.memory.Space.Host

@@ -1,4 +1,4 @@
-"""Between safetensors files and sharded arrays."""
+"""Reading safetensors files into sharded arrays, and writing sharded arrays to safetensors files."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -34,8 +34,18 @@ class Overlay(NamedTuple):
     """Tensors in another file that take the place of some of a model's own."""
 
     file: Path
-    names: dict[str, str]  # from each one's name in that file to its name in the model
-    unties: bool  # whether a head that was tied to the embeddings becomes a weight of its own
+    names: dict[str, str]  # Maps each tensor's name in that file to its name in the model.
+    unties: bool  # Whether a head that was tied to the embeddings becomes a weight of its own.
+
+
+class _StoredTensor(Protocol):
+    """A tensor in an open safetensors file. Indexing reads only the requested part."""
+
+    def get_shape(self) -> list[int]: ...
+
+    def get_dtype(self) -> str: ...
+
+    def __getitem__(self, index: slice | tuple[slice, ...], /) -> np.ndarray: ...
 
 
 def read_weights(
@@ -46,49 +56,59 @@ def read_weights(
     file: str = "model.safetensors",
     overlay: Overlay | None = None,
 ) -> Params:
-    """Fill `abstract`, which may lack some of the table's keys. A host reads only its own devices' share.
+    """Return the weights in `folder`, with the structure, dtypes and shardings of `abstract`.
 
-    `rename` gives the table's spelling of a stored name, or None to pass over it.
+    `abstract` may lack some of the table's keys. Each host reads only its own devices' shards. `rename` returns the
+    table's name for a stored tensor, or None to skip the tensor.
     """
 
-    def listed() -> dict[str, Any]:
+    def list_checked_tensors() -> dict[str, _StoredTensor]:
         tensors = _list_tensors(folder, file, rename, stack)
         if overlay:
             if overlay.unties and table["embed"].stored_as in tensors:
                 tensors[HEAD] = tensors[table["embed"].stored_as]
             elif "head" not in table:
-                tensors.pop(HEAD, None)  # a repeat of the embeddings that may now be replaced
+                tensors.pop(HEAD, None)  # It duplicates the embeddings, which the overlay may replace.
             tensors |= _list_tensors(overlay.file.parent, overlay.file.name, overlay.names.get, stack)
         return _checked(folder, table, tensors)
 
     with contextlib.ExitStack() as stack:
-        tensors = hosts.agreed(listed)
+        tensors = hosts.agreed(list_checked_tensors)
 
         def read(weight: Weight, leaf: jax.ShapeDtypeStruct) -> Array:
-            def share(index: Any) -> np.ndarray:
+            def read_shard(index: tuple[slice, ...] | None) -> np.ndarray:
+                assert index is not None
                 spans = [range(size)[cut] for size, cut in zip(weight.shape, index, strict=True)]
                 inner = tuple(slice(span.start, span.stop) for span in spans[weight.stacked :])
                 block = np.empty([len(span) for span in spans], leaf.dtype)
-                for place in np.ndindex(block.shape[: weight.stacked]):
-                    tensor = tensors[weight.stored_as.format(*(span[i] for span, i in zip(spans, place, strict=False)))]
-                    block[place] = tensor[inner[::-1]].T if weight.transposed else tensor[inner]
+                for position in np.ndindex(block.shape[: weight.stacked]):
+                    layer_and_expert = [span[offset] for span, offset in zip(spans, position, strict=False)]
+                    tensor = tensors[weight.stored_as.format(*layer_and_expert)]
+                    block[position] = tensor[inner[::-1]].T if weight.transposed else tensor[inner]
                 return block
 
             reading = _by_rows(weight, leaf.sharding) if jax.process_count() > 1 else leaf.sharding
-            return jax.device_put(jax.make_array_from_callback(leaf.shape, reading, share, leaf.dtype), leaf.sharding)
+            return jax.device_put(
+                jax.make_array_from_callback(leaf.shape, reading, read_shard, leaf.dtype), leaf.sharding
+            )
 
         return jax.tree.map(read, {name: table[name] for name in abstract}, abstract)
 
 
-def _by_rows(weight: Weight, placed: Any) -> NamedSharding:
-    """Shares of the same size, but of whole rows of the file: some columns of every row would touch all its pages."""
-    spec = [(axes,) if isinstance(axes, str) else axes or () for axes in placed.spec]
+def _by_rows(weight: Weight, target: NamedSharding) -> NamedSharding:
+    """Return a sharding with shards as large as `target`'s, but made of whole rows of the stored matrix, if it can.
+
+    A host that read some columns of every row would touch every page of the file.
+    """
+    spec = [(axes,) if isinstance(axes, str) else axes or () for axes in target.spec]
     if len(spec) != weight.stacked + 2:
-        return placed
-    rows, columns = (-1, -2) if weight.transposed else (-2, -1)
-    spec[rows], spec[columns] = spec[rows] + spec[columns], ()
-    parts = math.prod(placed.mesh.shape[axis] for axis in spec[rows])
-    return placed if weight.shape[rows] % parts else NamedSharding(placed.mesh, PartitionSpec(*spec))
+        return target
+    rows = -1 if weight.transposed else -2
+    columns = -2 if weight.transposed else -1
+    spec[rows] = spec[rows] + spec[columns]
+    spec[columns] = ()
+    parts = math.prod(target.mesh.shape[axis] for axis in spec[rows])
+    return target if weight.shape[rows] % parts else NamedSharding(target.mesh, PartitionSpec(*spec))
 
 
 def stored_names(table: Table) -> set[str]:
@@ -97,28 +117,33 @@ def stored_names(table: Table) -> set[str]:
 
 
 def _stored(weight: Weight) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """The name and shape of each of its tensors in a file."""
+    """Yield the name and shape of each tensor that a weight is stored as."""
     shape = weight.shape[weight.stacked :]
-    for place in np.ndindex(weight.shape[: weight.stacked]):
-        yield weight.stored_as.format(*place), shape[::-1] if weight.transposed else shape
+    for position in np.ndindex(weight.shape[: weight.stacked]):
+        yield weight.stored_as.format(*position), shape[::-1] if weight.transposed else shape
 
 
-def _checked(folder: Path, table: Table, tensors: dict[str, Any]) -> dict[str, Any]:
+def _checked(folder: Path, table: Table, tensors: dict[str, _StoredTensor]) -> dict[str, _StoredTensor]:
+    """Return `tensors`, or raise if their names, shapes or dtypes are not those that the table expects."""
     expected = dict(itertools.chain(*map(_stored, jax.tree.leaves(table))))
     for name, shape in expected.items():
         if name not in tensors or tuple(tensors[name].get_shape()) != shape:
-            found = f"has shape {tuple(tensors[name].get_shape())}" if name in tensors else "is missing"
-            raise ConfigError(f"In {folder}, {name} {found}, but its config implies {shape}. Use matching files.")
-        if (kind := tensors[name].get_dtype()) not in _FLOATS:
-            raise ConfigError(f"In {folder}, {name} is stored as {kind}. Use the model's unquantised weights.")
+            problem = f"has shape {tuple(tensors[name].get_shape())}" if name in tensors else "is missing"
+            raise ConfigError(f"In {folder}, {name} {problem}, but its config implies {shape}. Use matching files.")
+        dtype = tensors[name].get_dtype()
+        if dtype not in _FLOATS:
+            raise ConfigError(
+                f"In {folder}, {name} is stored as {dtype}, but only {', '.join(_FLOATS)} can be loaded. "
+                "Use the model's unquantised weights."
+            )
     extra = tensors.keys() - expected.keys()
-    if "lm_head.weight" in extra and "embed" in table:  # some files repeat the embeddings that it is tied to
-        if not np.array_equal(tensors["lm_head.weight"][:], tensors[table["embed"].stored_as][:]):
+    if HEAD in extra and "embed" in table:  # Some checkpoints store a tied head as a copy of the embeddings.
+        if not np.array_equal(tensors[HEAD][:], tensors[table["embed"].stored_as][:]):
             raise ConfigError(
                 f"In {folder}, lm_head.weight differs from the embeddings that config.json ties it to. "
                 "Set tie_word_embeddings to false there."
             )
-        extra.remove("lm_head.weight")
+        extra.remove(HEAD)
     if extra:
         raise ConfigError(f"{folder} holds {min(extra)}, for which its config has no place. Use matching files.")
     return tensors
@@ -126,15 +151,18 @@ def _checked(folder: Path, table: Table, tensors: dict[str, Any]) -> dict[str, A
 
 def _list_tensors(
     folder: Path, file: str, rename: Callable[[str], str | None], stack: contextlib.ExitStack
-) -> dict[str, Any]:
-    """Each tensor, unread and ready to be sliced."""
+) -> dict[str, _StoredTensor]:
+    """Return each tensor of a checkpoint under its name in the table, unread. `stack` closes the files."""
     index = folder / f"{file}.index.json"
     names = shard_names(index) if index.exists() and not (folder / file).exists() else [file]
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, _StoredTensor] = {}
     for name in names:
         try:
             opened = stack.enter_context(safe_open(folder / name, "numpy"))
-            tensors |= {ours: opened.get_slice(key) for key in opened.offset_keys() if (ours := rename(key))}
+            for key in opened.offset_keys():
+                table_name = rename(key)
+                if table_name:
+                    tensors[table_name] = opened.get_slice(key)
         except (OSError, SafetensorError) as error:
             raise ConfigError(
                 f"{folder / name} cannot be read ({summary(error)}). Download it again, or save the model "
@@ -144,10 +172,10 @@ def _list_tensors(
 
 
 def host_tensors(table: Table, layer: Callable[[tuple, int | None], Array]) -> Iterator[tuple[str, np.ndarray]]:
-    """Each stored tensor in float32, since bfloat16 would round a short run's changes away.
+    """Yield the name and float32 value of each tensor to export. bfloat16 would round a short run's changes away.
 
-    `layer` gives the weight at a path of the table: one layer of it, if it is stacked. Every host must run through
-    this, which holds no more than that at a time.
+    `layer` returns the weight at a path of the table, or one layer of a stacked weight. Only one such array is held at
+    a time. Fetching it is a collective, so every host must iterate to the end.
     """
     for path, weight in jax.tree.leaves_with_path(table):
         names = _stored(weight)
@@ -163,35 +191,42 @@ def host_tensors(table: Table, layer: Callable[[tuple, int | None], Array]) -> I
 
 
 def weight_writers(table: Table, tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[Writer]:
-    """One for each file of `SHARD_BYTES` or so, and then for their index."""
-    total = sum(4 * math.prod(weight.shape) for weight in jax.tree.leaves(table))
-    shard: dict[str, np.ndarray] = {}
-    homes: dict[str, str] = {}
+    """Yield a writer for each file of about `SHARD_BYTES`, and then one for the index if the model is larger."""
+    total_bytes = sum(4 * math.prod(weight.shape) for weight in jax.tree.leaves(table))
+    weight_map: dict[str, str] = {}
 
-    def writer(number: int) -> Writer:
-        file = "model.safetensors" if total <= SHARD_BYTES else f"model-{number:05}.safetensors"
-        homes.update(dict.fromkeys(shard, file))
+    def writer(shard: dict[str, np.ndarray], number: int) -> Writer:
+        file = "model.safetensors" if total_bytes <= SHARD_BYTES else f"model-{number:05}.safetensors"
+        weight_map.update(dict.fromkeys(shard, file))
         return functools.partial(write_tensors, shard, file)
 
-    count, size = 1, 0
+    shard: dict[str, np.ndarray] = {}
+    shard_number = 1
+    shard_bytes = 0
     for name, array in tensors:
-        if shard and size + array.nbytes > SHARD_BYTES:
-            yield writer(count)
-            shard, count, size = {}, count + 1, 0
-        shard[name], size = array, size + array.nbytes
-    yield writer(count)
-    if total > SHARD_BYTES:
-        index = json.dumps({"metadata": {"total_size": total}, "weight_map": homes}, indent=2)
+        if shard and shard_bytes + array.nbytes > SHARD_BYTES:
+            yield writer(shard, shard_number)
+            shard = {}
+            shard_number += 1
+            shard_bytes = 0
+        shard[name] = array
+        shard_bytes += array.nbytes
+    yield writer(shard, shard_number)
+    if total_bytes > SHARD_BYTES:
+        index = json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2)
         yield lambda folder: (folder / INDEX).write_text(index)
 
 
 def write_tensors(tensors: dict[str, np.ndarray], file: str, folder: Path, **metadata: str) -> None:
+    """Write one safetensors file, marked as PyTorch's format."""
     save_file(tensors, folder / file, metadata={"format": "pt"} | metadata)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def fingerprint(params: Params, dtype: str = "float32") -> Array:
-    """A checksum of the weights' bits in `dtype`. Integer sums wrap, so it is the same on any mesh."""
+    """Return a scalar checksum of the weights' bits in `dtype`. Integer sums wrap, so every mesh gives the same."""
     bits = jnp.uint32 if dtype == "float32" else jnp.uint16
     leaves = jax.tree.leaves(params)
-    return jnp.stack([jax.lax.bitcast_convert_type(x.astype(dtype), bits).sum(dtype=jnp.uint32) for x in leaves]).sum()
+    return jnp.stack(
+        [jax.lax.bitcast_convert_type(leaf.astype(dtype), bits).sum(dtype=jnp.uint32) for leaf in leaves]
+    ).sum()

@@ -1,1 +1,1 @@
-"""What every stage stands on: several hosts as one run, compilation, process settings, signals and workers."""
+"""The process that every stage runs in: multi-host collectives, compilation, settings, signals and workers."""

@@ -1,4 +1,8 @@
-"""Several processes as one run. Each makes the same calls in the same order, so what one alone learns is shared."""
+"""Running several processes, usually one on each host, as one run.
+
+Every process makes the same calls in the same order. So whatever only one process learns, such as a result or an error,
+must be shared with the others. Most functions here are collectives, which every process must call.
+"""
 
 import contextlib
 import dataclasses
@@ -16,22 +20,27 @@ import numpy as np
 from jaxrl_llm import errors
 from jaxrl_llm.errors import ConfigError, Error, TrainingError, summary
 
-_SHORT_MESSAGE = 252  # bytes that one exchange carries
-_LARGE_ARRAY = 2**27  # bytes
-_AGREED = "raised_on_every_host"  # an attribute of the errors that `agreed` passes on
+Json = Any  # A value that `json.dumps` accepts.
+PyTree = Any
+
+_SHORT_MESSAGE = 252  # `gather` sends a message of up to this many bytes in one exchange.
+_LARGE_ARRAY = 2**27  # `fetch` gathers an array of more bytes than this in parts.
+_AGREED = "raised_on_every_host"  # `agreed` sets this attribute on the errors that it re-raises.
 _RUNNING: set["Aside"] = set()
-_THREAD = threading.local()  # empty but in an aside's own
+_THREAD = threading.local()  # Its attribute `is_background` is set only in the thread of a `BackgroundTask`.
 
 
 @dataclasses.dataclass(frozen=True)
 class Distributed:
-    """How the processes find each other. With no coordinator, JAX asks the cluster: TPU VMs, Slurm, MPI, Kubernetes.
+    """How the processes of a run find each other.
+
+    With no coordinator, JAX detects the cluster, which may be TPU VMs, Slurm, MPI or Kubernetes.
 
     Attributes:
-        coordinator: `host:port` of process 0.
-        processes: How many there are.
-        process: This one's number, from 0.
-        timeout: Seconds without a heartbeat after which a process counts as lost, and all stop.
+        coordinator: The `host:port` of process 0.
+        processes: The number of processes.
+        process: This process's index, from 0.
+        timeout: Seconds without a heartbeat after which a process counts as lost, and all processes stop.
         start_timeout: Seconds to wait at the start for every process to connect.
     """
 
@@ -42,8 +51,8 @@ class Distributed:
     start_timeout: int = 300
 
     def __post_init__(self) -> None:
-        given = [value is not None for value in (self.coordinator, self.processes, self.process)]
-        if any(given) and not all(given):
+        is_set = [value is not None for value in (self.coordinator, self.processes, self.process)]
+        if any(is_set) and not all(is_set):
             raise ConfigError("coordinator, processes and process go together. Set all three, or none to detect them.")
         if self.coordinator is not None and not self.coordinator.rpartition(":")[2].isdecimal():
             raise ConfigError(f"coordinator is {self.coordinator!r}. It must be host:port.")
@@ -52,10 +61,10 @@ class Distributed:
         errors.at_least(self, timeout=1, start_timeout=1)
 
     def join(self) -> None:
-        """Connect, unless this process already has."""
+        """Connect this process to the others, unless it is already connected."""
         if jax.distributed.is_initialized():
             return
-        jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM, which the loop handles
+        jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM, which the loop handles.
         loopback = (self.coordinator or "").startswith(("127.", "localhost:", "[::1]:"))
         try:
             jax.distributed.initialize(
@@ -63,7 +72,7 @@ class Distributed:
                 self.processes,
                 self.process,
                 cluster_detection_method="deactivate" if self.coordinator else None,
-                coordinator_bind_address=self.coordinator if loopback else None,  # the default is every interface
+                coordinator_bind_address=self.coordinator if loopback else None,  # The default is every interface.
                 initialization_timeout=self.start_timeout,
                 heartbeat_timeout_seconds=self.timeout,
                 shutdown_timeout_seconds=self.timeout,
@@ -76,16 +85,18 @@ class Distributed:
 
 
 class Aside:
-    """Work on a mesh's devices, done in another thread from `start` on. Leaving its `with` block waits for it.
+    """Work on a mesh's devices that runs in another thread once it is started. Leaving the `with` block waits for it.
 
-    Collectives that two threads launch may reach two devices in different orders, and hang. So the work has its turn
-    first: until it ends, any other thread that comes to those devices waits in `await_turn`.
+    Collectives that two threads launch may reach two devices in different orders, and then hang. So the background work
+    goes first: until it ends, any other thread that wants those devices waits in `await_turn`.
     """
 
     def __init__(self, work: Callable[[], Any], mesh: jax.sharding.Mesh) -> None:
-        self.work, self.devices, self.waited = work, set(mesh.devices.flat), 0.0  # seconds, by the thread that made it
-        self._thread = ThreadPoolExecutor(1, "update", lambda: vars(_THREAD).update(aside=True))
-        self._maker = threading.current_thread()
+        self.work = work
+        self.devices = set(mesh.devices.flat)
+        self.waited = 0.0  # The seconds for which the thread that made this task has waited for its result.
+        self._thread = ThreadPoolExecutor(1, "update", lambda: setattr(_THREAD, "is_background", True))
+        self._creator = threading.current_thread()
         self._future: Future[Any] | None = None
         self._settings: Any = [(setting, setting.value) for setting in (jax.default_matmul_precision, jax.debug_nans)]
 
@@ -100,9 +111,11 @@ class Aside:
 
     @property
     def started(self) -> bool:
+        """Return whether the work has been started."""
         return self._future is not None
 
     def start(self) -> Future[Any]:
+        """Start the work unless it has been started, and return its future."""
         if self._future is None:
             self._future = self._thread.submit(self._work)
             _RUNNING.add(self)
@@ -110,7 +123,7 @@ class Aside:
 
     def _work(self) -> Any:
         with contextlib.ExitStack() as stack:
-            for setting, value in self._settings:  # which a `with` block sets for its own thread alone
+            for setting, value in self._settings:  # JAX's context managers apply only to their own thread.
                 stack.enter_context(setting(value))
             return self.work()
 
@@ -119,55 +132,62 @@ class Aside:
         return self._future is not None and self._future.exception() is None
 
     def result(self) -> Any:
-        """It starts the work, if nothing has."""
+        """Wait for the work and return its result. This starts the work if it has not been started."""
         start = time.perf_counter()
         result = self.start().result()
-        self.waited += (time.perf_counter() - start) * (threading.current_thread() is self._maker)
+        if threading.current_thread() is self._creator:
+            self.waited += time.perf_counter() - start
         return result
 
 
 def await_turn(where: jax.sharding.Sharding | None = None) -> None:
-    """Call before launching anything on these devices, by default all."""
-    for aside in () if vars(_THREAD) else tuple(_RUNNING):
-        if where is None or where.device_set & aside.devices:
-            aside.result()
+    """Wait for background tasks on the devices of `where`, or on any device. Call this before using those devices."""
+    if getattr(_THREAD, "is_background", False):
+        return
+    for task in tuple(_RUNNING):
+        if where is None or where.device_set & task.devices:
+            task.result()
 
 
 def is_first() -> bool:
-    """Whether this is the process that writes and prints."""
+    """Return whether this is process 0, which is the process that writes files and prints."""
     return jax.process_index() == 0
 
 
 def warn(message: str, *values: object) -> None:
-    """Log a warning that every process has, on the first alone."""
+    """Log a warning on the first process only. Use this for a warning that every process would give."""
     if is_first():
         logging.getLogger(__name__).warning(message, *values)
 
 
 def share(count: int) -> range:
-    """This process's part of `count` things."""
-    process, processes = jax.process_index(), jax.process_count()
+    """Return the indices of this process's share of `count` items."""
+    process = jax.process_index()
+    processes = jax.process_count()
     return range(count * process // processes, count * (process + 1) // processes)
 
 
-def place(tree: Any, sharding: jax.sharding.Sharding) -> Any:
-    """Onto the devices, from arrays that every process has alike. Each sends only what its own devices hold."""
+def place(tree: PyTree, sharding: jax.sharding.Sharding) -> PyTree:
+    """Return arrays on the devices. Every process must have the same arrays, and sends only its own devices' shards."""
     await_turn(sharding)
     if sharding.is_fully_addressable:
         return jax.device_put(tree, sharding)
 
-    def one(x: Any) -> Any:
-        if isinstance(x, jax.core.Tracer) or (isinstance(x, jax.Array) and not x.is_fully_addressable):
-            return jax.device_put(x, sharding)
-        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(one(jax.random.key_data(x)))
-        return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+    def place_leaf(leaf: jax.Array | np.ndarray) -> jax.Array:
+        if isinstance(leaf, jax.core.Tracer) or (isinstance(leaf, jax.Array) and not leaf.is_fully_addressable):
+            return jax.device_put(leaf, sharding)
+        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(place_leaf(jax.random.key_data(leaf)))
+        return jax.make_array_from_callback(leaf.shape, sharding, np.asarray(leaf).__getitem__)
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(place_leaf, tree)
 
 
-def fetch(array: Any) -> np.ndarray:
-    """The whole of an array, on every process. It passes through each device's memory, so a large one goes in parts."""
+def fetch(array: object) -> np.ndarray:
+    """Return a whole array in host memory, on every process.
+
+    The array passes through each device's memory, so a large array is gathered in parts.
+    """
     if not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     from jax.experimental import multihost_utils
@@ -182,8 +202,8 @@ def fetch(array: Any) -> np.ndarray:
     return np.concatenate([multihost_utils.process_allgather(part, tiled=True) for part in parts], axis)
 
 
-def broadcast(value: Any) -> Any:
-    """The first process's `value`, which must be JSON."""
+def broadcast(value: Json) -> Json:
+    """Return the first process's `value` on every process. The value must be JSON-serialisable."""
     if jax.process_count() == 1:
         return value
     from jax.experimental import multihost_utils
@@ -194,24 +214,28 @@ def broadcast(value: Any) -> Any:
     return json.loads(np.asarray(multihost_utils.broadcast_one_to_all(packet), np.uint8).tobytes())
 
 
-def gather(value: Any) -> list[Any]:
-    """Every process's `value`, which must be JSON, in their order."""
+def gather(value: Json) -> list[Json]:
+    """Return every process's `value`, in the order of the processes. The values must be JSON-serialisable."""
     if jax.process_count() == 1:
         return [value]
     from jax.experimental import multihost_utils
 
     await_turn()
-    message, room = json.dumps(value).encode(), _SHORT_MESSAGE
+    message = json.dumps(value).encode()
+    capacity = _SHORT_MESSAGE
     while True:
-        packet = len(message).to_bytes(4) + message[:room].ljust(room)
+        # A packet is the message's length in 4 bytes, and then as much of the message as fits.
+        packet = len(message).to_bytes(4) + message[:capacity].ljust(capacity)
         packets = [row.tobytes() for row in multihost_utils.process_allgather(np.frombuffer(packet, np.uint8))]
-        if (longest := max(int.from_bytes(packet[:4]) for packet in packets)) <= room:
+        longest = max(int.from_bytes(packet[:4]) for packet in packets)
+        if longest <= capacity:
             return [json.loads(packet[4:]) for packet in packets]
-        room = 4 ** -(-longest.bit_length() // 2)  # few sizes, since each is compiled
+        # Each packet size needs its own compilation, so the size is rounded up to a power of 4.
+        capacity = 4 ** -(-longest.bit_length() // 2)
 
 
 def agreed[T](action: Callable[[], T]) -> T:
-    """Run `action`. If it fails on any process it fails on all, so that none is left waiting for another."""
+    """Return the result of `action`. If it fails on any process, raise on all, so that none is left waiting."""
     if jax.process_count() == 1:
         return action()
     try:
@@ -222,15 +246,17 @@ def agreed[T](action: Callable[[], T]) -> T:
         raise
     for process, failure in enumerate(gather(None)):
         if failure:
-            kind = getattr(errors, failure[0]) if failure[0] in errors.__all__ else TrainingError
-            raise kind(f"On process {process}: {failure[1]}")
+            type_name, message = failure
+            kind = getattr(errors, type_name) if type_name in errors.__all__ else TrainingError
+            raise kind(f"On process {process}: {message}")
     return result
 
 
 def fails_everywhere(error: BaseException) -> bool:
-    """Return whether every process is raising an error at this same point, so that all can still act together.
+    """Return whether every process is raising an error at this same point, so that collectives are still safe.
 
-    Our own errors come from `agreed`, or from values that all hosts share. Running out of memory does neither.
+    This package's errors come from `agreed`, or from values that all hosts share. An OOM error may occur on one host
+    only.
     """
     if jax.process_count() == 1 or _AGREED in vars(error):
         return True
@@ -238,20 +264,26 @@ def fails_everywhere(error: BaseException) -> bool:
     return isinstance(error, Error) and (cause is None or fails_everywhere(cause))
 
 
-def divided(work: Callable[[list[Any]], Iterable[Any]], items: Sequence[Any]) -> list[Any]:
-    """`work(items)`, where each process does its share. The results must be JSON."""
-    own = [items[place] for place in share(len(items))]
-    return [result for part in gather(agreed(lambda: list(work(own)) if own else [])) for result in part]
+def divided[T](work: Callable[[list[T]], Iterable[Json]], items: Sequence[T]) -> list[Json]:
+    """Return `work(items)`, with each process working on its share. The results must be JSON-serialisable."""
+    local_items = [items[index] for index in share(len(items))]
+    local_results = agreed(lambda: list(work(local_items)) if local_items else [])
+    return [result for results in gather(local_results) for result in results]
 
 
 def lead[T](action: Callable[[], T], meanwhile: Iterable[object] = ()) -> T | None:
-    """`agreed`, for what only the first process does. `meanwhile` holds steps of it in which all must take part."""
+    """Run `action` on the first process and return its result, or None elsewhere. A failure raises on all.
+
+    `meanwhile` is an iterator that `action` consumes, and whose steps are collectives. Every process runs it to its
+    end, even if `action` fails.
+    """
 
     def act() -> T | None:
         try:
             return action() if is_first() else None
         finally:
-            for _ in meanwhile if jax.process_count() > 1 else ():
-                pass
+            if jax.process_count() > 1:
+                for _ in meanwhile:
+                    pass
 
     return agreed(act)

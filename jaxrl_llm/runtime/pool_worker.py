@@ -1,7 +1,9 @@
-"""One worker of a pool: a JSON line in, a JSON line out. It and the script that it serves import nothing of ours.
+"""One worker process of a `Pool`. It reads each job as a JSON line, and writes each result as a JSON line.
 
-It sets an alarm for each job and leaves the signal's default action, so the kernel ends it even inside a C
-call, even if its parent is gone. The clock thus starts when the work does.
+This file runs by its path. Neither it nor the script that it serves imports anything from this package.
+
+The worker sets an alarm for each job and keeps the signal's default action. So the kernel ends a job that takes too
+long, even inside a C call or after the parent has died, and the time limit starts when the work starts.
 """
 
 import json
@@ -14,12 +16,15 @@ import warnings
 
 
 def serve(script: str) -> None:
+    """Run the functions of `script` that the jobs name, until standard input closes."""
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals the whole job, which has a step to finish
-    logging.disable()  # math-verify warns that its own time-outs are off
+    # A scheduler sends SIGTERM to every process of a run, but the run still has a step to finish.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    logging.disable()  # math-verify warns that its own time-outs are off.
     warnings.simplefilter("ignore")
-    with open(os.devnull, "w") as nowhere:
-        replies, sys.stdout = sys.stdout, nowhere
+    with open(os.devnull, "w") as devnull:
+        replies = sys.stdout
+        sys.stdout = devnull  # What the script prints must not mix with the replies.
         functions = runpy.run_path(script)
         print("ready", file=replies, flush=True)
         for line in sys.stdin:

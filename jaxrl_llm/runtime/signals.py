@@ -13,16 +13,16 @@ from jaxrl_llm.runtime import hosts
 
 
 class StopSignals:
-    """Holds SIGTERM, SIGINT or SIGHUP back until the block ends, and then exits as the signal asks.
+    """A context manager that defers SIGTERM, SIGINT or SIGHUP until its block ends, and then exits as the signal asks.
 
-    A second SIGTERM or SIGINT raises in `interruptible` work, which leaves time to save the last finished step. It
-    never cuts an update or a save short. A third acts as usual. With several hosts the second acts as usual, since one
-    host cannot save alone.
+    A second SIGTERM or SIGINT raises inside `interruptible` work, which leaves time to save the last finished step. It
+    never interrupts an update or a save. A third signal goes to the previous handler. With several hosts, the second
+    signal already goes to that handler, because one host cannot save alone.
     """
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self.previous: dict[int, Any] = {}
+        self.previous: dict[int, Any] = {}  # The handler that each signal had before the block.
         self._second: int | None = None
         self._interruptible = False
 
@@ -30,7 +30,7 @@ class StopSignals:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                    self.previous[number] = signal.signal(number, self._note)
+                    self.previous[number] = signal.signal(number, self._handle)
         return self
 
     def __exit__(self, error: type | None, *_: object) -> None:
@@ -51,36 +51,39 @@ class StopSignals:
             self._interruptible = False
 
     def agree(self) -> bool:
-        """Whether any host has had a signal. If so, all act as if they had."""
-        heard = [number for number in hosts.gather(self.received) if number is not None]
-        if heard:
-            self.received = heard[0]
-        return bool(heard)
+        """Return whether any host has received a signal. If so, every host acts as if it had received that signal."""
+        signals = [number for number in hosts.gather(self.received) if number is not None]
+        if signals:
+            self.received = signals[0]
+        return bool(signals)
 
-    def _note(self, number: int, _: object) -> None:
+    def _handle(self, number: int, _: object) -> None:
+        """Handle a signal: record it, and tell the user what the next signal will do."""
         if self.received is None:
             self.received = number
             if jax.process_count() > 1:
-                self._let_the_next_act()
-            then = "to stop without one" if jax.process_count() > 1 else "to save sooner"
-            _say(f"Stopping after this step, with a checkpoint. Signal again {then}.")
-        elif number != signal.SIGHUP:  # A closed terminal sends that more than once.
-            self._let_the_next_act()
+                self._restore_handlers()
+            effect = "to stop without one" if jax.process_count() > 1 else "to save sooner"
+            _write_to_stderr(f"Stopping after this step, with a checkpoint. Signal again {effect}.")
+        elif number != signal.SIGHUP:  # A closed terminal sends SIGHUP more than once.
+            self._restore_handlers()
             self._second = number
-            _say("Saving as soon as the weights allow. Signal again to stop without a checkpoint.")
+            _write_to_stderr("Saving as soon as the weights allow. Signal again to stop without a checkpoint.")
             if self._interruptible:
                 raise _exit_for(number)
 
-    def _let_the_next_act(self) -> None:
+    def _restore_handlers(self) -> None:
+        """Restore the previous handlers of SIGTERM and SIGINT."""
         for number in self.previous.keys() - {signal.SIGHUP}:
             signal.signal(number, self.previous[number])
 
 
-def _say(message: str) -> None:
-    """Write past `sys.stderr`, whose lock the interrupted code may hold."""
+def _write_to_stderr(message: str) -> None:
+    """Write directly to file descriptor 2, because the interrupted code may hold the lock of `sys.stderr`."""
     with contextlib.suppress(OSError):
         os.write(2, f"{message}\n".encode())
 
 
 def _exit_for(number: int) -> BaseException:
+    """Return the exception that ends the process as the signal would."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)

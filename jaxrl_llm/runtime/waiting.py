@@ -1,4 +1,7 @@
-"""Long waits for code that is not ours: saying what the run waits for, and giving up when it is asked to stop."""
+"""Long waits for users' code and outside services.
+
+A run logs what it is waiting for, and gives up the wait when it has been asked to stop.
+"""
 
 import contextlib
 import dataclasses
@@ -11,12 +14,12 @@ from concurrent.futures import Future
 
 from jaxrl_llm.errors import TrainingError
 
-FIRST_NOTICE = 60.0  # seconds before a wait is first reported
-GRACE = 10.0  # seconds that a wait may last once the run has been asked to stop
+FIRST_NOTICE = 60.0  # Seconds before a wait is first reported.
+GRACE = 10.0  # Seconds that a wait may last once the run has been asked to stop.
 _WAKE_UP = signal.SIGURG  # It is ignored by default, so one that arrives late does no harm.
 
-_longest_finished: dict[str, float] = {}  # seconds, by what was waited for
-_main_thread_waits: list["_Wait"] = []  # those that may be abandoned, outermost first
+_longest_finished: dict[str, float] = {}  # The longest finished wait for each thing, in seconds.
+_main_thread_waits: list["_Wait"] = []  # The waits that may be abandoned, outermost first.
 
 
 class Abandoned(TrainingError):
@@ -24,21 +27,27 @@ class Abandoned(TrainingError):
 
 
 class _Interrupt(BaseException):
-    """Not an `Exception`, which a reward's own retry loop would catch."""
+    """Raised in the main thread to end a wait. It is not an `Exception`, which a reward's retry loop would catch."""
 
 
 @dataclasses.dataclass(eq=False)
 class _Wait:
+    """One wait in progress. `what` names the thing that is waited for."""
+
     what: str
     start: float = dataclasses.field(default_factory=time.monotonic)
     over: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     @property
     def seconds(self) -> float:
+        """Return how long the wait has lasted."""
         return time.monotonic() - self.start
 
     def report_until_over(self) -> None:
-        """Warn each time the wait doubles. Something that has been slow before is given twice as long as it took."""
+        """Log a warning each time the wait's length doubles.
+
+        If an earlier wait for the same thing was slow, the first warning comes only after twice that time.
+        """
         due = max(FIRST_NOTICE, 2 * _longest_finished.get(self.what, 0.0))
         while not self.over.wait(due - self.seconds):
             logging.getLogger(__name__).warning("Still waiting for %s, after %.0f s.", self.what, self.seconds)
@@ -68,7 +77,7 @@ def waiting_for(what: str, *, may_abandon: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def abandon_waits_when(stopping: Callable[[], bool]) -> Iterator[None]:
-    """Once `stopping()` is true, a wait of the main thread that is older than `GRACE` seconds raises `Abandoned`."""
+    """Make the main thread's waits raise `Abandoned` once `stopping()` is true and they have lasted `GRACE` seconds."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

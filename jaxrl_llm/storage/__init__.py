@@ -1,4 +1,8 @@
-"""Folders that may be local or in an object store."""
+"""Folders that are either on a local disk or in a Google Cloud Storage bucket.
+
+`locate` turns a user's name for a folder into a `Location`, `local_copy` makes its files readable, and `publish` writes
+a set of files to it safely.
+"""
 
 import fnmatch
 import os
@@ -16,13 +20,13 @@ if TYPE_CHECKING:
 
     type Location = Path | epath.Path
 else:
-    Location = PurePath  # the base of both, which spares the import
+    Location = PurePath  # This is the base class of both types, and saves importing etils.
 
 __all__ = ["Location", "Writer", "is_published", "local_copy", "locate", "publish"]
 
 
 def locate(name: str | os.PathLike[str]) -> Location:
-    """The absolute place that a user's name stands for. A bucket is asked whether it exists and may be read."""
+    """Return the absolute location of a user's path or gs:// name. A bucket must exist and be readable."""
     text = os.fspath(name)
     if text.startswith("gs://"):
         return bucket.connect(text)
@@ -36,12 +40,13 @@ def locate(name: str | os.PathLike[str]) -> Location:
 
 
 def local_copy(folder: Location, patterns: Sequence[str]) -> Path:
-    """A local folder that holds those of `folder`'s files that match a pattern."""
+    """Return a local folder with the files of `folder` that match a pattern, downloading them from a bucket."""
     if isinstance(folder, Path):
         if not folder.is_dir():
             raise missing_path("The folder", folder)
         return folder
-    if not (listing := bucket.listing(folder)):
+    listing = bucket.listing(folder)
+    if not listing:
         raise ConfigError(f"The folder {folder} does not exist. Check its name.")
     if fnmatch.filter(listing, "*.safetensors") and listing.keys().isdisjoint(MARKERS):
         raise ConfigError(f"{folder} has weights but no config.json, as when an upload is unfinished. Export it again.")
@@ -49,5 +54,5 @@ def local_copy(folder: Location, patterns: Sequence[str]) -> Path:
 
 
 def is_published(folder: Location) -> bool:
-    """Whether a `publish` to it has finished."""
+    """Return whether a `publish` to the folder has finished."""
     return folder.exists() if isinstance(folder, Path) else not bucket.listing(folder).keys().isdisjoint(MARKERS)

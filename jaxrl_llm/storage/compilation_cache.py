@@ -1,8 +1,8 @@
-"""Removing files from a compilation cache: those that are damaged, and those beyond its size limit.
+"""Choosing the folder of JAX's persistent compilation cache, and keeping that folder healthy.
 
-Where JAX's persistent compilation cache lives while the package runs: the user's cache folder, or the run folder.
-
-JAX makes the keys and writes the files. Its settings belong to the process, so they hold in every thread.
+While the package runs, the cache is in the user's cache folder (`kept_programs`) or in the run folder
+(`kept_with_run`). JAX makes the keys and writes the files. This module deletes files that are damaged or that exceed
+the size limit. JAX's cache settings belong to the process, so they apply in every thread.
 """
 
 import contextlib
@@ -26,8 +26,18 @@ from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location, bucket
 from jaxrl_llm.storage.downloads import cache_root
 
-_LEAST = 2**16  # bytes that a file counts for, which bounds their number too
+_MIN_FILE_BYTES = 2**16  # Each file counts as at least this size, so the size limit also limits the number of files.
 _FAILURE = r"Error (reading|writing) persistent compilation cache entry for '(.*?)'"
+
+FOLDER = "programs"  # The cache's name, both in the user's cache folder and in a run folder.
+LIMIT = 2**30  # The default size limit of the cache in the user's cache folder, in bytes.
+_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
+_CPU_INFO = Path("/proc/cpuinfo")
+_CPU_FACTS = re.compile(r"^(?:vendor_id|cpu family|model|model name|flags|Features|CPU \w+)\s*:.*", re.MULTILINE)
+
+_LOCK = threading.RLock()
+_OPEN: list[Location | None] = []  # The folder of each open block, in any thread. JAX uses the last folder.
+_RESTORE = contextlib.ExitStack()  # This undoes the first block's settings when the last block closes.
 
 
 @contextlib.contextmanager
@@ -40,11 +50,12 @@ def discarding_failures(folders: Callable[[], Sequence[Location]]) -> Iterator[N
     show = warnings.showwarning
 
     def handle(message: Warning | str, *details: Any, **named: Any) -> None:
-        if not (failure := re.match(_FAILURE, str(message))):
+        failure = re.match(_FAILURE, str(message))
+        if not failure:
             show(message, *details, **named)
             return
         for folder in folders():
-            with contextlib.suppress(Exception):  # the folder is read-only or out of reach, which costs a compilation
+            with contextlib.suppress(Exception):  # A read-only or unreachable folder only costs a compilation.
                 _discard(folder, failure[2], only_newest=failure[1] == "writing")
 
     warnings.filterwarnings("always", _FAILURE)
@@ -52,19 +63,22 @@ def discarding_failures(folders: Callable[[], Sequence[Location]]) -> Iterator[N
     warnings.showwarning = handle
     try:
         yield
-    finally:  # `catch_warnings` would also undo what libraries that were imported meanwhile have set
+    finally:  # `catch_warnings` would also undo what libraries that were imported meanwhile have set.
         if warnings.showwarning is handle:
             warnings.showwarning = show
         warnings.filters = [other for other in warnings.filters if other != rule]
 
 
 def _discard(folder: Location, program: str, only_newest: bool) -> None:
-    """The warning names the program and not the file, so a failed read costs every entry of that name."""
+    """Delete a program's cache entries, or only the newest entry.
+
+    JAX's warning names the program and not the file, so a failed read deletes every entry with that name.
+    """
     if isinstance(folder, Path):
         paths = sorted(folder.glob(f"{glob.escape(program)}-*"), key=os.path.getmtime)
         for path in paths[-1:] if only_newest else paths:
             path.unlink(missing_ok=True)
-    elif not only_newest:  # a failed upload leaves nothing behind
+    elif not only_newest:  # A failed upload leaves nothing behind.
         for name in bucket.listing(folder):
             if name.startswith(f"{program}-"):
                 bucket.remove(folder / name)
@@ -72,7 +86,7 @@ def _discard(folder: Location, program: str, only_newest: bool) -> None:
 
 @contextlib.contextmanager
 def trimmed(root: Path, written: Path, limit: int) -> Iterator[None]:
-    """If the block adds to the subfolder `written`, cut `root` down to `limit` bytes afterwards."""
+    """Trim `root` to `limit` bytes after the block, if the block added to the subfolder `written`."""
     before = _modified(written)
     try:
         yield
@@ -86,39 +100,30 @@ def trim(root: Path, limit: int) -> None:
     files = []
     for folder, _, names in root.walk():
         for name in names:
-            with contextlib.suppress(OSError):  # another process took it
+            with contextlib.suppress(OSError):  # Another process may have deleted the file.
                 status = (folder / name).stat()
                 files.append((max(status.st_atime_ns, status.st_mtime_ns), status.st_size, folder / name))
     for _, size, path in sorted(files, reverse=True):
-        limit -= max(size, _LEAST)
+        limit -= max(size, _MIN_FILE_BYTES)
         if limit < 0:
             with contextlib.suppress(OSError):
                 path.unlink()
 
 
 def _modified(folder: Path) -> int | None:
+    """Return a folder's modification time in nanoseconds, or None if it cannot be read."""
     with contextlib.suppress(OSError):
         return folder.stat().st_mtime_ns
     return None
 
 
-FOLDER = "programs"  # its name in the user's cache folder and in a run folder
-LIMIT = 2**30  # bytes in the user's cache folder
-_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
-_CPU_INFO = Path("/proc/cpuinfo")
-_CPU_FACTS = re.compile(r"^(?:vendor_id|cpu family|model|model name|flags|Features|CPU \w+)\s*:.*", re.MULTILINE)
-
-_LOCK = threading.RLock()
-_OPEN: list[Location | None] = []  # the folder of each open block, in any thread; JAX uses the last
-_RESTORE = contextlib.ExitStack()  # undoes what the first block set, when the last one closes
-
-
 @contextlib.contextmanager
 def kept_programs() -> Iterator[None]:
-    """Keep what the block compiles in the user's cache folder, unless JAX has been told what to do.
+    """Cache the programs that the block compiles in the user's cache folder, unless the user has configured JAX's
+    cache.
 
-    Inside another block this changes nothing. Several processes do not use the user's folder, since only the first
-    would write, and the others could not read its disk.
+    Inside another such block, this changes nothing. A run with several processes does not use the user's folder,
+    because only the first process would write, and the others could not read its disk.
     """
     with contextlib.ExitStack() as stack:
         with _LOCK:
@@ -150,7 +155,7 @@ def kept_with_run(run: Location) -> Iterator[None]:
     if not all(hosts.gather(usable)):
         yield
         return
-    # The run's own address is in the name, so that programs that came with a copied folder are not loaded.
+    # The run's own path is in the digest, so that programs that came with a copied folder are not loaded.
     backend = jax.default_backend()
     with _using(run / FOLDER / _digest(str(run), _processor() if backend == "cpu" else backend)):
         yield
@@ -168,7 +173,7 @@ def _using(folder: Location | None) -> Iterator[None]:
         yield
     finally:
         with _LOCK:
-            del _OPEN[max(place for place, other in enumerate(_OPEN) if other == folder)]
+            del _OPEN[max(index for index, other in enumerate(_OPEN) if other == folder)]
             if _OPEN:
                 _point_at(_OPEN[-1])
             else:
@@ -176,14 +181,15 @@ def _using(folder: Location | None) -> Iterator[None]:
 
 
 def _take_over() -> None:
-    settings: dict[str, Any] = {
-        # JAX's eviction reads the whole folder at every write, so `upkeep.trimmed` applies the limit instead.
+    """Change JAX's cache settings for the first open block, and register how to restore them."""
+    settings: dict[str, int | str] = {
+        # JAX's eviction reads the whole folder at every write, so `trimmed` applies the limit instead.
         "jax_compilation_cache_max_size": -1,
         # XLA would keep its autotuning results beside the programs, and cannot write them to a bucket.
         "jax_persistent_cache_enable_xla_caches": "none",
     }
     if jax.config.values[_THRESHOLD] == 1 and _THRESHOLD.upper() not in os.environ:
-        settings[_THRESHOLD] = 0  # JAX's default would leave out most of a step's programs
+        settings[_THRESHOLD] = 0  # JAX's default would leave out most of a step's programs.
     for name, value in settings.items():
         _RESTORE.callback(jax.config.update, name, jax.config.values[name])
         jax.config.update(name, value)
@@ -192,10 +198,11 @@ def _take_over() -> None:
 
 
 def _point_at(folder: Location | str | None) -> None:
+    """Set JAX's cache folder. None turns the cache off."""
     name = None if folder is None else str(folder)
     if jax.config.values["jax_compilation_cache_dir"] != name:
         jax.config.update("jax_compilation_cache_dir", name)
-        compilation_cache.reset_cache()  # JAX reads the setting only once
+        compilation_cache.reset_cache()  # JAX reads the setting only once.
 
 
 def _is_unsafe() -> bool:
@@ -208,19 +215,22 @@ def _is_unsafe() -> bool:
 
 
 def _chosen_by_user() -> bool:
+    """Return whether JAX's cache already has a folder, or has been turned off."""
     settings = jax.config.values
     return settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]
 
 
 def _limit() -> int:
+    """Return the size limit of the user's cache folder in bytes. JAX's own setting overrides the default."""
     limit = jax.config.values["jax_compilation_cache_max_size"]
     return LIMIT if limit < 0 else limit
 
 
 def _user_folder() -> Path | None:
-    """Return None if the folder cannot be made, or if another user could put code in it."""
-    with contextlib.suppress(RuntimeError):  # there is no home
-        if _made_private(folder := cache_root() / FOLDER):
+    """Return the user's cache folder, or None if it cannot be made or another user could put code in it."""
+    with contextlib.suppress(RuntimeError):  # The user may have no home folder.
+        folder = cache_root() / FOLDER
+        if _made_private(folder):
             return folder
     return None
 
@@ -236,7 +246,10 @@ def _made_private(folder: Path) -> bool:
 
 @functools.cache
 def _processor() -> str:
-    """Code for one model may not run on another, and the number of cores decides how XLA splits a sum."""
+    """Return a digest of the CPU's model and number of cores, which names a subfolder of the cache.
+
+    Code that was compiled for one model may not run on another, and the number of cores decides how XLA splits a sum.
+    """
     try:
         facts = sorted(set(_CPU_FACTS.findall(_CPU_INFO.read_text())))
     except OSError:

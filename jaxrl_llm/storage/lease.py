@@ -1,7 +1,8 @@
-"""A run's hold on a folder in a bucket.
+"""The lease by which one run at a time writes to a folder in a bucket.
 
-A store has no lock that dies with its process, and waiting for one to expire would delay every resume. So the newer
-run writes its token over the older one's, and each run reads the token before it writes.
+An object store has no lock that is released when its process dies, and waiting for a lock to expire would delay every
+resume. So a newer run writes its token over the older run's token, and each run reads the token before it writes. The
+lease also buffers the lines that a run appends to its logs.
 """
 
 import contextlib
@@ -18,27 +19,35 @@ from jaxrl_llm.errors import ConfigError, Error, TrainingError
 from jaxrl_llm.storage import bucket
 from jaxrl_llm.storage.bucket import Remote
 
-SEND_EVERY = 30.0  # seconds for which lines may gather, since sending them takes several round trips
-WRITE_GAP = 1.0  # seconds that the store demands between writes to one name
+SEND_EVERY = 30.0  # Seconds for which log lines are buffered, since an upload takes several round trips.
+WRITE_GAP = 1.0  # Seconds that the store requires between two writes to one object.
 _HELD: dict[PurePath, "Lease"] = {}
 
 
 class Lease:
+    """This process's claim on a run folder in a bucket, with the log lines that it has not uploaded yet."""
+
     def __init__(self, folder: Remote) -> None:
-        self.folder, self.taken = folder, False
+        self.folder = folder
+        self.taken = False
         self.token = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}\n".encode()
         self.unsent: dict[Remote, bytes] = defaultdict(bytes)
-        self.sent: dict[Remote, float] = defaultdict(lambda: -math.inf)
+        self.sent: dict[Remote, float] = defaultdict(lambda: -math.inf)  # The time of each log's last upload.
 
     def confirm(self) -> None:
-        """Call before each write. The first call takes the folder, so a command that is refused stops no live run."""
+        """Raise if another run has taken the folder over. Call this before each write.
+
+        The first call takes the folder. So a command that is refused before it writes does not stop a live run.
+        """
         if not self.taken:
             with bucket.writing(self.folder):
                 bucket.write(self.folder / ".lock", self.token)
-                for name in bucket.listing(self.folder / ".parts"):  # from a run that was killed
+                for name in bucket.listing(self.folder / ".parts"):  # A run that was killed may have left these.
                     bucket.remove(self.folder / ".parts" / name)
             self.taken = True
-        elif (token := bucket.read(self.folder / ".lock")) != self.token:
+            return
+        token = bucket.read(self.folder / ".lock")
+        if token != self.token:
             owner = (token or b"its .lock was removed").decode(errors="replace").partition("\n")[0]
             raise TrainingError(
                 f"Another run has taken over {self.folder} ({owner}), so this one stops. "
@@ -46,48 +55,57 @@ class Lease:
             )
 
     def replace(self, log: Remote, content: bytes) -> None:
+        """Overwrite a log with `content`."""
         self._await_turn(log)
         with bucket.writing(log):
             bucket.write(log, content)
         self.sent[log] = time.monotonic()
 
     def append(self, log: Remote, content: bytes) -> None:
+        """Buffer `content` for a log, and upload the buffer if the last upload is `SEND_EVERY` seconds old."""
         self.unsent[log] += content
         if time.monotonic() - self.sent[log] >= SEND_EVERY:
             self._send(log)
 
     def flush(self) -> None:
+        """Upload the buffered lines of every log."""
         for log in list(self.unsent):
             self._send(log)
 
     def _send(self, log: Remote) -> None:
-        # After a failure the lines may or may not be there. They are not sent again: a resume restores them.
-        if content := self.unsent.pop(log):
+        # After a failure, the lines may or may not have arrived.
+        # They are not sent again, because a resume restores them.
+        content = self.unsent.pop(log)
+        if content:
             self._await_turn(log)
             with bucket.writing(log, TrainingError):
                 bucket.extend(log, self.folder / ".parts" / uuid.uuid4().hex, content)
             self.sent[log] = time.monotonic()
 
     def _await_turn(self, log: Remote) -> None:
+        """Wait until the store allows another write to `log`, and confirm the lease."""
         time.sleep(max(0.0, self.sent[log] + WRITE_GAP - time.monotonic()))
         self.confirm()
 
 
 @contextlib.contextmanager
 def hold(folder: Remote) -> Iterator[None]:
+    """Hold a lease on `folder` during the block, and upload the buffered log lines at its end."""
     if folder in _HELD:
         raise ConfigError(f"Another run is using {folder}. Wait for it, or choose another output folder.")
-    lease = _HELD[folder] = Lease(folder)
+    lease = Lease(folder)
+    _HELD[folder] = lease
     try:
         yield
         lease.flush()
     finally:
         del _HELD[folder]
-        with contextlib.suppress(Error):  # the error that ended the run is the one to report
+        with contextlib.suppress(Error):  # A failure here must not hide the error that ended the run.
             lease.flush()
 
 
 def held(folder: Remote) -> Lease:
+    """Return the lease on a folder that this process holds."""
     return _HELD[folder]
 
 
@@ -99,7 +117,7 @@ def confirm(path: "Path | Remote") -> None:
 
 
 def flush(folder: "Path | Remote") -> None:
-    """Send the log lines that this process still has for a folder."""
+    """Upload the log lines that this process has buffered for a folder."""
     if lease := _HELD.get(folder):
         lease.flush()
 

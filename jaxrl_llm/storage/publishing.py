@@ -1,4 +1,4 @@
-"""Putting a set of files into a folder, so that a reader never finds a mixture of old and new ones."""
+"""Writing a set of files to a folder, so that a reader never finds a mixture of old and new files."""
 
 import contextlib
 import ctypes
@@ -13,10 +13,12 @@ from jaxrl_llm.errors import Error
 from jaxrl_llm.storage import bucket, disk, lease
 from jaxrl_llm.storage.bucket import Remote
 
-Writer = Callable[[Path], object]  # puts files into the local folder that it is given
+Writer = Callable[[Path], object]  # A writer puts files into the local folder that it is given.
 MARKERS = ("config.json", "adapter_config.json")  # A folder without one of these does not load, so they arrive last.
-_STAGING = ".upload"  # the subfolder in a bucket where new files wait until all have arrived
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # Linux's constants for renameat2
+_STAGING = ".upload"  # The subfolder of a bucket's folder in which new files wait until all have arrived.
+# These are Linux's constants for renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def publish(target: "Path | Remote", writers: Iterable[Writer], replaces: Sequence[str] = ()) -> None:
@@ -37,6 +39,7 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def _publish_on_disk(target: Path, writers: Iterable[Writer], replaces: Sequence[str]) -> None:
+    """Write the files to a temporary folder on the same disk, and then move them into `target`."""
     target.parent.mkdir(parents=True, exist_ok=True)
     same_disk = target if target.is_mount() else target.parent
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=same_disk) as scratch:
@@ -44,7 +47,7 @@ def _publish_on_disk(target: Path, writers: Iterable[Writer], replaces: Sequence
         draft.mkdir()
         for write in writers:
             write(draft)
-        _settle(draft)
+        _sync_files(draft)
         new = {path.name for path in draft.iterdir()}
         if not target.exists():
             draft.rename(target)
@@ -58,8 +61,8 @@ def _publish_on_disk(target: Path, writers: Iterable[Writer], replaces: Sequence
         disk.sync(same_disk)
 
 
-def _settle(draft: Path) -> None:
-    """Put the files on the disk, with the permissions that the umask allows. safetensors makes its own private."""
+def _sync_files(draft: Path) -> None:
+    """Flush the files to the disk, with the permissions that the umask allows. safetensors writes private files."""
     mode = draft.stat().st_mode & 0o666  # The folder was made under the umask.
     for path in draft.rglob("*"):
         if path.is_file():
@@ -97,28 +100,33 @@ def _move_one_by_one(draft: Path, target: Path, old: set[str], new: set[str]) ->
 
 
 def _publish_in_bucket(target: Remote, writers: Iterable[Writer], replaces: Sequence[str]) -> None:
-    """A bucket cannot rename. So a model that replaces another is uploaded beside it, and copied within the bucket."""
+    """Upload the files, and write the markers last.
+
+    A bucket cannot rename. So a model that replaces another is uploaded to a staging folder, and then copied within the
+    bucket.
+    """
     replacing = bool(replaces) and not bucket.listing(target).keys().isdisjoint(MARKERS)
-    landing = target / _STAGING if replacing else target
+    upload_folder = target / _STAGING if replacing else target
     try:
-        uploaded, markers = _upload(landing, writers)
+        uploaded, markers = _upload(upload_folder, writers)
         with bucket.writing(target):
             lease.confirm(target)
             if replacing:
                 for name in MARKERS:
                     bucket.remove(target / name)
                 for name in uploaded:
-                    bucket.client().cp_file(str(landing / name), str(target / name))
-            for name in bucket.files(target) if replaces else ():
-                if name not in uploaded and _matches(name.partition("/")[0], replaces):
-                    bucket.remove(target / name)
+                    bucket.client().cp_file(str(upload_folder / name), str(target / name))
+            if replaces:
+                for name in bucket.files(target):
+                    if name not in uploaded and _matches(name.partition("/")[0], replaces):
+                        bucket.remove(target / name)
             for name, content in markers.items():
                 bucket.write(target / name, content)
     finally:
         if replacing:
-            with contextlib.suppress(Error), bucket.writing(landing):  # The next export removes what is left.
+            with contextlib.suppress(Error), bucket.writing(upload_folder):  # The next export removes what is left.
                 lease.confirm(target)
-                bucket.remove_folder(landing)
+                bucket.remove_folder(upload_folder)
 
 
 def _upload(folder: Remote, writers: Iterable[Writer]) -> tuple[list[str], dict[str, bytes]]:

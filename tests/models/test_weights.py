@@ -1,3 +1,5 @@
+"""Reading and writing safetensors checkpoints, and refusing models that the decoder would compute wrongly."""
+
 import json
 import types
 

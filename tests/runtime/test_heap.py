@@ -1,3 +1,5 @@
+"""On a CPU, the heap keeps freed memory until a large program needs it."""
+
 import platform
 import subprocess
 import sys
@@ -8,16 +10,16 @@ from jaxrl_llm.runtime import process_settings
 
 HOLE = """
 import mmap, pathlib, numpy
-from jaxrl_llm import heap
+from jaxrl_llm.runtime import process_settings
 
 def resident():
     return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
-with heap.reused_heap():
+with process_settings.reused_heap():
     before = resident()
     numpy.ones(2**27, "uint8")
     for size in (0, 2**27 - 1, 2**27):
-        heap.make_room(size)
+        process_settings.make_room(size)
         print(round((resident() - before) / 2**27))
 """
 

@@ -23,7 +23,7 @@ TRAIN = [sys.executable, "-m", "jaxrl_llm", "train", "job.yaml"]
 PARTS = """
 import json, os, signal, jax, tiny
 from pathlib import Path
-from jaxrl_llm import hosts
+from jaxrl_llm.runtime import hosts
 
 
 if jax.process_count() > 1:

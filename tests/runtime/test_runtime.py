@@ -19,15 +19,15 @@ ENTRY = """
 import json, os, pathlib, sys
 import jax.extend.backend
 import jaxrl_llm as jr, jaxrl_llm.api
-from jaxrl_llm import runtime
+from jaxrl_llm.runtime import process_settings
 from jaxrl_llm.cli.main import main
 
 def starting():
     print(json.dumps([os.getenv("XLA_CLIENT_MEM_FRACTION"), os.getenv("XLA_FLAGS")]), flush=True)
     os._exit(0)
 
-assert runtime.configure.cache_info().currsize == 0
-runtime._NVIDIA_DEVICES = [pathlib.Path(sys.executable)]
+assert process_settings.configure.cache_info().currsize == 0
+process_settings._NVIDIA_DEVICES = [pathlib.Path(sys.executable)]
 jax.extend.backend.register_backend_factory("watched", starting)
 jax.config.update("jax_platforms", "watched")
 exec(sys.argv[1])

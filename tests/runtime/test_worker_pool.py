@@ -1,3 +1,5 @@
+"""The pool of worker processes, with jobs that hang, crash or print."""
+
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
