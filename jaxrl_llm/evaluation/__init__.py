@@ -1,1 +1,1 @@
-"""Scoring a model on held-out rows: by rewards, against a rival, or by a method's loss."""
+"""Scores a model on held-out rows by rewards, against a baseline model or by a loss. Tree search is here too."""

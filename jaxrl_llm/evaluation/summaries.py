@@ -1,7 +1,4 @@
-"""The file of each row's result, outside a run.
-
-An evaluation in words, for a person.
-"""
+"""Presents an evaluation: as a table or headline figures for a person, and as a results file outside a run."""
 
 import math
 import os
@@ -20,24 +17,47 @@ from jaxrl_llm.runs import folder
 from jaxrl_llm.runs.folder import ENDS
 from jaxrl_llm.storage import Location, bucket, locate
 
+_MULTI_SAMPLE_METRIC = re.compile(r"(pass|majority|best)@\d+")
+# The label and the number format of each metric whose wording does not depend on the rewards.
+_FIXED_WORDING = {
+    "loss": ("loss", ".4g"),
+    "accuracy": ("accuracy", ".1%"),
+    "margin": ("margin", ".4g"),
+    "win_rate": ("win rate", ".1%"),
+    "ties": ("ties", ".1%"),
+}
+_HEADLINES = ("loss", "accuracy", "reward", "pass", "majority", "best", "win_rate")
+# The label of each metric that counts what an evaluation left out.
+_LEFT_OUT = {
+    "unscored": "Responses with no reward, left out",
+    "undecided": "Duels with no verdict, left out",
+    "dropped": "Rows dropped as too long or of no use",
+    "beyond_limit": "Rows beyond eval.limit",
+}
+
 
 def default_file(model: str) -> str:
-    """Outside any run's folder, and of its own even if many evaluations start at once."""
+    """Return a name for a results file, outside any run folder. A random suffix keeps concurrent evaluations apart."""
     name = "-".join(re.findall(r"[\w-]+", "/".join(Path(model).parts[-2:])))[-80:]
     return f"evals/{name}_{time.strftime('%Y%m%d-%H%M%S')}_{secrets.token_hex(2)}.jsonl"
 
 
 def check_file(name: str | os.PathLike[str]) -> Location:
-    """It must be new, and its place must take a file. Nothing is left there."""
+    """Return the location of a results file. Raise `ConfigError` unless the file is new and can be written.
+
+    The trial write leaves nothing behind.
+    """
     if not isinstance(name, str | os.PathLike) or not os.fspath(name).endswith(".jsonl"):
         raise ConfigError(f"into is {name!r}. Name a file that ends in .jsonl.")
-    if (path := locate(name)).name in (*folder.LOGS, folder.EVALUATIONS):
+    path = locate(name)
+    if path.name in (*folder.LOGS, folder.EVALUATIONS):
         raise ConfigError(f"into is {name}, but a run would take {path.name} for its own log. Choose another name.")
     if path.exists():
         raise ConfigError(f"{name} exists already. Remove it, or name another file for the results.")
     if not isinstance(path, Path):
         with bucket.writing(path):
-            bucket.write(probe := path.parent / f".{path.name}.probe", b"")
+            probe = path.parent / f".{path.name}.probe"
+            bucket.write(probe, b"")
             bucket.remove(probe)
         return path
     try:
@@ -50,7 +70,7 @@ def check_file(name: str | os.PathLike[str]) -> Location:
 
 
 def write_file(path: Location, evaluation: Evaluation) -> None:
-    """If it fails, the error carries the metrics, which may have taken hours."""
+    """Write each row's result. If that fails, the error includes the metrics, which may have taken hours."""
     lines = ((folder.json_line(row) + "\n").encode() for row in evaluation.rows)
     try:
         if isinstance(path, Path):
@@ -59,73 +79,90 @@ def write_file(path: Location, evaluation: Evaluation) -> None:
                 file.writelines(lines)
         else:
             bucket.write(path, b"".join(lines))
-    except Exception as error:  # a bucket's clients share no base class
+    except Exception as error:  # The errors of the buckets' clients share no base class.
         metrics = folder.json_line(evaluation.metrics)
         raise Error(f"The results could not be written to {path} ({summary(error)}). The metrics: {metrics}") from error
 
 
-_CHOICE = re.compile(r"(pass|majority|best)@\d+")
-_PLAIN = {"loss": ("loss", ".4g"), "accuracy": ("accuracy", ".1%"), "margin": ("margin", ".4g")}
-_PLAIN |= {"win_rate": ("win rate", ".1%"), "ties": ("ties", ".1%")}
-_MISSING = {
-    "unscored": "Responses with no reward, left out",
-    "undecided": "Duels with no verdict, left out",
-    "dropped": "Rows dropped as too long or of no use",
-    "beyond_limit": "Rows beyond eval.limit",
-}
-
-
 class Figure(NamedTuple):
+    """One metric, formatted for a person."""
+
     label: str
     value: str
-    interval: str  # empty if it has none
+    interval: str  # Empty if the metric has no interval.
 
 
 def figures(metrics: Mapping[str, float], accuracies: Collection[str], prefix: str = "eval/") -> dict[str, Figure]:
-    """The main ones, by their names after the prefix. A mean of zeros and ones is called an accuracy."""
-    own = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
-    word, style = ("accuracy", ".1%") if "reward" in accuracies else ("reward", ".4g")
-    parts = [name for name in own if name.startswith("reward/") and name + ENDS[0] in own]
+    """Return the main metrics, by their names without the prefix. A mean of zeros and ones is called an accuracy."""
+    values = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
+    reward_names = [name for name in values if name.startswith("reward/") and name + ENDS[0] in values]
+    shown = {}
+    for name, value in values.items():
+        wording = _wording(name, reward_names, accuracies)
+        if wording:
+            label, style = wording
+            low, high = (values.get(name + end, math.nan) for end in ENDS)
+            interval = "" if math.isnan(low) else f"{low:{style}} to {high:{style}}"
+            shown[name] = Figure(label, "none" if math.isnan(value) else format(value, style), interval)
+    return shown
 
-    def wording(name: str) -> tuple[str, str] | None:
-        if name in ("reward", "rival_reward"):
-            return "rival's " * (name != "reward") + word, style
-        if name in parts and (len(parts) > 1 or (name in accuracies) != ("reward" in accuracies)):
-            return (f"accuracy by {name[7:]}", ".1%") if name in accuracies else (f"reward by {name[7:]}", ".4g")
-        if found := _CHOICE.fullmatch(name):
-            return name, ".1%" if found[1] == "pass" else style
-        return _PLAIN.get(name)
 
-    def figure(name: str, label: str, style: str) -> Figure:
-        value, low, high = (own.get(name + end, math.nan) for end in ("", *ENDS))
-        interval = "" if math.isnan(low) else f"{low:{style}} to {high:{style}}"
-        return Figure(label, "none" if math.isnan(value) else format(value, style), interval)
-
-    return {name: figure(name, *found) for name in own if (found := wording(name))}
+def _wording(name: str, reward_names: list[str], accuracies: Collection[str]) -> tuple[str, str] | None:
+    """Return a metric's label and number format, or None if the metric is not shown."""
+    total_is_accuracy = "reward" in accuracies
+    total_label, total_style = ("accuracy", ".1%") if total_is_accuracy else ("reward", ".4g")
+    if name == "reward":
+        return total_label, total_style
+    if name == "rival_reward":
+        return f"rival's {total_label}", total_style
+    # A run's only reward would repeat the total, unless just one of the two is an accuracy.
+    if name in reward_names and (len(reward_names) > 1 or (name in accuracies) != total_is_accuracy):
+        reward = name.removeprefix("reward/")
+        return (f"accuracy by {reward}", ".1%") if name in accuracies else (f"reward by {reward}", ".4g")
+    if _MULTI_SAMPLE_METRIC.fullmatch(name):
+        return name, ".1%" if name.startswith("pass@") else total_style
+    return _FIXED_WORDING.get(name)
 
 
 def headlines(metrics: Mapping[str, float], accuracies: Collection[str]) -> list[Figure]:
-    """The few that fit on a line. Of pass@k it is that with the largest k."""
+    """Return the few figures that fit on one line. Of pass@k, only the largest k is included."""
     kinds = {name.partition("@")[0]: figure for name, figure in figures(metrics, accuracies).items()}
-    return [kinds[k] for k in ("loss", "accuracy", "reward", "pass", "majority", "best", "win_rate") if k in kinds]
+    return [kinds[kind] for kind in _HEADLINES if kind in kinds]
 
 
 def table(evaluation: Evaluation) -> str:
-    """Each figure with its interval and its metric's name, and what was left out."""
-    metrics, blocks = evaluation.metrics, []
+    """Return a text table of the figures, with their intervals and metric names, and of what was left out."""
     sets = list(dict.fromkeys(row["set"] for row in evaluation.rows))
+    blocks = []
     for prefix, names in prefixes(sets).items():
-        title = "All sets" if len(names) > 1 else names[0] if len(sets) > 1 else "Held out"
-        count = metrics[prefix + "count"]
-        cells = [(f"{title}: {count:,} row{'s' * (count != 1)}", "", "95% interval", "metric")]
-        for name, figure in figures(metrics, evaluation.accuracies, prefix).items():
-            cells.append((f"  {figure.label}", figure.value, figure.interval, prefix + name))
-        first, second, third = (max(len(row[column]) for row in cells) for column in range(3))
-        lines = [f"{a:<{first}}  {b:>{second}}  {c:<{third}}  {d}" for a, b, c, d in cells]
-        if cut := metrics.get(prefix + "truncated"):
-            lines.append(f"  Responses cut off before their end: {cut:.1%}")
-        for name, what in _MISSING.items():
-            if left := metrics.get(prefix + name):
-                lines.append(f"  {what}: {left:,}" + " or more" * (name == "beyond_limit" and left >= MOST_COUNTED))
-        blocks.append("\n".join(lines))
+        if len(sets) == 1:
+            title = "Held out"
+        elif len(names) > 1:
+            title = "All sets"
+        else:
+            title = names[0]
+        blocks.append(_table_block(evaluation, prefix, title))
     return "\n\n".join(blocks)
+
+
+def _table_block(evaluation: Evaluation, prefix: str, title: str) -> str:
+    """Return the part of the table for the metrics under one prefix."""
+    metrics = evaluation.metrics
+    count = metrics[prefix + "count"]
+    cells = [(f"{title}: {count:,} {'row' if count == 1 else 'rows'}", "", "95% interval", "metric")]
+    for name, figure in figures(metrics, evaluation.accuracies, prefix).items():
+        cells.append((f"  {figure.label}", figure.value, figure.interval, prefix + name))
+    widths = [max(len(row[column]) for row in cells) for column in range(3)]
+    lines = [
+        f"{label:<{widths[0]}}  {value:>{widths[1]}}  {interval:<{widths[2]}}  {metric}"
+        for label, value, interval, metric in cells
+    ]
+    truncated = metrics.get(prefix + "truncated")
+    if truncated:
+        lines.append(f"  Responses cut off before their end: {truncated:.1%}")
+    for name, label in _LEFT_OUT.items():
+        left_out = metrics.get(prefix + name)
+        if left_out:
+            suffix = " or more" if name == "beyond_limit" and left_out >= MOST_COUNTED else ""
+            lines.append(f"  {label}: {left_out:,}{suffix}")
+    return "\n".join(lines)

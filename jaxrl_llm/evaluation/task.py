@@ -1,33 +1,35 @@
-"""A model, its prompts and how its responses are scored."""
+"""`Task`: a model, its held-out prompts and how its responses are scored. A training job contains a task."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax.sharding import Mesh
 
 from jaxrl_llm.data.chat_templates import Chat
 from jaxrl_llm.data.examples import Example
+from jaxrl_llm.rewards.judges.judge import JudgeProvider
 from jaxrl_llm.rewards.scoring import Scorer
+from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.runs.settings import Settings
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.sampler.sizes import Demand
 
-MOST_COUNTED = 100_000  # rows beyond `eval.limit`, since a source may have no end
+MOST_COUNTED = 100_000  # The most rows beyond `eval.limit` that are counted, because a source may have no end.
 
 
 class Census(NamedTuple):
-    """What became of a held-out set's rows, which are numbered from 1."""
+    """Which rows of a held-out set were used, dropped or left out. Rows are numbered from 1."""
 
-    rows: list[int]  # of each example
-    dropped: dict[int, str]  # where each stands
-    beyond_limit: int
+    rows: list[int]  # The row number of each example.
+    dropped: dict[int, str]  # For each dropped row's number, where the row is in the data.
+    beyond_limit: int  # The number of rows after `eval.limit`.
 
 
 class Rival(NamedTuple):
-    """The model of `eval.against`, and the held-out prompts as it sees them."""
+    """The baseline model of `eval.against`, with the held-out prompts as they are rendered for that model."""
 
     model: ModelSource
     chat: Chat
@@ -37,27 +39,27 @@ class Rival(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A model, the prompts that it is given and how its responses are scored: enough to evaluate."""
+    """Everything that is needed to evaluate a model: its prompts and how its responses are scored."""
 
     settings: Settings
     model: ModelSource
     chat: Chat
     sampling: Sampling
-    scorer: Scorer  # of evaluation
-    training: Scorer  # the same, unless the method has a reward of its own
-    judge: Any  # for a method that asks one itself
-    rollout: Callable[..., Any]  # of evaluation
+    scorer: Scorer  # The scorer of evaluation.
+    training: Scorer  # The scorer of training. It is `scorer`, unless the method has a reward of its own.
+    judge: JudgeProvider | None  # The judge of a method that asks a judge directly.
+    rollout: Callable[..., Batch]  # The rollout of evaluation.
     eval_sets: dict[str, list[Example]]
-    decoding: Mesh | None  # None leaves the layout to each sampler
+    decoding: Mesh | None  # The mesh for decoding. None lets each sampler choose its own.
     max_prompt_tokens: int | None
-    census: dict[str, Census]  # of each held-out set
-    rival: Rival | None = None
-    demands: tuple[Demand, ...] = ()  # of a run's samplers, training's first
-    reserved: int = 0  # bytes of a device that a run's other models take
+    census: dict[str, Census]  # The row counts of each held-out set.
+    rival: Rival | None = None  # The baseline model.
+    demands: tuple[Demand, ...] = ()  # What each of a run's samplers decodes at once, with training's first.
+    reserved: int = 0  # The bytes that a run's other models take on each device.
 
     @property
     def inference(self) -> Sampling:
-        """For using the model, when it need not write what only a reward reads."""
+        """Return the sampling settings for using the model. They stop before any text that only a reward reads."""
         stops = {stop for reward in self.training.rewards for stop in reward.spec.traits.inference_stops}
         return dataclasses.replace(self.sampling, stop=(*self.sampling.stop, *sorted(stops)))
 

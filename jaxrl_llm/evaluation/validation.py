@@ -25,7 +25,10 @@ def check_evaluation(run: Settings, rewards: Sequence[Reward], top_k: int | None
         raise ConfigError(f"eval.pick is {pick!r}, which is no reward of this run. {suggest(pick, names)}")
     verifiers = settings.verifiers(rewards)
     if pick is not None and not verifiers:
-        raise ConfigError(f"eval.pick is {pick!r}, and no other reward has a weight to score its choice. Add one.")
+        raise ConfigError(
+            f"eval.pick is {pick!r}, and no other reward has a weight to score its choice. Add a weighted reward, or "
+            "set eval.correct."
+        )
     if len(verifiers) > 1 and not settings.correct:
         raise ConfigError(
             "eval.samples is set, and pass@k must know which reward says that a response is right. Set eval.correct "
@@ -34,6 +37,6 @@ def check_evaluation(run: Settings, rewards: Sequence[Reward], top_k: int | None
     for reward in rewards:
         if settings.against is not None and reward.receives((), ["group_ids"]):
             raise ConfigError(
-                f"Reward {reward.name} compares a prompt's responses, and eval.against gives the rival only one. Set "
-                "eval.samples to 1, or leave that reward out."
+                f"Reward {reward.name} compares a prompt's responses, and eval.against gives the baseline model "
+                "only one. Set eval.samples to 1, or leave that reward out."
             )

@@ -1,7 +1,9 @@
-"""The files under `checkpoints/`: committing a step, finding damage in one, and removing it or setting it aside.
+"""Manages the folders under `checkpoints/`: commits a step, checks it for damage, and removes it or sets it aside.
 
-A commit records every file's checksum, and only a file that is missing or differs counts as damage. So no failure to
-load, whatever its cause, can cost a good checkpoint.
+A checkpoint is written as a draft. The commit adds `checksums.json`, which lists every file's size and checksum. Only a
+file that is missing or differs from that list counts as damage, so a mere failure to load never costs a checkpoint.
+
+A step that was saved unfinished is saved a second time. Meanwhile its first checkpoint is kept as a spare.
 """
 
 import itertools
@@ -18,63 +20,68 @@ from jaxrl_llm.storage import Location, bucket, disk, lease
 from jaxrl_llm.storage.checksums import checksums
 
 HOST = "host.json"
-EVERYTHING = ("",)  # as the beginnings of files' names
-_STRAGGLERS = 0.25  # seconds in which a failed save's last writes may still land
+EVERYTHING = ("",)  # As `needed`, this prefix matches the name of every file.
+_LATE_WRITE_SECONDS = 0.25  # How long the last writes of a failed save may still land.
 
 
 def home(run: Location, step: int) -> Location:
-    """Return the folder of a step's checkpoint. That is its spare, for as long as there is a whole one."""
-    spare = _spare(run, step)
+    """Return the folder that holds a step's checkpoint: its spare while a complete spare exists, else `STEP/`."""
+    spare = _spare_folder(run, step)
     is_whole = os.path.isdir(spare) if isinstance(spare, Path) else SEAL in bucket.listing(spare)
-    return spare if is_whole else _usual(run, step)
+    return spare if is_whole else _main_folder(run, step)
 
 
-def _usual(run: Location, step: int) -> Location:
+def _main_folder(run: Location, step: int) -> Location:
     return run / "checkpoints" / str(step)
 
 
-def _spare(run: Location, step: int) -> Location:
+def _spare_folder(run: Location, step: int) -> Location:
     return run / "checkpoints" / f"{step}{SPARE}"
 
 
 def draft(run: Location, step: int) -> Location:
-    """Where a step is written. A store cannot rename, so there it is in place, and counts once it has its checksums."""
-    return run / "checkpoints" / f"{step}{DRAFT}" if isinstance(run, Path) else _usual(run, step)
+    """Return the folder to which a step is written before its commit.
+
+    A bucket cannot rename, so there the draft is written in its final place, and counts once it has its checksums.
+    """
+    return run / "checkpoints" / f"{step}{DRAFT}" if isinstance(run, Path) else _main_folder(run, step)
 
 
 def commit(run: Location, step: int, files: dict[str, bytes]) -> None:
-    """Add these files to the arrays in the draft, and make it a checkpoint."""
+    """Add `files` to the arrays in the step's draft, and make the draft a checkpoint."""
     folder = draft(run, step)
     write: Callable[..., None] = disk.write if isinstance(folder, Path) else bucket.write
     for name, content in files.items():
         write(folder / name, content)
-    sealed = checksums(folder)
-    sealed.pop(CONFIG, None)  # a spare that no resume reads, so an edit to it must not cost the step
-    seal = json.dumps(sealed).encode()
-    lease.confirm(run)  # a run that has lost its folder must not commit
-    write(folder / SEAL, seal)
+    file_checksums = checksums(folder)
+    file_checksums.pop(CONFIG, None)  # No resume reads this backup, so an edit to it must not count as damage.
+    checksums_json = json.dumps(file_checksums).encode()
+    lease.confirm(run)  # A run that has lost its folder to another run must not commit.
+    write(folder / SEAL, checksums_json)
     if isinstance(folder, Path):
         for path in folder.rglob("*"):
             disk.sync(path)
         disk.sync(folder)
-        disk.sync(folder.rename(_usual(run, step)).parent)
-    _discard(_spare(run, step))
+        disk.sync(folder.rename(_main_folder(run, step)).parent)
+    _discard(_spare_folder(run, step))
 
 
 def make_room(run: Location, step: int) -> None:
-    """Keep a step that was saved unfinished as a spare, which counts until the step has been committed again."""
-    usual, spare = _usual(run, step), _spare(run, step)
+    """Move a step's unfinished checkpoint to its spare, which counts until the step is committed again."""
+    main = _main_folder(run, step)
+    spare = _spare_folder(run, step)
     if step not in saved_steps(run):
         return
-    if home(run, step) == usual:
-        if isinstance(usual, Path):
-            usual.rename(spare)
+    if home(run, step) == main:
+        if isinstance(main, Path):
+            main.rename(spare)
         else:
-            _copy(usual, spare)
-    _discard(usual)
+            _copy(main, spare)
+    _discard(main)
 
 
 def prune(run: Location, keep: int, best: int | None) -> None:
+    """Remove every checkpoint but the `keep` newest and that of step `best`."""
     lease.confirm(run)
     for step in saved_steps(run)[:-keep]:
         if step != best:
@@ -82,12 +89,12 @@ def prune(run: Location, keep: int, best: int | None) -> None:
 
 
 def _remove(run: Location, step: int) -> None:
-    _discard(_usual(run, step))
-    _discard(_spare(run, step))
+    _discard(_main_folder(run, step))
+    _discard(_spare_folder(run, step))
 
 
 def _discard(folder: Location) -> None:
-    """Remove a checkpoint's folder, if there is one. It stops counting first, so that half cannot pass for it all."""
+    """Remove a checkpoint's folder, if it exists. Uncommit it first, so that a half-removed folder never counts."""
     if isinstance(folder, Path):
         if folder.exists():
             shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}{DRAFT}-old")))
@@ -97,11 +104,15 @@ def _discard(folder: Location) -> None:
 
 
 def check_drafts(run: Location) -> None:
-    """In a store, a copy that lost its checksums looks like drafts, and to clear them would leave nothing."""
+    """Raise if a run in a bucket has no committed checkpoint, but has one that lacks only its checksums.
+
+    A copied checkpoint that lost its checksums looks like a draft, and clearing the drafts would then leave nothing.
+    """
     if isinstance(run, Path) or saved_steps(run):
         return
     for name in filter(str.isdecimal, bucket.listing(run / "checkpoints")):
-        if HOST in bucket.listing(folder := home(run, int(name))):
+        folder = home(run, int(name))
+        if HOST in bucket.listing(folder):
             raise Error(
                 f"{folder} lacks {SEAL}, and the run has no other checkpoint. If it was copied there, finish the copy. "
                 "If its save was cut off, remove that folder, and the run will start again."
@@ -109,26 +120,30 @@ def check_drafts(run: Location) -> None:
 
 
 def clear_drafts(run: Location) -> None:
+    """Remove every uncommitted checkpoint. On a disk, repeat until late writes have stopped recreating them."""
     if isinstance(run, Path):
         for _ in range(20):
-            if not (drafts := list(run.glob(f"checkpoints/*{DRAFT}*"))):
+            drafts = list(run.glob(f"checkpoints/*{DRAFT}*"))
+            if not drafts:
                 break
             for folder in drafts:
                 shutil.rmtree(folder, ignore_errors=True)
-            time.sleep(_STRAGGLERS)
+            time.sleep(_LATE_WRITE_SECONDS)
         return
     lease.confirm(run)
     for name in steps_named(bucket.listing(run / "checkpoints")):
-        if SEAL not in bucket.listing(folder := run / "checkpoints" / name):
+        folder = run / "checkpoints" / name
+        if SEAL not in bucket.listing(folder):
             bucket.remove_folder(folder)
 
 
 def set_aside(run: Location, step: int) -> Location:
-    """Under a name that no run reads or removes."""
-    folder, names = home(run, step), (f"{step}.damaged{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+    """Move a damaged checkpoint to a name that no run reads or removes, and return its new place."""
+    folder = home(run, step)
+    names = (f"{step}.damaged" if number == 1 else f"{step}.damaged-{number}" for number in itertools.count(1))
     if isinstance(folder, Path):
         with disk.writing(folder.parent):
-            return folder.rename(next(path for name in names if not (path := folder.with_name(name)).exists()))
+            return folder.rename(next(path for path in map(folder.with_name, names) if not path.exists()))
     taken = bucket.listing(folder.parent)
     target = folder.parent / next(name for name in names if name not in taken)
     with bucket.writing(target):
@@ -147,23 +162,32 @@ def _copy(folder: bucket.Remote, target: bucket.Remote) -> None:
 def damage(
     run: Location, step: int, needed: tuple[str, ...] = EVERYTHING, share: Callable[[int], Collection[int]] = range
 ) -> str | None:
-    """What is wrong with the files whose names begin as `needed`, if anything is. `share` picks some of so many."""
+    """Return a description of the first damaged file in a checkpoint, or None if there is no damage.
+
+    Args:
+        run: The run folder.
+        step: The checkpoint's step.
+        needed: Only files whose names start with one of these prefixes are checked.
+        share: Given the number of those files, returns the indices that this host checks. By default it checks all.
+    """
     folder = home(run, step)
     try:
-        if not (written := _sealed(read(folder / SEAL))):
+        written = _parse_checksums(read(folder / SEAL))
+        if not written:
             return f"{SEAL} is missing or garbled"
         names = [name for name in written if name.startswith(needed)]
-        names = [names[place] for place in share(len(names))]
-        found = checksums(folder, names)
+        names = [names[index] for index in share(len(names))]
+        current = checksums(folder, names)
     except OSError as error:
         raise Error(
             f"The checkpoint {folder} cannot be read ({summary(error)}). Check its permissions and its disk. "
             "If it is lost, move it out of that folder, and the one before it will be used."
         ) from error
     for name in names:
-        if name not in found:
+        if name not in current:
             return f"{name} is missing"
-        (size, crc), (old_size, old_crc) = found[name], written[name]
+        size, crc = current[name]
+        old_size, old_crc = written[name]
         if size != old_size:
             return f"{name} has {size:,} bytes, and had {old_size:,}"
         if crc != old_crc and None not in (crc, old_crc):
@@ -171,7 +195,8 @@ def damage(
     return None
 
 
-def _sealed(content: bytes) -> dict[str, tuple[int, int | None]]:
+def _parse_checksums(content: bytes) -> dict[str, tuple[int, int | None]]:
+    """Return each file's size and CRC, or nothing if the list is garbled or names a file outside the checkpoint."""
     try:
         written = {name: (int(size), crc) for name, (size, crc) in json.loads(content).items()}
     except (ValueError, TypeError, AttributeError):

@@ -237,8 +237,9 @@ class _FactReader:
             nodes = list(ast.walk(expression))
             attributes = [node.attr for node in nodes if isinstance(node, ast.Attribute)]
             for other in (node.id for node in nodes if isinstance(node, ast.Name)):
-                home = scope.around(other)
-                yield from self._variable(other, None if home.name else scope.module.get(other), home, attributes)
+                defining_scope = scope.around(other)
+                value = None if defining_scope.name else scope.module.get(other)
+                yield from self._variable(other, value, defining_scope, attributes)
 
     def _imported(self, source: str, name: str, scope: _Scope) -> Iterator[str]:
         """Yield the facts of a variable that is imported from another of the user's modules."""

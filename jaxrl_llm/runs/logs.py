@@ -1,6 +1,6 @@
-"""Copies of a run's metrics, for TensorBoard and for Weights & Biases. metrics.jsonl is the record.
+"""Writes a run's logs in the background, and copies its metrics to TensorBoard and Weights & Biases.
 
-Writing a run's logs in the background.
+metrics.jsonl is the record. A tracker holds only a copy, so a tracker that fails does not stop the run.
 """
 
 import hashlib
@@ -12,124 +12,24 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.runs import folder
 from jaxrl_llm.runs.folder import saved_config
 from jaxrl_llm.runs.settings import Logging
+from jaxrl_llm.runs.state import JsonObject
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location, bucket, lease
 
-Lines = list[dict[str, Any]]
-_OURS = ".jaxrl-llm"  # ends our files of events; a callback may write its own beside them
-
-
-class Tracker(Protocol):
-    def write(self, lines: Lines) -> None:
-        """The first call brings all the steps so far, and each later one the next."""
-
-    def close(self, failed: bool) -> None: ...
-
-
-def open_trackers(run: Location, settings: Logging) -> list[Tracker]:
-    trackers: list[Tracker] = [TensorBoard(run)] if settings.tensorboard else []
-    return [*trackers, WeightsAndBiases(run, settings.wandb)] if settings.wandb else trackers
-
-
-class TensorBoard:
-    """Each launch replaces the event file, so that steps which a resume repeats appear once."""
-
-    def __init__(self, run: Location) -> None:
-        self.run, self.started = run, False
-        self.path = run / "tensorboard" / f"events.out.tfevents.{time.time_ns()}{_OURS}"
-
-    def write(self, lines: Lines) -> None:
-        from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.proto.summary_pb2 import Summary
-
-        ends = [0.0, *itertools.accumulate(line.get("time/step", 0.0) for line in lines)]
-        start = time.time() - ends[-1]  # as if the earlier launches had led straight up to this one
-        events = [] if self.started else [Event(wall_time=start, file_version="brain.Event:2")]
-        for line, end in zip(lines, ends[1:], strict=True):
-            values = [Summary.Value(tag=name, simple_value=value) for name, value in _scalars(line).items()]
-            events.append(Event(wall_time=start + end, step=line["step"], summary=Summary(value=values)))
-        self._append(b"".join(_record(event.SerializeToString()) for event in events))
-        self.started = True
-
-    def _append(self, content: bytes) -> None:
-        """tensorboardX's own writer would upload the whole file at each flush, and past the run's lease."""
-        if isinstance(self.path, Path):
-            self.path.parent.mkdir(exist_ok=True)
-            for old in () if self.started else self.path.parent.glob(f"*{_OURS}"):
-                old.unlink()
-            with self.path.open("ab") as file:
-                file.write(content)
-        elif self.started:
-            lease.held(self.run).append(self.path, content)
-        else:
-            stale = [name for name in bucket.listing(self.path.parent) if name.endswith(_OURS)]
-            lease.held(self.run).replace(self.path, content)
-            for name in stale:
-                bucket.remove(self.path.parent / name)
-
-    def close(self, failed: bool) -> None:
-        """No file is held open."""
-
-
-class WeightsAndBiases:
-    """A resume continues the same run there. The steps that it has already are not sent again."""
-
-    def __init__(self, run: Location, project: str) -> None:
-        import wandb
-
-        config, (entity, _, project) = saved_config(run) or {}, project.rpartition("/")
-        record = config.pop("record")
-        identity = hashlib.sha256(str(record["started"]).encode()).hexdigest()[:16]
-        try:
-            self.run = wandb.init(
-                entity=entity or None,
-                project=project,
-                id=identity,
-                name=wandb.setup().settings.run_name or run.name,
-                dir=run if isinstance(run, Path) else None,
-                resume="allow",
-                reinit="create_new",  # which leaves any run of the user's own alone
-                settings=wandb.Settings(console="off"),
-            )
-            self.run.config.update(config | {"versions": record["versions"]}, allow_val_change=True)
-        except wandb.Error as error:
-            raise ConfigError(
-                f"log.wandb is set, but Weights & Biases did not start a run ({summary(error)}). Run `wandb login`, "
-                "or set WANDB_MODE=offline."
-            ) from error
-        self.first = self.run.step
-
-    def write(self, lines: Lines) -> None:
-        for line in lines:
-            if line["step"] >= self.first:
-                self.run.log(_scalars(line), step=line["step"], commit=True)
-
-    def close(self, failed: bool) -> None:
-        self.run.finish(exit_code=int(failed))
-
-
-def _scalars(line: dict[str, Any]) -> dict[str, float]:
-    """A callback may have added anything."""
-    return {name: float(value) for name, value in line.items() if name != "step" and isinstance(value, numbers.Real)}
-
-
-def _record(data: bytes) -> bytes:
-    """TFRecord's framing: the length and the data, each with its checksum."""
-    from tensorboardX.record_writer import masked_crc32c
-
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(data)), data))
+_EVENTS_SUFFIX = ".jaxrl-llm"  # Marks our event files, because a callback may write its own in the same folder.
 
 
 class Logs:
-    """One thread writes, in order.
+    """The writer of a run's logs. One background thread on the first host writes them in order.
 
-    After a failure it writes nothing, so a log never has a gap. It keeps the lines for the next checkpoint to carry.
+    After a failure it writes nothing more, so a log never has a gap. It keeps the unwritten lines for the next
+    checkpoint to carry.
     """
 
     def __init__(self, run: Location | None, settings: Logging) -> None:
@@ -138,46 +38,48 @@ class Logs:
         self._thread = ThreadPoolExecutor(1, "logs")
         self._last: Future[None] | None = None
         self._failure: Exception | None = None
-        self._unwritten: dict[str, list[dict[str, Any]]] = {}  # by log
+        self._unwritten: dict[str, list[JsonObject]] = {}  # The lines that are not yet safely stored, by log.
 
     def __enter__(self) -> "Logs":
         return self
 
     def __exit__(self, error: type | None, *_: object) -> None:
         self._thread.shutdown()
-        self._track(lambda tracker: tracker.close(failed=error is not None))
+        self._for_each_tracker(lambda tracker: tracker.close(failed=error is not None))
         if error is None:
             self.wait()
 
-    def resume(self, history: list[dict[str, Any]]) -> None:
+    def resume(self, history: list[JsonObject]) -> None:
         """Tell the trackers of the steps that the log holds already."""
-        self._thread.submit(self._copy, list(map(dict, history)))
+        self._thread.submit(self._copy_to_trackers, list(map(dict, history)))
 
-    def write(self, metrics: dict[str, Any], samples: list[dict[str, Any]]) -> None:
+    def write(self, metrics: JsonObject, samples: list[JsonObject]) -> None:
+        """Queue one step's line of metrics.jsonl and its lines of samples.jsonl."""
+        line = dict(metrics)  # A later callback may change `run.metrics`.
+
         def write() -> None:
             for name, records in zip(folder.LOGS, ([line], samples), strict=True):
                 self._append(name, records)
-            self._copy([line])
+            self._copy_to_trackers([line])
 
-        line = dict(metrics)  # a later callback may change `run.metrics`
         self._last = self._thread.submit(write)
 
-    def write_results(self, rows: list[dict[str, Any]]) -> None:
-        """An evaluation's."""
+    def write_results(self, rows: list[JsonObject]) -> None:
+        """Queue an evaluation's lines of evaluations.jsonl."""
         self._last = self._thread.submit(self._append, folder.EVALUATIONS, rows)
 
     def wait(self) -> None:
-        """For the last `write`. It raises any failure."""
+        """Wait for the last queued write, and raise the error of any write that failed."""
         if self._last:
             self._last.result()
         if self._failure:
             raise self._failure
 
     def flush(self) -> dict[str, list[str]]:
-        """Put all that was written on the disk or in the bucket. Any thread may call it.
+        """Wait until every queued line is on the disk or in the bucket. Any thread may call it.
 
         Returns:
-            For each log, the lines that a failure has kept from it.
+            For each log, the lines that could not be written to it.
         """
 
         def flush() -> dict[str, list[str]]:
@@ -187,21 +89,23 @@ class Logs:
 
         return self._thread.submit(flush).result()
 
-    def _append(self, name: str, records: list[dict[str, Any]]) -> None:
+    def _append(self, name: str, records: list[JsonObject]) -> None:
+        """Append records to a log, and remember them until they are known to be stored."""
         if self.run is None:
             return
         self._unwritten.setdefault(name, []).extend(records)
         if self._attempt(lambda run: folder.append(run / name, records)) and not lease.has_unsent(self.run / name):
             del self._unwritten[name]
 
-    def _copy(self, lines: list[dict[str, Any]]) -> None:
-        self._track(lambda tracker: tracker.write(lines))
+    def _copy_to_trackers(self, lines: list[JsonObject]) -> None:
+        self._for_each_tracker(lambda tracker: tracker.write(lines))
 
-    def _track(self, action: Callable[[Tracker], None]) -> None:
+    def _for_each_tracker(self, action: Callable[["Tracker"], None]) -> None:
+        """Apply `action` to each tracker. Drop a tracker that fails, with a warning."""
         for tracker in list(self._trackers):
             try:
                 action(tracker)
-            except Exception as error:  # a copy of the log is not worth a run
+            except Exception as error:  # A copy of the log is not worth losing the run for.
                 self._trackers.remove(tracker)
                 message = "Logging to %s failed (%s). The run goes on without it, and metrics.jsonl is whole."
                 logging.getLogger(__name__).warning(message, type(tracker).__name__, summary(error))
@@ -214,3 +118,121 @@ class Logs:
             except Exception as error:
                 self._failure = error
         return not self._failure
+
+
+class Tracker(Protocol):
+    """An experiment tracker, which receives a copy of each step's metrics."""
+
+    def write(self, lines: list[JsonObject]) -> None:
+        """Record lines of metrics. The first call brings all the steps so far, and each later call the next step."""
+
+    def close(self, failed: bool) -> None:
+        """End this launch's record. `failed` says whether the run ended with an error."""
+
+
+def open_trackers(run: Location, settings: Logging) -> list[Tracker]:
+    """Return the trackers that the `log` settings ask for."""
+    trackers: list[Tracker] = []
+    if settings.tensorboard:
+        trackers.append(TensorBoard(run))
+    if settings.wandb:
+        trackers.append(WeightsAndBiases(run, settings.wandb))
+    return trackers
+
+
+class TensorBoard:
+    """The TensorBoard tracker. Each launch replaces the event file, so steps that a resume repeats appear once."""
+
+    def __init__(self, run: Location) -> None:
+        self.run = run
+        self.started = False
+        self.path = run / "tensorboard" / f"events.out.tfevents.{time.time_ns()}{_EVENTS_SUFFIX}"
+
+    def write(self, lines: list[JsonObject]) -> None:
+        """Append an event for each line."""
+        from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.proto.summary_pb2 import Summary
+
+        ends = [0.0, *itertools.accumulate(line.get("time/step", 0.0) for line in lines)]
+        start = time.time() - ends[-1]  # Date the steps as if the earlier launches had led straight up to this one.
+        events = [] if self.started else [Event(wall_time=start, file_version="brain.Event:2")]
+        for line, end in zip(lines, ends[1:], strict=True):
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in _scalars(line).items()]
+            events.append(Event(wall_time=start + end, step=line["step"], summary=Summary(value=values)))
+        self._append(b"".join(_tfrecord(event.SerializeToString()) for event in events))
+        self.started = True
+
+    def _append(self, content: bytes) -> None:
+        """Append to the event file. The first call also removes the event files of earlier launches.
+
+        tensorboardX's own writer would upload the whole file at each flush, and would bypass the run's lease.
+        """
+        if isinstance(self.path, Path):
+            self.path.parent.mkdir(exist_ok=True)
+            if not self.started:
+                for old in self.path.parent.glob(f"*{_EVENTS_SUFFIX}"):
+                    old.unlink()
+            with self.path.open("ab") as file:
+                file.write(content)
+        elif self.started:
+            lease.held(self.run).append(self.path, content)
+        else:
+            stale = [name for name in bucket.listing(self.path.parent) if name.endswith(_EVENTS_SUFFIX)]
+            lease.held(self.run).replace(self.path, content)
+            for name in stale:
+                bucket.remove(self.path.parent / name)
+
+    def close(self, failed: bool) -> None:
+        """Do nothing, because no file is held open."""
+
+
+class WeightsAndBiases:
+    """The Weights & Biases tracker. A resume continues the same W&B run."""
+
+    def __init__(self, run: Location, project: str) -> None:
+        import wandb
+
+        config = saved_config(run) or {}
+        entity, _, project = project.rpartition("/")
+        record = config.pop("record")
+        identity = hashlib.sha256(str(record["started"]).encode()).hexdigest()[:16]
+        try:
+            self.run = wandb.init(
+                entity=entity or None,
+                project=project,
+                id=identity,
+                name=wandb.setup().settings.run_name or run.name,
+                dir=run if isinstance(run, Path) else None,
+                resume="allow",
+                reinit="create_new",  # This leaves alone any W&B run that the user has started.
+                settings=wandb.Settings(console="off"),
+            )
+            self.run.config.update(config | {"versions": record["versions"]}, allow_val_change=True)
+        except wandb.Error as error:
+            raise ConfigError(
+                f"log.wandb is set, but Weights & Biases did not start a run ({summary(error)}). Run `wandb login`, "
+                "or set WANDB_MODE=offline."
+            ) from error
+        self.first_new_step = self.run.step
+
+    def write(self, lines: list[JsonObject]) -> None:
+        """Send the lines of the steps that the W&B run does not have yet."""
+        for line in lines:
+            if line["step"] >= self.first_new_step:
+                self.run.log(_scalars(line), step=line["step"], commit=True)
+
+    def close(self, failed: bool) -> None:
+        """Finish the W&B run."""
+        self.run.finish(exit_code=int(failed))
+
+
+def _scalars(line: JsonObject) -> dict[str, float]:
+    """Return the metrics that are numbers. A callback may have added values of any type."""
+    return {name: float(value) for name, value in line.items() if name != "step" and isinstance(value, numbers.Real)}
+
+
+def _tfrecord(data: bytes) -> bytes:
+    """Return `data` in TFRecord's framing: the length and the data, each followed by its checksum."""
+    from tensorboardX.record_writer import masked_crc32c
+
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (struct.pack("<Q", len(data)), data))

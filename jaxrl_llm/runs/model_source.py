@@ -1,11 +1,14 @@
-"""Where a model comes from: the hub, a folder, an adapter, a run's checkpoint, or memory."""
+"""Opens a model from the hub, a folder, a PEFT adapter, a run's checkpoint or memory.
+
+`open_model` reads and checks only the small files, such as the config and the tokenizer. The `ModelSource` that it
+returns loads the weights later, so a whole config can be checked first.
+"""
 
 import copy
 import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -25,45 +28,58 @@ from jaxrl_llm.runs import model_pinning, oom
 from jaxrl_llm.runs.folder import saved_config
 from jaxrl_llm.runs.recovery import read_host
 from jaxrl_llm.runs.schedule_free import read_averaged
+from jaxrl_llm.runs.state import JsonObject
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location, locate
 
-Fill = Callable[[Params], Params]  # from shapes, dtypes and shardings to arrays; it may be asked for only some keys
+# A function that loads weights. It takes their shapes, dtypes and shardings, possibly for only some top-level keys.
+Fill = Callable[[Params], Params]
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
-    """A model whose small files have been read and checked, and whose weights have not."""
+    """A model whose small files have been read and checked, but whose weights are not loaded yet.
+
+    Attributes:
+        files: The config, the tokenizer and the other small files.
+        decoder: The network.
+        fill: Loads the trained weights, into arrays that nothing else holds, because training donates them.
+        fill_base: Loads the weights that LoRA freezes. It is None without LoRA.
+        address: Where the weights other than the adapter are stored, if they will stay there.
+        untrained: Whether the adapter is new, so that the model equals its base.
+    """
 
     files: ModelFiles
     decoder: Network
-    fill: Fill  # what is trained, in arrays that nothing else holds, since training donates them
-    fill_base: Fill | None = None  # what LoRA freezes
-    address: Address | None = None  # of the weights that are no adapter, if they will last there
-    untrained: bool = False  # whether the adapter is new, so that the model is its base
+    fill: Fill
+    fill_base: Fill | None = None
+    address: Address | None = None
+    untrained: bool = False
 
     def __post_init__(self) -> None:
         if self.files.tokenizer is not None:  # Ids that the tokenizer lacks are never sampled or counted.
             object.__setattr__(self, "decoder", self.decoder.for_tokenizer(self.files.tokenizer))
 
     def read(self) -> Params:
-        return _loaded(self.fill, self.decoder.abstract_params())
+        """Load the trained weights. With LoRA, these are the adapter."""
+        return _load(self.fill, self.decoder.abstract_params())
 
     def read_base(self) -> Params | None:
-        return _loaded(self.fill_base, self.decoder.abstract_base()) if self.fill_base else None
+        """Load the weights that LoRA freezes, or return None if the model has no adapter."""
+        return _load(self.fill_base, self.decoder.abstract_base()) if self.fill_base else None
 
     def model(self, params: Params | None = None, base: Params | None = None) -> Model:
-        """With the given weights, or else its own."""
+        """Return the model with the given weights, and load any that are not given."""
         base = self.read_base() if base is None else base
         return Model(self.read() if params is None else params, self.decoder, self.files, base, self.address)
 
     def frozen(self, base: Params | None = None) -> Model:
-        """The model as a reference: in the dtype of computation, and on `base` if that is loaded already."""
+        """Return the model for use as a reference, in the compute dtype. Reuse `base` if it is loaded already."""
         if not self.fill_base:
-            return self.model(_loaded(self.fill, self.decoder.abstract_frozen()))
+            return self.model(_load(self.fill, self.decoder.abstract_frozen()))
         if self.untrained and not self.decoder.classifies:
             plain = dataclasses.replace(self.decoder, lora=None, heads=None)
-            return Model(base or _loaded(self.fill_base, plain.abstract_frozen()), plain, self.files)
+            return Model(base or _load(self.fill_base, plain.abstract_frozen()), plain, self.files)
         return self.model(base=base)
 
     def abstract(self) -> "ModelSource":
@@ -71,41 +87,52 @@ class ModelSource:
         return dataclasses.replace(self, fill=dict, fill_base=self.fill_base and dict)
 
     def with_base_in(self, folder: Location, saved: bool) -> "ModelSource":
-        """With its base at a new address, from which it is also read if it has been `saved` there."""
-        address, files = Address(str(folder)), dataclasses.replace(self.files, has_vision=False)
-        fill = _reader(address.name, None, self.decoder, str) if saved else self.fill_base
+        """Return a copy whose base has the address `folder`. If the base is `saved` there, it loads from there too."""
+        address = Address(str(folder))
+        files = dataclasses.replace(self.files, has_vision=False)
+        fill = _weight_reader(address.name, None, self.decoder, str) if saved else self.fill_base
         return dataclasses.replace(self, files=files, address=address, fill_base=fill)
 
     def with_template(self, template: str) -> "ModelSource":
-        """With another chat template, which exports then carry."""
+        """Return a copy that uses another chat template, which its exports then carry."""
         tokenizer = copy.deepcopy(self.files.tokenizer)
         tokenizer.chat_template = template
         return dataclasses.replace(self, files=dataclasses.replace(self.files, tokenizer=tokenizer))
 
     def with_lora(self, lora: Lora, seed: int) -> "ModelSource":
-        """With a new adapter. One that it has already goes on if its settings are the same, and is merged if not."""
-        lora, fill = lora.resolved(self.decoder.table()), self.fill
+        """Return a source with a LoRA adapter.
+
+        An existing adapter with the same settings is kept. Any other is merged into the base, under a new adapter.
+        """
+        lora = lora.resolved(self.decoder.table())
         if lora == self.decoder.lora:
             return self
         if self.decoder.lora:
+            fill_base: Fill = self._fill_merged
+            decoder = dataclasses.replace(self.decoder, lora=lora, exact_in="float32")
+            address = None
+        else:
+            fill_base = self.fill
+            decoder = dataclasses.replace(self.decoder, lora=lora)
+            address = self.address
 
-            def fill(abstract: Params) -> Params:
-                def merge(model: Model) -> Params:
-                    return jax.tree.map_with_path(lambda path, _: model.merged(tuple(k.key for k in path)), abstract)
-
-                return _placed(jax.jit(merge)(self.model()), abstract)
-
-        exact_in = "float32" if self.decoder.lora else self.decoder.exact_in
-        decoder = dataclasses.replace(self.decoder, lora=lora, exact_in=exact_in)
-
-        def adapter(abstract: Params) -> Params:
+        def fill_adapter(abstract: Params) -> Params:
             heads = {name: leaf for name, leaf in abstract.items() if name != "layers"}
-            return (initial_adapter(abstract, seed) if "layers" in abstract else {}) | (fill(heads) if heads else {})
+            adapter = initial_adapter(abstract, seed) if "layers" in abstract else {}
+            return adapter | (fill_base(heads) if heads else {})
 
-        return ModelSource(self.files, decoder, adapter, fill, None if self.decoder.lora else self.address, True)
+        return ModelSource(self.files, decoder, fill_adapter, fill_base, address, untrained=True)
+
+    def _fill_merged(self, abstract: Params) -> Params:
+        """Load the weights with the adapter merged into the base."""
+
+        def merge(model: Model) -> Params:
+            return jax.tree.map_with_path(lambda path, _: model.merged(tuple(entry.key for entry in path)), abstract)
+
+        return _place_like(jax.jit(merge)(self.model()), abstract)
 
     def with_heads(self, heads: Heads | None, seed: int) -> "ModelSource":
-        """With these heads in place of its own. Those of the same name and shape go on as they are."""
+        """Return a copy that uses `heads`, keeping existing heads of the same name and shape."""
         if heads == self.decoder.heads:
             return self
         if not isinstance(self.decoder, Decoder):
@@ -115,14 +142,16 @@ class ModelSource:
                 f"model {self.files.name} is a reward model, so it cannot write or give log-probs. Name it as "
                 "`reward`, or choose a method that trains one."
             )
-        decoder, old = dataclasses.replace(self.decoder, heads=heads), self.decoder.head_table()
+        decoder = dataclasses.replace(self.decoder, heads=heads)
+        old = self.decoder.head_table()
         new = {name for name, weight in decoder.head_table().items() if old.get(name) != weight}
-        copies = {name: own for name in new if (own := name.removeprefix(TARGET)) not in new}
+        # A new target head starts as a copy of the existing head that it tracks.
+        copies = {name: name.removeprefix(TARGET) for name in new if name.removeprefix(TARGET) not in new}
 
         def fill(abstract: Params) -> Params:
             kept = self.fill({name: leaf for name, leaf in abstract.items() if name not in new})
             fresh = initial_heads({name: leaf for name, leaf in abstract.items() if name in new}, seed)
-            return kept | fresh | {name: kept[own].copy() for name, own in copies.items() if name in abstract}
+            return kept | fresh | {name: kept[source].copy() for name, source in copies.items() if name in abstract}
 
         return dataclasses.replace(self, files=self.files.with_heads(heads), decoder=decoder, fill=fill)
 
@@ -136,15 +165,24 @@ def open_model(
     like: Model | None = None,
     with_tokenizer: bool = True,
 ) -> ModelSource:
-    """`like` stands in for the files of a folder that holds a user's own module."""
+    """Read and check a model's small files, and return a source that can load its weights.
+
+    Args:
+        model: A hub name, the folder of a model, an adapter or a run, or a model that is already loaded.
+        compute: How the model computes. The object also identifies the model's role for `model_pinning`.
+        mesh: The mesh on which the weights are placed.
+        revision: The revision of a hub model.
+        checkpoint: The step of a run folder, or "best". By default the newest.
+        like: A model that supplies the files and the network, for a folder that holds a user's own module.
+        with_tokenizer: Whether to load the tokenizer of a hub model, a model folder or an adapter.
+    """
     config = None if isinstance(model, Model) else saved_config(locate(model))
     if config is None and checkpoint is not None:
-        raise ConfigError(f"checkpoint is {checkpoint!r}, but the model is not a run folder. Leave it out.")
+        raise ConfigError(f"checkpoint is {checkpoint!r}, but the model is not a run folder. Leave checkpoint out.")
     on_hub = isinstance(model, str) and "://" not in model and not Path(model).expanduser().is_dir()
-    if (
-        revision is not None and not on_hub and model_pinning.active().recorded is None
-    ):  # A stored run keeps its settings.
-        raise ConfigError(f"revision is {revision!r}, but the model is not on the hub. Leave it out.")
+    is_resuming = model_pinning.active().recorded is not None  # A stored run keeps its settings.
+    if revision is not None and not on_hub and not is_resuming:
+        raise ConfigError(f"revision is {revision!r}, but the model is not on the hub. Leave revision out.")
     if isinstance(model, Model):
         model_pinning.active().note_in_memory(model, compute)
         return _in_memory(model, compute.place(model.decoder, mesh))
@@ -159,18 +197,20 @@ def open_model(
 
 def _small_files(address: Address, role: Compute) -> Path:
     """Return the folder with a model's small files, at the commit that a resumed run has on record."""
-    noted = model_pinning.active()
-    small = small_files(address.name, noted.revision(*address))
-    noted.note_files(*address, small, role)
+    origins = model_pinning.active()
+    small = small_files(address.name, origins.revision(*address))
+    origins.note_files(*address, small, role)
     return small
 
 
-def _loaded(fill: Fill, abstract: Params) -> Params:
+def _load(fill: Fill, abstract: Params) -> Params:
+    """Load weights and wait for them, so that an OOM is reported here and not at their first use."""
     with oom.loading():
-        return jax.block_until_ready(fill(abstract))  # or a failure would surface at their first use
+        return jax.block_until_ready(fill(abstract))
 
 
 def _network(files: ModelFiles, compute: Compute, mesh: Mesh, like: Model | None) -> Network:
+    """Return the network that `files` describe, or the network of `like`, placed on the mesh."""
     if like:
         return compute.place(like.decoder, mesh)
     return dataclasses.replace(compute.decoder(files.architecture, mesh), heads=read_heads(files.config))
@@ -184,28 +224,31 @@ def _from_files(
     with_tokenizer: bool = True,
     small: Path | None = None,
 ) -> ModelSource:
+    """Open a model in Hugging Face format, from the hub or a folder."""
     small = small or _small_files(address, compute)
     files = like.files if like else ModelFiles.open(*address, with_tokenizer, small)
     published = "bfloat16" if "bfloat16" in (files.config.get("dtype"), files.config.get("torch_dtype")) else "float32"
     decoder = dataclasses.replace(_network(files, compute, mesh, like), exact_in=published)
     rename = functools.partial(canonical, family=files.config["model_type"])
 
-    fill = _reader(address.name, small, decoder, str if like else rename)
+    fill = _weight_reader(address.name, small, decoder, str if like else rename)
     local = Path(address.name).expanduser()
     if local.is_dir():
         address = Address(str(local.resolve()))
     elif "://" not in address.name:
-        address = Address(address.name, small.name)  # the hub's commit, since a branch moves
+        address = Address(address.name, small.name)  # Record the hub's commit, because a branch moves.
     return ModelSource(files, decoder, fill, address=address)
 
 
-def _reader(
+def _weight_reader(
     name: str,
     small: Path | None,
     decoder: Network,
     rename: Callable[[str], str | None],
     overlay: Overlay | None = None,
 ) -> Fill:
+    """Return a function that reads the model's safetensors files. `rename` maps a stored name to ours."""
+
     def fill(abstract: Params) -> Params:
         folder = hosts.agreed(lambda: weight_files(name, small or small_files(name, None)))
         return read_weights(folder, decoder.table(), abstract, rename, overlay=overlay)
@@ -214,10 +257,10 @@ def _reader(
 
 
 def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, with_tokenizer: bool) -> ModelSource:
-    """As in transformers, a whole model in the adapter's own folder is its base."""
-    beside = (small / "config.json").exists() and holds_weights(address.name)
-    base_address, settings, heads = peft.read_config(small, address if beside else None)
-    base_small = small if beside else _small_files(base_address, compute)
+    """Open a PEFT adapter and its base. As in transformers, a whole model in the adapter's folder is the base."""
+    holds_base = (small / "config.json").exists() and holds_weights(address.name)
+    base_address, settings, heads = peft.read_config(small, address if holds_base else None)
+    base_small = small if holds_base else _small_files(base_address, compute)
     base = _from_files(base_address, compute, mesh, with_tokenizer=False, small=base_small)
     folder = weight_files(address.name, small, peft.WEIGHTS)
     header = peft.Header.read(folder / peft.WEIGHTS)
@@ -226,25 +269,28 @@ def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, w
         network = _network(files, compute, mesh, None)
         rename = functools.partial(canonical, family=files.config["model_type"])
         exact = dataclasses.replace(network, exact_in="float32")
-        base = ModelSource(files, exact, _reader(base_address.name, base_small, exact, rename, overlay))
+        base = ModelSource(files, exact, _weight_reader(base_address.name, base_small, exact, rename, overlay))
     if with_tokenizer:
-        name, holder = (address.name, small) if has_tokenizer(small) else (base_address.name, base_small)
-        files = files.with_tokenizer(load_tokenizer(name, holder))
+        if has_tokenizer(small):
+            files = files.with_tokenizer(load_tokenizer(address.name, small))
+        else:
+            files = files.with_tokenizer(load_tokenizer(base_address.name, base_small))
     table = base.decoder.table()
     lora = Lora(**settings, targets=peft.read_targets(header, table)).resolved(table)
     decoder = dataclasses.replace(base.decoder, lora=lora, heads=heads)
 
-    def rename_own(name: str) -> str | None:
-        ours = peft.canonical(name)
-        return None if overlay and (ours == HEAD or name in overlay.names) else ours
+    def rename_adapter(name: str) -> str | None:
+        canonical_name = peft.canonical(name)
+        return None if overlay and (canonical_name == HEAD or name in overlay.names) else canonical_name
 
     def fill(abstract: Params) -> Params:
-        return read_weights(folder, decoder.trained_table(), abstract, rename_own, peft.WEIGHTS)
+        return read_weights(folder, decoder.trained_table(), abstract, rename_adapter, peft.WEIGHTS)
 
     def fill_base(abstract: Params) -> Params:
-        if (expected := header.base_fingerprint(base_address)) is None:
+        expected = header.base_fingerprint(base_address)
+        if expected is None:
             return base.fill(abstract)
-        weights = base.fill(decoder.abstract_base() | abstract)  # all that the fingerprint covers
+        weights = base.fill(decoder.abstract_base() | abstract)  # Load everything that the fingerprint covers.
         check_base({name: weights[name] for name in decoder.abstract_base()}, expected, base_address.name)
         return {name: weights[name] for name in abstract}
 
@@ -252,8 +298,9 @@ def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, w
 
 
 def _from_run(
-    run: Location, config: dict[str, Any], step: Callable[[], int], compute: Compute, mesh: Mesh, like: Model | None
+    run: Location, config: JsonObject, step: Callable[[], int], compute: Compute, mesh: Mesh, like: Model | None
 ) -> ModelSource:
+    """Open the policy in a run's checkpoint. `step` returns the checkpoint's step, once weights are needed."""
     files = like.files if like else ModelFiles.open(str(run / "tokenizer"))
     if not like:
         files = files.with_stops([*files.stops, *(config.get("rollout") or {}).get("stop", ())])
@@ -269,7 +316,7 @@ def _from_run(
     base = _from_files(address, compute, mesh, with_tokenizer=False)
 
     def fill_base(abstract: Params) -> Params:
-        weights = base.fill(decoder.abstract_base() | abstract)  # all that the run's fingerprint covers
+        weights = base.fill(decoder.abstract_base() | abstract)  # Load everything that the fingerprint covers.
         check_base(weights, read_host(run, step()).base, address.name)
         return {name: weights[name] for name in abstract}
 
@@ -280,25 +327,28 @@ def _from_run(
 
 
 def _in_memory(model: Model, decoder: Network) -> ModelSource:
+    """Wrap a model that is already loaded. Its trained weights are copied, because training donates them."""
+
     def fill(abstract: Params) -> Params:
-        return jax.tree.map(jax.numpy.copy, _placed(model.params, abstract))
+        return jax.tree.map(jax.numpy.copy, _place_like(model.params, abstract))
 
-    if model.base is None:  # it may have been trained since it was read
+    if model.base is None:  # The model may have been trained since it was read, so only float32 holds it exactly.
         return ModelSource(model.files, dataclasses.replace(decoder, exact_in="float32"), fill)
-    return ModelSource(model.files, decoder, fill, functools.partial(_placed, model.base), model.base_address)
+    return ModelSource(model.files, decoder, fill, functools.partial(_place_like, model.base), model.base_address)
 
 
-def _placed(arrays: Params, abstract: Params) -> Params:
+def _place_like(arrays: Params, abstract: Params) -> Params:
+    """Return the arrays that `abstract` names, with its shardings and dtypes."""
     wanted = {name: arrays[name] for name in abstract}
-    return jax.tree.map(lambda x, leaf: hosts.place(x, leaf.sharding).astype(leaf.dtype), wanted, abstract)
+    return jax.tree.map(lambda array, leaf: hosts.place(array, leaf.sharding).astype(leaf.dtype), wanted, abstract)
 
 
 def check_base(base: Params, expected: int | None, name: str) -> int:
-    """The base's fingerprint, which must be the expected one. It is the same in either dtype."""
-    found = int(fingerprint(base, "bfloat16"))
-    if expected not in (None, found):
+    """Return the base's fingerprint, which is the same in bfloat16 and float32. Raise if another is `expected`."""
+    actual = int(fingerprint(base, "bfloat16"))
+    if expected not in (None, actual):
         raise ConfigError(
             f"The weights of {name} have changed since the adapter was trained on them. Put the old ones back, or use "
             "the merged model that its run wrote when it ended."
         )
-    return found
+    return actual

@@ -1,37 +1,44 @@
-"""What a checkpoint holds beside the run's state, for the launch that resumes from it.
+"""Chooses the checkpoint that a run resumes from or a model is loaded from, when some may be damaged.
 
-Which checkpoint a run resumes from, or a model is loaded from, when some may be damaged.
+It also defines `Extras`, which is what a checkpoint holds beside the run's state for the launch that resumes from it.
+Checkpoints store the field names of `Extras` and `Unfinished`, so those names must never change.
 """
 
 import dataclasses
 import functools
 import json
 from collections.abc import Callable
-from typing import Any
 
 from jaxrl_llm.errors import ConfigError, Error, suggest
 from jaxrl_llm.runs import commits, folder
-from jaxrl_llm.runs.state import HostState
+from jaxrl_llm.runs.state import HostState, JsonObject
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location
 
-EXTRAS = "extras.json"  # Checkpoints of format 1 have none.
+EXTRAS = "extras.json"  # Checkpoints of format 1 do not have this file.
+# The prefixes of the files that are needed to load a checkpoint's weights.
+_WEIGHT_FILES = (commits.HOST, EXTRAS, "params/", "_CHECKPOINT_METADATA", "orbax.checkpoint", "commit_success.txt")
+# The positions of the two hashes in a function's digest, which reads PYTHON:CODE:VALUES.
+_CODE = 1
+_VALUES = 2
+
+ArraySum = list[str | int]  # An array's dtype and the sum of its bits, as JSON holds the pair.
 
 
 @dataclasses.dataclass(frozen=True)
 class Unfinished:
-    """A step that made its update and then failed. A resume does the rest of it.
+    """A step that made its update and then failed. A resume does the rest of the step.
 
     Attributes:
-        metrics: The step's line so far.
-        samples: Its lines of samples.jsonl.
-        kernels: Set if the batch that a lag samples ahead is missing: the kernels' state before the update. The
-            checkpoint then also holds the weights that the batch is to be sampled from.
+        metrics: The step's line of metrics.jsonl so far.
+        samples: The step's lines of samples.jsonl.
+        kernels: The kernels' state before the update. It is set only if a lagged run is missing the batch that it
+            samples ahead. The checkpoint then also holds the weights from which that batch is to be sampled.
     """
 
-    metrics: dict[str, Any]
-    samples: list[dict[str, Any]]
-    kernels: dict[str, Any] | None = None
+    metrics: JsonObject
+    samples: list[JsonObject]
+    kernels: JsonObject | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,20 +55,22 @@ class Extras:
     code: dict[str, str] = dataclasses.field(default_factory=dict)
     unfinished: Unfinished | None = None
     unwritten: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    sums: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    sums: dict[str, ArraySum] = dataclasses.field(default_factory=dict)
 
     def encode(self) -> bytes:
+        """Return the bytes of extras.json."""
         content = dataclasses.asdict(self)
-        if self.unfinished:  # As the log would have them, which is without secrets.
+        if self.unfinished:  # Store the samples as the log would, with secrets masked.
             content["unfinished"]["samples"] = [json.loads(folder.json_line(line)) for line in self.unfinished.samples]
         return json.dumps(content, default=folder.plain).encode()
 
     @classmethod
     def read(cls, run: Location, step: int) -> "Extras":
-        found = json.loads(folder.read(commits.home(run, step) / EXTRAS) or "{}")
-        if found.get("unfinished"):
-            found["unfinished"] = Unfinished(**found["unfinished"])
-        return cls(**found)
+        """Return a checkpoint's extras, which are empty if it has no extras.json."""
+        content = json.loads(folder.read(commits.home(run, step) / EXTRAS) or "{}")
+        if content.get("unfinished"):
+            content["unfinished"] = Unfinished(**content["unfinished"])
+        return cls(**content)
 
     def edited(self, code: dict[str, str]) -> list[str]:
         """Return the names of the functions whose digest in `code` is not the one that the step ran with."""
@@ -70,12 +79,16 @@ class Extras:
 
 def edited(old: dict[str, str], new: dict[str, str]) -> list[str]:
     """Return the names of the functions whose code or arguments differ."""
-    return _differing(old, new, 1)
+    return _differing(old, new, _CODE)
 
 
 def warn_of_other_values(old: dict[str, str], new: dict[str, str], when: str) -> None:
-    """Name the unedited functions that read other values than `when`. A timestamp and a threshold look alike here."""
-    if names := [name for name in _differing(old, new, 2) if name not in edited(old, new)]:
+    """Warn of functions whose code is unchanged, but which read other values than they did at the time `when`.
+
+    This is only a warning, because a new timestamp and a new threshold look alike here.
+    """
+    names = [name for name in _differing(old, new, _VALUES) if name not in edited(old, new)]
+    if names:
         message = (
             "The code of %s is the same, but a value that it reads is not what it was when %s. That work is kept. If "
             "the value changes what is learned, choose another output folder."
@@ -84,50 +97,62 @@ def warn_of_other_values(old: dict[str, str], new: dict[str, str], when: str) ->
 
 
 def _differing(old: dict[str, str], new: dict[str, str], part: int) -> list[str]:
-    """Compare one part of digests, which read PYTHON:CODE:VALUES. Those of two versions of Python do not compare."""
-    pairs = {name: (old[name].split(":"), new[name].split(":")) for name in new if name in old}
-    return [name for name, (a, b) in pairs.items() if a[0] == b[0] and len(a) == len(b) and a[part] != b[part]]
-
-
-_WEIGHTS = (commits.HOST, EXTRAS, "params/", "_CHECKPOINT_METADATA", "orbax.checkpoint", "commit_success.txt")
+    """Return the names whose digests differ in one part. Digests from two versions of Python are not compared."""
+    names = []
+    for name in new:
+        if name not in old:
+            continue
+        before = old[name].split(":")
+        after = new[name].split(":")
+        is_comparable = before[0] == after[0] and len(before) == len(after)
+        if is_comparable and before[part] != after[part]:
+            names.append(name)
+    return names
 
 
 def resume_point(run: Location) -> HostState | None:
-    """That of the newest sound checkpoint, if there is any. Newer ones are set aside. Every host calls it."""
-    if not (steps := _agreed_steps(run)):
+    """Return the host state of the newest intact checkpoint, or None if the run has no checkpoint.
+
+    Newer checkpoints, which are damaged, are set aside. Every host must call this.
+    """
+    steps = _agreed_steps(run)
+    if not steps:
         return None
-    step, flaws = _newest_sound(run, steps, functools.partial(_agreed_damage, run, needed=commits.EVERYTHING))
+    check = functools.partial(_agreed_damage, run, needed=commits.EVERYTHING)
+    step, damage_by_step = _newest_intact(run, steps, check)
     host = hosts.agreed(lambda: read_host(run, step))
 
     def fall_back() -> None:
-        folder.measure_logs(run, step)  # a damaged line should not wait for the weights
-        for damaged, flaw in flaws.items():
+        folder.measure_logs(run, step)  # Report a damaged log line now, before any weights load.
+        for damaged, damage in damage_by_step.items():
             message = "The checkpoint %s is damaged: %s. It is now %s, and the run goes back to step %d."
-            hosts.warn(message, commits.home(run, damaged), flaw, commits.set_aside(run, damaged).name, step)
+            hosts.warn(message, commits.home(run, damaged), damage, commits.set_aside(run, damaged).name, step)
 
     hosts.lead(fall_back)
-    if host.best and host.best["step"] not in steps:  # a better one replaced it, and has been lost
+    if host.best and host.best["step"] not in steps:  # A better checkpoint replaced it, and has been lost.
         hosts.warn("The best checkpoint, of step %d, is gone. The best of the coming steps is kept.", host.best["step"])
         host.best = None
     return host
 
 
 def reaches_beyond(run: Location, last: int) -> int | None:
-    """The newest sound checkpoint after step `last`. One host may call it alone."""
+    """Return the newest step after `last` that has an intact checkpoint, or None. One host may call this alone."""
     later = [step for step in folder.saved_steps(run) if step > last]
     return next((step for step in reversed(later) if not commits.damage(run, step)), None)
 
 
 def named_step(run: Location, wanted: int | str | None) -> int | None:
-    """The step meant by a number or "best". None stands for the newest. No weights are read."""
-    if not (steps := folder.saved_steps(run)):
+    """Return the step that a number or "best" names. None, which means the newest, stays None. No weights are read."""
+    steps = folder.saved_steps(run)
+    if not steps:
         raise ConfigError(f"{run} holds no checkpoint yet. Let the run reach checkpoint.every steps.")
     choices = {str(step): step for step in steps}
     if wanted is None or str(wanted) in choices:
         return choices.get(str(wanted))
-    step, flaws = _newest_sound(run, steps, functools.partial(commits.damage, run, needed=(commits.HOST,)))
-    _warn_of(run, flaws, f"The best as of step {step}")
-    if (best := read_host(run, step).best) and best["step"] in steps:
+    step, damage_by_step = _newest_intact(run, steps, functools.partial(commits.damage, run, needed=(commits.HOST,)))
+    _warn_of_damage(run, damage_by_step, f"The best as of step {step}")
+    best = read_host(run, step).best
+    if best and best["step"] in steps:
         choices["best"] = best["step"]
     if str(wanted) not in choices:
         raise ConfigError(f"{run} has no checkpoint {wanted!r}. {suggest(wanted, choices)}")
@@ -135,49 +160,61 @@ def named_step(run: Location, wanted: int | str | None) -> int | None:
 
 
 def step_to_load(run: Location, named: int | None) -> int:
-    """One whose weights are sound. Nothing is renamed, since the folder may be another's. Every host calls it."""
-    check, step = functools.partial(_agreed_damage, run, needed=_WEIGHTS), named
-    if step is None:
-        step, flaws = _newest_sound(run, _agreed_steps(run), check)
-        _warn_of(run, flaws, f"Step {step}")
-    elif flaw := check(step):
-        others = suggest("", set(folder.saved_steps(run)) - {step})
-        raise Error(f"The checkpoint {commits.home(run, step)} is damaged: {flaw}. {others or 'There is no other.'}")
-    hosts.agreed(functools.partial(read_host, run, step))  # which checks the format
+    """Return the `named` step if its weights are intact. If `named` is None, return the newest step whose weights are.
+
+    Nothing is set aside, because the folder may belong to another run. Every host must call this.
+    """
+    check = functools.partial(_agreed_damage, run, needed=_WEIGHT_FILES)
+    if named is None:
+        step, damage_by_step = _newest_intact(run, _agreed_steps(run), check)
+        _warn_of_damage(run, damage_by_step, f"Step {step}")
+    else:
+        step = named
+        damage = check(step)
+        if damage:
+            others = suggest("", set(folder.saved_steps(run)) - {step}) or "There is no other."
+            raise Error(f"The checkpoint {commits.home(run, step)} is damaged: {damage}. {others}")
+    hosts.agreed(functools.partial(read_host, run, step))  # This checks the checkpoint's format.
     return step
 
 
 def read_host(run: Location, step: int) -> HostState:
+    """Return a checkpoint's host state. Raise `ConfigError` if a newer version saved it."""
     host = json.loads(folder.read(commits.home(run, step) / commits.HOST))
     folder.check_format(host.pop("format"), run)
-    if unknown := host.keys() - vars(HostState()).keys():
+    unknown = host.keys() - vars(HostState()).keys()
+    if unknown:
         raise ConfigError(f"{run} was saved by a newer version, which keeps {min(unknown)!r}. Upgrade jaxrl-llm.")
     return HostState(**host)
 
 
 def _agreed_steps(run: Location) -> list[int]:
+    """Return, on every host, the saved steps that the first host sees."""
     return hosts.gather(hosts.lead(lambda: folder.saved_steps(run)))[0]
 
 
 def _agreed_damage(run: Location, step: int, needed: tuple[str, ...]) -> str | None:
-    """Each host reads a share of the files."""
-    return next(filter(None, hosts.gather(hosts.agreed(lambda: commits.damage(run, step, needed, hosts.share)))), None)
+    """Return, on every host, the first damage that any host finds. Each host reads a share of the files."""
+    by_host = hosts.gather(hosts.agreed(lambda: commits.damage(run, step, needed, hosts.share)))
+    return next(filter(None, by_host), None)
 
 
-def _newest_sound(run: Location, steps: list[int], check: Callable[[int], str | None]) -> tuple[int, dict[int, str]]:
-    """The newest step in which `check` finds nothing, and what it found in the newer ones."""
-    flaws: dict[int, str] = {}
+def _newest_intact(run: Location, steps: list[int], check: Callable[[int], str | None]) -> tuple[int, dict[int, str]]:
+    """Return the newest step in which `check` finds no damage, and the damage that it found in each newer step."""
+    damage_by_step: dict[int, str] = {}
     for step in reversed(steps):
-        if not (flaw := check(step)):
-            return step, flaws
-        flaws[step] = flaw
+        damage = check(step)
+        if not damage:
+            return step, damage_by_step
+        damage_by_step[step] = damage
     raise Error(
         f"Every checkpoint in {run / 'checkpoints'} is damaged:\n"
-        + "".join(f"  step {step}: {flaw}\n" for step, flaw in flaws.items())
+        + "".join(f"  step {step}: {damage}\n" for step, damage in damage_by_step.items())
         + "They and the logs were left as they are. Restore one from a copy, or train again in another output folder."
     )
 
 
-def _warn_of(run: Location, flaws: dict[int, str], substitute: str) -> None:
-    for step, flaw in flaws.items():
-        hosts.warn("The checkpoint %s is damaged: %s. %s is used instead.", commits.home(run, step), flaw, substitute)
+def _warn_of_damage(run: Location, damage_by_step: dict[int, str], substitute: str) -> None:
+    for step, damage in damage_by_step.items():
+        message = "The checkpoint %s is damaged: %s. %s is used instead."
+        hosts.warn(message, commits.home(run, step), damage, substitute)

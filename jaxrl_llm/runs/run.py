@@ -1,6 +1,7 @@
-"""Using a model outside the loop: text in, text or log-probs out.
+"""`Run`, which `train` returns and callbacks see, and the use of a model outside the training loop.
 
-What `train` returns, and what callbacks see.
+`generate` and `logprobs` do the work of the public functions of the same names. Axes are P prompts, G responses to each
+prompt and T tokens.
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxrl_llm.data.chat_templates import Chat, Renderer, is_prompt
+from jaxrl_llm.data.chat_templates import Chat, Prompt, Renderer, is_prompt
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.passages import Passage, prompt_passage, tokenise
 from jaxrl_llm.data.row_formats import read_record
@@ -37,141 +38,20 @@ from jaxrl_llm.sampler.sizes import Demand
 from jaxrl_llm.storage.compilation_cache import kept_programs
 
 _EPISODES_AT_ONCE = 32
-_QUEUED = 4096  # prompts that one call of the sampler takes
-_SHORTEST_RESPONSE = 16
-
-
-def generate(
-    model: Model,
-    prompts: Any,
-    chat: Chat,
-    sampling: Sampling,
-    seed: int,
-    episodes: Episodes | None = None,
-    columns: Mapping[str, Any] | None = None,
-    whole: bool = False,
-) -> Any:
-    """A response to one prompt, or a list of them to a list of prompts. With `whole`, an `Episode` for each."""
-    if episodes is None and (columns or whole):
-        raise ConfigError("columns and episodes are for tools or an environment, and there is neither. Leave them out.")
-    model.check_writes()
-    sampling.check_steer(model.decoder)
-    single = is_prompt(prompts) or isinstance(prompts, str)
-    ids = _prompt_ids(model, [prompts] if single else prompts, chat)
-    _check_length(model, max(map(len, ids)) + sampling.max_new_tokens, "A prompt and max_new_tokens")
-    with oom.generation(sampling):
-        together = min(len(ids), _EPISODES_AT_ONCE if episodes else _QUEUED)
-        sampler = Sampler(model, sampling, Demand(together, 1, max(map(len, ids)), sampling.max_new_tokens))
-        texts = []
-        if episodes:
-            played = _played(episodes, sampler, [prompts] if single else prompts, ids, dict(columns or {}), chat, seed)
-            found = [episode if whole else _answer(text, episode) for text, episode in played]
-            return found[0] if single else found
-        for start in range(0, len(ids), _QUEUED):
-            chunk = ids[start : start + _QUEUED]
-            keys = sample_keys(jax.random.key(seed), start + np.arange(len(chunk)), 1)
-            samples = sampler.generate(chunk, keys)
-            texts += [group[0] for group in sampler.texts(samples.tokens, samples.lengths)]
-    texts = [text.partition(AFTERWORD)[0] for text in texts] if AFTERWORD in sampling.stop else texts
-    return texts[0] if single else texts
-
-
-def _played(
-    episodes: Episodes, sampler: Sampler, prompts: Any, ids: list[list[int]], row: dict[str, Any], chat: Chat, seed: int
-) -> Iterator[tuple[str, Episode]]:
-    if missing := [name for name in episodes.needs if name not in row]:
-        raise ConfigError(f"The environment takes {missing[0]!r}. Pass columns={{{missing[0]!r}: ...}}.")
-    texts = [sampler.model.tokenizer.decode(own) if _is_ids(p) else p for p, own in zip(prompts, ids, strict=True)]
-    examples = [Example(n, text, ids[n], row | {"prompt": text}, f"Prompt {n}") for n, text in enumerate(texts)]
-    scorer = Scorer([], [], "prompt", chat.chat)
-    actor = Actor(sampler, scorer, 1, jax.random.key(seed), TrainerState(0, 0, 0.0), chat=chat)
-    for start in range(0, len(ids), _EPISODES_AT_ONCE):
-        batch = episodes.play(actor, examples[start : start + _EPISODES_AT_ONCE])
-        yield from zip(itertools.chain(*batch.responses), itertools.chain(*batch.episodes or ()), strict=True)
-
-
-def _answer(text: str, episode: Episode) -> str:
-    if episode.failure:
-        message = "An episode failed with %s, so its answer is unfinished."
-        logging.getLogger(__name__).warning(message, printable(episode.failure))
-    return text
-
-
-def logprobs(
-    model: Model, prompts: Sequence[Any], responses: Sequence[Any], chat: Chat, temperature: float, add_eos: bool
-) -> tuple[Array, Array]:
-    if isinstance(prompts, str) or isinstance(responses, str) or len(prompts) != len(responses):
-        raise ConfigError("prompts and responses must be lists of one length: a response, or a list of them, each.")
-    if temperature <= 0:
-        raise ConfigError(f"temperature is {temperature}. Log-probs need one above 0.")
-    end = list(model.files.stop_ids[:1]) if add_eos else []
-
-    def response_ids(response: Any) -> list[int]:
-        is_text = isinstance(response, str)
-        return [
-            *(model.tokenizer.encode(response, add_special_tokens=False) if is_text else _ids(model, response)),
-            *end,
-        ]
-
-    ids = _prompt_ids(model, prompts, chat)
-    groups = [[response_ids(r) for r in ([g] if isinstance(g, str) or _is_ids(g) else g)] for g in responses]
-    longest = max(1, 0, *(len(response) for group in groups for response in group))
-    shape = (len(groups), max(1, *map(len, groups)), bucket(longest, _SHORTEST_RESPONSE))
-    tokens, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
-    for p, group in enumerate(groups):
-        for g, response in enumerate(group):
-            _check_length(model, len(ids[p]) + len(response), f"Prompt {p} and its response")
-            tokens[p, g, : len(response)], mask[p, g, : len(response)] = response, True
-    return logp(model, ids, tokens, mask, temperature, None)[..., :longest], jnp.asarray(mask[..., :longest])
-
-
-def _is_ids(value: Any) -> bool:
-    if hasattr(value, "ndim"):
-        return value.ndim == 1 and len(value) > 0 and np.issubdtype(value.dtype, np.integer)
-    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], int | np.integer)
-
-
-def _ids(model: Model, value: Any) -> list[int]:
-    """A device would clamp an id that is out of range, in silence."""
-    ids, vocab = [int(token) for token in np.asarray(value)], model.decoder.architecture.vocab
-    if wrong := [token for token in ids if not 0 <= token < vocab]:
-        raise ConfigError(f"{wrong[0]} is not a token id of this model. Its ids run from 0 to {vocab - 1}.")
-    return ids
-
-
-def _prompt_ids(model: Model, prompts: Sequence[Any], chat: Chat) -> list[list[int]]:
-    if len(prompts) == 0:
-        raise ConfigError("There are no prompts. Give at least one.")
-    render = Renderer(model.tokenizer, chat)
-    passages = [_passage(render, number, prompt) for number, prompt in enumerate(prompts) if not _is_ids(prompt)]
-    tokenised = tokenise(render, passages)
-    return [_ids(model, prompt) if _is_ids(prompt) else next(tokenised).ids.tolist() for prompt in prompts]
-
-
-def _passage(render: Renderer, number: int, prompt: Any) -> Passage:
-    """As training reads a row that has only this prompt."""
-    if not is_prompt(prompt):
-        raise ConfigError(f"Prompt {number} is {prompt!r}. Give text that is not blank, messages or token ids.")
-    try:
-        record = read_record({"prompt": prompt}, "prompt", render.wraps, only_prompt=True)
-    except ConfigError as error:
-        raise ConfigError(f"Prompt {number} {error}") from None
-    return prompt_passage(render, record)
-
-
-def _check_length(model: Model, length: int, what: str) -> None:
-    if length > (context := model.decoder.architecture.context):
-        raise ConfigError(f"{what} come to {length} tokens, but the model's context is {context}. Shorten either.")
+_PROMPTS_PER_CALL = 4096  # The most prompts that one call of the sampler takes.
+_MIN_PADDED_LENGTH = 16  # Responses are padded to at least this many tokens for `logprobs`.
 
 
 @dataclasses.dataclass
 class Run:
-    """A policy and its history. While training goes on, each update reuses the parameters' memory: copy to keep.
+    """A policy and its training history.
+
+    While training goes on, each update reuses the parameters' memory. A callback must copy the parameters to keep them.
 
     Attributes:
         model: The policy.
-        metrics: The lines of metrics.jsonl, a dict each.
-        step: How many steps it has finished.
+        metrics: The lines of metrics.jsonl, each as a dict.
+        step: The number of steps that the run has finished.
     """
 
     model: Model
@@ -183,7 +63,7 @@ class Run:
 
     @property
     def params(self) -> Params:
-        """The policy's trained weights; with LoRA, its adapter."""
+        """Return the policy's trained weights. With LoRA, these are its adapter."""
         return self.model.params
 
     @kept_programs()
@@ -196,17 +76,185 @@ class Run:
         episodes: bool = False,
         **sampling: Any,
     ) -> Any:
-        """Answer a prompt, or a list of them, rendered as in training. Greedy unless `temperature` is given.
+        """Answer a prompt, or a list of prompts, rendered as in training. Decoding is greedy by default.
 
-        It also takes `max_new_tokens`, `top_k`, `top_p` and the other settings of sampling, which default to the run's.
-        The run's tools or environment take part, and `reset` gets `columns` for a row. With `episodes`, each answer
-        is a whole `Episode`.
+        Pass `temperature` to sample. `max_new_tokens`, `top_k`, `top_p` and the other settings default to the run's.
+        The run's tools or environment take part, and the environment's `reset` receives `columns` as its row. With
+        `episodes=True`, each answer is a whole `Episode`.
         """
         check_names(Sampling, sampling)
         settings = dataclasses.replace(dataclasses.replace(self._sampling, temperature=0.0), **sampling)
         return generate(self.model, prompt, self._chat, settings, seed, self._episodes, columns, episodes)
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, adapter: bool = False) -> None:
-        """Export the policy in Hugging Face format, with any LoRA adapter merged; or with `adapter`, that alone."""
+        """Export the policy in Hugging Face format, with any LoRA adapter merged into the weights.
+
+        With `adapter=True`, export only the adapter.
+        """
         model = self.model.replace(files=self.model.files.with_stops(self._sampling.stop))
         model.save(folder, overwrite=overwrite, adapter=adapter)
+
+
+def generate(
+    model: Model,
+    prompts: Any,
+    chat: Chat,
+    sampling: Sampling,
+    seed: int,
+    episodes: Episodes | None = None,
+    columns: Mapping[str, object] | None = None,
+    whole: bool = False,
+) -> Any:
+    """Return a response to one prompt, or a list of responses to a list of prompts.
+
+    A prompt is text, messages or token ids. With `episodes`, each prompt is played against the tools or the
+    environment, which receives `columns` as its row. With `whole`, each response is then an `Episode` and not text.
+    """
+    if episodes is None and (columns or whole):
+        raise ConfigError("columns and episodes are for tools or an environment, and there is neither. Leave them out.")
+    model.check_writes()
+    sampling.check_steer(model.decoder)
+    is_single = is_prompt(prompts) or isinstance(prompts, str)
+    if is_single:
+        prompts = [prompts]
+    ids = _prompt_ids(model, prompts, chat)
+    longest = max(map(len, ids))
+    _check_length(model, longest + sampling.max_new_tokens, "A prompt and max_new_tokens")
+    responses: Sequence[str | Episode]
+    with oom.generation(sampling):
+        at_once = min(len(ids), _EPISODES_AT_ONCE if episodes else _PROMPTS_PER_CALL)
+        sampler = Sampler(model, sampling, Demand(at_once, 1, longest, sampling.max_new_tokens))
+        if episodes:
+            played = _play_episodes(episodes, sampler, prompts, ids, dict(columns or {}), chat, seed)
+            responses = [episode if whole else _final_answer(text, episode) for text, episode in played]
+        else:
+            texts = _sample_texts(sampler, ids, seed)
+            if AFTERWORD in sampling.stop:  # The text after this marker is post-completion text, not the answer.
+                texts = [text.partition(AFTERWORD)[0] for text in texts]
+            responses = texts
+    return responses[0] if is_single else responses
+
+
+def logprobs(
+    model: Model, prompts: Sequence[object], responses: Sequence[Any], chat: Chat, temperature: float, add_eos: bool
+) -> tuple[Array, Array]:
+    """Return the log-prob of each response token, and the mask of the tokens that exist. Both are [P, G, T].
+
+    `responses` holds one response, or a list of responses, for each prompt. A response is text or token ids.
+    """
+    if isinstance(prompts, str) or isinstance(responses, str) or len(prompts) != len(responses):
+        raise ConfigError(
+            "prompts and responses must be lists of one length. Give one response, or a list of responses, for each "
+            "prompt."
+        )
+    if temperature <= 0:
+        raise ConfigError(f"temperature is {temperature}, but log-probs divide the logits by it. Set it above 0.")
+    eos = list(model.files.stop_ids[:1]) if add_eos else []
+
+    def response_ids(response: object) -> list[int]:
+        if isinstance(response, str):
+            return [*model.tokenizer.encode(response, add_special_tokens=False), *eos]
+        return [*_checked_ids(model, response), *eos]
+
+    ids = _prompt_ids(model, prompts, chat)
+    groups = []
+    for entry in responses:
+        is_single = isinstance(entry, str) or _is_ids(entry)
+        groups.append([response_ids(response) for response in ([entry] if is_single else entry)])
+    longest = max([1, *(len(response) for group in groups for response in group)])
+    shape = (len(groups), max(1, *map(len, groups)), bucket(longest, _MIN_PADDED_LENGTH))
+    tokens = np.zeros(shape, np.int32)
+    mask = np.zeros(shape, bool)
+    for p, group in enumerate(groups):
+        for g, response in enumerate(group):
+            _check_length(model, len(ids[p]) + len(response), f"Prompt {p} and its response")
+            tokens[p, g, : len(response)] = response
+            mask[p, g, : len(response)] = True
+    return logp(model, ids, tokens, mask, temperature, None)[..., :longest], jnp.asarray(mask[..., :longest])
+
+
+def _sample_texts(sampler: Sampler, ids: list[list[int]], seed: int) -> list[str]:
+    """Return one single-turn response to each prompt."""
+    texts = []
+    for start in range(0, len(ids), _PROMPTS_PER_CALL):
+        chunk = ids[start : start + _PROMPTS_PER_CALL]
+        keys = sample_keys(jax.random.key(seed), start + np.arange(len(chunk)), 1)
+        samples = sampler.generate(chunk, keys)
+        texts += [group[0] for group in sampler.texts(samples.tokens, samples.lengths)]
+    return texts
+
+
+def _play_episodes(
+    episodes: Episodes,
+    sampler: Sampler,
+    prompts: Sequence[Prompt],
+    ids: list[list[int]],
+    row: dict[str, object],
+    chat: Chat,
+    seed: int,
+) -> Iterator[tuple[str, Episode]]:
+    """Play one episode for each prompt, and yield its response text with the episode."""
+    missing = [name for name in episodes.needs if name not in row]
+    if missing:
+        raise ConfigError(f"The environment takes {missing[0]!r}. Pass columns={{{missing[0]!r}: ...}}.")
+    examples = []
+    for number, (prompt, tokens) in enumerate(zip(prompts, ids, strict=True)):
+        text = sampler.model.tokenizer.decode(tokens) if _is_ids(prompt) else prompt
+        examples.append(Example(number, text, tokens, row | {"prompt": text}, f"Prompt {number}"))
+    scorer = Scorer([], [], "prompt", chat.chat)
+    actor = Actor(sampler, scorer, 1, jax.random.key(seed), TrainerState(0, 0, 0.0), chat=chat)
+    for start in range(0, len(ids), _EPISODES_AT_ONCE):
+        batch = episodes.play(actor, examples[start : start + _EPISODES_AT_ONCE])
+        yield from zip(itertools.chain(*batch.responses), itertools.chain(*batch.episodes or ()), strict=True)
+
+
+def _final_answer(text: str, episode: Episode) -> str:
+    """Return an episode's response text, with a warning if the episode failed."""
+    if episode.failure:
+        message = "An episode failed with %s, so its answer is unfinished."
+        logging.getLogger(__name__).warning(message, printable(episode.failure))
+    return text
+
+
+def _is_ids(value: Any) -> bool:
+    """Return whether a value is a non-empty list or 1-D array of token ids."""
+    if hasattr(value, "ndim"):
+        return value.ndim == 1 and len(value) > 0 and np.issubdtype(value.dtype, np.integer)
+    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], int | np.integer)
+
+
+def _checked_ids(model: Model, value: object) -> list[int]:
+    """Return token ids as a list. Raise if an id is out of range, because a device would silently clamp it."""
+    ids = [int(token) for token in np.asarray(value)]
+    vocab = model.decoder.architecture.vocab
+    for token in ids:
+        if not 0 <= token < vocab:
+            raise ConfigError(f"{token} is not a token id of this model. Its ids run from 0 to {vocab - 1}.")
+    return ids
+
+
+def _prompt_ids(model: Model, prompts: Sequence[object], chat: Chat) -> list[list[int]]:
+    """Return the token ids of each prompt. Text and messages are rendered, and ids are only checked."""
+    if len(prompts) == 0:
+        raise ConfigError("There are no prompts. Give at least one.")
+    render = Renderer(model.tokenizer, chat)
+    passages = [_passage(render, number, prompt) for number, prompt in enumerate(prompts) if not _is_ids(prompt)]
+    tokenised = tokenise(render, passages)
+    return [_checked_ids(model, prompt) if _is_ids(prompt) else next(tokenised).ids.tolist() for prompt in prompts]
+
+
+def _passage(render: Renderer, number: int, prompt: object) -> Passage:
+    """Render a prompt as training would render a row that has only this prompt."""
+    if not is_prompt(prompt):
+        raise ConfigError(f"Prompt {number} is {prompt!r}. Give text that is not blank, messages or token ids.")
+    try:
+        record = read_record({"prompt": prompt}, "prompt", render.wraps, only_prompt=True)
+    except ConfigError as error:
+        raise ConfigError(f"Prompt {number} {error}") from None
+    return prompt_passage(render, record)
+
+
+def _check_length(model: Model, length: int, what: str) -> None:
+    context = model.decoder.architecture.context
+    if length > context:
+        raise ConfigError(f"{what} come to {length} tokens, but the model's context is {context}. Shorten either.")

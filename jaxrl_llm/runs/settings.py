@@ -1,6 +1,6 @@
-"""The keys under `eval`.
+"""The config keys that the training loop reads as they are: the top-level keys, `eval`, `checkpoint`, `log` and `moe`.
 
-The config's keys that the loop reads as they are.
+The `Attributes:` sections below generate the config reference.
 """
 
 import dataclasses
@@ -13,23 +13,28 @@ from jaxrl_llm.errors import ConfigError, at_least, suggest
 from jaxrl_llm.models.transfers import PARTS
 from jaxrl_llm.rewards.specification import Reward
 
+MAX_BATCH_SIZE = 1_000_000  # The most prompts in one step.
+
 
 @dataclasses.dataclass(frozen=True)
 class Evaluating:
     """How `data.eval` is evaluated, in a run and by `jaxrl-llm eval`.
 
     Attributes:
-        every: Steps between a run's evaluations. It also evaluates before the first step and after the last.
-        limit: Take only so many rows of each set, the first. By default all.
-        batch_size: The responses that are decoded at once, or the rows in a batch of held-out loss.
-        temperature: Of the responses. 0 is greedy.
-        samples: Responses to each row. More than 1 adds pass@k and the majority vote, and needs a `temperature`.
-        correct: The rewards that say whether a response is right, for pass@k, the vote and `pick`. By default the one
-            that has a weight. Several are summed, unweighted, as where each scores its own rows.
+        every: The number of steps between evaluations. A run also evaluates before its first step and after its last.
+        limit: Evaluate only the first so many rows of each set. By default all rows are evaluated.
+        batch_size: The number of responses that are decoded at once, or of rows in a batch of held-out loss.
+        temperature: The sampling temperature of the responses. 0 is greedy.
+        samples: The number of responses to each row. More than 1 adds pass@k and the majority vote, and needs a
+            `temperature`.
+        correct: The rewards that say whether a response is right, for pass@k, the vote and `pick`. By default it is
+            the one reward that has a weight. Several are summed without weights, which suits rewards that each score
+            their own rows.
         pick: The reward that chooses the best of a row's `samples`.
-        against: Another model that answers each row too, for a win rate. It takes `model`'s keys but for `lora` and
+        against: A baseline model that answers each row too, for a win rate. It takes `model`'s keys except `lora` and
             `remat`, and its own `chat`, `system` and `template_args` in place of those of `data`.
-        results: Whether to keep each row's result: in a run's `evaluations.jsonl`, and by the command in `evals/`.
+        results: Whether to keep each row's result. A run writes `evaluations.jsonl`, and the command writes a file in
+            `evals/`.
     """
 
     every: int | None = 50
@@ -52,22 +57,27 @@ class Evaluating:
             raise ConfigError("pick is set, but there is only one response to pick from. Raise eval.samples.")
 
     def verifiers(self, rewards: Sequence[Reward]) -> list[str]:
-        """The rewards that might say whether a response is right. Without `correct`, several leave that open."""
-        return list(self.correct) or [each.name for each in rewards if each.weight and each.name != self.pick]
+        """Return the names of the rewards that may say whether a response is right.
+
+        If `correct` is not set and there are several names, it is not known which of them decides.
+        """
+        return list(self.correct) or [reward.name for reward in rewards if reward.weight and reward.name != self.pick]
 
     @property
     def tries(self) -> list[int]:
-        """Each k of pass@k: the powers of two, and `samples`."""
+        """Return each k of pass@k: the powers of two up to `samples`, and `samples` itself."""
         return sorted({2**power for power in range(self.samples.bit_length())} | {self.samples})
 
     @property
     def choices(self) -> list[str]:
-        """The metrics that several samples add."""
-        chosen = [f"{way}@{self.samples}" for way in ("majority", "best")[: 1 + (self.pick is not None)]]
-        return [*(f"pass@{k}" for k in self.tries), *chosen] if self.samples > 1 else []
-
-
-MOST_PROMPTS = 1_000_000  # in one step
+        """Return the names of the metrics that several samples add: pass@k, majority@n and, with `pick`, best@n."""
+        if self.samples == 1:
+            return []
+        names = [f"pass@{k}" for k in self.tries]
+        names.append(f"majority@{self.samples}")
+        if self.pick is not None:
+            names.append(f"best@{self.samples}")
+        return names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,10 +85,12 @@ class Checkpointing:
     """When the run's state is saved.
 
     Attributes:
-        every: Steps between checkpoints. The last step is always saved.
-        keep: How many of the newest are kept. With 1, a damaged one has none to [fall back](failures.md) on.
-        best: Also keep the step with the highest value of this metric, such as `eval/reward`; `-loss` for the lowest.
-        export: Write `model/` when the run ends.
+        every: The number of steps between checkpoints. The last step is always saved.
+        keep: How many of the newest checkpoints are kept. With 1, there is none to [fall back](failures.md) on if it
+            is damaged.
+        best: Also keep the step with the highest value of this metric, such as `eval/reward`. A minus sign, as in
+            `-loss`, keeps the lowest.
+        export: Whether to write `model/` when the run ends.
     """
 
     every: int | None = 50
@@ -92,16 +104,17 @@ class Checkpointing:
 
 @dataclasses.dataclass(frozen=True)
 class Logging:
-    """What a run shows and records, beside metrics.jsonl.
+    """What a run shows and records, in addition to metrics.jsonl.
 
     Attributes:
-        samples: Groups written to `samples.jsonl` each step.
-        show_every: Steps between completions on the screen.
-        quiet: No output but [warnings](metrics.md#warnings).
-        peak_tflops: Of one device, for `time/mfu`. By default its maker's figure, if that is known.
-        peak_gbps: The memory bandwidth of one device, for `time/mbu`. By default its maker's figure too.
+        samples: The number of groups written to `samples.jsonl` at each step.
+        show_every: The number of steps between sample completions on the screen.
+        quiet: Print nothing except [warnings](metrics.md#warnings).
+        peak_tflops: The peak TFLOP/s of one device, for `time/mfu`. By default its maker's figure, if that is known.
+        peak_gbps: The memory bandwidth of one device, for `time/mbu`. By default its maker's figure, if that is known.
         tensorboard: Copy the metrics to the run's `tensorboard/`, for [TensorBoard](metrics.md#tensorboard).
-        wandb: Copy them to this project of [Weights & Biases](metrics.md#weights--biases): `PROJECT` or `TEAM/PROJECT`.
+        wandb: Copy the metrics to this project of [Weights & Biases](metrics.md#weights--biases), written as
+            `PROJECT` or `TEAM/PROJECT`.
     """
 
     samples: int = 2
@@ -121,20 +134,21 @@ class Logging:
             raise ConfigError(f"wandb is {self.wandb!r}. Write PROJECT or TEAM/PROJECT, with none of \\ # ? % or :.")
 
     def check(self, output: str | None) -> None:
-        """For a run that is about to train."""
+        """Raise `ConfigError` if a run that is about to train cannot use a tracker that is set."""
         if (self.tensorboard or self.wandb) and not output:
             key = "tensorboard" if self.tensorboard else "wandb"
             raise ConfigError(f"log.{key} is set, but there is no run folder whose metrics it could copy. Set output.")
-        if self.wandb and not any(importlib.metadata.distributions(name="wandb")):  # a folder of its logs would import
+        # An import is no test, because a `wandb/` folder of logs would import as a namespace package.
+        if self.wandb and not any(importlib.metadata.distributions(name="wandb")):
             raise ConfigError("log.wandb is set, but wandb is not installed. Add the extra: pip install '.[wandb]'.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Routing:
-    """For a mixture of [experts](models.md#experts).
+    """How routing is trained in a mixture of [experts](models.md#experts).
 
     Attributes:
-        replay: Train through the experts that the sampler chose. By default on, for a model that has experts.
+        replay: Train through the experts that the sampler chose. It is on by default if the model has experts.
         balance: The weight of the experts' balance loss.
     """
 
@@ -150,19 +164,21 @@ class Settings:
     """How long a run is, how it uses each batch, and what it keeps.
 
     Attributes:
-        batch_size: Prompts or rows per step, over all devices.
-        passes: Over each batch. By default the method's.
-        minibatches: Updates per pass; must divide `batch_size`. Advantages and old log-probs are fixed beforehand.
-            By default the [method's](kernels.md#updates-a-batch), cut to a number that divides `batch_size`.
-        microbatch_tokens: Per device; by default what fits. Changes memory and rounding, not the result. It never goes
-            below 128, or a device's share of the longest sequence.
+        batch_size: The number of prompts or rows in a step, over all devices.
+        passes: The number of passes over each batch. By default the method's.
+        minibatches: The number of updates in a pass, which must divide `batch_size`. Advantages and old log-probs are
+            fixed before the first update. By default the [method's](kernels.md#updates-a-batch), cut to a number that
+            divides `batch_size`.
+        microbatch_tokens: The tokens per device in one microbatch of gradient accumulation. By default as many as
+            fit. It changes memory use and rounding, not the result. It never goes below 128, or below a device's share
+            of the longest sequence.
         offload: What to hold in [host memory](scale.md#host-memory) between uses: `optimizer`, `reference` or both.
-        steps: Batches.
-        seed: Decides the data order and the samples.
-        moe: For a model with experts.
+        steps: The number of training steps. Each step trains on one batch.
+        seed: The random seed, which decides the data order and the samples.
+        moe: The settings for a mixture-of-experts model.
         checkpoint: When the run is saved.
-        eval: How it is [evaluated](evaluation.md).
-        log: What it shows and records.
+        eval: How the run is [evaluated](evaluation.md).
+        log: What the run shows and records.
         profile: Write a [trace](async-rollouts.md#profiling) of three steps for XProf. It needs `output`.
         output: The [run folder](runs.md). Without it nothing is kept.
     """
@@ -183,10 +199,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         at_least(self, batch_size=1, passes=1, minibatches=1, microbatch_tokens=1, steps=1, seed=0)
-        if self.batch_size > MOST_PROMPTS:
+        if self.batch_size > MAX_BATCH_SIZE:
             raise ConfigError(
                 f"batch_size is {self.batch_size:,}, but it counts the prompts of one step, and can be at most "
-                f"{MOST_PROMPTS:,}. Lower it, and raise steps."
+                f"{MAX_BATCH_SIZE:,}. Lower it, and raise steps."
             )
         for part in self.offload:
             if part not in PARTS:
@@ -196,5 +212,5 @@ class Settings:
         if self.minibatches and self.batch_size % self.minibatches:
             raise ConfigError(
                 f"minibatches is {self.minibatches}, but each takes whole groups, so it must divide batch_size, "
-                f"which is {self.batch_size}. Change either."
+                f"which is {self.batch_size}. Change minibatches or batch_size."
             )

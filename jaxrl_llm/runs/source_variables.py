@@ -70,6 +70,7 @@ class Definitions:
                 self._assign(target, node.value, scope)
 
     def _assign(self, target: ast.expr, value: ast.expr, scope: str) -> None:
+        """Record one target of an assignment, which may be a tuple, a variable or an attribute."""
         if isinstance(target, ast.Tuple):
             values = value.elts if isinstance(value, ast.Tuple) else []
             for index, element in enumerate(target.elts):

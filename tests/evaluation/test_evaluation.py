@@ -14,7 +14,7 @@ from scipy import stats
 
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
-from jaxrl_llm.evaluation.held_out_rewards import Answering
+from jaxrl_llm.evaluation.held_out_rewards import HeldOutGenerator
 
 PROMPTS = [row["prompt"] for row in tiny.ROWS]
 TEMPLATE = "{% for m in messages %}q: {{ m.content }}\n{% endfor %}a:"
@@ -179,8 +179,8 @@ def test_a_rival_plays_the_same_episodes(held_out, folder):
 
 
 def test_in_a_run_the_rival_answers_once_and_leaves_and_a_resume_repeats_no_result(held_out, rival, monkeypatch):
-    asked, held, answer = [], [], Answering._of_rival
-    monkeypatch.setattr(Answering, "_of_rival", lambda *given: asked.append(1) or answer(*given))
+    asked, held, answer = [], [], HeldOutGenerator._sample_baseline
+    monkeypatch.setattr(HeldOutGenerator, "_sample_baseline", lambda *given: asked.append(1) or answer(*given))
     first = np.float32(tiny.read(Path(rival))["model.embed_tokens.weight"][0, 0])
 
     def look(metrics):

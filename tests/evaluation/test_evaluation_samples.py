@@ -92,7 +92,7 @@ def test_a_run_samples_each_prompt_together_and_shows_every_set(held_out, capsys
         ({"eval": SEVERAL | {"pick": "vowels"}}, "no other reward"),
         ({"reward": [right, longest]}, "Set eval.correct to one or more of: right, longest"),
         ({"eval": {"correct": "vowel"}}, "eval.correct names 'vowel'.*vowels"),
-        ({"reward": "cluster_share", "eval": SEVERAL | {"against": "any"}}, "gives the rival only one"),
+        ({"reward": "cluster_share", "eval": SEVERAL | {"against": "any"}}, "gives the baseline model only one"),
         ({"rollout": {"top_k": 1}}, "top_k at 1"),
         ({"reward": None, "method": "sft", "rollout": {}, "data": {"eval": [{"text": "a b"}]}}, "no reward to score"),
     ],

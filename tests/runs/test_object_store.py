@@ -292,7 +292,7 @@ def test_a_local_folder_needs_nothing_of_googles(tmp_path):
     code = f"""
 import sys, jaxrl_llm.cli.main
 from jaxrl_llm.storage import locate, publish
-from jaxrl_llm.train import folder
+from jaxrl_llm.runs import folder
 with folder.claim(run := locate({str(tmp_path)!r})):
     folder.write_config(run, {{}}), folder.rewind(run, 0), publish(run / "model", []), folder.is_used(run)
 print(*sys.modules)"""

@@ -141,7 +141,7 @@ def test_a_folder_of_other_files_or_of_a_live_run_is_refused(job, tmp_path):
 
 
 def test_another_process_holds_a_folder_until_it_is_killed(job, tmp_path):
-    code = "from jaxrl_llm.train import folder\nwith folder.claim(folder.Path.cwd()): input('held\\n')"
+    code = "from jaxrl_llm.runs import folder\nwith folder.claim(folder.Path.cwd()): input('held\\n')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, **pipes) as holder:
         assert holder.stdout.readline() == b"held\n"
