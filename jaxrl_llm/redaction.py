@@ -57,7 +57,7 @@ def redacted(settings: object) -> Any:
 
 def remember(settings: object) -> set[str]:
     """Remember and return the secrets in the user's settings. Call this before an error can quote a setting."""
-    secrets = set()
+    secrets: set[str] = set()
     for _, names, text in _texts(settings, (), (), set()):
         secrets.update(secret for secret in _secrets_in(text, names) if len(secret) >= _MIN_SECRET_LENGTH)
     _known.update(secrets)

@@ -87,7 +87,7 @@ def _common_fields(config: Config, family: Family) -> Fields:
 
     head_size = config.get("head_dim") or width // heads
     context = config["max_position_embeddings"]
-    rope = config.get("rope_parameters") or {}  # In Gemma 3, this has an entry for each type of layer.
+    rope: Config = config.get("rope_parameters") or {}  # In Gemma 3, this has an entry for each type of layer.
     ropes: tuple[Rope, ...] = ()
     if not family.weights.positions:
         ropes = tuple(Rope.from_config(rope.get(layer_type, rope), head_size) for layer_type in layer_types)

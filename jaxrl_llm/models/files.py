@@ -227,7 +227,7 @@ class ModelFiles:
             self.config.get("eos_token_id"),
             self.generation_config.get("eos_token_id"),
         )
-        ids = []
+        ids: list[int | None] = []
         for setting in settings:
             ids += setting if isinstance(setting, list) else [setting]
         distinct = dict.fromkeys(token for token in ids if token is not None)
