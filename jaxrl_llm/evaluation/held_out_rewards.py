@@ -25,8 +25,8 @@ from jaxrl_llm.rewards.verifiers.self_assessment import cluster
 from jaxrl_llm.rollouts.actor import Actor, responses_as_read
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.reward_arrays import logged_field, mean, response_metrics
+from jaxrl_llm.runs.folder import JsonObject
 from jaxrl_llm.runs.settings import Evaluating
-from jaxrl_llm.runs.state import JsonObject
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.sampler.sizes import Demand

@@ -9,8 +9,7 @@ import numpy as np
 
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.evaluation.task import Task
-from jaxrl_llm.runs.folder import ENDS
-from jaxrl_llm.runs.state import JsonObject
+from jaxrl_llm.runs.folder import ENDS, JsonObject
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 _PER_ROW_LOSS_METRICS = ("score", "accuracy", "margin")  # A held-out loss gives these for each row, so with intervals.

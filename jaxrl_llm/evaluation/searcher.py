@@ -22,8 +22,8 @@ from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
 from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
 from jaxrl_llm.rewards.specification import Reward
 from jaxrl_llm.rollouts.actor import opens_thinking, reopened
+from jaxrl_llm.runs.folder import JsonObject
 from jaxrl_llm.runs.run import Run
-from jaxrl_llm.runs.state import JsonObject
 from jaxrl_llm.sampler.forking import Paths
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
 from jaxrl_llm.sampler.sampling import Sampling

@@ -14,8 +14,8 @@ from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError, whole_numbers
 from jaxrl_llm.evaluation.searcher import Guide, Prefix, Searcher, row
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.runs.folder import JsonObject
 from jaxrl_llm.runs.run import Run
-from jaxrl_llm.runs.state import JsonObject
 from jaxrl_llm.sampler.forking import Paths
 from jaxrl_llm.storage.compilation_cache import kept_programs
 

@@ -1,6 +1,7 @@
 """The run folder: its layout, its config, its logs, and the lock that keeps other runs out.
 
 A run folder is on a disk or in a bucket. A resume cuts the logs back to its checkpoint's step, with `rewind`.
+This file must not import JAX, so that a run folder can be read without loading it.
 """
 
 import contextlib
@@ -15,15 +16,17 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import yaml
 
 from jaxrl_llm.data.limits import NotYaml, read_yaml
 from jaxrl_llm.errors import ConfigError, TrainingError, summary
 from jaxrl_llm.redaction import scrubbed
-from jaxrl_llm.runs.state import JsonObject, JsonValue
 from jaxrl_llm.storage import Location, bucket, disk, is_published, lease
+
+JsonValue = Any  # Whatever `json.loads` may return.
+JsonObject = dict[str, JsonValue]  # A line of a log, or a saved config.
 
 FORMAT = 2  # The version of the folder and its checkpoints. docs/how-to/runs.md describes it.
 CONFIG = "config.yaml"

@@ -16,9 +16,8 @@ from typing import Protocol
 
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.runs import folder
-from jaxrl_llm.runs.folder import saved_config
+from jaxrl_llm.runs.folder import JsonObject, saved_config
 from jaxrl_llm.runs.settings import Logging
-from jaxrl_llm.runs.state import JsonObject
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location, bucket, lease
 

@@ -20,9 +20,8 @@ from jaxrl_llm.models.files import MODEL_FILES
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.weights import fingerprint
 from jaxrl_llm.runs import commits
-from jaxrl_llm.runs.folder import SEAL, saved_steps
+from jaxrl_llm.runs.folder import SEAL, JsonObject, saved_steps
 from jaxrl_llm.runs.recovery import named_step, step_to_load
-from jaxrl_llm.runs.state import JsonObject
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location, locate
 from jaxrl_llm.storage.checksums import checksums

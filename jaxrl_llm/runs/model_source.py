@@ -25,10 +25,9 @@ from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.peft import Address
 from jaxrl_llm.models.weights import HEAD, Overlay, fingerprint, read_weights
 from jaxrl_llm.runs import model_pinning, oom
-from jaxrl_llm.runs.folder import saved_config
+from jaxrl_llm.runs.folder import JsonObject, saved_config
 from jaxrl_llm.runs.recovery import read_host
 from jaxrl_llm.runs.schedule_free import read_averaged
-from jaxrl_llm.runs.state import JsonObject
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location, locate
 

@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 from jaxrl_llm.errors import ConfigError, Error, suggest
 from jaxrl_llm.runs import commits, folder
-from jaxrl_llm.runs.state import HostState, JsonObject
+from jaxrl_llm.runs.folder import JsonObject
+from jaxrl_llm.runs.state import HostState
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location
 

@@ -12,10 +12,9 @@ import numpy as np
 
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Params
+from jaxrl_llm.runs.folder import JsonObject, JsonValue
 
 PyTree = Any  # A pytree of arrays, such as an optimizer's state.
-JsonValue = Any  # Whatever `json.loads` may return.
-JsonObject = dict[str, JsonValue]  # A line of a log, or a saved config.
 
 
 class BestStep(TypedDict):
