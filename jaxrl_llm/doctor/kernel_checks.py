@@ -1,19 +1,12 @@
-"""Comparing a kernel with a dense float32 reference in plain XLA, on one device.
+"""The doctor's kernel checks, each of which compares a kernel with a dense float32 reference on one device.
 
-The check of the learner's attention, on rows that hold forests.
+There are three kinds: the learner's attention on packed rows, the experts' grouped products, and the sampler's paged
+attention. A paged kernel has its own cache layout, so the kernel fills its cache itself over a series of calls. Prefill
+and decoding are checked separately, so that a failure of one does not fail the other.
 
-Axes: R rows, L tokens, K key heads, Q query heads per key head, H head size.
-
-The check of the experts' grouped products.
-
-Axes: R rows, T tokens, A experts chosen per token, E experts, W the model's width, M an expert's width.
-
-The check of the sampler's paged attention.
-
-A kernel's cache has a layout of its own, so the kernel fills it itself, call after call. Feeding and decoding are
-checked apart, so that a failure of one says nothing about the other.
-
-Axes: N tokens of all sequences, C calls, T new tokens of a call, S sequences of a call, J pages of a table.
+Axes of attention: L tokens of a row, K key heads, Q query heads per key head, H head size.
+Axes of experts: R rows, T tokens, A experts chosen per token, E experts, W the model's width, M an expert's width.
+Axes of paged attention: N tokens of all sequences, C calls, T new tokens of a call, J pages of a sequence.
 """
 
 import dataclasses
@@ -26,7 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from numpy.typing import ArrayLike
 
+from jaxrl_llm.doctor.report import CheckResult
 from jaxrl_llm.models.attention import attention_choice, packed_attention
 from jaxrl_llm.models.experts import GPU_KERNEL, TILES, experts_choice, mix
 from jaxrl_llm.models.network import Network
@@ -36,9 +31,22 @@ from jaxrl_llm.sampler.kv_cache import PoolLayout, paged_attention
 from jaxrl_llm.sampler.paged.choice import TPU
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages
 
-Results = dict[str, Array]
+ModelConfig = dict[str, Any]  # This is the JSON of a Hugging Face config.json.
+Results = dict[str, Array]  # This holds a function's value and its gradients, by name.
 # A misplaced key or expert gives an error near 1. Rounding to bfloat16 gives up to 0.03, in the gradient of q.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 0.08}
+
+_SCORE_SPREAD = 2.0  # With scores this spread out, a few keys take most of a query's weight, so a lost key shows.
+_CAP = 3.0  # This soft cap is low enough to change those scores.
+# A packed row holds a tree of three levels, a lone sequence and a group. These are its nodes in depth-first order,
+# each as (share of the row, index of the parent).
+_FOREST = ((0.2, None), (0.11, 0), (0.19, 1), (0.03, 1), (0.13, 0), (0.1, None), (0.05, None), (0.07, 6), (0.09, 6))
+
+_EXPERT_GRADIENTS = ("x", "gates", "gate_weight", "up_weight", "down_weight")
+
+_SEQUENCES = 16  # A call of paged attention has this many sequences, most of them idle.
+_SLOTS = (1, 2, 7, 14)  # The live sequences decode in these slots.
+_TOKAMAX_TOLERANCE = 0.1  # This is the tolerance of tokamax's kernel, which also rounds its scores and running sums.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,41 +55,47 @@ class Comparison:
 
     kernel: Callable[..., Results]
     reference: Callable[..., Results]
-    inputs: tuple[Any, ...]
+    inputs: tuple[object, ...]
     tolerance: float
-    name: str  # Of the kernel.
-    reason: str | None  # Why an accelerator gets the slow kernel.
+    name: str  # This is the kernel's name.
+    reason: str | None  # This says why an accelerator falls back to a slow kernel, if it does.
 
-    def run(self, mesh: Mesh, found: dict[str, Any]) -> bool:
-        """Add the kernel's name and errors to `found`, and return whether all errors are within the tolerance."""
-        found |= {"kernel": self.name, "slow_because": self.reason, "tolerance": self.tolerance}
+    def run(self, mesh: Mesh, result: CheckResult) -> bool:
+        """Add the kernel's name and errors to `result`, and return whether all errors are within the tolerance."""
+        result |= {"kernel": self.name, "slow_because": self.reason, "tolerance": self.tolerance}
         inputs = jax.device_put(self.inputs, sharding(mesh))
-        results = jax.device_get(jax.jit(self.kernel)(*inputs))
+        actual = jax.device_get(jax.jit(self.kernel)(*inputs))
         with jax.default_matmul_precision("highest"):
-            expected = jax.device_get(jax.jit(lambda *xs: self.reference(*jax.tree.map(_widened, xs)))(*inputs))
-        errors = {name: worst_error(results[name], expected[name]) for name in expected}
-        found["errors"] = errors
+            expected = jax.device_get(
+                jax.jit(lambda *arrays: self.reference(*jax.tree.map(_to_float32, arrays)))(*inputs)
+            )
+        errors = {name: worst_error(actual[name], expected[name]) for name in expected}
+        result["errors"] = errors
         return all(error <= self.tolerance for error in errors.values())
 
 
-def worst_error(found: Any, expected: Any) -> float:
+def worst_error(actual: ArrayLike, expected: ArrayLike) -> float:
     """Return the largest relative error of any vector along the last axis, so that one wrong token stands out.
 
-    A vector that is shorter than the root mean square of all is measured against that. NaN gives NaN.
+    A vector whose norm is below the root mean square of all norms is measured against the latter. NaN gives NaN.
 
     >>> worst_error([[3.0, 4.0], [0.0, 4.0]], [[3.0, 4.0], [0.0, 5.0]])
     0.2
     """
-    found, expected = np.asarray(found, np.float64), np.asarray(expected, np.float64)
+    actual = np.asarray(actual, np.float64)
+    expected = np.asarray(expected, np.float64)
     norms = np.linalg.norm(expected, axis=-1)
     scales = np.maximum(norms, np.sqrt(np.mean(norms**2)))
-    return float(np.max(np.linalg.norm(found - expected, axis=-1) / scales))
+    return float(np.max(np.linalg.norm(actual - expected, axis=-1) / scales))
 
 
 def with_gradients(function: Callable[..., Array], *names: str) -> Callable[..., Results]:
-    """Return a function of (cotangent, *arguments) that gives the value and the gradients of the first arguments."""
+    """Return a function of (cotangent, *arguments) that gives the value and gradients of `function`.
 
-    def both(cotangent: Array, *arguments: Any) -> Results:
+    `names` names the leading arguments, which are the ones to differentiate by.
+    """
+
+    def both(cotangent: Array, *arguments: Array) -> Results:
         fixed = arguments[len(names) :]
         value, backward = jax.vjp(lambda *varied: function(*varied, *fixed), *arguments[: len(names)])
         gradients = backward(cotangent.astype(value.dtype))
@@ -95,20 +109,14 @@ def normal(random: np.random.Generator, shape: tuple[int, ...], dtype: str, scal
     return (scale * random.standard_normal(shape, np.float32)).astype(jnp.dtype(dtype))
 
 
-def _widened(x: Array) -> Array:
+def _to_float32(x: Array) -> Array:
     return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
-_SCORE_SPREAD = 2.0  # A few keys then have most of a query's weight, and losing one shows.
-_CAP = 3.0  # Low enough to bend those scores.
-# Nodes in depth-first order, as (share of the row, parent): a tree of three levels, a lone sequence, and a group.
-_FOREST = ((0.2, None), (0.11, 0), (0.19, 1), (0.03, 1), (0.13, 0), (0.1, None), (0.05, None), (0.07, 6), (0.09, 6))
-
-
 def attention_comparison(network: Network, length: int, *, limited: bool) -> Comparison:
-    """Compare packed attention in value and gradient. If `limited`, it has a sliding window and a soft cap."""
+    """Compare packed attention's value and gradients. `limited` adds a sliding window and a soft cap."""
     window, cap = window_and_cap(length, limited)
-    positions, end = _rows(length)
+    positions, end = _packed_rows(length)
     random = np.random.default_rng(0)
     q, k, v = random_heads(random, network, positions.shape, network.dtype)
 
@@ -129,7 +137,9 @@ def attention_comparison(network: Network, length: int, *, limited: bool) -> Com
     )
 
 
-def dense_attention(q: Array, k: Array, v: Array, visible: Array, positions: Array, window: Any, cap: Any) -> Array:
+def dense_attention(
+    q: Array, k: Array, v: Array, visible: Array, positions: Array, window: Array | int | None, cap: float | None
+) -> Array:
     """Attend with q [L, K, Q, H] to k and v [L, K, H], by one softmax over all that `visible` [L, L] allows."""
     scores = jnp.einsum("ikqh,jkh->kqij", q, k)
     if cap is not None:
@@ -140,7 +150,7 @@ def dense_attention(q: Array, k: Array, v: Array, visible: Array, positions: Arr
 
 
 def window_and_cap(length: int, limited: bool) -> tuple[int | None, float | None]:
-    """Return a window that ends inside a block and a soft cap, or neither."""
+    """Return a sliding window that ends inside a block and a soft cap, or neither if not `limited`."""
     return (length // 7, _CAP) if limited else (None, None)
 
 
@@ -148,18 +158,23 @@ def random_heads(
     random: np.random.Generator, network: Network, shape: tuple[int, ...], key_dtype: str
 ) -> tuple[np.ndarray, ...]:
     """Draw scaled queries [*shape, K, Q, H], and keys and values [*shape, K, H] that `key_dtype` holds exactly."""
-    a = network.architecture
-    scale = _SCORE_SPREAD / a.head_size**0.5
-    q = normal(random, (*shape, a.kv_heads, a.heads // a.kv_heads, a.head_size), network.dtype, scale)
-    k, v = normal(random, (2, *shape, a.kv_heads, a.head_size), key_dtype).astype(q.dtype)
+    architecture = network.architecture
+    scale = _SCORE_SPREAD / architecture.head_size**0.5
+    q = normal(
+        random,
+        (*shape, architecture.kv_heads, architecture.heads // architecture.kv_heads, architecture.head_size),
+        network.dtype,
+        scale,
+    )
+    k, v = normal(random, (2, *shape, architecture.kv_heads, architecture.head_size), key_dtype).astype(q.dtype)
     return q, k, v
 
 
-def _rows(length: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions and ends [2, L] of a padded forest, and of one sequence that fills its row."""
+def _packed_rows(length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions and ends [2, L] of two rows: a padded forest, and one sequence that fills its row."""
     positions = np.stack([np.zeros(length), np.arange(length)]).astype(np.int32)
     end = np.stack([np.arange(length) + 1, np.full(length, length)]).astype(np.int32)
-    paths: list[np.ndarray] = []  # Each node's places in the row, after those of its ancestors.
+    paths: list[np.ndarray] = []  # Each node has the indices of its ancestors' tokens and then its own.
     start = 0
     for share, parent in _FOREST:
         stop = start + int(share * length)
@@ -171,10 +186,7 @@ def _rows(length: int) -> tuple[np.ndarray, np.ndarray]:
     return positions, end
 
 
-_VARIED = ("x", "gates", "gate_weight", "up_weight", "down_weight")
-
-
-def with_experts(config: dict[str, Any]) -> dict[str, Any]:
+def with_experts(config: ModelConfig) -> ModelConfig:
     """Return a Qwen3 config with experts in place of its MLP."""
     sizes = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": config["intermediate_size"] // 4}
     return config | sizes | {"model_type": "qwen3_moe"}
@@ -182,44 +194,47 @@ def with_experts(config: dict[str, Any]) -> dict[str, Any]:
 
 def experts_comparison(network: Network, tokens: int) -> Comparison:
     """Compare a mixture of experts in value and gradient. Loads are uneven, and one expert gets no token."""
-    a, dtype = network.architecture, network.dtype
+    architecture = network.architecture
+    dtype = network.dtype
     name, reason = experts_choice(network)
-    if name == TILES and tokens * a.active_experts <= tuning(network.mesh).ragged_rows:
+    if name == TILES and tokens * architecture.active_experts <= tuning(network.mesh).ragged_rows:
         name = "ragged_dot (XLA)"
     random = np.random.default_rng(0)
-    preferences = random.gumbel(size=(1, tokens, a.experts)) - np.linspace(0, 3, a.experts)
+    preferences = random.gumbel(size=(1, tokens, architecture.experts)) - np.linspace(0, 3, architecture.experts)
     preferences[..., 1] = -np.inf
-    chosen = np.argsort(-preferences)[..., : a.active_experts].astype(np.int32)
-    gates = random.dirichlet(np.ones(a.active_experts), (1, tokens)).astype(np.float32)
-    cotangent, x = normal(random, (2, 1, tokens, a.width), dtype)
-    gate, up = normal(random, (2, a.experts, a.width, a.mlp), dtype, a.width**-0.5)
-    down = normal(random, (a.experts, a.mlp, a.width), dtype, a.mlp**-0.5)
+    chosen = np.argsort(-preferences)[..., : architecture.active_experts].astype(np.int32)
+    gates = random.dirichlet(np.ones(architecture.active_experts), (1, tokens)).astype(np.float32)
+    cotangent, x = normal(random, (2, 1, tokens, architecture.width), dtype)
+    gate, up = normal(
+        random, (2, architecture.experts, architecture.width, architecture.mlp), dtype, architecture.width**-0.5
+    )
+    down = normal(random, (architecture.experts, architecture.mlp, architecture.width), dtype, architecture.mlp**-0.5)
 
     def kernel(x: Array, gates: Array, gate: Array, up: Array, down: Array, chosen: Array) -> Array:
         return mix(x, chosen, gates, (gate, up, down), jax.nn.silu, network.mesh, name == GPU_KERNEL)
 
     inputs = (cotangent, x, gates, gate, up, down, chosen)
-    functions = with_gradients(kernel, *_VARIED), with_gradients(_dense_experts, *_VARIED)
-    return Comparison(*functions, inputs, TOLERANCES[dtype], name, reason)
+    reference = with_gradients(_dense_experts, *_EXPERT_GRADIENTS)
+    return Comparison(with_gradients(kernel, *_EXPERT_GRADIENTS), reference, inputs, TOLERANCES[dtype], name, reason)
 
 
 def _dense_experts(x: Array, gates: Array, gate: Array, up: Array, down: Array, chosen: Array) -> Array:
-    """Apply every expert to every token, and weight the experts that a token did not choose by 0."""
+    """Apply every expert to every token of x [R, T, W], and weight the unchosen experts by 0.
+
+    `gates` and `chosen` are [R, T, A], `gate` and `up` are [E, W, M], and `down` is [E, M, W].
+    """
     shares = jnp.einsum("rta,rtae->rte", gates, jax.nn.one_hot(chosen, len(gate)))
     hidden = jax.nn.silu(jnp.einsum("rtw,ewm->rtem", x, gate)) * jnp.einsum("rtw,ewm->rtem", x, up)
     return jnp.einsum("rtem,emw->rtw", shares[..., None] * hidden, down)
 
 
-_SEQUENCES = 16  # Of a call. Most are idle.
-_SLOTS = (1, 2, 7, 14)  # Where the live sequences decode.
-_BFLOAT16_SCORES = 0.1  # The tolerance of Tokamax's kernel, which rounds its scores and running sums too.
-
-
 @dataclasses.dataclass
 class _Sequence:
-    tokens: np.ndarray  # Their numbers among the N.
-    table: np.ndarray  # [J]
-    shared: int  # The leading tokens, in whole pages, that the first sequence writes for it.
+    """One sequence of the paged-attention check."""
+
+    tokens: np.ndarray  # These are its tokens' indices among the N.
+    table: np.ndarray  # [J] its pages.
+    shared: int  # This many leading tokens, in whole pages, are shared with the first sequence, which writes them.
 
 
 def paged_comparison(
@@ -229,48 +244,47 @@ def paged_comparison(
     layout = PoolLayout.of(network, cache_dtype)
     window, cap = window_and_cap(length, limited)
     random = np.random.default_rng(0)
-    sequences = _sequences(random, length, layout.page.tokens)
+    sequences = _paged_sequences(random, length, layout.page.tokens)
     count = int(sequences[-1].tokens[-1]) + 1
-    numbers, batches = _calls(random, sequences, None if decode else length, count)
-    places = np.argsort(numbers.ravel())[:count]  # Of each token among the calls' results.
+    numbers, batches = _paged_calls(random, sequences, None if decode else length, count)
+    places = np.argsort(numbers.ravel())[:count]  # This is each token's index among the calls' results.
     visible = np.zeros((count, count), bool)
     positions = np.zeros(count, np.int32)
     for sequence in sequences:
         visible[np.ix_(sequence.tokens, sequence.tokens)] = np.tri(len(sequence.tokens), dtype=bool)
         positions[sequence.tokens] = np.arange(len(sequence.tokens))
 
-    def kernel(q: Array, k: Array, v: Array, calls: Any, _: Any) -> Results:
-        def call(pages: Pages, given: tuple[Array, PagedBatch]) -> tuple[Pages, Array]:
-            own, batch = jax.tree.map(lambda x: x[None], given)
-            new = (x.at[own].get(mode="clip") for x in (q, k, v))
+    def kernel(q: Array, k: Array, v: Array, calls: tuple[Array, PagedBatch], _: object) -> Results:
+        def call(pages: Pages, call_inputs: tuple[Array, PagedBatch]) -> tuple[Pages, Array]:
+            indices, batch = jax.tree.map(lambda array: array[None], call_inputs)
+            new = (array.at[indices].get(mode="clip") for array in (q, k, v))
             out, pages = paged_attention(*new, pages=pages, batch=batch, layout=layout, window=window, cap=cap)
             return pages, out[0]
 
         shapes = layout.abstract(1 + len(sequences) * len(sequences[0].table))[0]
-        stale = tuple(jnp.ones(x.shape, x.dtype) for x in shapes)  # A reused page is not blank.
+        stale = tuple(jnp.ones(array.shape, array.dtype) for array in shapes)  # A reused page is not blank.
         out = jax.lax.scan(call, stale, calls)[1]
         # Even the results of padding and idle slots must be finite, since they pass through the next layers.
         return {"value": jnp.where(jnp.isfinite(out).all(), out.reshape(-1, *q.shape[1:])[places], jnp.nan)}
 
-    def reference(q: Array, k: Array, v: Array, _: Any, mask: tuple[Array, Array]) -> Results:
+    def reference(q: Array, k: Array, v: Array, _: object, mask: tuple[Array, Array]) -> Results:
         return {"value": dense_attention(q, k, v, *mask, window, cap)}
 
     inputs = (*random_heads(random, network, (count,), layout.page.dtype), (numbers, batches), (visible, positions))
     rounds_scores = layout.kernel == TPU and network.dtype == "bfloat16"
-    tolerance = _BFLOAT16_SCORES if rounds_scores else TOLERANCES[network.dtype]
+    tolerance = _TOKAMAX_TOLERANCE if rounds_scores else TOLERANCES[network.dtype]
     return Comparison(kernel, reference, inputs, tolerance, layout.kernel.name, layout.kernel.reason)
 
 
-def _sequences(random: np.random.Generator, length: int, page: int) -> list[_Sequence]:
-    """Return a long sequence, a branch of it, and two short ones, on pages that lie in no order."""
+def _paged_sequences(random: np.random.Generator, length: int, page: int) -> list[_Sequence]:
+    """Return a long sequence, a branch of it and two short sequences, all on shuffled pages."""
     half = length // 2 // page * page
     width = -(-length // page)
     tables = 1 + random.permutation(len(_SLOTS) * width).reshape(-1, width).astype(np.int32)
     sequences = []
     start = 0
-    for table, (size, shared) in zip(
-        tables, ((length, 0), (length * 4 // 5, half), (page + 1, 0), (3, 0)), strict=True
-    ):
+    sizes_and_shared = ((length, 0), (length * 4 // 5, half), (page + 1, 0), (3, 0))
+    for table, (size, shared) in zip(tables, sizes_and_shared, strict=True):
         table[: shared // page] = tables[0, : shared // page]
         table[-(-size // page) :] = 0
         sequences.append(_Sequence(np.r_[:shared, start : start + size - shared], table, shared))
@@ -278,27 +292,34 @@ def _sequences(random: np.random.Generator, length: int, page: int) -> list[_Seq
     return sequences
 
 
-def _calls(
-    random: np.random.Generator, sequences: list[_Sequence], feed_tokens: int | None, padding: int
+def _paged_calls(
+    random: np.random.Generator, sequences: list[_Sequence], prefill_tokens: int | None, padding: int
 ) -> tuple[np.ndarray, PagedBatch]:
-    """Return the tokens' numbers [C, T] and the batches of the calls that feed the sequences, or else decode them."""
+    """Return the token indices [C, T] and the stacked batches of the calls that process the sequences.
+
+    The calls prefill `prefill_tokens` at a time, or decode if that is None. Padding has the index `padding`.
+    """
     done = [sequence.shared for sequence in sequences]
     calls = []
-    # A branch waits until the first sequence has written their shared pages.
-    while live := [n for n, each in enumerate(sequences) if done[n] < len(each.tokens) and each.shared <= done[0]]:
-        numbers = np.full(feed_tokens or _SEQUENCES, padding, np.int32)
+
+    def is_ready(index: int) -> bool:
+        """Return whether a sequence has tokens left. A branch also waits until its shared pages are written."""
+        return done[index] < len(sequences[index].tokens) and sequences[index].shared <= done[0]
+
+    while live := [index for index in range(len(sequences)) if is_ready(index)]:
+        numbers = np.full(prefill_tokens or _SEQUENCES, padding, np.int32)
         table = np.zeros((_SEQUENCES, len(sequences[0].table)), np.int32)
         lengths = np.zeros(_SEQUENCES, np.int32)
         starts = np.zeros(_SEQUENCES + 1, np.int32)
-        for rank, n in enumerate(live):
-            most = random.integers(feed_tokens // 16, feed_tokens // len(sequences)) if feed_tokens else 1
-            new = sequences[n].tokens[done[n] : done[n] + most]
-            done[n] += len(new)
-            slot = rank if feed_tokens else _SLOTS[n]
-            first = starts[rank] if feed_tokens else slot
+        for rank, index in enumerate(live):
+            most = random.integers(prefill_tokens // 16, prefill_tokens // len(sequences)) if prefill_tokens else 1
+            new = sequences[index].tokens[done[index] : done[index] + most]
+            done[index] += len(new)
+            slot = rank if prefill_tokens else _SLOTS[index]
+            first = starts[rank] if prefill_tokens else slot
             numbers[first : first + len(new)] = new
-            table[slot] = sequences[n].table
-            lengths[slot] = done[n]
+            table[slot] = sequences[index].table
+            lengths[slot] = done[index]
             starts[rank + 1 :] += len(new)
-        calls.append((numbers, PagedBatch(table, lengths, starts if feed_tokens else None)))
-    return jax.tree.map(lambda *each: np.stack(each), *calls)
+        calls.append((numbers, PagedBatch(table, lengths, starts if prefill_tokens else None)))
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *calls)

@@ -1,6 +1,7 @@
-"""Memory and time by arithmetic on shapes.
+"""The memory and time of a workload's step, phase by phase.
 
-Compiling the loop's own programs for devices that are not there.
+`estimated_memory` and `roofline` use arithmetic on shapes. For a TPU, `Programs` measures memory by compiling the
+training loop's own programs for devices that need not be present.
 """
 
 import math
@@ -14,13 +15,18 @@ from jaxrl_llm.config.reward_config import count_rewards
 from jaxrl_llm.errors import Error, summary
 from jaxrl_llm.models import costs
 from jaxrl_llm.models.costs import active_weights
-from jaxrl_llm.models.network import Network
+from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.runtime.compilation import Program
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.sampler.sizes import decoding_bytes, working_bytes
 from jaxrl_llm.training.abstract_inputs import update_programs
+
+# This finds the size in the TPU compiler's OOM message.
+_OOM_SIZE = r"RESOURCE_EXHAUSTED.*?(?:hbm|HBM).*?(?:Used |\()([\d.]+)([KMGT])"
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_FLOAT32_PASSES = 6  # A float32 product takes this many bfloat16 passes.
 
 
 def pool_bytes(sampler: Sampler) -> int:
@@ -29,9 +35,9 @@ def pool_bytes(sampler: Sampler) -> int:
 
 
 def sampling_bytes(work: Workload, sampler: Sampler) -> dict[str, int]:
-    """Return the bytes per device that feeding and decoding each add to what is resident."""
+    """Return the bytes per device that prefill and decoding each add to the resident memory."""
     sizes = sampler.sizes()
-    held = decoding_bytes(sampler.network, work.decoder) + pool_bytes(sampler) + work.method_extras()["sampling"]
+    held = decoding_bytes(sampler.network, work.decoder) + pool_bytes(sampler) + work.extra_sampling_bytes
     return {
         "prefill": held + working_bytes(sampler.network, 0, sizes.feed_tokens),
         "decode": held + working_bytes(sampler.network, sizes.slots, 0),
@@ -39,129 +45,161 @@ def sampling_bytes(work: Workload, sampler: Sampler) -> dict[str, int]:
 
 
 def estimated_memory(work: Workload) -> dict[str, int]:
-    """Bytes per device that each phase adds to what is resident."""
-    decoder, length = work.decoder, work.rows[0]
+    """Return the bytes per device that each phase adds to the resident memory, by arithmetic on shapes."""
+    decoder = work.decoder
     gradients = device_bytes(decoder.abstract_params())
-    activations = length // decoder.mesh.shape["sequence"] * costs.token_bytes(decoder, work.remat)
-    activations, extras = activations * work.learner.rule.activation_copies, work.method_extras()  # with tangents
-    sampling = sampling_bytes(work, work.sampler) if work.samples else {}
-    phases = sampling | {"update": gradients + activations + costs.scratch_bytes(decoder) + extras["update"]}
-    if state := work.offloaded().get("optimizer"):  # The compiler may bring all of it to the device at once.
-        phases["optimizer"] = gradients + state + extras["update"]
+    activations = work.device_tokens * costs.token_bytes(decoder, work.remat)
+    activations *= work.learner.rule.activation_copies  # Some update rules also hold tangents.
+    extra = work.extra_update_bytes
+
+    phases = sampling_bytes(work, work.sampler) if work.samples else {}
+    phases["update"] = gradients + activations + costs.scratch_bytes(decoder) + extra
+    offloaded_state = work.offloaded().get("optimizer")
+    if offloaded_state:  # The compiler may bring all of the optimizer's state to the device at once.
+        phases["optimizer"] = gradients + offloaded_state + extra
     return phases | reference_memory(work)
 
 
 def reference_memory(work: Workload) -> dict[str, int]:
     """Return the bytes per device that an offloaded reference's forward pass adds, if there is one."""
-    if not (work.reference and (weights := work.offloaded().get("reference"))):
+    weights = work.offloaded().get("reference")
+    if not work.reference or not weights:
         return {}
     network = work.reference.decoder
-    activations = work.rows[0] // network.mesh.shape["sequence"] * costs.working_bytes(network)
-    # It may run while rewards do, when the sampler still has its weights.
+    activations = work.rows.length // network.mesh.shape["sequence"] * costs.working_bytes(network)
+    # The reference may run while rewards are computed, when the sampler still holds its weights.
     sampler = decoding_bytes(work.sampler.network, work.decoder) if work.samples else 0
     return {"reference": weights + activations + costs.scratch_bytes(network) + sampler}
 
 
 def roofline(work: Workload) -> dict[str, float]:
-    """Seconds of each phase, were it bound only by the peak rate of arithmetic, of memory or of the links."""
-    config, chip, a, mesh = work.config, work.hardware.chip, work.decoder.architecture, work.decoder.mesh
-    prompt, new, samples = work.prompt_tokens, config.rollout.max_new_tokens, config.batch_size * work.group_size
-    weights = active_weights(work.decoder, work.decoder.table()) + a.vocab * a.width
+    """Return each phase's seconds if only the peak rate of arithmetic, memory or the interconnect limited it."""
+    sampling = _sampling_seconds(work) if work.learner.method.needs.rollout.samples else {}
+    return sampling | {"update": _update_seconds(work)}
 
-    def forward(network: Network, tokens: float, seen: float) -> float:
-        """For tokens that each see so many."""
-        rate = mesh.size * chip.peak.flops / (1 if network.dtype == "bfloat16" else 6)  # float32 takes six passes
-        keys = sum(min(seen, window or seen) for window in a.windows)
-        return tokens * (2 * weights + 4 * keys * a.heads * a.head_size) / rate
 
-    sampler = work.sampler.network
-    prefill, prompts = (forward(n, config.batch_size * prompt, prompt / 2) for n in (sampler, work.decoder))
-    responses = forward(sampler, samples * new, prompt + new / 2)
-    trained = forward(work.decoder, config.batch_size * math.prod(work.trained), prompt + work.trained[1] / 2)
-    sequences = math.ceil(config.batch_size / row_shards(sampler.mesh)) * work.group_size
-    read = math.ceil(sequences / work.sampler.sizes().slots) * device_bytes(sampler.abstract_gathered())
-    read += sequences * (prompt + new // 2) * work.sampler.layout.token_bytes  # Each reads its prompt's pages.
+def _sampling_seconds(work: Workload) -> dict[str, float]:
+    """Return the seconds of prefill and of decoding, which is bound by arithmetic or by reading memory."""
+    network = work.sampler.network
+    prompts = work.config.batch_size
+    prompt_tokens = work.prompt_tokens
+    new_tokens = work.config.rollout.max_new_tokens
+    prefill = _forward_seconds(work, network, prompts * prompt_tokens, prompt_tokens / 2)
+    compute = _forward_seconds(work, network, prompts * work.group_size * new_tokens, prompt_tokens + new_tokens / 2)
+
+    sequences = math.ceil(prompts / row_shards(network.mesh)) * work.group_size
+    weight_bytes = math.ceil(sequences / work.sampler.sizes().slots) * device_bytes(network.abstract_gathered())
+    # Each sequence reads its prompt's pages, even though its group shares them.
+    cache_bytes = sequences * (prompt_tokens + new_tokens // 2) * work.sampler.layout.token_bytes
+    reading = new_tokens * (weight_bytes + cache_bytes) / work.hardware.chip.peak.bandwidth
+    return {"prefill": prefill, "decode": max(compute, reading)}
+
+
+def _update_seconds(work: Workload) -> float:
+    """Return the seconds of the update, which is bound by arithmetic or by communication."""
+    decoder = work.decoder
     updates = work.learner.updates
-    extra = (work.reference is not None) + (updates.count > 1)  # forward passes
-    backward = (1 if work.decoder.lora else 2) + (work.remat == "full")
+    prompts = work.config.batch_size
+    prompt_tokens = work.prompt_tokens
+    group_size, response_tokens = work.response_shape
+
+    forward = _forward_seconds(work, decoder, prompts * prompt_tokens, prompt_tokens / 2)
+    context = prompt_tokens + response_tokens / 2
+    forward += _forward_seconds(work, decoder, prompts * group_size * response_tokens, context)
+    # The reference and the old policy each take one more forward pass.
+    extra_forwards = (work.reference is not None) + (updates.count > 1)
+    backward_cost = (1 if decoder.lora else 2) + (work.remat == "full")  # This is in forward passes.
+    compute = (updates.passes * (1 + backward_cost) + extra_forwards) * forward
+
+    is_sharded = row_shards(decoder.mesh) * decoder.mesh.shape["sequence"] > 1
+    gathered = device_bytes(decoder.abstract_gathered()) if is_sharded else 0
+    # A pass gathers the weights twice, and summing their gradients moves as much again.
+    transfers = (2 if decoder.lora else 4) * updates.passes + extra_forwards
+    communication = transfers * updates.minibatches * work.rows.microbatches * gathered / work.hardware.chip.link
+
     networks = 2 if work.learner.critic and work.learner.critic.reader else 1
-    gathered = device_bytes(work.decoder.abstract_gathered()) if row_shards(mesh) * mesh.shape["sequence"] > 1 else 0
-    # A pass gathers the weights twice, and the sum of their gradients moves twice as much.
-    traffic = (
-        ((2 if work.decoder.lora else 4) * updates.passes + extra)
-        * updates.minibatches
-        * work.rows[1]
-        * gathered
-        / chip.link
-    )
-    sampling = {"prefill": prefill, "decode": max(responses, new * read / chip.peak.bandwidth)}
-    update = {"update": networks * max((updates.passes * (1 + backward) + extra) * (prompts + trained), traffic)}
-    return sampling | update if work.learner.method.needs.rollout.samples else update
+    return networks * max(compute, communication)
 
 
-_TOO_LARGE = r"RESOURCE_EXHAUSTED.*?(?:hbm|HBM).*?(?:Used |\()([\d.]+)([KMGT])"
-_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+def _forward_seconds(work: Workload, network: Network, tokens: float, context: float) -> float:
+    """Return the seconds of a forward pass at peak FLOP/s, over `tokens` tokens that each attend to `context`."""
+    decoder = work.decoder
+    architecture = decoder.architecture
+    weights = active_weights(decoder, decoder.table()) + architecture.vocab * architecture.width
+    passes = 1 if network.dtype == "bfloat16" else _FLOAT32_PASSES
+    rate = decoder.mesh.size * work.hardware.chip.peak.flops / passes
+    keys = sum(min(context, window or context) for window in architecture.windows)
+    return tokens * (2 * weights + 4 * keys * architecture.heads * architecture.head_size) / rate
 
 
 class Programs:
-    """Gives the bytes per device that each phase adds to what is resident. `compiled` keeps the programs by name."""
+    """A measurement of the bytes per device that each phase adds to the resident memory, by compilation.
 
-    def __init__(self, work: Workload, starting: Callable[[str], None] = lambda name: None) -> None:
-        self.work, self.starting = work, starting
-        self.compiled: dict[str, Any] = {}
+    `compiled` keeps the compiled programs by name. `on_compile` is called with a program's name before it is compiled.
+    """
+
+    def __init__(self, work: Workload, on_compile: Callable[[str], None] = lambda name: None) -> None:
+        self.work = work
+        self.on_compile = on_compile
+        self.compiled: dict[str, jax.stages.Compiled] = {}
 
     def sampling(self) -> dict[str, int]:
-        """With the whole pool, at the most slots."""
+        """Return the bytes of prefill and of decoding, with the whole KV cache and the most slots."""
         work = self.work
-        laying: dict[Any, int] = {}
+        layout_bytes: dict[jax.stages.Wrapped, int] = {}
 
-        def run(function: Any, *arguments: Any) -> Any:
+        def run(function: Any, *arguments: object) -> Params:
+            """Compile a program that lays out the weights for decoding, and return its abstract result."""
             program = Program(function.__name__.strip("_").replace("_", " "), function, arguments)
-            if function not in laying:
-                laying[function] = self._compile(program)
+            if function not in layout_bytes:
+                layout_bytes[function] = self._compile(program)
             return self.compiled[program.name].out_info
 
-        needs = self._needs(work.sampler.programs(run), skipped="pool")
+        working = self._working_bytes(work.sampler.programs(run), skipped="pool")
         held = decoding_bytes(work.sampler.network, work.decoder) + pool_bytes(work.sampler)
-        held += work.method_extras()["sampling"]
-        return {"prefill": max(held + needs["feed"], *laying.values()), "decode": held + needs["decode"]}
+        held += work.extra_sampling_bytes
+        return {"prefill": max(held + working["feed"], *layout_bytes.values()), "decode": held + working["decode"]}
 
     def update(self) -> dict[str, int]:
-        """On the longest rows."""
+        """Return the bytes of the update, on the longest rows."""
         work = self.work
         components = count_rewards(work.config, work.learner.method)
         programs = update_programs(work.learner, work.reference, work.view, components)
-        needs = self._needs(programs, skipped="zeros")
-        given = device_bytes(next(program for program in programs if program.name == "loss").arguments)
+        working = self._working_bytes(programs, skipped="zeros")
+        inputs = device_bytes(next(program for program in programs if program.name == "loss").arguments)
         gradient = device_bytes(work.decoder.abstract_params())
-        return {"update": max(needs.values()) + gradient + given + work.method_extras()["update"]}
+        return {"update": max(working.values()) + gradient + inputs + work.extra_update_bytes}
 
-    def _needs(self, programs: list[Program], skipped: str) -> dict[str, int]:
-        """Return the most that the programs of each name need. Of one function, only the first is compiled."""
-        largest = {program.function: program for program in reversed(programs) if program.name != skipped}
-        needs: dict[str, int] = {}
-        for program in largest.values():
-            needs[program.name] = max(needs.get(program.name, 0), self._compile(program))
-        return needs
+    def _working_bytes(self, programs: list[Program], skipped: str) -> dict[str, int]:
+        """Return the most bytes that a program of each name needs. Only a function's first is compiled."""
+        first_programs = {program.function: program for program in reversed(programs) if program.name != skipped}
+        working: dict[str, int] = {}
+        for program in first_programs.values():
+            working[program.name] = max(working.get(program.name, 0), self._compile(program))
+        return working
 
     def _compile(self, program: Program) -> int:
         """Return the bytes that a program needs beside its arguments."""
         name = program.name
-        self.starting(name)
+        self.on_compile(name)
         try:
             self.compiled[name] = program.compile()
         except jax.errors.JaxRuntimeError as error:
-            if not (used := re.search(_TOO_LARGE, str(error), re.DOTALL)):
-                raise Error(f"The TPU compiler refused the {name} program ({summary(error)}).") from error
+            used = re.search(_OOM_SIZE, str(error), re.DOTALL)
+            if not used:
+                raise Error(
+                    f"The TPU compiler refused the {name} program ({summary(error)}), so its memory cannot be measured."
+                ) from error
             raise TooLarge(name, int(float(used[1]) * _UNITS[used[2]])) from error
-        sizes = self.compiled[name].memory_analysis()
+        sizes: Any = self.compiled[name].memory_analysis()
         working = sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes
         return working + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
 
 
 class TooLarge(Error):
-    """One program alone outgrows the device."""
+    """The error for a program that does not fit on the device even by itself."""
 
     def __init__(self, program: str, size: int) -> None:
         super().__init__(f"The {program} program alone needs {size / 2**30:.2f} GiB.")
-        self.program, self.size = program, size
+        self.program = program
+        self.size = size

@@ -1,4 +1,4 @@
-"""Hardware by name: its makers' peak figures, and devices to compile for."""
+"""The hardware that a plan can name: its makers' peak figures, and meshes of devices to compile for."""
 
 import dataclasses
 import importlib.util
@@ -7,6 +7,7 @@ import os
 import re
 from typing import Any, NamedTuple
 
+import jax
 from jax.experimental import topologies
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
@@ -17,13 +18,13 @@ from jaxrl_llm.runtime import process_settings
 
 
 class Chip(NamedTuple):
-    """Per JAX device."""
+    """The figures of one kind of accelerator, per JAX device."""
 
-    device_kind: str  # as JAX reports it
+    device_kind: str  # This is the name that JAX reports.
     peak: Peak
-    link: float  # to its neighbours, one way
-    memory: float = 0  # of a GPU; a TPU's compiler knows its own
-    axes: int = 0  # of a TPU's torus. Those with three are named by their cores, two to a chip
+    link: float  # This is the bandwidth to its neighbours in one direction, in bytes per second.
+    memory: float = 0  # This is a GPU's memory in bytes. The TPU compiler knows a TPU's memory.
+    axes: int = 0  # A TPU's torus has 2 or 3 axes. The name of a slice with 3 axes counts cores, two per chip.
 
 
 _CHIPS = {
@@ -37,55 +38,76 @@ _CHIPS = {
     "h200": Chip("NVIDIA H200", PEAKS["h200"], 450e9, memory=140 * 2**30),
     "b200": Chip("NVIDIA B200", PEAKS["b200"], 900e9, memory=179 * 2**30),
 }
+_NAME = re.compile(r"(?:(?P<slices>[1-9]\d{0,2})x)?(?P<kind>[a-z0-9]+)(?:-(?P<count>[1-9]\d{0,4}))?")
 _GPUS_PER_HOST = 8
 _MOST_CHIPS = 8192
 
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
+    """A number of accelerators of one kind, as `--hardware` names them."""
+
     name: str
-    kind: str
-    chips: int  # per slice
+    kind: str  # This is a key of `_CHIPS`.
+    chips: int  # Each slice has this many chips.
     slices: int
 
     @classmethod
     def named(cls, name: str) -> "Hardware":
-        """As clouds spell it: v5e-256, v5p-256 (which counts cores), h100-8; and 2xv5e-256 for two slices."""
-        match = re.fullmatch(
-            r"(?:([1-9]\d{0,2})x)?([a-z0-9]+)(?:-([1-9]\d{0,4}))?", name.lower().replace("litepod", "e")
-        )
-        if not match or match[2] not in _CHIPS:
-            hint = suggest(match[2] if match else name, _CHIPS)
-            raise ConfigError(f"hardware is {name!r}. Name a chip and a count, such as v5e-256 or h100-8. {hint}")
-        slices, kind, count = int(match[1] or 1), match[2], int(match[3] or 1)
+        """Parse a name as clouds spell it: v5e-256, v5p-256 (which counts cores), h100-8, or 2xv5e-256 for 2 slices."""
+        match = _NAME.fullmatch(name.lower().replace("litepod", "e"))
+        if not match or match["kind"] not in _CHIPS:
+            hint = suggest(match["kind"] if match else name, _CHIPS)
+            raise ConfigError(
+                f"hardware is {name!r}, which a plan does not know. Name a chip and a count, such as v5e-256 or "
+                f"h100-8. {hint}"
+            )
+        slices = int(match["slices"] or 1)
+        kind = match["kind"]
+        count = int(match["count"] or 1)
         axes = _CHIPS[kind].axes
-        chips = count // 2 if axes == 3 else count
-        if not axes:
-            return cls(name, kind, chips * slices, 1)
-        if count & (count - 1) or not ((chips, axes) == (1, 2) or 4 <= chips <= (256 if axes == 2 else _MOST_CHIPS)):
-            sizes = "1, or a power of 2 from 4 to 256" if axes == 2 else f"a power of 2 from 8 to {2 * _MOST_CHIPS}"
-            raise ConfigError(f"hardware is {name!r}, but a plan's {kind} slice must have a size that is {sizes}.")
+        if not axes:  # GPUs have no slices.
+            return cls(name, kind, count * slices, 1)
+
+        if axes == 2:
+            chips = count
+            in_range = chips == 1 or 4 <= chips <= 256
+            allowed = "1, or a power of 2 from 4 to 256"
+        else:
+            chips = count // 2
+            in_range = 4 <= chips <= _MOST_CHIPS
+            allowed = f"a power of 2 from 8 to {2 * _MOST_CHIPS}"
+        if count.bit_count() != 1 or not in_range:
+            raise ConfigError(
+                f"hardware is {name!r}, but a plan cannot describe a {kind} slice of size {count}. Give a size that is "
+                f"{allowed}."
+            )
         return cls(name, kind, chips, slices)
 
     @property
     def chip(self) -> Chip:
+        """The figures of one device."""
         return _CHIPS[self.kind]
 
     @property
     def is_tpu(self) -> bool:
+        """Whether the devices are TPUs."""
         return self.chip.axes > 0
 
     @property
     def gpu_capacity(self) -> int:
+        """The bytes of one GPU that JAX may allocate."""
         return int(process_settings.gpu_share() * self.chip.memory)
 
     @property
     def domain(self) -> int | None:
-        """GPUs with fast links among them. A TPU mesh knows its own slices."""
-        return None if self.is_tpu else next(n for n in range(_GPUS_PER_HOST, 0, -1) if self.chips % n == 0)
+        """The number of GPUs that share fast links, or None for TPUs, whose mesh knows its own slices."""
+        if self.is_tpu:
+            return None
+        return next(size for size in range(_GPUS_PER_HOST, 0, -1) if self.chips % size == 0)
 
     def mesh(self, shape: MeshShape) -> Any:
-        """Of devices that can be compiled for and not run on; or for GPUs, of none."""
+        """Return a mesh of TPUs that can be compiled for but not run on, or an abstract mesh of GPUs."""
         if self.is_tpu:
             return shape.build(self._devices())
         sizes = resolve(dataclasses.asdict(shape), self.chips, "mesh")
@@ -97,12 +119,16 @@ class Hardware:
         """Return a mesh that only describes its devices. Programs can be lowered for it with no compiler installed."""
         sizes = resolve(dataclasses.asdict(shape), self.chips * self.slices, "mesh")
         device = AbstractDevice(self.chip.device_kind, 1, "tpu" if self.is_tpu else "cuda")
-        axis_types = (AxisType.Auto,) * len(sizes)  # as a real mesh has
+        axis_types = (AxisType.Auto,) * len(sizes)  # A real mesh has these axis types too.
         return AbstractMesh(tuple(sizes.values()), tuple(sizes), axis_types, abstract_device=device)
 
-    def _devices(self) -> list[Any]:
+    def _devices(self) -> list[jax.Device]:
+        """Return libtpu's description of the TPUs, on a torus whose sides are as equal as possible."""
         if importlib.util.find_spec("libtpu") is None:
-            raise ConfigError(f"A plan for {self.name} needs the TPU compiler, and no TPU. Run: pip install 'jax[tpu]'")
+            raise ConfigError(
+                f"A plan for {self.name} needs the TPU compiler, which is not installed. The compiler works without "
+                "a TPU. Run: pip install 'jax[tpu]'"
+            )
         # Without these, libtpu asks the cloud's metadata service what it runs on, and locks the machine's own chips.
         os.environ |= {
             "TPU_SKIP_MDS_QUERY": "1",
@@ -114,9 +140,13 @@ class Hardware:
         for _ in range(self.chips.bit_length() - 1):
             smallest = [axis for axis, side in enumerate(sides) if side == min(sides)]
             sides[smallest[0 if min(sides) == 1 else -1]] *= 2
-        options: dict[str, Any] = {"num_slices": self.slices} if self.slices > 1 else {}
-        options |= {"chips_per_host_bounds": (1, 1, 1)} if self.chips == 1 else {}
-        options |= {"chip_config_name": "megacore"} if self.kind == "v4" else {}
+        options: dict[str, object] = {}
+        if self.slices > 1:
+            options["num_slices"] = self.slices
+        if self.chips == 1:
+            options["chips_per_host_bounds"] = (1, 1, 1)
+        if self.kind == "v4":
+            options["chip_config_name"] = "megacore"
         try:
             return topologies.get_topology_desc(f"{self.kind}:{'x'.join(map(str, sides))}", "tpu", **options).devices
         except RuntimeError as error:

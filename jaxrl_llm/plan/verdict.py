@@ -1,7 +1,7 @@
-"""A plan's verdict, and what to change if it is no."""
+"""The result of a plan: each phase's peak memory, whether the step fits, and what to change if it does not."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from jaxrl_llm.config.device_config import why_useless
 from jaxrl_llm.models import transfers
@@ -18,120 +18,179 @@ from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.runtime import process_settings
 from jaxrl_llm.sampler.sizes import shape_of
 
-_PHASES = dict.fromkeys(
-    ("gradient", "forward", "optimizer", "reference", "curvature", "zeros", "norm", "loss"), "update"
-)
-_PHASES |= dict.fromkeys(("pool", "copy", "decode", "narrow decode"), "decode")
-_FULL = 0.95  # of a device, since the other programs and gaps between arrays take room too
+# These name the compiled programs of two phases. Every other program belongs to prefill.
+_UPDATE_PROGRAMS = ("gradient", "forward", "optimizer", "reference", "curvature", "zeros", "norm", "loss")
+_DECODE_PROGRAMS = ("pool", "copy", "decode", "narrow decode")
+_USABLE_SHARE = 0.95  # A phase may fill this much of a device. Other programs and gaps between arrays take the rest.
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """The peak memory of each phase of a workload's step."""
+
     work: Workload
-    peaks: dict[str, int]  # bytes per device in each phase, with what is resident
-    refused: tuple[str, ...] = ()  # phases of which the compiler found one program too large by itself
+    peaks: dict[str, int]  # These are bytes per device, including the resident memory.
+    refused: tuple[str, ...] = ()  # In these phases, the compiler found one program too large even by itself.
 
     @classmethod
-    def of(cls, work: Workload, starting: Callable[[str], None] = lambda name: None) -> "Plan":
+    def of(cls, work: Workload, on_compile: Callable[[str], None] = lambda name: None) -> "Plan":
+        """Return the plan of a workload. `on_compile` is called with the name of each program that is compiled.
+
+        Memory is measured by the compiler on a TPU whose resident memory fits, and otherwise estimated from shapes.
+        """
         resident = sum(work.resident().values())
+
+        def with_resident(phases: dict[str, int]) -> dict[str, int]:
+            return {phase: resident + size for phase, size in phases.items()}
+
         if not work.hardware.is_tpu or resident > (work.decoder.capacity or 0):
-            return cls(
-                work, _with_evaluation(work, {name: resident + size for name, size in estimated_memory(work).items()})
-            )
-        programs, refused = Programs(work, starting), []
+            return cls(work, _with_evaluation(work, with_resident(estimated_memory(work))))
+
+        programs = Programs(work, on_compile)
+        measurements = [programs.sampling, programs.update] if work.samples else [programs.update]
         peaks: dict[str, int] = {}
-        for measure in [programs.sampling] * work.samples + [programs.update]:
+        refused = []
+        for measure in measurements:
             try:
-                peaks |= {phase: resident + size for phase, size in measure().items()}
+                peaks |= with_resident(measure())
             except TooLarge as error:
-                refused.append(_PHASES.get(error.program, "prefill"))
-                peaks[refused[-1]] = error.size
-        peaks |= {phase: resident + size for phase, size in reference_memory(work).items()}
+                phase = _phase_of(error.program)
+                refused.append(phase)
+                peaks[phase] = error.size
+        peaks |= with_resident(reference_memory(work))
         return cls(work, peaks if refused else _with_evaluation(work, peaks), tuple(refused))
 
     @property
     def capacity(self) -> int:
+        """The bytes of one device that JAX may allocate."""
         return self.work.decoder.capacity or 0
 
     @property
     def over(self) -> list[str]:
-        return [phase for phase, size in self.peaks.items() if size > _FULL * self.capacity or phase in self.refused]
+        """The phases that do not fit."""
+        limit = _USABLE_SHARE * self.capacity
+        return [phase for phase, size in self.peaks.items() if size > limit or phase in self.refused]
 
     def text(self) -> str:
-        work, seconds = self.work, roofline(self.work)
-        (length, microbatches), decoder, resident = work.rows, work.decoder, work.resident()
-        compiled = work.hardware.is_tpu and sum(resident.values()) <= self.capacity
-        how = "by the TPU compiler" if compiled else "estimated from shapes; nothing was compiled"
+        """Return the report that the command prints."""
+        verdict = ["It does not fit. What to change:" if self.over else "It fits."]
+        verdict += [f"  - {advice}" for advice in self._advice()]
+        sections = [self._setup_lines(), self._memory_lines(), self._time_lines(), verdict]
+        return "\n\n".join("\n".join(lines) for lines in sections)
+
+    def _setup_lines(self) -> list[str]:
+        work = self.work
+        decoder = work.decoder
+        group_size, response_tokens = work.response_shape
+        update = (
+            f"Update: mesh {_format_mesh(decoder.mesh.shape)}, {work.rows.microbatches} microbatch(es) of "
+            f"{work.device_tokens} tokens a device, {work.remat} remat"
+        )
+        if work.hardware.is_tpu:
+            update += f", {decoder.attention} attention"
         lines = [
             f"{work.hardware.name}: {decoder.mesh.size} device(s) with {_gib(self.capacity)} each for JAX",
             f"The largest step: {work.config.batch_size} prompts of {work.prompt_tokens} tokens, each with "
-            f"{work.trained[0]} responses of {work.trained[1]}",
-            f"Update: mesh {_sizes(decoder.mesh.shape)}, {microbatches} microbatch(es) of "
-            f"{length // decoder.mesh.shape['sequence']} tokens a device, {work.remat} remat"
-            + f", {decoder.attention} attention"
-            * work.hardware.is_tpu,
-            *[self._decoding()] * work.samples,
-            "",
-            f"Memory per device ({how})",
-            *(f"  {name:<20}{_gib(size):>12}" for name, size in resident.items() if size),
-            *(
-                f"  {f'peak in {phase}':<20}{_gib(size):>12}{' or more' * (phase in self.refused)}"
-                for phase, size in self.peaks.items()
-            ),
-            *(f"  {f'{part} on host':<20}{_gib(size):>12}" for part, size in work.offloaded().items()),
-            "",
-            f"Step time, estimated: {sum(seconds.values()):.3g} s ("
-            + ", ".join(f"{phase} {time:.3g} s" for phase, time in seconds.items())
-            + ")",
-            "That is a roofline estimate at peak rates, without scoring. Expect a real step to be slower.",
-            "",
-            "It does not fit. What to change:" if self.over else "It fits.",
-            *(f"  - {advice}" for advice in self._advice()),
+            f"{group_size} responses of {response_tokens}",
+            update,
         ]
-        return "\n".join(lines)
+        if work.samples:
+            lines.append(self._decoding_line())
+        return lines
 
-    def _decoding(self) -> str:
+    def _memory_lines(self) -> list[str]:
+        resident = self.work.resident()
+        compiled = self.work.hardware.is_tpu and sum(resident.values()) <= self.capacity
+        source = "by the TPU compiler" if compiled else "estimated from shapes; nothing was compiled"
+        lines = [f"Memory per device ({source})"]
+        lines += [_memory_row(name, size) for name, size in resident.items() if size]
+        for phase, size in self.peaks.items():
+            suffix = " or more" if phase in self.refused else ""
+            lines.append(_memory_row(f"peak in {phase}", size) + suffix)
+        lines += [_memory_row(f"{part} on host", size) for part, size in self.work.offloaded().items()]
+        return lines
+
+    def _time_lines(self) -> list[str]:
+        seconds = roofline(self.work)
+        phases = ", ".join(f"{phase} {time:.3g} s" for phase, time in seconds.items())
+        return [
+            f"Step time, estimated: {sum(seconds.values()):.3g} s ({phases})",
+            "That is a roofline estimate at peak rates, without scoring. Expect a real step to be slower.",
+        ]
+
+    def _decoding_line(self) -> str:
         sampler = self.work.sampler
         sizes = sampler.sizes()
+        mesh = _format_mesh(dataclasses.asdict(shape_of(sampler.network.mesh)))
         return (
-            f"Decoding: rollout.mesh {_sizes(dataclasses.asdict(shape_of(sampler.network.mesh)))}, {sizes.slots} slots "
+            f"Decoding: rollout.mesh {mesh}, {sizes.slots} slots "
             f"and a cache of {(sizes.pages - 1) * sizes.page_size} tokens a replica"
         )
 
     def _advice(self) -> list[str]:
-        work, mesh, advice = self.work, self.work.decoder.mesh, []
-        if self.over and sum(work.resident().values()) > self.capacity / 2:
-            ways = ["move mesh.data into mesh.fsdp"] * (mesh.shape["data"] > 1)
-            ways += ["set model.lora"] * (not work.decoder.lora) + ["take more chips"]
-            advice.append(f"Weights and optimizer take over half of the memory: {', or '.join(ways)}.")
-        if offloading := self._offloading():
-            advice.append(offloading)
-        if whole := " and the ".join(part for part in transfers.PARTS if part in self.over):
-            advice.append(f"What is offloaded must fit while it is in use. For the {whole}, take more chips.")
+        """Return one suggestion for each cause of a step that does not fit."""
+        if not self.over:
+            return []
+        work = self.work
+        advice = []
+        if sum(work.resident().values()) > self.capacity / 2:
+            advice.append(self._resident_advice())
+        offload_advice = self._offload_advice()
+        if offload_advice:
+            advice.append(offload_advice)
+        offloaded = " and the ".join(part for part in transfers.PARTS if part in self.over)
+        if offloaded:
+            advice.append(f"What is offloaded must fit while it is in use. For the {offloaded}, take more chips.")
         if "update" in self.over:
-            tokens, longest = work.rows[0] // mesh.shape["sequence"], work.prompt_tokens + work.view[2]
-            ways = [f"set microbatch_tokens={tokens // 2}"] * (work.rows[0] >= 2 * longest and tokens >= 256)
-            ways += ["set model.remat=full"] * (work.remat == "light")
-            advice.append(f"For the update, {', or '.join([*ways, 'raise mesh.tensor or mesh.sequence'])}.")
-        if {"prefill", "decode"} & set(self.over):
-            ways = ["lower rollout.cache_tokens, rollout.slots or rollout.max_new_tokens"]
-            ways += ["set rollout.cache_dtype=float8"] * (not work.config.rollout.cache_dtype)
-            ways += ["raise rollout.mesh.tensor"]
-            advice.append(f"For sampling, whose cache takes {_gib(pool_bytes(work.sampler))}, {', or '.join(ways)}.")
+            advice.append(self._update_advice())
+        if "prefill" in self.over or "decode" in self.over:
+            advice.append(self._sampling_advice())
         if "evaluation" in self.over:
             advice.append("For evaluation, lower eval.batch_size.")
-        if self.over and not work.hardware.is_tpu and process_settings.gpu_share() < process_settings.GPU_SHARE:
+        if not work.hardware.is_tpu and process_settings.gpu_share() < process_settings.GPU_SHARE:
             advice.append(
-                f"Your environment gives JAX {process_settings.gpu_share():.0%} of each GPU. Unset {process_settings.MEMORY_FRACTION} "
-                f"and {process_settings.DEPRECATED_FRACTION} for the default of {process_settings.GPU_SHARE:.0%}."
+                f"Your environment gives JAX {process_settings.gpu_share():.0%} of each GPU. Unset "
+                f"{process_settings.MEMORY_FRACTION} and {process_settings.DEPRECATED_FRACTION} for the default of "
+                f"{process_settings.GPU_SHARE:.0%}."
             )
         return advice
 
-    def _offloading(self) -> str | None:
+    def _resident_advice(self) -> str:
+        decoder = self.work.decoder
+        options = []
+        if decoder.mesh.shape["data"] > 1:
+            options.append("move mesh.data into mesh.fsdp")
+        if not decoder.lora:
+            options.append("set model.lora")
+        options.append("take more chips")
+        return f"Weights and optimizer take over half of the memory: {', or '.join(options)}."
+
+    def _update_advice(self) -> str:
+        work = self.work
+        longest_sequence = work.prompt_tokens + work.response_shape[1]
+        options = []
+        if work.rows.length >= 2 * longest_sequence and work.device_tokens >= 256:
+            options.append(f"set microbatch_tokens={work.device_tokens // 2}")
+        if work.remat == "light":
+            options.append("set model.remat=full")
+        options.append("raise mesh.tensor or mesh.sequence")
+        return f"For the update, {', or '.join(options)}."
+
+    def _sampling_advice(self) -> str:
+        options = ["lower rollout.cache_tokens, rollout.slots or rollout.max_new_tokens"]
+        if not self.work.config.rollout.cache_dtype:
+            options.append("set rollout.cache_dtype=float8")
+        options.append("raise rollout.mesh.tensor")
+        return f"For sampling, whose cache takes {_gib(pool_bytes(self.work.sampler))}, {', or '.join(options)}."
+
+    def _offload_advice(self) -> str | None:
         """Return the advice to offload more, if that would make room in a phase that does not fit."""
         work = self.work
-        run = work.config, work.learner.method, work.decoder, work.learner.policy.optimizer
-        parts = [part for part in transfers.PARTS if not why_useless(part, *run)]
+        method = work.learner.method
+        optimizer = work.learner.policy.optimizer
+        parts = [
+            part for part in transfers.PARTS if not why_useless(part, work.config, method, work.decoder, optimizer)
+        ]
         sizes = {"optimizer": work.resident()["optimizer"], "reference": work.reference_bytes}
         freed = sum(sizes[part] for part in parts if part not in work.config.offload)
         if not freed or not set(self.over) - set(transfers.PARTS):
@@ -140,16 +199,27 @@ class Plan:
 
 
 def _with_evaluation(work: Workload, peaks: dict[str, int]) -> dict[str, int]:
-    """It is the same sampler with other slots, and in the model's dtype."""
-    if work.evaluating is None or not work.samples:
+    """Return `peaks` with evaluation's peak, which is decoding's with other slots and in the model's own dtype."""
+    if work.eval_sampler is None or not work.samples:
         return peaks
-    training, evaluating = (sampling_bytes(work, each)["decode"] for each in (work.sampler, work.evaluating))
-    return peaks | {"evaluation": peaks["decode"] - training + evaluating}
+    training = sampling_bytes(work, work.sampler)["decode"]
+    evaluation = sampling_bytes(work, work.eval_sampler)["decode"]
+    return peaks | {"evaluation": peaks["decode"] - training + evaluation}
+
+
+def _phase_of(program: str) -> str:
+    if program in _UPDATE_PROGRAMS:
+        return "update"
+    return "decode" if program in _DECODE_PROGRAMS else "prefill"
+
+
+def _memory_row(label: str, size: int) -> str:
+    return f"  {label:<20}{_gib(size):>12}"
 
 
 def _gib(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def _sizes(shape: dict[str, int]) -> str:
+def _format_mesh(shape: Mapping[str, int]) -> str:
     return "{" + ", ".join(f"{axis}: {size}" for axis, size in shape.items() if size > 1) + "}"

@@ -1,9 +1,14 @@
-"""A config's largest step: every prompt as long as the longest, and every response at its limit."""
+"""The largest step that a config can take, built with abstract weights so that a plan can measure it.
+
+In that step, every prompt is as long as the longest prompt, and every response reaches its limit.
+
+Axes: P prompts, G responses to a prompt, T tokens of a response.
+"""
 
 import dataclasses
 import functools
 import itertools
-from typing import Any
+from typing import NamedTuple
 
 from jaxrl_llm.config.build_job import (
     build_optimizers,
@@ -27,7 +32,7 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.bin_packing import arrange
 from jaxrl_llm.models.costs import remat
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.models.network import Network
+from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.models.transfers import host_bytes
 from jaxrl_llm.plan.hardware import Hardware
@@ -39,24 +44,34 @@ from jaxrl_llm.training.lengths import expected_lengths, uniform_lengths
 from jaxrl_llm.training.reference import abstract_snapshot
 
 
+class PackedRows(NamedTuple):
+    """How sequence packing lays out one minibatch."""
+
+    length: int  # The longest row has this many tokens.
+    microbatches: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
+    """A config's largest step on some hardware. All of its models have abstract weights."""
+
     config: Config
     hardware: Hardware
     learner: Learner
-    sampler: Sampler  # of training, with abstract weights
-    evaluating: Sampler | None  # if there are held-out rows to answer
-    reference: Model | None  # with abstract weights
-    own_reference: bool  # whether it has weights beside the policy's frozen base
+    sampler: Sampler  # This is training's sampler.
+    eval_sampler: Sampler | None  # This is None if there is no held-out data.
+    reference: Model | None
+    own_reference: bool  # This is false if there is no reference, or if the reference is a LoRA policy's frozen base.
     group_size: int
     prompt_tokens: int
-    trained: tuple[int, int]  # responses to a prompt in an update, and their tokens
+    response_shape: tuple[int, int]  # This is [G, T] in an update.
 
     @classmethod
     def of(cls, config: Config, hardware: Hardware, prompt_tokens: int | None) -> "Workload":
-        """Given `prompt_tokens`, it needs no data, reward or tokenizer: only the model's config.json.
+        """Build the workload of a config on `hardware`.
 
-        Responses from the data are then taken to have `rollout.max_new_tokens`, as sampled ones are.
+        Given `prompt_tokens`, this needs only the model's config.json, and no data, reward or tokenizer. Responses that
+        come from the data are then assumed to have `rollout.max_new_tokens` tokens, as sampled responses are.
         """
         if config.rollout.devices:
             raise ConfigError(
@@ -64,114 +79,143 @@ class Workload:
                 "devices that would train: that plan counts sampling on them too."
             )
         config, episodes = with_episodes(config)
-        method, outset = in_episodes(build_method(config.method)[0], episodes), Outset.of(config)
+        method = in_episodes(build_method(config.method)[0], episodes)
+        start = Outset.of(config)
         check_rollout(config, method)
-        group_size, new_tokens = checked_group_size(config, method)[0], config.rollout.max_new_tokens
-        mesh, declared = hardware.mesh(config.mesh), method.needs.rollout
+        group_size = checked_group_size(config, method)[0]
+        mesh = hardware.mesh(config.mesh)
+        method_samples = method.needs.rollout.samples
+
+        # Find the lengths of the prompts and responses.
+        new_tokens = config.rollout.max_new_tokens
         responses = sampled_responses(config, method, group_size)
-        given = FORMS[method.form].fewest, new_tokens
-        sizes = (config.batch_size, update_counts(config, method).minibatches)
+        data_shape = (FORMS[method.form].fewest, new_tokens)  # This is [G, T] of the responses that the data gives.
+        minibatches = update_counts(config, method).minibatches
         if prompt_tokens is None:
-            task, examples, _ = build_task(config, outset, True, mesh, method, episodes)
-            source, every = task.model, itertools.chain(examples, *task.eval_sets.values())
-            prompt_tokens, given = max(len(example.ids) for example in every), room_for(examples)
-            lengths = expected_lengths(examples, responses, *sizes)
-            if not declared.samples:  # no row has both the longest prompt and the longest response
+            task, examples, _ = build_task(config, start, True, mesh, method, episodes)
+            source = task.model
+            prompt_tokens = max(len(example.ids) for example in itertools.chain(examples, *task.eval_sets.values()))
+            data_shape = room_for(examples)
+            lengths = expected_lengths(examples, responses, config.batch_size, minibatches)
+            if not method_samples:  # The longest prompt and the longest response need not be in the same example.
                 largest = max(examples, key=lambda example: example.length)
-                prompt_tokens, new_tokens = len(largest.ids), largest.length - len(largest.ids)
-                given = given[0], new_tokens
+                prompt_tokens = len(largest.ids)
+                new_tokens = largest.length - prompt_tokens
+                data_shape = (data_shape[0], new_tokens)
         else:
             source = open_policy(config, method, mesh, training=True, with_tokenizer=False)
-            lengths = uniform_lengths(prompt_tokens, responses._replace(sampled=responses.sampled or given[0]), *sizes)
-        if not 0 < prompt_tokens <= (room := source.decoder.architecture.context - new_tokens):
+            responses = responses._replace(sampled=responses.sampled or data_shape[0])
+            lengths = uniform_lengths(prompt_tokens, responses, config.batch_size, minibatches)
+        room = source.decoder.architecture.context - new_tokens
+        if not 0 < prompt_tokens <= room:
             raise ConfigError(
-                f"The prompt has {prompt_tokens} tokens, but beside rollout.max_new_tokens the model's context leaves "
-                f"room for 1 to {room}. Change either."
+                f"The prompt has {prompt_tokens} tokens, but beside a response of {new_tokens} tokens the model's "
+                f"context leaves room for 1 to {room}. Change the prompt's length, or lower rollout.max_new_tokens."
             )
+
+        # Build the learner.
         method = corrected(config, method, source.decoder)
-        decoder, reference = source.decoder, open_reference(config, method, source)
-        critic = opened.decoder if (opened := open_critic(config, method, source)) else None
+        decoder = source.decoder
+        reference = open_reference(config, method, source)
+        critic_source = open_critic(config, method, source)
+        critic = critic_source.decoder if critic_source else None
         if not hardware.is_tpu:
             decoder = dataclasses.replace(decoder, capacity=hardware.gpu_capacity)
             critic = critic and dataclasses.replace(critic, capacity=hardware.gpu_capacity)
-        optimizers = build_optimizers(config, outset, method, decoder, critic)[0]
+        optimizers = build_optimizers(config, start, method, decoder, critic)[0]
         updates = build_updates(config, decoder, method, reference, lengths)
         learner = Learner(decoder, method, optimizers, updates, critic)
-        wanted = demand(config, method, group_size, prompt_tokens)
-        crowded = learner.networks.reader.decoder
-        layout = chosen_layout(config, decoder) or decoding_mesh(crowded, wanted, hardware.domain)
-        rows = min(config.eval.batch_size, config.eval.limit or config.eval.batch_size)
-        held_out = wanted._replace(groups=rows, group_size=1) if config.data.eval is not None else None
-        shared = [each for each in (wanted if declared.samples else None, held_out) if each]
 
-        def sampler(dtype: str, own: Demand) -> Sampler:
+        # Build the samplers of training and evaluation, which share their compiled programs.
+        train_demand = demand(config, method, group_size, prompt_tokens)
+        trained_network = learner.networks.reader.decoder
+        sampler_mesh = chosen_layout(config, decoder) or decoding_mesh(trained_network, train_demand, hardware.domain)
+        shared = [train_demand] if method_samples else []
+        eval_demand = None
+        if config.data.eval is not None:
+            eval_prompts = min(config.eval.batch_size, config.eval.limit or config.eval.batch_size)
+            eval_demand = train_demand._replace(groups=eval_prompts, group_size=1)
+            shared.append(eval_demand)
+
+        def sampler(dtype: str, expected: Demand) -> Sampler:
             model = dataclasses.replace(source, decoder=dataclasses.replace(decoder, dtype=dtype)).abstract().model()
             reserved = sampler_reserve(updates, critic)
-            return Sampler(model, config.rollout.sampling(), own, layout, shared=shared, reserved=reserved)
+            return Sampler(model, config.rollout.sampling(), expected, sampler_mesh, shared=shared, reserved=reserved)
 
         return cls(
-            config,
-            hardware,
-            learner,
-            sampler(config.rollout.dtype or decoder.dtype, wanted),
-            held_out and sampler(decoder.dtype, held_out),
-            reference.abstract().frozen() if reference else None,
-            reference is not None and not (reference is source and decoder.lora),
-            group_size,
-            prompt_tokens,
-            minibatch_shape(config, method, group_size, given)[1:],
+            config=config,
+            hardware=hardware,
+            learner=learner,
+            sampler=sampler(config.rollout.dtype or decoder.dtype, train_demand),
+            eval_sampler=sampler(decoder.dtype, eval_demand) if eval_demand else None,
+            reference=reference.abstract().frozen() if reference else None,
+            own_reference=reference is not None and not (reference is source and decoder.lora),
+            group_size=group_size,
+            prompt_tokens=prompt_tokens,
+            response_shape=minibatch_shape(config, method, group_size, data_shape)[1:],
         )
 
     @property
     def samples(self) -> bool:
-        """Whether anything is generated, if only to evaluate."""
+        """Whether the run generates any response, even if only for evaluation."""
         return self.learner.method.needs.rollout.samples or bool(self.config.reward)
 
     @property
     def decoder(self) -> Network:
+        """The policy's network."""
         return self.learner.decoder
 
     @property
     def view(self) -> tuple[int, int, int]:
-        """[P, G, T] of a minibatch."""
-        return self.config.batch_size // self.learner.updates.minibatches, *self.trained
+        """The shape [P, G, T] of a minibatch."""
+        return self.config.batch_size // self.learner.updates.minibatches, *self.response_shape
 
     @property
-    def base(self) -> Any:
+    def base(self) -> Params | None:
+        """The abstract frozen base of a LoRA policy, or None without LoRA."""
         return self.decoder.abstract_base() if self.decoder.lora else None
 
     @functools.cached_property
-    def rows(self) -> tuple[int, int]:
-        """The longest row, and how many microbatches an update then has."""
-        (prompts, group, tokens), mesh = self.view, self.decoder.mesh
-        sizes, shared = (
-            [self.prompt_tokens + tokens] * prompts * group,
-            [0, *[self.prompt_tokens] * (group - 1)] * prompts,
-        )
-        groups = [place // group for place in range(len(sizes))]
-        lengths = self.learner.networks.pack.shapes.holding(sizes[0], mesh).lengths
-        return lengths[-1], len(arrange(sizes, shared, groups, lengths, mesh, self.learner.networks.by_group))
+    def rows(self) -> PackedRows:
+        """The longest packed row, and the number of microbatches in a minibatch."""
+        prompts, group_size, response_tokens = self.view
+        mesh = self.decoder.mesh
+        networks = self.learner.networks
+        sizes = [self.prompt_tokens + response_tokens] * (prompts * group_size)
+        # Every response after a group's first shares the prompt's tokens.
+        shared = ([0] + [self.prompt_tokens] * (group_size - 1)) * prompts
+        groups = [index // group_size for index in range(len(sizes))]
+        lengths = networks.pack.shapes.holding(sizes[0], mesh).lengths
+        microbatches = arrange(sizes, shared, groups, lengths, mesh, networks.by_group)
+        return PackedRows(lengths[-1], len(microbatches))
+
+    @property
+    def device_tokens(self) -> int:
+        """The tokens of the longest row that one device holds."""
+        return self.rows.length // self.decoder.mesh.shape["sequence"]
 
     @property
     def remat(self) -> str:
-        return remat(self.learner.networks.reader.decoder, (row_shards(self.decoder.mesh), self.rows[0]))
+        """The rematerialization (activation checkpointing) policy for the longest row."""
+        return remat(self.learner.networks.reader.decoder, (row_shards(self.decoder.mesh), self.rows.length))
 
     def resident(self) -> dict[str, int]:
-        """Bytes per device that stay throughout."""
+        """Return the bytes per device that stay allocated throughout a step, by their label in the plan."""
         params, optimizer = self.learner.policy.abstract
         critic = self.learner.critic and self.learner.critic.abstract()
+        snapshot = abstract_snapshot(self.decoder) if self.config.rollout.lag else None
         return {
             "parameters": device_bytes(params),
             "optimizer": device_bytes(optimizer) - host_bytes(optimizer),
             "frozen": device_bytes(self.base) + self.reference_bytes - self.offloaded().get("reference", 0),
-            "actors' copy": device_bytes(abstract_snapshot(self.decoder)) * bool(self.config.rollout.lag),
+            "actors' copy": device_bytes(snapshot),
             "reward models": reward_model_bytes(self.config, self.learner.method, self.decoder.mesh),
             "critic": device_bytes(critic) - host_bytes(critic),
         }
 
     @property
     def reference_bytes(self) -> int:
-        """Bytes per device of the reference's own weights."""
+        """The bytes per device of the reference's own weights."""
         return device_bytes(self.reference.decoder.abstract_frozen()) if self.reference and self.own_reference else 0
 
     def offloaded(self) -> dict[str, int]:
@@ -180,11 +224,16 @@ class Workload:
         sizes = {"optimizer": host_bytes((self.learner.policy.abstract, critic)), "reference": self.reference_bytes}
         return {part: size for part, size in sizes.items() if part in self.config.offload}
 
-    def method_extras(self) -> dict[str, int]:
-        """Bytes per device, by arithmetic, that a method adds to sampling and to the policy's own update."""
-        method, critic = self.learner.method, self.learner.critic
-        gradient, second = device_bytes(self.decoder.abstract_params()), method.needs.samples_reference
-        return {
-            "sampling": second * decoding_bytes(self.sampler.network, self.decoder),
-            "update": device_bytes(critic and critic.abstract()["params"]) + extra_gradients(method) * gradient,
-        }
+    @property
+    def extra_sampling_bytes(self) -> int:
+        """The bytes per device that the method adds to sampling, if it also decodes with the reference."""
+        if not self.learner.method.needs.samples_reference:
+            return 0
+        return decoding_bytes(self.sampler.network, self.decoder)
+
+    @property
+    def extra_update_bytes(self) -> int:
+        """The bytes per device that the method adds to the update: a critic's gradient and extra policy gradients."""
+        critic = self.learner.critic
+        critic_gradient = device_bytes(critic and critic.abstract()["params"])
+        return critic_gradient + extra_gradients(self.learner.method) * device_bytes(self.decoder.abstract_params())

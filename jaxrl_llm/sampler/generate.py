@@ -1,4 +1,9 @@
-"""The sampler as the host calls it: lists of ids go in, and arrays come out."""
+"""The sampler's entry point, which takes prompts as lists of token ids and returns responses as NumPy arrays.
+
+A step's generate stage calls it, and so do evaluation and local judges.
+
+Axes: P prompts, G responses to a prompt, T tokens of a response, V vocabulary.
+"""
 
 import copy
 import dataclasses
@@ -14,7 +19,7 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.models.experts import UNROUTED, route_dtype
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.models.network import Run, run_now
+from jaxrl_llm.models.network import Params, Run, run_now
 from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.runtime import hosts
@@ -22,19 +27,19 @@ from jaxrl_llm.runtime.compilation import Program
 from jaxrl_llm.sampler.engine import Engine, Usage, engine_programs
 from jaxrl_llm.sampler.forking import Paths
 from jaxrl_llm.sampler.kv_cache import PoolLayout
-from jaxrl_llm.sampler.logit_processors import Blend, sharpened
-from jaxrl_llm.sampler.programs import Hook, Samples, Settings
+from jaxrl_llm.sampler.logit_processors import Blend, DecodingNetwork, DecodingWeights, Hook, sharpened
+from jaxrl_llm.sampler.programs import Samples, Settings
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.sampler.scheduler import Scheduler
 from jaxrl_llm.sampler.sizes import Demand, Sizes, decoding_mesh, fitting_tokens, sampler_sizes
 from jaxrl_llm.sampler.stop_strings import stop_table
 
-_KEYS_AT_ONCE = 1024  # So that one program derives any number of keys.
-_STOP_STATES = 32  # Rows of the table of stops, so that the usual stop strings need no program of their own.
+_KEYS_AT_ONCE = 1024  # Keys are derived in blocks of this size, so that one program serves any number of keys.
+_STOP_STATES = 32  # The stop table is padded to this many rows or more, so that usual stop strings compile nothing.
 
 
 def sample_keys(key: Array, prompt_numbers: np.ndarray, group_size: int) -> Array:
-    """[P, G] keys, each decided by its prompt's number and its place in the group."""
+    """Return random keys [P, G]. Each depends only on `key`, its prompt's number and its index in the group."""
     pairs = np.stack(np.meshgrid(prompt_numbers, np.arange(group_size), indexing="ij"), -1).astype(np.uint32)
     flat = pairs.reshape(-1, 2)
     blocks = np.pad(flat, ((0, -len(flat) % _KEYS_AT_ONCE), (0, 0))).reshape(-1, _KEYS_AT_ONCE, 2)
@@ -44,8 +49,9 @@ def sample_keys(key: Array, prompt_numbers: np.ndarray, group_size: int) -> Arra
 
 @jax.jit
 def _folded(key: Array, pairs: Array) -> Array:
-    of_prompts = jax.vmap(jax.random.fold_in, (None, 0))(key, pairs[:, 0])
-    return jax.random.key_data(jax.vmap(jax.random.fold_in)(of_prompts, pairs[:, 1]))
+    """Return the data of `key` with each of `pairs` [N, 2] folded in: the prompt's number, then the index."""
+    prompt_keys = jax.vmap(jax.random.fold_in, (None, 0))(key, pairs[:, 0])
+    return jax.random.key_data(jax.vmap(jax.random.fold_in)(prompt_keys, pairs[:, 1]))
 
 
 def _one_response(sampling: Sampling) -> Demand:
@@ -54,25 +60,28 @@ def _one_response(sampling: Sampling) -> Demand:
 
 @dataclasses.dataclass(eq=False)
 class KVCache:
-    """What the model has computed of some prompts and of responses to them. Dropping it frees its pool."""
+    """The KV cache of some prompts and their responses, which lasts between calls. Dropping it frees its pool."""
 
     prompts: list[list[int]]
-    room: int  # The most tokens that a response may have.
-    width: int  # The most responses to a prompt in one call, if the first call has fewer.
-    scheduler: Scheduler | None = None  # The first call makes it, with the pool.
+    room: int  # This is the most tokens that a response may have.
+    width: int  # This is the most responses to a prompt in any call, which matters if the first call has fewer.
+    scheduler: Scheduler | None = None  # The first call makes the scheduler and allocates the pool.
 
 
 class Sampler:
-    """One policy's weights, laid out for decoding when first used. Drop it before the update, to free them.
+    """A generator of responses from one policy's weights.
+
+    The weights are laid out for decoding when they are first used. Drop the sampler before the update to free that
+    layout.
 
     Args:
         model: The policy.
         sampling: How tokens are drawn.
-        demand: What a call is expected to hold, which decides the programs' shapes. By default each call decides.
-        mesh: The layout for decoding. By default the fastest for `demand`.
-        routes: Whether samples say which experts they met.
-        shared: The demands of all the samplers that are to share programs, training's first.
-        reserved: The bytes of a device that a run's other models take.
+        demand: The expected size of a call, which decides the programs' shapes. By default each call decides them.
+        mesh: The mesh for decoding. By default it is the mesh that is estimated to be fastest for `demand`.
+        routes: Whether samples record the experts that each token was routed to.
+        shared: The demands of all the samplers that should share compiled programs, with training's first.
+        reserved: The bytes per device that a run's other models take.
     """
 
     def __init__(
@@ -94,34 +103,40 @@ class Sampler:
         self._caches: weakref.WeakSet[KVCache] = weakref.WeakSet()
         mesh = mesh or decoding_mesh(model.decoder, demand or _one_response(sampling))
         self.network = sampling.steered(model.decoder.on(mesh))
-        self.decoder: Any = self.network  # Or a blend of it with another.
+        self.decoder: DecodingNetwork = self.network  # `blended` replaces this with a blend of two networks.
         self.layout = PoolLayout.of(self.network, sampling.cache_dtype)
         fitting = fitting_tokens(self.network, model.decoder, self.layout.token_bytes, reserved)
         self.cache_tokens = sampling.cache_tokens or fitting
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
+        """The token ids that end a response: the model's end tokens, then the ids in `sampling.stop`."""
         return self.model.files.stop_ids + tuple(stop for stop in self.sampling.stop if isinstance(stop, int))
 
     @functools.cached_property
-    def weights(self) -> Any:
+    def weights(self) -> DecodingWeights:
+        """The weights, laid out for decoding."""
         self.model.check_writes()
-        return self._laid_out(run_now)
+        return self._lay_out_weights(run_now)
 
     @functools.cached_property
-    def stops(self) -> Any:
+    def stops(self) -> np.ndarray:
+        """The stop automaton's transition table [states, V]."""
         strings = tuple(stop for stop in self.sampling.stop if isinstance(stop, str))
         return stop_table(self.model.tokenizer, self.network.architecture.vocab, self.stop_ids, strings)
 
     def generate(
         self, prompts: Sequence[Sequence[int]], keys: Array, budgets: np.ndarray | None = None, hook: Hook | None = None
     ) -> Samples:
-        """A group of responses to each prompt, one for each of `keys` [P, G], as NumPy arrays."""
-        nothing = np.zeros((*keys.shape, 0), np.int32)
-        return self.extend(self.cache(prompts), nothing, np.zeros(keys.shape, np.int32), keys, budgets, hook)
+        """Return a group of responses to each prompt, with one response for each of `keys` [P, G].
+
+        `budgets` [P, G] limits each response's tokens, and `hook` is a logits processor.
+        """
+        no_tokens = np.zeros((*keys.shape, 0), np.int32)
+        return self.extend(self.cache(prompts), no_tokens, np.zeros(keys.shape, np.int32), keys, budgets, hook)
 
     def cache(self, prompts: Sequence[Sequence[int]], room: int | None = None, width: int = 1) -> KVCache:
-        """Return an empty cache for responses to these prompts, each of up to `room` tokens."""
+        """Return an empty KV cache for up to `width` responses to each prompt, of up to `room` tokens."""
         return KVCache([np.asarray(prompt).tolist() for prompt in prompts], room or self.sampling.max_new_tokens, width)
 
     def extend(
@@ -133,97 +148,106 @@ class Sampler:
         budgets: np.ndarray | None = None,
         hook: Hook | None = None,
     ) -> Samples:
-        """Continue the first `lengths` [P, G] of `tokens` [P, G, T], until each stops or spends its budget or room.
+        """Continue the first `lengths` [P, G] of `tokens` [P, G, T], and return only the new tokens.
 
-        Only the tokens that `cache` lacks go through the model first. So to fork a response, or to insert a tool's
-        output, a caller only changes `tokens`.
+        A response ends when it stops, spends its entry of `budgets` [P, G] or fills the cache's room. Only the tokens
+        that `cache` lacks are prefilled, so a caller forks a response or inserts a tool's output just by changing
+        `tokens`.
         """
         limit = self.sampling.max_new_tokens
-        most = np.minimum(cache.room - lengths, limit)
-        budgets = most if budgets is None else np.clip(budgets, 0, most)
+        remaining = np.minimum(cache.room - lengths, limit)
+        budgets = remaining if budgets is None else np.clip(budgets, 0, remaining)
         if cache.scheduler is None:
             cache.scheduler = self._scheduler(cache, budgets)
             self._caches.add(cache)
-        engine: Any = cache.scheduler.loader
+        engine: Any = cache.scheduler.loader  # This is an `Engine`. The scheduler's type for it lacks `decode`.
         settings = hosts.place(self._settings(self.stops), sharding(self.network.mesh))
-        decode = functools.partial(engine.decode, settings=settings, hook=self._hooked(hook))
+        decode = functools.partial(engine.decode, settings=settings, hook=self._with_sharpening(hook))
         return cache.scheduler.sample(tokens, lengths, np.asarray(jax.random.key_data(keys)), budgets, limit, decode)
 
     def paths(self, prompts: Sequence[Sequence[int]], room: int | None = None, width: int = 1) -> Paths:
-        """The root of a tree for each prompt: one empty path, to be forked into up to `width`."""
+        """Return the root of a tree for each prompt: one empty path, which may be forked into `width` paths."""
         return Paths.start(self, self.cache(prompts, room, width))
 
     def sizes(self, demand: Demand | None = None, *more: Demand) -> Sizes:
-        """Return the shapes for `demand`, by default its own, with a pool that has room for `more` too."""
+        """Return the programs' shapes for `demand`, by default the sampler's. The pool also fits `more`."""
         demand = demand or self.demand or _one_response(self.sampling)
         demands = [*self.shared, demand, *more]
         return sampler_sizes(self.network, demands, demand, self.sampling.slots, self.cache_tokens)
 
     def programs(self, run: Run) -> list[Program]:
-        """Return the programs for its demand. The model's weights may be abstract, and `run` lays them out."""
+        """Return the programs for the sampler's demand. `run` lays out the weights, which may be abstract."""
         stops = np.zeros((1, self.network.architecture.vocab), np.int32)
-        weights = self._laid_out(run)
+        weights = self._lay_out_weights(run)
         settings = self._settings(stops)
-        return engine_programs(self.decoder, weights, self.layout, self.sizes(), settings, self._hooked(None))
+        return engine_programs(self.decoder, weights, self.layout, self.sizes(), settings, self._with_sharpening(None))
 
     def blank_route(self) -> np.ndarray | None:
-        """Return [layers, active experts] for a token that met no expert, or None if routes are not recorded."""
-        a = self.network.architecture
-        return np.full((a.layers, a.active_experts), UNROUTED, route_dtype(a)) if self.routes else None
+        """Return the route [layers, active experts] of an unrouted token, or None if none are recorded."""
+        if not self.routes:
+            return None
+        architecture = self.network.architecture
+        return np.full((architecture.layers, architecture.active_experts), UNROUTED, route_dtype(architecture))
 
     def release(self) -> None:
-        """Free the decoding layout and every cache's pool. They are made again if they are used."""
+        """Free the weights' decoding layout and every cache's pool. They are rebuilt when next used."""
         vars(self).pop("weights", None)
         for cache in self._caches:
             cache.scheduler = None
 
     def greedy(self) -> "Sampler":
-        """The same weights, decoded at temperature 0."""
-        return self._with(dataclasses.replace(self.sampling, temperature=0.0))
+        """Return a sampler that shares these weights and decodes at temperature 0."""
+        return self._with_sampling(dataclasses.replace(self.sampling, temperature=0.0))
 
     def pausing(self, pause: str) -> "Sampler":
-        """The same weights, with one more stop string."""
-        twin = self._with(dataclasses.replace(self.sampling, stop=(*self.sampling.stop, pause)))
-        vars(twin).pop("stops", None)
-        return twin
+        """Return a sampler that shares these weights and also stops at the string `pause`."""
+        sampler = self._with_sampling(dataclasses.replace(self.sampling, stop=(*self.sampling.stop, pause)))
+        vars(sampler).pop("stops", None)
+        return sampler
 
     def dividing(self, caches: int) -> "Sampler":
-        """The same weights, for one of so many caches that are held at once within the limit on memory."""
-        twin = self._with(self.sampling)
-        twin.cache_tokens = self.cache_tokens // caches
-        return twin
+        """Return a sampler that shares these weights, so small that `caches` KV caches fit at once."""
+        sampler = self._with_sampling(self.sampling)
+        sampler.cache_tokens = self.cache_tokens // caches
+        return sampler
 
     def blended(self, other: "Sampler", mix: float) -> "Sampler":
-        """Draws each token from (1 - mix) times these logits plus `mix` times those of a model of the same shape."""
-        both = self.dividing(2)
-        both.weights = (self.weights, other.weights)
-        both.decoder = Blend(self.network, other.network, mix)
-        both.layout = dataclasses.replace(self.layout, layers=self.layout.layers + other.layout.layers)
-        both.routes = False
-        return both
+        """Return a sampler that draws from (1 - mix) times this model's logits plus `mix` times `other`'s.
+
+        The two models must have the same shape.
+        """
+        sampler = self.dividing(2)
+        sampler.weights = (self.weights, other.weights)
+        sampler.decoder = Blend(self.network, other.network, mix)
+        sampler.layout = dataclasses.replace(self.layout, layers=self.layout.layers + other.layout.layers)
+        sampler.routes = False
+        return sampler
 
     def texts(self, tokens: np.ndarray, lengths: np.ndarray) -> list[list[str]]:
-        """Each response as text, without the stop id that ended it or any special token."""
+        """Decode the first `lengths` [P, G] of `tokens` [P, G, T], without a final stop id or special tokens."""
 
         def text(tokens: np.ndarray, length: int) -> str:
-            length -= length > 0 and tokens[length - 1] in self.stop_ids
+            if length > 0 and tokens[length - 1] in self.stop_ids:
+                length -= 1
             return self.model.tokenizer.decode(
                 tokens[:length].tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
 
         return [list(map(text, *group)) for group in zip(tokens, lengths.tolist(), strict=True)]
 
-    def _with(self, sampling: Sampling) -> "Sampler":
-        twin = copy.copy(self)
-        twin.weights = self.weights
-        twin.sampling = sampling
-        return twin
+    def _with_sampling(self, sampling: Sampling) -> "Sampler":
+        """Return a shallow copy with other settings. The weights are laid out now, so both share them."""
+        sampler = copy.copy(self)
+        sampler.weights = self.weights
+        sampler.sampling = sampling
+        return sampler
 
-    def _laid_out(self, run: Run) -> Any:
+    def _lay_out_weights(self, run: Run) -> Params:
         moved = self.network.moved(self.model.weights, self.model.decoder.mesh, run)
         return self.network.decoding_weights(moved, run)
 
     def _scheduler(self, cache: KVCache, budgets: np.ndarray) -> Scheduler:
+        """Allocate a pool for `cache`, and return its scheduler. `budgets` [P, G] are the first call's."""
         longest = max(map(len, cache.prompts))
         demand = self.demand or Demand(len(budgets), budgets.shape[1], longest, cache.room)
         demand = demand._replace(group_size=max(demand.group_size, budgets.shape[1], cache.width))
@@ -234,12 +258,14 @@ class Sampler:
         return Scheduler(cache.prompts, sizes, engine, self.blank_route())
 
     def _settings(self, stops: np.ndarray) -> Settings:
+        """Return the sampling settings as arrays, with the stop table `stops` [states, V] padded."""
         sampling = self.sampling
         padded = np.pad(stops, ((0, bucket(len(stops), _STOP_STATES) - len(stops)), (0, 0)))
         top_k = min(sampling.top_k or 0, stops.shape[1])
         return Settings(np.float32(sampling.temperature), np.int32(top_k), np.float32(sampling.top_p), padded)
 
-    def _hooked(self, hook: Hook | None) -> Hook | None:
+    def _with_sharpening(self, hook: Hook | None) -> Hook | None:
+        """Return `hook`, followed by entropy minimization if `sampling.sharpen` asks for it."""
         if not self.sampling.sharpen:
             return hook
         return jax.tree_util.Partial(sharpened, hook, self.sampling.sharpen, self.sampling.entropy_floor)

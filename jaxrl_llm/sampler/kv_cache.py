@@ -1,14 +1,14 @@
-"""The pool of pages on the devices: its arrays, attention over it, and copies within it.
+"""The paged KV cache on the devices: its arrays, attention over its pages, and copies between its pages.
 
-Each device has a pool of its own, in the layout of its kernel. To JAX, those stand end to end along the first axis.
+Each device has its own pool of pages, in the layout that its attention kernel needs. JAX sees the devices' pools joined
+along the first axis. `prefix_cache` keeps track of what each page holds.
 
-Axes: D replicas, T new tokens of each, K key heads, Q query heads per key head, H head size.
+Axes: D replicas, T new tokens of a replica, W pages to copy, K key heads, Q query heads per key head, H head size.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,35 +22,38 @@ from jaxrl_llm.models.tuning import tuning
 from jaxrl_llm.sampler.paged.choice import PagedKernel, paged_kernel
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape
 
-Pool = list[Pages]  # By layer.
+Pool = list[Pages]  # A pool has one entry per layer.
+Specs = PartitionSpec | tuple[PartitionSpec, ...]
 CACHE_DTYPES = {"float8": "float8_e4m3fn"}
 
 
 @dataclasses.dataclass(frozen=True)
 class PoolLayout:
-    """All that the programs must know of a pool, but for its number of pages."""
+    """Everything that the compiled programs must know about a pool, except its number of pages."""
 
     mesh: Mesh
     kernel: PagedKernel
     page: PageShape
     layers: int
-    dtype: str  # Of computation.
+    dtype: str  # This is the dtype of computation. The cache's dtype is `page.dtype`.
 
     @classmethod
     def of(cls, network: Network, cache_dtype: str | None = None) -> "PoolLayout":
-        a = network.architecture
-        heads = key_heads(a, network.mesh)
+        """Return the layout for a network, with the fastest paged-attention kernel that supports it."""
+        architecture = network.architecture
+        heads = key_heads(architecture, network.mesh)
         tensor = network.mesh.shape["tensor"]
         page = PageShape(
             tokens=tuning(network.mesh).page,
             heads=heads if heads % tensor else heads // tensor,
-            head_size=a.head_size,
+            head_size=architecture.head_size,
             dtype=CACHE_DTYPES[cache_dtype] if cache_dtype else network.dtype,
         )
-        return cls(network.mesh, paged_kernel(network, page), page, a.layers, network.dtype)
+        return cls(network.mesh, paged_kernel(network, page), page, architecture.layers, network.dtype)
 
     @property
     def sharding(self) -> NamedSharding:
+        """The sharding of a pool's arrays, which splits their first axis over all devices."""
         split = tuple(axis for axis, size in self.mesh.shape.items() if size > 1)
         return NamedSharding(self.mesh, PartitionSpec(split or None))
 
@@ -58,29 +61,31 @@ class PoolLayout:
     def token_bytes(self) -> int:
         """The bytes of one token's keys and values on a device, with any padding that the kernel needs."""
         arrays = self.kernel.page_arrays(1, self.page)
-        return self.layers * sum(x.size * x.dtype.itemsize for x in arrays) // self.page.tokens
+        return self.layers * sum(array.size * array.dtype.itemsize for array in arrays) // self.page.tokens
 
     def abstract(self, pages: int) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
-        """Return the shapes and shardings of a pool with so many pages on each device."""
+        """Return the shapes and shardings of a pool that has `pages` pages on each device."""
         layer = tuple(
-            jax.ShapeDtypeStruct((self.mesh.size * len(x), *x.shape[1:]), x.dtype, sharding=self.sharding)
-            for x in self.kernel.page_arrays(pages, self.page)
+            jax.ShapeDtypeStruct((self.mesh.size * len(array), *array.shape[1:]), array.dtype, sharding=self.sharding)
+            for array in self.kernel.page_arrays(pages, self.page)
         )
         return [layer] * self.layers
 
-    def placed(self, pool: Any) -> Any:
-        """Pin the sharding, so that any program's pool can be given to any other."""
+    def placed[Tree](self, pool: Tree) -> Tree:
+        """Constrain a pool's or a layer's sharding, so that any program accepts any other's result."""
         return jax.lax.with_sharding_constraint(pool, self.sharding)
 
-    def on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
-        """Left to itself, the compiler might move whole pools between devices."""
+    def on_each_device[Result](
+        self, function: Callable[..., Result], inputs: Specs, outputs: Specs
+    ) -> Callable[..., Result]:
+        """Return `function` mapped over the devices. Otherwise XLA might move whole pools between them."""
         return per_device(function, self.mesh, inputs, outputs) if self.mesh.size > 1 else function
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def blank_layer(layout: PoolLayout, pages: int) -> Pages:
     """Return one layer of a pool, filled with zeros."""
-    return layout.placed(tuple(jnp.zeros(x.shape, x.dtype) for x in layout.abstract(pages)[0]))
+    return layout.placed(tuple(jnp.zeros(array.shape, array.dtype) for array in layout.abstract(pages)[0]))
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
@@ -88,23 +93,37 @@ def copy_pages(layout: PoolLayout, pages: Pages, sources: Array, targets: Array)
     """Copy one layer's pages `sources` [D, W] over its pages `targets` [D, W]."""
 
     def local(pages: Pages, sources: Array, targets: Array) -> Pages:
-        return tuple(x.at[targets[0]].set(x[sources[0]], mode="promise_in_bounds", unique_indices=True) for x in pages)
+        return tuple(
+            array.at[targets[0]].set(array[sources[0]], mode="promise_in_bounds", unique_indices=True)
+            for array in pages
+        )
 
     pool = layout.sharding.spec
     rows = sharding(layout.mesh, "rows", sources.shape).spec
     return layout.placed(layout.on_each_device(local, (pool, rows, rows), pool)(pages, sources, targets))
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "window", "cap"))  # It is then traced once, not once a layer.
+@functools.partial(jax.jit, static_argnames=("layout", "window", "cap"))  # Jit saves a trace for each layer.
 def paged_attention(
-    q: Array, k: Array, v: Array, *, pages: Pages, batch: PagedBatch, layout: PoolLayout, window: int | None, cap: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    pages: Pages,
+    batch: PagedBatch,
+    layout: PoolLayout,
+    window: int | None,
+    cap: float | None,
 ) -> tuple[Array, Pages]:
-    """Write k and v [D, T, K, H] to one layer's pages, and attend with q [D, T, K, Q, H]. `batch` has an axis D too."""
+    """Write k and v [D, T, K, H] to one layer's pages, and attend with q [D, T, K, Q, H].
+
+    Return the result [D, T, K, Q, H] and the updated pages. The arrays of `batch` also have a leading axis D.
+    """
 
     def local(q: Array, k: Array, v: Array, pages: Pages, batch: PagedBatch) -> tuple[Array, Pages]:
-        own = jax.tree.map(lambda x: x[0], batch)
-        inputs = (x[0].astype(layout.dtype) for x in (q, k, v))
-        out, pages = layout.kernel.attend(*inputs, pages, own, window=window, cap=cap)
+        local_batch = jax.tree.map(lambda array: array[0], batch)
+        inputs = (array[0].astype(layout.dtype) for array in (q, k, v))
+        out, pages = layout.kernel.attend(*inputs, pages, local_batch, window=window, cap=cap)
         return out[None].astype(q.dtype), tuple(pages)
 
     pool = layout.sharding.spec

@@ -1,10 +1,10 @@
-"""Two models decoded in step, from a mixture of their logits.
+"""Two ways to change the logits while decoding: mixing two models' logits, and lowering the entropy.
 
-EM-INF (Agarwal et al. 2025, arXiv:2505.15134): lowering each token's entropy as it is drawn, with no training.
+Axes: D replicas, W slots of a replica, T new tokens, V vocabulary.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,52 +17,73 @@ from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.network import Attend, Network, Params, Pass
 from jaxrl_llm.models.token_outputs import entropy
 
-Both = tuple[Params, Params]
+WeightPair = tuple[Params, Params]
+DecodingWeights = Any  # This pytree is a network's `decoding_weights`, or a `WeightPair` of them for a `Blend`.
+# This is a logits processor, (logits [D, W, V], hidden [D, W, width]) -> logits, given as a jax.tree_util.Partial.
+Hook = Callable[[Array, Array], Array]
+
+# EM-INF's authors use this optimizer. Their code also adds a small KL penalty towards the original logits.
+_ADAM = optax.adam(0.1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Blend:
-    """One network with the first's layers and then the second's, and their hidden states side by side."""
+    """Two networks that decode in lockstep, from a mixture of their logits.
+
+    The sampler sees one network, which has the first network's layers and then the second's, and whose hidden state is
+    the concatenation of their hidden states.
+    """
 
     first: Network
     second: Network
-    mix: float  # the second's share
+    mix: float  # This is the weight of the second network's logits.
 
     @property
     def mesh(self) -> Mesh:
+        """The mesh that both networks decode on."""
         return self.first.mesh
 
     @property
     def architecture(self) -> Dimensions:
-        a = self.first.architecture
-        return dataclasses.replace(a, windows=a.windows + self.second.architecture.windows, experts=0)
+        """The first network's dimensions, with the layers of both networks and no experts to record."""
+        architecture = self.first.architecture
+        return dataclasses.replace(
+            architecture, windows=architecture.windows + self.second.architecture.windows, experts=0
+        )
 
-    def step(self, weights: Both, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
+    def step(self, weights: WeightPair, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
+        """Run `tokens` at `positions`, both [D, T], through both networks."""
         count = self.first.architecture.layers
-        ours = self.first.step(weights[0], tokens, positions, attends[:count])
-        theirs = self.second.step(weights[1], tokens, positions, attends[count:])
-        return Pass(jnp.concatenate([ours.hidden, theirs.hidden], -1), [*ours.cache, *theirs.cache])
+        first = self.first.step(weights[0], tokens, positions, attends[:count])
+        second = self.second.step(weights[1], tokens, positions, attends[count:])
+        return Pass(jnp.concatenate([first.hidden, second.hidden], -1), [*first.cache, *second.cache])
 
-    def decoding_logits(self, weights: Both, hidden: Array) -> Array:
+    def decoding_logits(self, weights: WeightPair, hidden: Array) -> Array:
+        """Return the mixed logits [..., V] for the concatenated hidden states [..., both widths]."""
         width = self.first.architecture.width
-        ours = self.first.decoding_logits(weights[0], hidden[..., :width].astype(self.first.dtype))
-        theirs = self.second.decoding_logits(weights[1], hidden[..., width:].astype(self.second.dtype))
-        return (1 - self.mix) * ours + self.mix * theirs
+        first = self.first.decoding_logits(weights[0], hidden[..., :width].astype(self.first.dtype))
+        second = self.second.decoding_logits(weights[1], hidden[..., width:].astype(self.second.dtype))
+        return (1 - self.mix) * first + self.mix * second
 
 
-_ADAM = optax.adam(0.1)  # as in the authors' code, which also adds a small KL to the logits as they were
+DecodingNetwork = Network | Blend
 
 
-def sharpened(before: Any, steps: Array, floor: Array, logits: Array, hidden: Array) -> Array:
-    """A hook, after the one `before` it if any. Each slot's logits stop moving once their entropy is under `floor`."""
+def sharpened(before: Hook | None, steps: Array, floor: Array, logits: Array, hidden: Array) -> Array:
+    """Lower the entropy of `logits` [D, W, V] by Adam steps, as in EM-INF (Agarwal et al. 2025, arXiv:2505.15134).
 
-    def step(_: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+    No weight is trained. The hook `before` runs first, if there is one. A slot's logits stop changing once their
+    entropy is below `floor`.
+    """
+
+    def step(_: Array, carry: tuple[Array, optax.OptState]) -> tuple[Array, optax.OptState]:
         logits, state = carry
         log_probs = jnp.maximum(jax.nn.log_softmax(logits), -1e30)
-        spread = entropy(log_probs)[..., None]
-        change: Any
-        change, state = _ADAM.update(-jnp.exp(log_probs) * (log_probs + spread), state)
-        return jnp.where(spread < floor, logits, logits + change), state
+        entropies = entropy(log_probs)[..., None]
+        gradient = -jnp.exp(log_probs) * (log_probs + entropies)
+        change: Any  # Optax types an update as any pytree.
+        change, state = _ADAM.update(gradient, state)
+        return jnp.where(entropies < floor, logits, logits + change), state
 
     logits = before(logits, hidden) if before else logits
     return jax.lax.fori_loop(0, steps, step, (logits, _ADAM.init(logits)))[0]

@@ -1,9 +1,10 @@
-"""Which page of a replica's pool holds which tokens: the host's side of the KV cache.
+"""Prefix caching: the host's record of which page of a replica's KV cache holds which tokens.
 
-Pages form a tree, in which a page's parent holds the tokens before its own. A sequence takes the longest path that
-matches its tokens, so a group's prompt, a tree's trunk and an episode's earlier turns are all found in the same way.
-Full pages are shared. A partial match is copied, since each page has only one writer.
-A page that no sequence uses keeps its tokens until its room is needed, and the least recently used goes first.
+Pages form a tree, in which a page's parent holds the preceding tokens. A sequence reuses the longest path that matches
+its tokens, so a group's prompt, a tree's trunk and an episode's earlier turns are all found in the same way. Full pages
+are shared. A page that matches only in part is copied, because each page has only one writer.
+
+A page that no sequence uses keeps its tokens until its space is needed. The least recently used page is evicted first.
 """
 
 from __future__ import annotations
@@ -17,53 +18,53 @@ import numpy as np
 
 from jaxrl_llm.sampler.paged.ragged_batch import SPARE_PAGE
 
-READY = -1  # The wave of a page whose keys and values are on the device.
+READY = -1  # This is `Page.wave` once the page's keys and values are on the device.
 
 
 @dataclasses.dataclass(eq=False)
 class Page:
-    """One page of the pool."""
+    """One page of the KV cache, as a node of the prefix tree."""
 
-    number: int
+    number: int  # This is the page's index in the pool.
     parent: Page | None
-    group: int  # Of the sequence that wrote it.
+    group: int  # This is the index of the prompt whose sequence wrote the page.
     tokens: list[int] = dataclasses.field(default_factory=list)
-    routes: list[np.ndarray] = dataclasses.field(default_factory=list)  # The experts that each token chose.
+    routes: list[np.ndarray] = dataclasses.field(default_factory=list)  # Each token has [layers, active experts].
     children: list[Page] = dataclasses.field(default_factory=list)
-    users: int = 0
-    wave: int = READY  # Otherwise the wave of copies and feeds that will fill it.
+    users: int = 0  # This is the reference count. Only a page with no users can be evicted.
+    wave: int = READY  # Until the page is ready, this is the number of the `scheduler.Wave` that will fill it.
 
 
 class Match(NamedTuple):
-    """The longest start of a sequence that the cache holds."""
+    """The longest prefix of a sequence that the cache holds."""
 
-    shared: list[Page]  # Full pages.
-    partial: Page | None  # A page that starts with some of the tokens after those.
-    length: int  # In tokens, with those of the partial page.
+    shared: list[Page]  # These pages are full, and match entirely.
+    partial: Page | None  # This page starts with some of the tokens that follow the shared pages.
+    length: int  # This is the number of matching tokens, including those of the partial page.
 
 
 class PrefixCache:
-    """The pages of one replica."""
+    """The allocator and prefix tree of one replica's pages."""
 
     def __init__(self, pages: int, page_size: int) -> None:
         self.page_size = page_size
         self._root = Page(SPARE_PAGE, None, -1)
         self._free = [number for number in reversed(range(pages)) if number != SPARE_PAGE]
-        self._unused: dict[Page, None] = {}  # Oldest first. A page always comes before its parent.
+        self._unused: dict[Page, None] = {}  # This ordered set is oldest first. A page precedes its parent.
 
     @property
     def available(self) -> int:
-        """The number of pages that `allocate` can still give."""
+        """The number of pages that are free or can be evicted."""
         return len(self._free) + len(self._unused)
 
     def pages_for(self, tokens: int) -> int:
-        """Return the number of pages that hold so many tokens."""
+        """Return the number of pages that are needed to hold `tokens` tokens."""
         return -(-tokens // self.page_size)
 
     def match(self, tokens: Sequence[int], group: int) -> Match:
-        """Find the longest cached start of `tokens`. Another group's pages count only when they are full and ready."""
+        """Return the longest cached prefix of `tokens`. Another group's pages count only if full and ready."""
         size = self.page_size
-        ends = [self._root]  # There may be several, since sequences that run side by side can write equal pages.
+        ends = [self._root]  # Several paths may match, because concurrent sequences can write equal pages.
         depth = 0
         while len(wanted := tokens[depth * size : (depth + 1) * size]) == size:
             children = (child for end in ends for child in end.children)
@@ -75,20 +76,20 @@ class PrefixCache:
         partial = None
         common = 0
         for page in (child for end in ends for child in end.children if child.group == group):
-            count = _common_length(page.tokens, wanted)
+            count = _common_prefix_length(page.tokens, wanted)
             if count > common or (count == common > 0 and not page.users):
                 partial = page
                 common = count
         return Match(_path_to(partial.parent if partial else ends[0]), partial, depth * size + common)
 
     def acquire(self, pages: Sequence[Page]) -> None:
-        """Keep these pages from being evicted, until they are released."""
+        """Protect `pages` from eviction until they are released."""
         for page in pages:
             page.users += 1
             self._unused.pop(page, None)
 
     def release(self, pages: Sequence[Page]) -> None:
-        """Give back the pages of a sequence, which are in order. Those that hold tokens can still be matched."""
+        """Release a sequence's pages, given in order. A page that holds tokens can still be matched."""
         for page in reversed(pages):
             page.users -= 1
             if not page.users and page.tokens:
@@ -97,7 +98,7 @@ class PrefixCache:
                 self._forget(page)
 
     def allocate(self, pages: list[Page], tokens: int, group: int) -> None:
-        """Add empty pages to a sequence's until they have room for so many tokens."""
+        """Append empty pages to a sequence's `pages` until they can hold `tokens`, evicting if needed."""
         while len(pages) < self.pages_for(tokens):
             if not self._free:
                 oldest = next(iter(self._unused))
@@ -108,17 +109,19 @@ class PrefixCache:
             parent.children.append(pages[-1])
 
     def _forget(self, page: Page) -> None:
+        """Remove a page from the tree, and mark its number as free."""
         if page.parent:
             page.parent.children.remove(page)
         self._free.append(page.number)
 
 
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = zip(first, second, strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def _path_to(page: Page | None) -> list[Page]:
+    """Return the pages from the root to `page`, without the root."""
     path = []
     while page and page.parent:
         path.append(page)

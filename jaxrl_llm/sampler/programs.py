@@ -1,15 +1,13 @@
-"""Drawing one token from one row of log-probs, without a sort and with two random numbers.
+"""The sampler's two large compiled programs: `feed` is prefill, and `decode` samples one chunk of new tokens.
 
-The sampler's two large programs: `feed` runs given tokens through the model, and `decode` draws new ones.
+Both programs write to the KV cache in place. Page tables, lengths and sampling settings are traced values, so changing
+them causes no compilation.
 
-Both write to the pool in place. Page tables, lengths and the settings of sampling are values, so none of them
-causes a compilation.
-
-Axes: D replicas, W slots of each, T tokens of a feed or of a chunk, J pages of a sequence, V ids.
+Axes: D replicas, W slots of a replica, T tokens, J pages of a sequence, V vocabulary, P prompts, G responses to a
+prompt, S tokens of a prompt.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,101 +19,100 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxrl_llm.models.experts import route_dtype
-from jaxrl_llm.models.network import Network, Params, Pass
+from jaxrl_llm.models.network import Pass
 from jaxrl_llm.models.sharding import constrain, per_device, row_shards, sharding
 from jaxrl_llm.models.token_outputs import entropy
 from jaxrl_llm.models.truncation import kept_tokens
 from jaxrl_llm.sampler.kv_cache import Pool, PoolLayout, paged_attention
+from jaxrl_llm.sampler.logit_processors import DecodingNetwork, DecodingWeights, Hook
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch
 from jaxrl_llm.sampler.stop_strings import STOPPED
 
-_BLOCK = 256
-
-
-def truncated(log_probs: Array, top_k: ArrayLike, top_p: ArrayLike) -> Array:
-    """Return the log-probs [..., V] of the distribution that top-k and top-p leave. Both settings may be traced."""
-
-    def renormalised() -> Array:
-        return jax.nn.log_softmax(jnp.where(kept_tokens(log_probs, top_k, top_p), log_probs, -jnp.inf))
-
-    cuts = (jnp.asarray(top_k) > 0) | (jnp.asarray(top_p) < 1)
-    return jax.lax.cond(cuts, renormalised, lambda: log_probs)
-
-
-def draw(key: Array, log_probs: Array) -> Array:
-    """Sample from log-probs [V]: pick a block of ids by its mass, and then an id inside it."""
-    mass = jnp.exp(log_probs)
-    blocks = jnp.pad(mass, (0, -len(mass) % _BLOCK)).reshape(-1, _BLOCK)
-    outer, inner = jax.random.uniform(key, (2,))
-    block = _pick(blocks.sum(-1), outer)
-    return _BLOCK * block + _pick(blocks[block], inner)
-
-
-def _pick(mass: Array, point: Array) -> Array:
-    """The last entry with mass that starts at or before `point`. Rounding can never choose an empty one."""
-    total = mass.cumsum()
-    reached = (mass > 0) & (total - mass <= point * total[-1])
-    return jnp.maximum(jnp.where(reached, jnp.arange(len(mass)), 0).max(), jnp.argmax(mass > 0))
-
-
-Hook = Callable[[Array, Array], Array]  # (logits [D, W, V], hidden [D, W, width]) -> logits; a jax.tree_util.Partial
+_BLOCK = 256  # `draw` cuts the vocabulary into blocks of this many tokens.
 
 
 class Slots(NamedTuple):
-    """The sequence in each slot [D, W]. A slot without one has a budget of 0."""
+    """The input of a decode chunk: the sequence in each slot. An idle slot has a budget of 0.
 
-    table: Any  # [D, W, J] with pages for the whole chunk.
-    keys: Any  # [D, W, 2] the sample's key, as data.
-    tokens: Any  # The newest token, which has not been through the model.
-    cached: Any  # The number of tokens before that one.
-    numbers: Any  # Of the next token in its response, from 1. A draw depends on this and the key, never on the slot.
-    budgets: Any  # The most tokens that it may draw in this chunk.
-    states: Any  # Of the automaton of stops.
+    The scheduler fills these as NumPy arrays, and `decode` gets them as JAX arrays.
+
+    Attributes:
+        table: [D, W, J] the page table, with enough pages for the whole chunk.
+        keys: [D, W, 2] the data of the response's random key.
+        tokens: [D, W] the newest token, which has not been through the model yet.
+        cached: [D, W] the number of tokens before the newest token.
+        numbers: [D, W] the next token's number in its response, from 1. A draw's randomness depends on this number
+            and on the key, never on the slot.
+        budgets: [D, W] the most tokens that the sequence may draw in this chunk.
+        states: [D, W] the stop automaton's state.
+    """
+
+    table: Any
+    keys: Any
+    tokens: Any
+    cached: Any
+    numbers: Any
+    budgets: Any
+    states: Any
 
     @classmethod
     def idle(cls, table: np.ndarray, keys: np.ndarray) -> "Slots":
-        """Return empty slots on the host, for a table of this shape and keys of this kind."""
+        """Return idle slots on the host with this `table` [D, W, J]. Of `keys`, only the dtype and last axis count."""
         shape = table.shape[:2]
         return cls(table, np.zeros((*shape, keys.shape[-1]), keys.dtype), *np.zeros((5, *shape), np.int32))
 
 
 class Settings(NamedTuple):
-    """How tokens are drawn, and for how many steps. They are the same on every replica."""
+    """The sampling settings and the number of decode steps, which are the same on every replica."""
 
-    temperature: Any  # 0 is greedy, and reports log-probs at temperature 1.
-    top_k: Any  # 0 for no limit.
-    top_p: Any
-    stops: Any  # [states, V] from `stop_table`.
-    steps: Any = np.int32(0)  # The largest of the slots' budgets.
+    temperature: ArrayLike  # At 0, decoding is greedy and reports log-probs at temperature 1.
+    top_k: ArrayLike  # 0 means no limit.
+    top_p: ArrayLike
+    stops: Any  # This is the table [states, V] from `stop_table`, or None where it is not needed.
+    steps: ArrayLike = np.int32(0)  # This is the largest of the slots' budgets.
 
 
 class Samples(struct.PyTreeNode):
-    """What was drawn for P groups of G. Past a response's length everything is 0, and routes are UNROUTED."""
+    """Sampled responses. Past a response's length every entry is 0, and routes are UNROUTED.
 
-    tokens: Any  # [P, G, T], the end token included
-    logp: Any  # [P, G, T] under the distribution that was drawn from: after the temperature, top-k and top-p
-    entropy: Any  # [P, G, T] after the temperature, and before top-k and top-p
-    lengths: Any  # [P, G]
-    stopped: Any  # [P, G] false if the budget ran out first
-    routes: Any = None  # [P, G, T, layers, active experts] at the place that predicted each token, if asked for
-    prompt_routes: Any = None  # [P, S, layers, active experts], likewise
+    Callers get NumPy arrays. Inside `decode` these are JAX arrays, with the axes [D, W] in place of [P, G].
+
+    Attributes:
+        tokens: [P, G, T] the token ids, including the end token.
+        logp: [P, G, T] log-probs under the distribution that was sampled, after the temperature, top-k and top-p.
+        entropy: [P, G, T] the entropy after the temperature, but before top-k and top-p.
+        lengths: [P, G] the number of tokens in each response.
+        stopped: [P, G] whether the response reached a stop before its budget ran out.
+        routes: [P, G, T, layers, active experts] the experts at the position that predicted each token, if recorded.
+        prompt_routes: [P, S, layers, active experts] the same for the prompts.
+    """
+
+    tokens: Any
+    logp: Any
+    entropy: Any
+    lengths: Any
+    stopped: Any
+    routes: Any = None
+    prompt_routes: Any = None
 
 
 class _Carry(NamedTuple):
+    """The state of the decode loop."""
+
     pool: Pool
     samples: Samples
-    states: Array
-    tokens: Array
+    states: Array  # [D, W] the stop automaton's states.
+    tokens: Array  # [D, W] the newest tokens.
     step: Array
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def feed(
-    decoder: Network, layout: PoolLayout, weights: Params, pool: Pool, tokens: Array, batch: PagedBatch
+    decoder: DecodingNetwork, layout: PoolLayout, weights: DecodingWeights, pool: Pool, tokens: Array, batch: PagedBatch
 ) -> tuple[Pool, Array | None]:
-    """Add tokens [D, T] to the cache: prompts, tools' output, or a sequence that was evicted.
+    """Prefill `tokens` [D, T], which come from prompts, tools' output or sequences that were preempted.
 
-    Returns the pool, and the experts that the tokens chose if the model has any.
+    Return the pool, and the tokens' routes [D, T, layers, active experts] if the model has experts.
     """
     result = _forward(decoder, layout, weights, pool, tokens, batch)
     return layout.placed(result.cache), result.routes
@@ -123,33 +120,37 @@ def feed(
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def decode(
-    decoder: Network,
+    decoder: DecodingNetwork,
     layout: PoolLayout,
     chunk: int,
-    weights: Params,
+    weights: DecodingWeights,
     pool: Pool,
     slots: Slots,
     settings: Settings,
     hook: Hook | None,
 ) -> tuple[Pool, Samples, Array]:
-    """Draw up to `chunk` tokens in each slot, until it stops or spends its budget.
+    """Draw up to `chunk` tokens in each slot, until the slot's sequence stops or spends its budget.
 
-    Returns the pool, the draws [D, W, chunk] and the new states of stops. Past a slot's length, the draws mean nothing.
-    `hook` changes the logits before anything else sees them.
+    Return the pool, the samples [D, W, chunk] and the stop automaton's new states [D, W]. Entries past a slot's length
+    mean nothing. `hook` changes the logits before the temperature and everything else.
     """
     mesh = decoder.mesh
-    a = decoder.architecture
+    architecture = decoder.architecture
 
-    def live(samples: Samples) -> Array:
+    def is_active(samples: Samples) -> Array:
         return ~samples.stopped & (samples.lengths < slots.budgets)
 
-    def going(carry: _Carry) -> Array:
-        """Several replicas would have to talk at every token to learn that all have ended, so they run on."""
-        return live(carry.samples).any() if row_shards(mesh) == 1 else carry.step < settings.steps
+    def should_continue(carry: _Carry) -> Array:
+        """Return whether to take another step.
+
+        With one replica, the loop ends as soon as every slot has ended. Several replicas would have to communicate at
+        every token to learn that, so they run for all of `settings.steps`.
+        """
+        return is_active(carry.samples).any() if row_shards(mesh) == 1 else carry.step < settings.steps
 
     def step(carry: _Carry) -> _Carry:
         samples = carry.samples
-        active = constrain(live(samples), mesh, "rows")
+        active = constrain(is_active(samples), mesh, "rows")
         lengths = jnp.where(active, slots.cached + carry.step + 1, 0)
         newest = constrain(carry.tokens, mesh, "rows")
         result = _forward(decoder, layout, weights, layout.placed(carry.pool), newest, PagedBatch(slots.table, lengths))
@@ -157,7 +158,7 @@ def decode(
         logits = constrain(logits, mesh, "rows samples")  # A draw needs the whole vocabulary.
         logits = hook(logits, result.hidden) if hook else logits
         drawn = _draw_all(mesh, logits, slots.keys, slots.numbers + carry.step, settings._replace(stops=None))
-        tokens, logp, spread = (constrain(x, mesh, "rows") for x in drawn)
+        tokens, logp, entropies = (constrain(array, mesh, "rows") for array in drawn)
         states = jnp.where(active, settings.stops[carry.states, tokens], carry.states)
 
         def recorded(history: Array, value: Array) -> Array:
@@ -166,7 +167,7 @@ def decode(
         samples = Samples(
             tokens=recorded(samples.tokens, tokens),
             logp=recorded(samples.logp, logp),
-            entropy=recorded(samples.entropy, spread),
+            entropy=recorded(samples.entropy, entropies),
             lengths=samples.lengths + active,
             stopped=states == STOPPED,
             routes=None if result.routes is None else recorded(samples.routes, result.routes),
@@ -175,41 +176,78 @@ def decode(
 
     zero = jnp.zeros_like(slots.budgets)
     history = jnp.zeros((*zero.shape, chunk))
-    nothing = Samples(history.astype(jnp.int32), history, history, zero, zero.astype(bool))
-    if a.experts:
-        nothing = nothing.replace(routes=jnp.zeros((*history.shape, a.layers, a.active_experts), route_dtype(a)))
-    last = jax.lax.while_loop(going, step, _Carry(pool, nothing, slots.states, slots.tokens, jnp.int32(0)))
-    whole = jax.tree.map(lambda x: constrain(x, mesh, ""), (last.samples.replace(routes=None), last.states))
-    return layout.placed(last.pool), whole[0].replace(routes=last.samples.routes), whole[1]
+    empty = Samples(history.astype(jnp.int32), history, history, zero, zero.astype(bool))
+    if architecture.experts:
+        shape = (*history.shape, architecture.layers, architecture.active_experts)
+        empty = empty.replace(routes=jnp.zeros(shape, route_dtype(architecture)))
+    last = jax.lax.while_loop(should_continue, step, _Carry(pool, empty, slots.states, slots.tokens, jnp.int32(0)))
+    # The host reads the results, so they are replicated. The routes stay sharded, and are fetched only if wanted.
+    results = (last.samples.replace(routes=None), last.states)
+    samples, states = jax.tree.map(lambda array: constrain(array, mesh, ""), results)
+    return layout.placed(last.pool), samples.replace(routes=last.samples.routes), states
+
+
+def truncated(log_probs: Array, top_k: ArrayLike, top_p: ArrayLike) -> Array:
+    """Return the log-probs [..., V] of the distribution that top-k and top-p leave. Both settings may be traced."""
+
+    def renormalised() -> Array:
+        return jax.nn.log_softmax(jnp.where(kept_tokens(log_probs, top_k, top_p), log_probs, -jnp.inf))
+
+    truncates = (jnp.asarray(top_k) > 0) | (jnp.asarray(top_p) < 1)
+    return jax.lax.cond(truncates, renormalised, lambda: log_probs)
+
+
+def draw(key: Array, log_probs: Array) -> Array:
+    """Sample one token from `log_probs` [V], with no sort and only two random numbers.
+
+    The first number picks a block of tokens by the block's total probability, and the second picks a token in it.
+    """
+    mass = jnp.exp(log_probs)
+    blocks = jnp.pad(mass, (0, -len(mass) % _BLOCK)).reshape(-1, _BLOCK)
+    outer, inner = jax.random.uniform(key, (2,))
+    block = _inverse_cdf(blocks.sum(-1), outer)
+    return _BLOCK * block + _inverse_cdf(blocks[block], inner)
+
+
+def _inverse_cdf(mass: Array, quantile: Array) -> Array:
+    """Return the index of `mass` [N] at `quantile`. Rounding can never select an entry whose mass is 0."""
+    total = mass.cumsum()
+    reached = (mass > 0) & (total - mass <= quantile * total[-1])
+    return jnp.maximum(jnp.where(reached, jnp.arange(len(mass)), 0).max(), jnp.argmax(mass > 0))
 
 
 def _forward(
-    decoder: Network, layout: PoolLayout, weights: Params, pool: Pool, tokens: Array, batch: PagedBatch
+    decoder: DecodingNetwork, layout: PoolLayout, weights: DecodingWeights, pool: Pool, tokens: Array, batch: PagedBatch
 ) -> Pass:
-    a = decoder.architecture
-    positions = jnp.maximum(jax.vmap(lambda own: own.owners(tokens.shape[1])[1])(batch), 0)
-    attend = functools.partial(paged_attention, batch=batch, layout=layout, cap=a.attention_cap)
-    layers = zip(pool, a.windows, strict=True)
+    """Run `tokens` [D, T] through the network, with paged attention in every layer."""
+    architecture = decoder.architecture
+    positions = jnp.maximum(jax.vmap(lambda local_batch: local_batch.owners(tokens.shape[1])[1])(batch), 0)
+    attend = functools.partial(paged_attention, batch=batch, layout=layout, cap=architecture.attention_cap)
+    layers = zip(pool, architecture.windows, strict=True)
     attends = [functools.partial(attend, pages=pages, window=window) for pages, window in layers]
     return decoder.step(weights, tokens, positions, attends)
 
 
 def _draw_all(mesh: Mesh, logits: Array, keys: Array, numbers: Array, settings: Settings) -> tuple[Array, ...]:
-    """Return each slot's token, its log-prob and the entropy. Each device draws alone, so its loops wait for none."""
+    """Return each slot's token, log-prob and entropy, all [D, W], from `logits` [D, W, V].
+
+    Each device draws for its own slots, so its loops never wait for another device.
+    """
 
     def local(logits: Array, keys: Array, numbers: Array, settings: Settings) -> tuple[Array, ...]:
         greedy = settings.temperature == 0
         log_probs = jax.nn.log_softmax(logits[0] / jnp.where(greedy, 1.0, settings.temperature))
 
         def sampled() -> tuple[Array, Array]:
-            own = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(keys[0]), numbers[0])
+            token_keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(keys[0]), numbers[0])
             drawn_from = truncated(log_probs, settings.top_k, settings.top_p)
-            tokens = jax.vmap(draw)(own, drawn_from)
+            tokens = jax.vmap(draw)(token_keys, drawn_from)
             return tokens, jnp.take_along_axis(drawn_from, tokens[:, None], -1)[:, 0]
 
         tokens, logp = jax.lax.cond(greedy, lambda: (log_probs.argmax(-1), log_probs.max(-1)), sampled)
         return tokens[None], logp[None], entropy(log_probs)[None]
 
     split = sharding(mesh, "rows samples", numbers.shape).spec
-    spread = per_device(local, mesh, (split, split, split, PartitionSpec()), split)
-    return (local if mesh.size == 1 else spread)(logits, keys, numbers, settings)
+    sharded = per_device(local, mesh, (split, split, split, PartitionSpec()), split)
+    draw_tokens = local if mesh.size == 1 else sharded
+    return draw_tokens(logits, keys, numbers, settings)

@@ -1,13 +1,13 @@
-"""The sequences that one replica of the model is decoding: admitting them, finding them pages, and evicting them.
+"""Continuous batching: the host decides which sequences occupy the slots for each decode chunk.
 
-Continuous batching: which sequences have the slots, chunk by chunk.
+Sequences take slots in order, and a sequence that ends frees its slot for the next. If the KV cache runs out of pages,
+the last running sequence in that order is preempted. A preempted sequence keeps its tokens, and whatever the cache
+loses of them is prefilled again, so no token is drawn twice.
 
-Sequences take the slots in their order, and one that ends gives up its slot. If the pages run out, the last in that
-order waits. It keeps its tokens, and whatever the cache has lost of them is fed again, so no token is drawn twice.
-All responses to one prompt are decoded on the same replica, so they share its KV cache.
-Every choice follows from the tokens drawn, so all hosts make it alike.
+All responses to one prompt are decoded on the same replica, so they share its KV cache. Every decision depends only on
+the tokens drawn, so all hosts make the same decisions.
 
-Axes: P groups of G sequences, D replicas, W slots of each, T tokens of a feed.
+Axes: P prompts, G responses to a prompt, D replicas, W slots of a replica, T tokens, J pages of a sequence.
 """
 
 import collections
@@ -24,35 +24,38 @@ from jaxrl_llm.sampler.programs import Samples, Slots
 from jaxrl_llm.sampler.sizes import Sizes
 from jaxrl_llm.sampler.stop_strings import STOPPED
 
+# This decodes one chunk, and returns its samples [D, W, ...] and the stop automaton's new states [D, W].
+Decode = Callable[[Slots], tuple[Samples, np.ndarray]]
+
 
 @dataclasses.dataclass(eq=False)
 class Sequence:
-    """A prompt with its response so far. The newest token is not in the cache: decoding starts with it."""
+    """A prompt with its response so far. The newest token is not cached yet, because decoding starts with it."""
 
-    place: tuple[int, int]  # Its group, and its place in the group. Earlier places have priority.
+    place: tuple[int, int]  # This is the sequence's index in [P, G]. Earlier places have priority.
     ids: list[int]
     prompt_length: int
-    budget: int  # The tokens that it may still draw.
+    budget: int  # This is the number of tokens that the sequence may still draw.
     drawn: int = 0
-    state: int = 0  # Of the automaton of stops.
+    state: int = 0  # This is the stop automaton's state.
     pages: list[Page] = dataclasses.field(default_factory=list)
 
     @property
     def cached(self) -> int:
-        """The number of its tokens that the cache holds while it runs."""
+        """The number of the sequence's tokens that the cache holds while the sequence runs."""
         return len(self.ids) - 1
 
 
 class Span(NamedTuple):
-    """The tokens of a sequence from `start` to `stop`, which must go through the model."""
+    """The tokens of a sequence from `start` to `stop`, which must be prefilled."""
 
     sequence: Sequence
     start: int
     stop: int
 
 
-class Copy(NamedTuple):
-    """The first `length` tokens of `source` are also those of `target`."""
+class PageCopy(NamedTuple):
+    """A pending copy of a page. The first `length` tokens of `source` are also the first tokens of `target`."""
 
     source: Page
     target: Page
@@ -61,64 +64,74 @@ class Copy(NamedTuple):
 
 @dataclasses.dataclass
 class Wave:
-    """Copies, and then feeds, that read only what earlier waves wrote."""
+    """A round of page copies followed by prefills, which reads only pages that earlier rounds wrote.
 
-    copies: list[Copy] = dataclasses.field(default_factory=list)
+    For example, one wave prefills a prompt, and the next copies its last page for the prompt's other responses.
+    """
+
+    copies: list[PageCopy] = dataclasses.field(default_factory=list)
     spans: list[Span] = dataclasses.field(default_factory=list)
 
 
 class Replica:
-    """`waves` holds the work that must be done on the device before the admitted sequences can decode."""
+    """The running sequences and the prefix cache of one replica of the model.
+
+    `waves` holds the work that must be done on the device before newly admitted sequences can decode.
+    """
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes
         self.cache = PrefixCache(sizes.pages, sizes.page_size)
         self.running: list[Sequence] = []
         self.waves: dict[int, Wave] = collections.defaultdict(Wave)
-        self._promised = 0  # Pages that the running sequences are expected to take, beyond those that they have.
+        self._promised_pages = 0  # The running sequences are expected to need this many more pages.
 
     def reserve(self, growth: int) -> list[Sequence]:
-        """Give each running sequence pages for its next chunk, and return those that had to be evicted for that.
+        """Give each running sequence pages for its next chunk, and return the sequences preempted for that.
 
-        Each that stays is expected to draw `growth` more tokens, and `admit` leaves room for them.
+        Each remaining sequence is expected to draw `growth` more tokens, and `admit` leaves room for those tokens.
         """
-        evicted = []
+        preempted = []
         waiting = collections.deque(sorted(self.running, key=lambda sequence: sequence.place))
         self.running = []
         while waiting:
             sequence = waiting[0]
-            tokens = self._reach(sequence, 0)
+            tokens = self._tokens_after(sequence, 0)
             if self.cache.pages_for(tokens) - len(sequence.pages) <= self.cache.available:
                 self.cache.allocate(sequence.pages, tokens, sequence.place[0])
                 self.running.append(waiting.popleft())
             else:
-                evicted.append(waiting.pop())
-                self.release(evicted[-1])
-        self._promised = sum(self._expected_pages(each, growth) - len(each.pages) for each in self.running)
-        return evicted
+                preempted.append(waiting.pop())
+                self.release(preempted[-1])
+        self._promised_pages = sum(
+            self._expected_pages(sequence, growth) - len(sequence.pages) for sequence in self.running
+        )
+        return preempted
 
     def admit(self, sequence: Sequence, growth: int) -> bool:
-        """Start a sequence if there is a slot, and room for it to draw `growth` more tokens. Return whether it did."""
+        """Start a sequence if a slot is free and there is room for `growth` more tokens. Return whether it started."""
         if len(self.running) == self.sizes.slots:
             return False
         group = sequence.place[0]
         shared, partial, length = self.cache.match(sequence.ids[:-1], group)
         common = length - len(shared) * self.sizes.page_size
-        if partial and not partial.users and len(partial.tokens) == common:  # It can go on in that very page.
-            shared, partial = [*shared, partial], None
+        if partial and not partial.users and len(partial.tokens) == common:
+            # The page is unused and all of it matches, so the sequence can continue in it without a copy.
+            shared = [*shared, partial]
+            partial = None
         read = [*shared, partial] if partial else shared
         needed = self._expected_pages(sequence, growth) - len(shared) + sum(not page.users for page in read)
-        if self.running and needed + self._promised > self.cache.available:
+        if self.running and needed + self._promised_pages > self.cache.available:
             return False
 
         self.cache.acquire(read)
         sequence.pages = list(shared)
-        self.cache.allocate(sequence.pages, self._reach(sequence, 0), group)
-        self._promised += self._expected_pages(sequence, growth) - len(sequence.pages)
+        self.cache.allocate(sequence.pages, self._tokens_after(sequence, 0), group)
+        self._promised_pages += self._expected_pages(sequence, growth) - len(sequence.pages)
         self.running.append(sequence)
         wave = max((page.wave for page in read), default=READY) + 1
         if partial:
-            self.waves[wave].copies.append(Copy(partial, sequence.pages[len(shared)], common))
+            self.waves[wave].copies.append(PageCopy(partial, sequence.pages[len(shared)], common))
         if length < sequence.cached:
             self.waves[wave].spans.append(Span(sequence, length, sequence.cached))
         for page in self.record_tokens(sequence, length - common if partial else length):
@@ -126,7 +139,7 @@ class Replica:
         return True
 
     def loaded(self) -> None:
-        """Note that all the waves have been done."""
+        """Record that all waves have run, so their pages are ready."""
         for wave in self.waves.values():
             for copy in wave.copies:
                 copy.target.wave = READY
@@ -137,7 +150,7 @@ class Replica:
         self.waves.clear()
 
     def record_tokens(self, sequence: Sequence, start: int) -> list[Page]:
-        """Note that a sequence's pages hold its tokens from `start` on, and return the pages that changed."""
+        """Record that a sequence's pages hold its tokens from `start` on. Return the changed pages."""
         size = self.sizes.page_size
         ranks = range(start // size, self.cache.pages_for(sequence.cached)) if start < sequence.cached else ()
         for rank in ranks:
@@ -145,40 +158,37 @@ class Replica:
         return [sequence.pages[rank] for rank in ranks]
 
     def record_routes(self, sequence: Sequence, start: int, routes: np.ndarray) -> None:
-        """Keep the experts that a sequence's tokens chose from `start` on, for whichever sequence shares them."""
+        """Store `routes` [T, layers, active experts] in the pages from `start` on, for prefix reuse."""
         for position, chosen in enumerate(routes, start):
             sequence.pages[position // self.sizes.page_size].routes.append(chosen)
 
     def release(self, sequence: Sequence) -> None:
-        """Take a sequence's pages from it. It keeps its tokens."""
+        """Release a sequence's pages. The sequence keeps its tokens."""
         self.cache.release(sequence.pages)
         sequence.pages = []
 
-    def _reach(self, sequence: Sequence, growth: int) -> int:
-        """Return the tokens that the cache will hold of a sequence after `growth` more, or at least a chunk."""
+    def _tokens_after(self, sequence: Sequence, growth: int) -> int:
+        """Return a sequence's cached length after `growth` more tokens or one chunk, within its budget."""
         return sequence.cached + min(sequence.budget, max(growth, self.sizes.chunk))
 
     def _expected_pages(self, sequence: Sequence, growth: int) -> int:
-        return self.cache.pages_for(self._reach(sequence, growth))
-
-
-Decode = Callable[[Slots], tuple[Samples, np.ndarray]]  # One chunk's draws [D, W, ...], and the new states of stops.
+        return self.cache.pages_for(self._tokens_after(sequence, growth))
 
 
 class Loader(Protocol):
-    """What puts given tokens into the pool."""
+    """The device operations that fill pages before decoding. `engine.Engine` implements them."""
 
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        """Copy pages, both [D, W]."""
+        """Copy the pages `sources` [D, W] over the pages `targets` [D, W]."""
 
     def feed(self, tokens: np.ndarray, batch: PagedBatch) -> np.ndarray | None:
-        """Run tokens [D, T] through the model, and return their choices of experts if those are wanted."""
+        """Prefill `tokens` [D, T]. Return their routes [D, T, layers, active experts] if routes are recorded."""
 
 
 class Scheduler:
-    """Continues responses to a fixed list of prompts. What one call leaves in the cache serves the next.
+    """The continuous batching loop for a fixed list of prompts. Each call reuses what earlier calls cached.
 
-    With `blank_route` [layers, active experts], it records the experts that tokens choose.
+    Given `blank_route` [layers, active experts], the scheduler also records the experts that each token is routed to.
     """
 
     def __init__(
@@ -190,12 +200,15 @@ class Scheduler:
         self.blank_route = blank_route
         self.prompt_routes = self._blank_routes(len(prompts), max(map(len, prompts)))
         self.replicas = [Replica(sizes) for _ in range(sizes.replicas)]
-        self._homes: dict[int, Replica] = {}
+        self._replica_of_group: dict[int, Replica] = {}
 
     def sample(
         self, tokens: np.ndarray, lengths: np.ndarray, keys: np.ndarray, budgets: np.ndarray, limit: int, decode: Decode
     ) -> Samples:
-        """Continue the first `lengths` [P, G] of `tokens` for at most `budgets` more, into arrays [P, G, limit]."""
+        """Continue the first `lengths` [P, G] of `tokens` [P, G, T] by at most `budgets` [P, G] tokens.
+
+        `keys` [P, G, 2] is the data of the responses' random keys. The result's arrays are [P, G, limit].
+        """
         shape = (*budgets.shape, limit)
         result = Samples(
             tokens=np.zeros(shape, np.int32),
@@ -215,88 +228,93 @@ class Scheduler:
             growth = _expected_growth(int(result.lengths.sum()), ended, limit)
             waiting += [sequence for replica in self.replicas for sequence in replica.reserve(growth)]
             waiting = self._admit(sorted(waiting, key=lambda sequence: sequence.place), growth)
-            self._load()
+            self._run_waves()
             self._record(result, *decode(self._slots(keys)))
         return result.replace(prompt_routes=self.prompt_routes)
 
     def _admit(self, waiting: list[Sequence], growth: int) -> list[Sequence]:
         """Start sequences in order until each replica has refused one, and return those that still wait."""
-        willing = list(self.replicas)
-        left = []
+        accepting = list(self.replicas)
+        still_waiting = []
         for sequence in waiting:
-            home = self._homes.get(sequence.place[0])
-            while willing and (home is None or home in willing):
-                replica = home or min(willing, key=lambda each: len(each.running))
+            assigned = self._replica_of_group.get(sequence.place[0])
+            while accepting and (assigned is None or assigned in accepting):
+                replica = assigned or min(accepting, key=lambda candidate: len(candidate.running))
                 if replica.admit(sequence, growth):
-                    self._homes[sequence.place[0]] = replica
+                    self._replica_of_group[sequence.place[0]] = replica
                     break
-                willing.remove(replica)
+                accepting.remove(replica)
             if not sequence.pages:
-                left.append(sequence)
-        return left
+                still_waiting.append(sequence)
+        return still_waiting
 
-    def _load(self) -> None:
-        """Bring the cache up to date for the sequences that were just admitted."""
+    def _run_waves(self) -> None:
+        """Run the page copies and prefills that the newly admitted sequences need."""
         for number in sorted({number for replica in self.replicas for number in replica.waves}):
             waves = [replica.waves[number] for replica in self.replicas]
             if any(wave.copies for wave in waves):
                 self._copy([wave.copies for wave in waves])
-            for spans in itertools.zip_longest(*(self._in_feeds(wave.spans) for wave in waves), fillvalue=[]):
+            for spans in itertools.zip_longest(
+                *(self._split_into_prefills(wave.spans) for wave in waves), fillvalue=[]
+            ):
                 self._feed(spans)
         for replica in self.replicas:
             replica.loaded()
 
-    def _copy(self, copies: list[list[Copy]]) -> None:
+    def _copy(self, copies: list[list[PageCopy]]) -> None:
+        """Run one wave's page copies, which are listed by replica."""
         sources, targets = np.full((2, len(copies), self.sizes.slots), SPARE_PAGE, np.int32)
-        for d, own in enumerate(copies):
-            for w, (source, target, length) in enumerate(own):
+        for d, replica_copies in enumerate(copies):
+            for w, (source, target, length) in enumerate(replica_copies):
                 sources[d, w] = source.number
                 targets[d, w] = target.number
                 target.routes = source.routes[:length]
         self.loader.copy(sources, targets)
 
-    def _in_feeds(self, spans: list[Span]) -> list[list[Span]]:
-        """Lay spans end to end, and cut them into what one feed takes."""
-        feeds: list[list[Span]] = []
+    def _split_into_prefills(self, spans: list[Span]) -> list[list[Span]]:
+        """Pack spans end to end, and cut them into the lists that fit one prefill call each."""
+        calls: list[list[Span]] = []
         room = 0
         queue = collections.deque(spans)
         while queue:
-            if not room or len(feeds[-1]) == self.sizes.feed_sequences:
-                feeds.append([])
+            if not room or len(calls[-1]) == self.sizes.feed_sequences:
+                calls.append([])
                 room = self.sizes.feed_tokens
             span = queue.popleft()
             stop = min(span.stop, span.start + room)
-            feeds[-1].append(span._replace(stop=stop))
+            calls[-1].append(span._replace(stop=stop))
             room -= stop - span.start
             if stop < span.stop:
                 queue.appendleft(span._replace(start=stop))
-        return feeds
+        return calls
 
     def _feed(self, spans: tuple[list[Span], ...]) -> None:
+        """Run one prefill call on the spans, which are listed by replica."""
         sizes = self.sizes
         tokens = np.zeros((sizes.replicas, sizes.feed_tokens), np.int32)
         lengths = np.zeros((sizes.replicas, sizes.feed_sequences), np.int32)
         starts = np.zeros((sizes.replicas, sizes.feed_sequences + 1), np.int32)
-        for d, own in enumerate(spans):
-            for s, (sequence, start, stop) in enumerate(own):
+        for d, replica_spans in enumerate(spans):
+            for s, (sequence, start, stop) in enumerate(replica_spans):
                 starts[d, s + 1 :] += stop - start
                 tokens[d, starts[d, s] : starts[d, s + 1]] = sequence.ids[start:stop]
                 lengths[d, s] = stop
-        table = self._table([[span.sequence for span in own] for own in spans], sizes.feed_sequences)
+        sequences = [[span.sequence for span in replica_spans] for replica_spans in spans]
+        table = self._page_table(sequences, sizes.feed_sequences)
         routes = self.loader.feed(tokens, PagedBatch(table, lengths, starts))
         if routes is None:
             return
-        for d, own in enumerate(spans):
-            for s, span in enumerate(own):
+        for d, replica_spans in enumerate(spans):
+            for s, span in enumerate(replica_spans):
                 self.replicas[d].record_routes(span.sequence, span.start, routes[d, starts[d, s] : starts[d, s + 1]])
 
     def _slots(self, keys: np.ndarray) -> Slots:
-        """Lay the running sequences out for the narrowest program that holds them."""
+        """Return the running sequences as slots of the narrowest decode program that holds them."""
         running = [replica.running for replica in self.replicas]
         width = min(width for width in self.sizes.widths if width >= max(map(len, running)))
-        slots = Slots.idle(self._table(running, width), keys)
-        for d, own in enumerate(running):
-            for w, sequence in enumerate(own):
+        slots = Slots.idle(self._page_table(running, width), keys)
+        for d, sequences in enumerate(running):
+            for w, sequence in enumerate(sequences):
                 slots.tokens[d, w] = sequence.ids[-1]
                 slots.cached[d, w] = sequence.cached
                 slots.keys[d, w] = keys[sequence.place]
@@ -305,10 +323,11 @@ class Scheduler:
                 slots.states[d, w] = sequence.state
         return slots
 
-    def _table(self, sequences: list[list[Sequence]], width: int) -> np.ndarray:
+    def _page_table(self, sequences: list[list[Sequence]], width: int) -> np.ndarray:
+        """Return the page table [D, width, J] of the sequences, which are listed by replica."""
         table = np.full((len(sequences), width, self.sizes.sequence_pages), SPARE_PAGE, np.int32)
-        for d, own in enumerate(sequences):
-            for w, sequence in enumerate(own):
+        for d, replica_sequences in enumerate(sequences):
+            for w, sequence in enumerate(replica_sequences):
                 table[d, w, : len(sequence.pages)] = [page.number for page in sequence.pages]
         return table
 
@@ -338,6 +357,7 @@ class Scheduler:
             replica.running = [sequence for sequence in replica.running if sequence.pages]
 
     def _keep_prompt_routes(self, sequence: Sequence) -> None:
+        """Copy the routes of a sequence's prompt from its pages into `prompt_routes`."""
         count = sequence.prompt_length - 1
         if count and self.prompt_routes is not None:
             routes = itertools.chain.from_iterable(page.routes for page in sequence.pages)
@@ -348,9 +368,9 @@ class Scheduler:
 
 
 def _expected_growth(drawn: int, ended: int, limit: int) -> int:
-    """Return the tokens for which a running sequence should have room, given the tokens drawn and sequences ended.
+    """Return how many more tokens to leave room for in each sequence, from the tokens and endings so far.
 
-    The mean length is estimated as if a sequence were as likely to end at any token, and starts at half the limit.
-    Sequences end at different times and free their pages, so half of that mean is enough.
+    The mean length is estimated as if a sequence were equally likely to end at any token, and the estimate starts at
+    half the limit. Sequences end at different times and free their pages, so half of the mean is enough.
     """
     return (drawn + limit // 2) // (ended + 1) // 2

@@ -24,8 +24,9 @@ from jaxrl_llm.sampler.sizes import Demand
 
 MODEL = sizes.CPU.checked_model | {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
 ROLLOUT = Demand(2, 2, 12, 8)
-TINY = sizes.Sizes(MODEL, 256, ROLLOUT, "tiny", MODEL, (64,), ROLLOUT)
+TINY = sizes.CheckSizes(MODEL, 256, ROLLOUT, "tiny", MODEL, (64,), ROLLOUT)
 ONE = MeshShape().build(jax.devices()[:1])
+ALL_CHECKS = runner.all_checks  # The fixture replaces this function with one that picks some of its checks.
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def doctor(tmp_path, monkeypatch):
 
     def call(*names, **more):
         def chosen(sizes):
-            every = runner.all_checks(sizes)
+            every = ALL_CHECKS(sizes)
             return more | {name: every[name] for name in names} if names or more else every
 
         monkeypatch.setattr(runner, "all_checks", chosen)

@@ -10,13 +10,15 @@ HOST = """
 import sys
 import jax
 from jaxrl_llm.cli.main import main
-from jaxrl_llm.doctor import checks, run
+from jaxrl_llm.doctor import runner
+
+all_checks = runner.all_checks
 
 def chosen(sizes):
-    kernel = checks.all_checks(sizes)["experts, few tokens"]
+    kernel = all_checks(sizes)["experts, few tokens"]
     return {"faulty chip": lambda found: jax.process_index() != 1, "kernel": kernel}
 
-run.all_checks = chosen
+runner.all_checks = chosen
 sys.exit(main(sys.argv[1:]))
 """
 

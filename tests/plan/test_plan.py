@@ -58,8 +58,8 @@ def test_a_method_that_samples_nothing_has_no_decoding_and_a_reward_model_counts
     status, text = plan("h100-32", "method=dpo", "rollout.group_size=null")
     assert (status, "each with 2 responses of 1024" in text, "ecod" in text) == (0, True, False)
     (tmp_path / "rm").mkdir()
-    rater = QWEN3_8B | {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1}
-    (tmp_path / "rm/config.json").write_text(json.dumps(rater))
+    reward_model = QWEN3_8B | {"architectures": ["Qwen3ForSequenceClassification"], "num_labels": 1}
+    (tmp_path / "rm/config.json").write_text(json.dumps(reward_model))
     text = plan("h100-32", f"reward={tmp_path / 'rm'}")[1]
     assert figure(text, "reward models") == pytest.approx(2 * (WEIGHTS - 151_936 * 4096) / 32 / 2**30, abs=0.01)
 
@@ -70,7 +70,7 @@ def test_a_lag_adds_a_copy_of_the_weights(plan):
     )
 
 
-def test_a_narrower_sampler_halves_decodings_weights_and_cache_but_not_evaluations(plan):
+def test_a_lower_precision_sampler_halves_decodings_weights_and_cache_but_not_evaluations(plan):
     keys = "model.dtype=float32", "rollout.mesh.tensor=8", "rollout.cache_tokens=8192", "data.eval=test.jsonl"
     wide, narrow = (plan("h100-8", *keys, f"rollout.dtype={dtype}")[1] for dtype in ("float32", "bfloat16"))
     saved = 2 * (2 * WEIGHTS + (8192 + 64) * 36 * 2 * 8 * 128) / 8 / 2**30  # two layouts, and the pool

@@ -30,7 +30,7 @@ def small_pages(monkeypatch):
 
 @pytest.fixture
 def chunks(monkeypatch):
-    """For each: the slots at work on each replica, the slots in all, the pool's pages, and the tokens drawn."""
+    """Record for each decode chunk: each replica's busy slots, all slots, the pool's pages and the tokens drawn."""
     seen, decode = [], Engine.decode
 
     def watched(self, slots, **settings):
@@ -65,7 +65,7 @@ def test_a_finished_slot_takes_the_next_sample_which_draws_what_it_would_have_in
     assert_array_equal(endless(model).generate(PROMPTS, KEYS, BUDGETS).tokens, few.tokens)
 
 
-def test_samples_that_lose_their_pages_are_fed_again_and_draw_nothing_twice(model, folder, chunks, fed):
+def test_samples_that_lose_their_pages_are_prefilled_again_and_draw_nothing_twice(model, folder, chunks, fed):
     prompts, budgets = [prompt[:3] for prompt in PROMPTS], np.full((6, 3), 24)
     tight = endless(model, slots=8, cache_tokens=96).generate(prompts, KEYS, budgets)
     assert {pages for *_, pages, _ in chunks} == {96 // 8 + 1}
@@ -115,7 +115,7 @@ def test_stops_and_stop_strings_hold_across_chunks(model):
         assert (samples.lengths[p, g], samples.stopped[p, g]) == (min(ends, default=budget), bool(ends))
 
 
-def test_each_group_goes_to_the_least_busy_copy_of_the_model(model, folder, chunks):
+def test_each_group_goes_to_the_least_busy_replica_of_the_model(model, folder, chunks):
     spread = jr.load(folder, mesh={"fsdp": 2, "tensor": 2})
     sampler = Sampler(spread, Sampling(max_new_tokens=24, slots=4), mesh=spread.decoder.mesh)
     sampler.stops = np.zeros_like(sampler.stops)

@@ -16,7 +16,6 @@ from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.sampler.paged import gpu, tpu
-from jaxrl_llm.sampler.paged import gpu as hopper
 from jaxrl_llm.sampler.paged.choice import TPU, XLA, paged_kernel
 from jaxrl_llm.sampler.paged.ragged_batch import SPARE_PAGE, PagedBatch, PageShape
 
@@ -168,7 +167,7 @@ def test_plain_xla_matches_dense_attention(case):
 @pytest.fixture
 def interpreted_gpu(monkeypatch):
     """The interpreter fills unwritten memory with NaN, and raises on a race or a read out of bounds."""
-    monkeypatch.setattr(hopper, "_THREAD_BLOCKS", 2)  # Each then runs several tasks.
+    monkeypatch.setattr(gpu, "_THREAD_BLOCKS", 2)  # Each then runs several tasks.
     monkeypatch.setattr(gpu, "_FEWEST_BLOCKS", 2)  # Decoding then cuts these short sequences.
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         yield gpu

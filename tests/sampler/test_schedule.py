@@ -26,7 +26,7 @@ def digests(ids):
 
 
 def next_token(state, key):
-    """Mostly the same for all keys, so that responses share long stretches. Token 0 stops."""
+    """Mostly the same for all keys, so that responses share long prefixes. Token 0 stops."""
     return 0 if (state + key) % 23 == 0 else 1 + (state + key * (state % 5 == 0)) % 3
 
 
@@ -115,7 +115,7 @@ def test_forks_insertions_and_evictions_always_read_the_right_tokens(seed):
     assert all(replica.cache.available == scheduler.sizes.pages - 1 for replica in scheduler.replicas)
 
 
-def test_a_prompt_is_fed_once_for_its_group_and_a_later_turn_feeds_only_what_is_new():
+def test_a_prompt_is_prefilled_once_for_its_group_and_a_later_turn_prefills_only_what_is_new():
     scheduler, device = scheduler_of([[1, 2] * 5, [2] * 7], 200, slots=4)
     keys, tokens = np.arange(12, dtype=np.uint32).reshape(2, 3, 2), np.zeros((2, 3, LIMIT), int)
     first = scheduler.sample(tokens, np.zeros((2, 3), int), keys, np.full((2, 3), 6), LIMIT, device.decode)

@@ -1,4 +1,4 @@
-"""Which paged-attention kernel a network decodes with, and why."""
+"""The choice of a paged-attention kernel for a network, with the reason for any fallback to plain XLA."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,13 +14,13 @@ from jaxrl_llm.sampler.paged.ragged_batch import Pages, PageShape
 
 @dataclasses.dataclass(frozen=True)
 class PagedKernel:
-    """One implementation of paged attention. Its functions see one device's share, and its layout is its own.
+    """One implementation of paged attention, with its own cache layout. Its functions see one device's shard.
 
     Attributes:
-        name: What the run prints.
-        page_arrays: `(count, page)` gives the shapes of one layer's cache, with the pages on each first axis.
+        name: The name that a run prints.
+        page_arrays: `(count, page)` returns the shapes of one layer's cache, with the pages on each first axis.
         attend: `(q, k, v, pages, batch, *, window, cap)` writes the new tokens and returns `(out, pages)`.
-        reason: Why an accelerator does not get its own kernel, or None if nothing is amiss.
+        reason: Why an accelerator falls back to this kernel, or None if this is not a fallback.
     """
 
     name: str
@@ -34,19 +34,19 @@ TPU = PagedKernel("tokamax's ragged paged attention", tpu.page_arrays, tpu.atten
 
 
 def paged_kernel(network: Network, page: PageShape) -> PagedKernel:
-    """Return the fastest kernel that serves this network's devices and heads."""
+    """Return the fastest kernel that supports this network's devices and heads."""
     device = first_device(network.mesh)
     if platform(network.mesh) == "cpu":
         return XLA
     if platform(network.mesh) == "tpu":
         kernel = TPU
-        reason = tpu.obstacle(device, network.dtype, page)
+        reason = tpu.why_unsupported(device, network.dtype, page)
     else:
         from jaxrl_llm.sampler.paged import gpu  # Importing Mosaic GPU would slow every start on other devices.
 
         kernel = PagedKernel("Mosaic GPU paged attention", gpu.page_arrays, gpu.attend)
         group = network.architecture.heads // network.architecture.kv_heads
-        reason = gpu.obstacle(device, network.dtype, page, group)
+        reason = gpu.why_unsupported(device, network.dtype, page, group)
     if reason is None and network.attention != "flash":
         reason = f"model.attention is {network.attention}, and the paged-attention kernel runs only with flash."
     return dataclasses.replace(XLA, reason=reason) if reason else kernel

@@ -1,13 +1,13 @@
-"""The Mosaic GPU kernel for Hopper that attends with tiles of queries to runs of cached keys.
+"""Paged attention on a Hopper GPU, with a Mosaic GPU kernel.
+
+`attend` uses XLA to write the new tokens to the KV cache and to cut the batch into tasks. In a task, one tile of
+queries attends to a run of one sequence's cached keys. `run_tasks` is the kernel.
 
 A thread block takes one task and one key head at a time. The next blocks of keys and values are copied to shared memory
-asynchronously while the tensor cores work on the current one. Nothing is summed across thread blocks.
+asynchronously while the tensor cores work on the current block. Nothing is summed across thread blocks.
 
-Axes: N tasks, K key heads, R rows of a tile, H head size, P pages of B tokens.
-
-Paged attention on a Hopper GPU: XLA writes the new tokens and cuts the batch into tasks for the kernel in hopper.py.
-
-Axes: T new tokens, S sequences, K key heads, Q query heads per key head, H head size, N tasks.
+Axes: T new tokens, S sequences, J pages of a sequence, K key heads, Q query heads per key head, H head size, N tasks, R
+rows of a tile, P pages, B tokens of a page.
 """
 
 import functools
@@ -16,26 +16,31 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, Ref, lax
 from jax import pallas as pl
 from jax.pallas import mosaic_gpu as plgpu
+from jax.sharding import AbstractDevice
 
 from jaxrl_llm.models.array_ops import soft_cap
-from jaxrl_llm.models.blockwise_attention import HIDDEN
+from jaxrl_llm.models.attention_mask import HIDDEN
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape, to_cache_dtype
 
-ROWS = 64  # The rows of a tensor-core product.
-KEYS = 64  # The keys of a block.
-_THREAD_BLOCKS = 2048  # Several for each place on the chip, so that the GPU's scheduler evens out their work.
-_BYTES_IN_FLIGHT = 64 * 1024  # For each thread block. With heads of 128, two such blocks share a multiprocessor.
+ROWS = 64  # A tensor-core product has this many rows.
+KEYS = 64  # A block holds this many keys.
+_THREAD_BLOCKS = 2048  # This is several times what the chip runs at once, so that its scheduler can balance the work.
+_BYTES_IN_FLIGHT = 64 * 1024  # This is per thread block. With heads of 128, two thread blocks share a multiprocessor.
 _LOG2_E = math.log2(math.e)
+_HOPPER_NAMES = ("H100", "H200", "H800")
+# Decoding cuts a sequence into at most this many parts. With 8 key heads, one sequence then nearly fills the chip.
+_MAX_PARTS = 16
+_FEWEST_BLOCKS = 8  # A part spans at least this many blocks of keys, so that starting its pipeline costs little.
 
 
 class Tasks(NamedTuple):
-    """Each task attends with one tile of queries to a run of one sequence's blocks of keys.
+    """The kernel's work list. In each task, one tile of queries attends to a run of one sequence's key blocks.
 
     Attributes:
-        count: [1] how many of the N tasks are real. They come first, and the others' results are never written.
+        count: [1] how many of the N tasks are real. Real tasks come first, and the others' results are never written.
         tile: [N] the tile of queries.
         sequence: [N] the row of the page table.
         position: [N] the position of the tile's first token.
@@ -43,12 +48,12 @@ class Tasks(NamedTuple):
         blocks: [N] the number of blocks, which is at least 1.
     """
 
-    count: Any
-    tile: Any
-    sequence: Any
-    position: Any
-    first: Any
-    blocks: Any
+    count: Any  # This is an array too. A narrower type would clash with the method `tuple.count`.
+    tile: Array
+    sequence: Array
+    position: Array
+    first: Array
+    blocks: Array
 
 
 @jax.jit(static_argnames=("group", "window", "cap"))  # Layers that are alike then share one lowering of the kernel.
@@ -67,25 +72,25 @@ def run_tasks(
         cap: The soft cap on scores, or None.
     """
     _, heads, rows, head_size = tiles.shape
-    most = len(tasks.tile)
+    max_tasks = len(tasks.tile)
     stages = max(2, min(4, _BYTES_IN_FLIGHT // (2 * KEYS * head_size * cache.dtype.itemsize)))
-    thread_blocks = min(most * heads, _THREAD_BLOCKS)
+    thread_blocks = min(max_tasks * heads, _THREAD_BLOCKS)
     scratch = {
-        "tile_smem": _shared((ROWS, head_size), tiles.dtype),
-        "key_smem": _shared((stages, KEYS, head_size), cache.dtype),
-        "value_smem": _shared((stages, KEYS, head_size), cache.dtype),
-        "log_mass_smem": plgpu.SMEM((ROWS,), jnp.float32),
+        "tile_smem": _shared_memory((ROWS, head_size), tiles.dtype),
+        "key_smem": _shared_memory((stages, KEYS, head_size), cache.dtype),
+        "value_smem": _shared_memory((stages, KEYS, head_size), cache.dtype),
+        "log_sum_smem": plgpu.SMEM((ROWS,), jnp.float32),
         "tile_ready": plgpu.Barrier(),
         "keys_ready": plgpu.Barrier(num_barriers=stages),
         "values_ready": plgpu.Barrier(num_barriers=stages),
     }
     if cache.dtype != tiles.dtype:
-        scratch["widened_smem"] = _shared((KEYS, head_size), tiles.dtype)
+        scratch["widened_smem"] = _shared_memory((KEYS, head_size), tiles.dtype)
     return plgpu.kernel(
         functools.partial(_thread_block, stride=thread_blocks, group=group, window=window, cap=cap),
         out_type=(
-            jax.ShapeDtypeStruct((most, heads, rows, head_size), tiles.dtype),
-            jax.ShapeDtypeStruct((most, heads, ROWS), jnp.float32),
+            jax.ShapeDtypeStruct((max_tasks, heads, rows, head_size), tiles.dtype),
+            jax.ShapeDtypeStruct((max_tasks, heads, ROWS), jnp.float32),
         ),
         scratch_types=scratch,
         grid=(thread_blocks,),
@@ -95,7 +100,7 @@ def run_tasks(
     )(tiles, cache, table, tasks)
 
 
-def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
+def _shared_memory(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
     """Describe shared memory in the tiled and swizzled layout that the tensor cores read."""
     swizzle = plgpu.find_swizzle(8 * shape[-1] * dtype.itemsize)
     tiling = plgpu.TilingTransform((8, swizzle // dtype.itemsize))  # type: ignore[abstract]
@@ -103,27 +108,27 @@ def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
 
 
 def _thread_block(
-    tiles: Any,
-    cache: Any,
-    table: Any,
+    tiles: Ref,
+    cache: Ref,
+    table: Ref,
     tasks: Tasks,
-    outs: Any,
-    log_masses: Any,
+    outs: Ref,
+    log_sums: Ref,
     *,
-    tile_smem: Any,
-    key_smem: Any,
-    value_smem: Any,
-    log_mass_smem: Any,
+    tile_smem: Ref,
+    key_smem: Ref,
+    value_smem: Ref,
+    log_sum_smem: Any,
     tile_ready: Any,
-    keys_ready: Any,
-    values_ready: Any,
-    widened_smem: Any = None,
+    keys_ready: Ref,
+    values_ready: Ref,
+    widened_smem: Ref | None = None,
     stride: int,
     group: int,
     window: int | None,
     cap: float | None,
 ) -> None:
-    """Run every `stride`-th pair of a task and a key head."""
+    """Run one thread block, which takes every `stride`-th pair of a task and a key head."""
     _, heads, rows, head_size = tiles.shape
     stages = key_smem.shape[0]
     blocks_per_page = cache.shape[3] // KEYS
@@ -132,9 +137,9 @@ def _thread_block(
     index = lax.axis_index("thread_block")
 
     @pl.loop(0, lax.div(tasks.count[0] * heads - index + stride - 1, stride))
-    def run_task(turn: Array) -> None:
-        task = lax.div(index + turn * stride, heads)
-        head = lax.rem(index + turn * stride, heads)
+    def run_task(iteration: Array) -> None:
+        task = lax.div(index + iteration * stride, heads)
+        head = lax.rem(index + iteration * stride, heads)
         sequence = tasks.sequence[task]
         position = tasks.position[task]
         first = tasks.first[task]
@@ -158,13 +163,14 @@ def _thread_block(
             plgpu.barrier_wait(ready.at[stage])
             if widened_smem is None:
                 return smem.at[stage]
-            narrow = plgpu.load(smem.at[stage], layout=plgpu.Layout.WGMMA)
-            widened_smem[...] = narrow.astype(jnp.float32).astype(widened_smem.dtype)
+            quantized = plgpu.load(smem.at[stage], layout=plgpu.Layout.WGMMA)
+            widened_smem[...] = quantized.astype(jnp.float32).astype(widened_smem.dtype)
             plgpu.commit_smem()
             return widened_smem
 
         def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            out, top, mass = state
+            """Fold one block of keys and values into the online softmax."""
+            out, row_max, row_sum = state
             keys = receive(0, step)
 
             def score(accumulator: Any) -> Array:
@@ -180,17 +186,17 @@ def _thread_block(
             if window:
                 visible &= behind < group * window
             scores = jnp.where(visible, soft_cap(scores, cap) * _LOG2_E, HIDDEN)
-            new_top = jnp.maximum(top, scores.max(1))
-            weights = jnp.exp2(scores - _across(new_top, KEYS))
-            fade = jnp.exp2(top - new_top)
-            mass = fade * mass + weights.sum(1)
-            out *= _across(fade, head_size)
+            new_max = jnp.maximum(row_max, scores.max(1))
+            weights = jnp.exp2(scores - _broadcast_rows(new_max, KEYS))
+            rescale = jnp.exp2(row_max - new_max)
+            row_sum = rescale * row_sum + weights.sum(1)
+            out *= _broadcast_rows(rescale, head_size)
             weights = weights.astype(tile_smem.dtype)
 
             values = receive(1, step)
             out = pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, weights, values))(plgpu.ACC.init(out))
             fetch(1, step + stages)
-            return out, new_top, mass
+            return out, new_max, row_sum
 
         plgpu.copy_gmem_to_smem(tiles.at[tasks.tile[task], head], used_rows, tile_ready)
         for step in range(stages):
@@ -199,37 +205,33 @@ def _thread_block(
         plgpu.barrier_wait(tile_ready)
 
         out = plgpu.layout_cast(jnp.zeros((ROWS, head_size), jnp.float32), plgpu.Layout.WGMMA)
-        top = plgpu.layout_cast(jnp.full(ROWS, HIDDEN, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-        mass = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-        out, top, mass = lax.fori_loop(0, blocks, visit, (out, top, mass))
+        row_max = plgpu.layout_cast(jnp.full(ROWS, HIDDEN, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+        row_sum = plgpu.layout_cast(jnp.zeros(ROWS, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
+        out, row_max, row_sum = lax.fori_loop(0, blocks, visit, (out, row_max, row_sum))
 
-        tile_smem[...] = (out * _across(1 / mass, head_size)).astype(tile_smem.dtype)
-        log_mass_smem[...] = top + jnp.log(mass) * _LOG2_E
+        tile_smem[...] = (out * _broadcast_rows(1 / row_sum, head_size)).astype(tile_smem.dtype)
+        log_sum_smem[...] = row_max + jnp.log(row_sum) * _LOG2_E
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(used_rows, outs.at[task, head])
-        plgpu.copy_smem_to_gmem(log_mass_smem, log_masses.at[task, head])
+        plgpu.copy_smem_to_gmem(log_sum_smem, log_sums.at[task, head])
         plgpu.wait_smem_to_gmem(0)
 
 
 def _iota(axis: int) -> Array:
+    """Return each score's index along `axis`, as an array [ROWS, KEYS]."""
     return plgpu.broadcasted_iota(jnp.int32, (ROWS, KEYS), axis, layout=plgpu.Layout.WGMMA)
 
 
-def _across(by_row: Array, columns: int) -> Array:
+def _broadcast_rows(by_row: Array, columns: int) -> Array:
+    """Broadcast `by_row` [ROWS] to [ROWS, columns]."""
     return lax.broadcast_in_dim(by_row, (ROWS, columns), [0])
 
 
-_HOPPER_NAMES = ("H100", "H200", "H800")
-_MOST_PARTS = 16  # Into which decoding cuts a sequence. With 8 key heads, one sequence then nearly fills the chip.
-_FEWEST_BLOCKS = 8  # Of keys in a part, so that starting its pipeline of copies costs little.
-
-
-def obstacle(device: Any, dtype: str, page: PageShape, group: int) -> str | None:
-    """Return why the kernel cannot serve this device, dtype of computation, page and query group, or None if it can."""
-    if capability := getattr(device, "compute_capability", None):
-        is_hopper = capability.startswith("9.")
-    else:  # An abstract device has only a name.
-        is_hopper = any(name in device.device_kind for name in _HOPPER_NAMES)
+def why_unsupported(device: jax.Device | AbstractDevice, dtype: str, page: PageShape, group: int) -> str | None:
+    """Return why the kernel does not support this device, compute dtype, page and query group, or None."""
+    capability = getattr(device, "compute_capability", None)
+    has_hopper_name = any(name in device.device_kind for name in _HOPPER_NAMES)  # An abstract device has only a name.
+    is_hopper = capability.startswith("9.") if capability else has_hopper_name
     if not is_hopper:
         return f"The GPU's paged-attention kernel needs a Hopper GPU, such as an H100, not the {device.device_kind}."
     if dtype != "bfloat16" or page.dtype not in ("bfloat16", "float8_e4m3fn"):
@@ -255,9 +257,10 @@ def attend(
     """Write k and v [T, K, H] to their pages, and attend with the scaled queries q [T, K, Q, H]."""
     (cache,) = pages
     head_size = q.shape[-1]
-    q, k, v = (_pad_to(x, -1, cache.shape[-1]) for x in (q, k, v))
+    q, k, v = (_pad_to(array, -1, cache.shape[-1]) for array in (q, k, v))
     cache = _write(cache, to_cache_dtype(jnp.stack([k, v], axis=2), cache.dtype), batch)
-    out = (_decode if batch.starts is None else _feed)(q, cache, batch, window, cap)
+    attention = _decode if batch.starts is None else _prefill
+    out = attention(q, cache, batch, window, cap)
     return out[..., :head_size], (cache,)
 
 
@@ -273,18 +276,18 @@ def _write(cache: Array, new: Array, batch: PagedBatch) -> Array:
 
 
 def _decode(q: Array, cache: Array, batch: PagedBatch, window: int | None, cap: float | None) -> Array:
-    """Attend to the parts of each sequence in parallel, then merge them.
+    """Attend with one query per sequence, q [S, K, Q, H], to the sequence's parts in parallel, then merge them.
 
     Where a sequence is cut depends only on its own length, so its result does not depend on the rest of the batch.
     """
     sequences, _, group, _ = q.shape
     longest = batch.table.shape[1] * cache.shape[3] // KEYS
-    most_parts = min(_MOST_PARTS, math.ceil(longest / _FEWEST_BLOCKS))
+    max_parts = min(_MAX_PARTS, math.ceil(longest / _FEWEST_BLOCKS))
     positions = batch.lengths - 1
     first, blocks = _visible_blocks(positions, positions, window)
-    size = jnp.maximum(-(-blocks // most_parts), _FEWEST_BLOCKS)
+    size = jnp.maximum(-(-blocks // max_parts), _FEWEST_BLOCKS)
     parts = -(-blocks // size)
-    owner, rank, offsets = _enumerate(parts, sequences * most_parts)
+    owner, rank, offsets = _assign_tasks(parts, sequences * max_parts)
     skipped = rank * size[owner]
     tasks = Tasks(
         count=parts.sum(keepdims=True),
@@ -295,35 +298,35 @@ def _decode(q: Array, cache: Array, batch: PagedBatch, window: int | None, cap: 
         blocks=jnp.minimum(size[owner], blocks[owner] - skipped),
     )
     tiles = _pad_to(q, 2, 8 * math.ceil(group / 8))
-    outs, log_masses = run_tasks(tiles, cache, batch.table, tasks, group=group, window=window, cap=cap)
+    outs, log_sums = run_tasks(tiles, cache, batch.table, tasks, group=group, window=window, cap=cap)
 
-    real = jnp.arange(most_parts) < parts[:, None]
-    chosen = jnp.where(real, offsets[:, None] + jnp.arange(most_parts), 0)
+    real = jnp.arange(max_parts) < parts[:, None]
+    chosen = jnp.where(real, offsets[:, None] + jnp.arange(max_parts), 0)
     real = real[:, :, None, None]
-    log_masses = log_masses.at[chosen, :, :group].get(mode="promise_in_bounds")
+    log_sums = log_sums.at[chosen, :, :group].get(mode="promise_in_bounds")
     outs = outs.at[chosen, :, :group].get(mode="promise_in_bounds")
-    shares = jax.nn.softmax(log_masses * math.log(2), axis=1, where=real)
+    shares = jax.nn.softmax(log_sums * math.log(2), axis=1, where=real)
     return jnp.where(real[..., None], shares[..., None] * outs, 0).sum(1).astype(q.dtype)
 
 
-def _feed(q: Array, cache: Array, batch: PagedBatch, window: int | None, cap: float | None) -> Array:
-    """Attend with tiles of as many of one sequence's new tokens as fill the rows of a product."""
+def _prefill(q: Array, cache: Array, batch: PagedBatch, window: int | None, cap: float | None) -> Array:
+    """Attend with q [T, K, Q, H], in tiles of as many of one sequence's new tokens as fill a product's rows."""
     count, heads, group, width = q.shape
     size = ROWS // group
-    most = min(count, count // size + len(batch.table))
-    spans = -(-jnp.diff(batch.starts) // size)
-    owner, rank, offsets = _enumerate(spans, most)
+    max_tasks = min(count, count // size + len(batch.table))
+    tile_counts = -(-jnp.diff(batch.starts) // size)
+    owner, rank, offsets = _assign_tasks(tile_counts, max_tasks)
     start = batch.starts[owner] + size * rank
     position = batch.lengths[owner] - (batch.starts[owner + 1] - start)
     first, blocks = _visible_blocks(position, jnp.minimum(position + size, batch.lengths[owner]) - 1, window)
-    tasks = Tasks(spans.sum(keepdims=True), jnp.arange(most), owner, position, first, blocks)
+    tasks = Tasks(tile_counts.sum(keepdims=True), jnp.arange(max_tasks), owner, position, first, blocks)
     tiles = q.at[start[:, None] + jnp.arange(size)].get(mode="clip")
-    tiles = _pad_to(tiles.swapaxes(1, 2).reshape(most, heads, size * group, width), 2, ROWS)
+    tiles = _pad_to(tiles.swapaxes(1, 2).reshape(max_tasks, heads, size * group, width), 2, ROWS)
     outs, _ = run_tasks(tiles, cache, batch.table, tasks, group=group, window=window, cap=cap)
 
     sequences, positions = batch.owners(count)
     tile, place = jnp.divmod(jnp.arange(count) - batch.starts[sequences], size)
-    outs = outs[:, :, : size * group].reshape(most, heads, size, group, width)
+    outs = outs[:, :, : size * group].reshape(max_tasks, heads, size, group, width)
     out = outs.at[offsets[sequences] + tile, :, place].get(mode="clip")
     return jnp.where(positions[:, None, None, None] < 0, 0, out)
 
@@ -334,16 +337,20 @@ def _visible_blocks(earliest: Array, latest: Array, window: int | None) -> tuple
     return first, latest // KEYS + 1 - first
 
 
-def _enumerate(counts: Array, most: int) -> tuple[Array, Array, Array]:
-    """Given `counts` [S] of tasks, return each task's sequence and rank in it, and each sequence's first task."""
+def _assign_tasks(counts: Array, max_tasks: int) -> tuple[Array, Array, Array]:
+    """Return each task's sequence [N] and rank in it [N], and each sequence's first task [S].
+
+    `counts` [S] is the number of tasks of each sequence.
+    """
     ends = counts.cumsum()
-    tasks = jnp.arange(most)
+    tasks = jnp.arange(max_tasks)
     owner = (tasks[:, None] >= ends[:-1]).sum(1)
     offsets = ends - counts
     return owner, tasks - offsets[owner], offsets
 
 
-def _pad_to(x: Array, axis: int, size: int) -> Array:
-    widths = [(0, 0)] * x.ndim
-    widths[axis] = (0, size - x.shape[axis])
-    return jnp.pad(x, widths)
+def _pad_to(array: Array, axis: int, size: int) -> Array:
+    """Pad one axis with zeros to `size`."""
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, size - array.shape[axis])
+    return jnp.pad(array, widths)

@@ -1,6 +1,6 @@
-"""Paged attention on a TPU, by tokamax's ragged paged attention, which also writes the new tokens to the cache.
+"""Paged attention on a TPU, through tokamax's ragged paged attention, which also writes new tokens to the cache.
 
-The kernel keeps its scores and the softmax's running sums in the queries' dtype, where plain XLA uses float32.
+The kernel keeps its scores and the softmax's running sums in the queries' dtype, whereas plain XLA uses float32.
 
 Axes: T new tokens, K key heads, Q query heads per key head, H head size.
 """
@@ -8,37 +8,39 @@ Axes: T new tokens, K key heads, Q query heads per key head, H head size.
 import functools
 import importlib.util
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import AbstractDevice
 
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape, to_cache_dtype
 
-_LANES = 128
-_KEYS = 512  # The keys of one of the kernel's tiles.
+_Kernel = Callable[..., tuple[Array, Array]]  # Tokamax's kernel returns the attention and the updated cache.
+
+_LANES = 128  # This is the width of a TPU's vector registers.
+_KEYS = 512  # One of the kernel's tiles holds this many keys.
 _PAGE_SIZES = (64, 128, 256, 512)
-_KINDS = ("TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x")
-_DTYPES = (("bfloat16", "bfloat16"), ("bfloat16", "float8_e4m3fn"), ("float32", "float32"))
-_MOST_TOKEN_BYTES = 20 * 1024  # With more, a single tile of keys would not fit the smallest vector memory.
+_DEVICE_KINDS = ("TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x")
+_DTYPES = (("bfloat16", "bfloat16"), ("bfloat16", "float8_e4m3fn"), ("float32", "float32"))  # (compute, cache)
+_MAX_TOKEN_BYTES = 20 * 1024  # With more, a single tile of keys would not fit the smallest vector memory.
 # Tokamax lists a call's tiles in a buffer of fixed size and does not check for overflow. This many always fit.
 _MOST_TILES = 12_288
 
 
-def obstacle(device: Any, dtype: str, page: PageShape) -> str | None:
-    """Return why the kernel cannot serve this device, dtype of computation and page, or None if it can."""
-    if device.device_kind not in _KINDS:
+def why_unsupported(device: jax.Device | AbstractDevice, dtype: str, page: PageShape) -> str | None:
+    """Return why the kernel does not support this device, compute dtype and page, or None if it does."""
+    if device.device_kind not in _DEVICE_KINDS:
         return f"The TPU's paged-attention kernel needs a v5e, v5p, v6e or TPU7x, and this is a {device.device_kind}."
     if importlib.util.find_spec("tokamax") is None:
         return "The TPU's paged-attention kernel needs tokamax. Add the extra: pip install '.[tpu]'"
-    importlib.import_module("tokamax")  # It adds to the keys of JAX's caches, so it must precede any compilation.
+    importlib.import_module("tokamax")  # The import changes JAX's cache keys, so it must precede any compilation.
     if (dtype, page.dtype) not in _DTYPES:
         return f"The TPU's paged-attention kernel cannot compute in {dtype} with a KV cache in {page.dtype}."
     if page.tokens not in _PAGE_SIZES:
         return f"The TPU's paged-attention kernel needs pages of 64, 128, 256 or 512 tokens, not {page.tokens}."
-    if _token_bytes(page_arrays(1, page)[0]) > _MOST_TOKEN_BYTES:
+    if _token_bytes(page_arrays(1, page)[0]) > _MAX_TOKEN_BYTES:
         return (
             f"The TPU's paged-attention kernel has no room for {page.heads} key heads of size {page.head_size} on one "
             "device. Raise mesh.tensor."
@@ -66,23 +68,24 @@ def attend(
     decoding = batch.starts is None
     if decoding:  # The kernel wants idle sequences last.
         order = jnp.argsort(batch.lengths == 0)
-        q, k, v, table, lengths = (jnp.asarray(x)[order] for x in (q, k, v, batch.table, batch.lengths))
+        q, k, v, table, lengths = (jnp.asarray(array)[order] for array in (q, k, v, batch.table, batch.lengths))
         batch = PagedBatch(table, lengths, jnp.minimum(jnp.arange(len(q) + 1), jnp.count_nonzero(lengths)))
     new = _join_heads(q, to_cache_dtype(k, cache.dtype), to_cache_dtype(v, cache.dtype))
-    blocks = _blocks(new[0], cache)
+    blocks = _block_sizes(new[0], cache)
     kernel = functools.partial(_kernel(blocks), sliding_window=window, soft_cap=cap)
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
-        out, cache = _in_calls(kernel, new, cache, batch, None if decoding else blocks["prefill_bq_sz"])
+        out, cache = _call_in_parts(kernel, new, cache, batch, None if decoding else blocks["prefill_bq_sz"])
     out = _split_heads(out, q.shape)
     return (out[jnp.argsort(order)] if decoding else out), (cache,)
 
 
-def _in_calls(
-    kernel: Any, new: tuple[Array, Array, Array], cache: Array, batch: PagedBatch, query_tile: int | None
+def _call_in_parts(
+    kernel: _Kernel, new: tuple[Array, Array, Array], cache: Array, batch: PagedBatch, query_tile: int | None
 ) -> tuple[Array, Array]:
-    """Call the kernel once, or on a few sequences at a time if their tables are so long that its list could overflow.
+    """Call the kernel once, or on a few sequences at a time if its list of tiles could overflow.
 
-    `query_tile` is the number of new tokens in a tile, and None when decoding.
+    `new` holds q, k and v from `_join_heads`. `query_tile` is the number of new tokens in a tile, or None when
+    decoding.
     """
     tokens = len(new[0])
     longest = batch.table.shape[1] * cache.shape[1]
@@ -91,8 +94,9 @@ def _in_calls(
     per_call = query_tiles - math.ceil(tokens / query_tile) if query_tile else 2 * query_tiles
     if per_call < 1:
         raise ValueError(
-            f"The TPU's paged-attention kernel cannot add {tokens} tokens at once to sequences of {longest} tokens. "
-            "Lower the limit on their length, or set model.attention to blockwise."
+            f"The TPU's paged-attention kernel cannot add {tokens} tokens at once to sequences of {longest} tokens, "
+            "because its list of tiles would overflow. "
+            "Lower rollout.max_new_tokens, shorten the prompts, or set model.attention to blockwise."
         )
 
     def call(cache: Array, first: int, new: Iterable[Array]) -> tuple[Array, Array]:
@@ -106,43 +110,47 @@ def _in_calls(
     out, cache = call(cache, 0, new)
     for first in range(per_call, len(batch.table), per_call):
         start = batch.starts[first]
-        part, cache = call(cache, first, (jnp.roll(x, -start, 0) for x in new))
+        part, cache = call(cache, first, (jnp.roll(array, -start, 0) for array in new))
         out = jnp.where(jnp.arange(tokens)[:, None, None] < start, out, jnp.roll(part, start, 0))
     return out, cache
 
 
-def _kernel(blocks: dict[str, int]) -> Any:
+def _kernel(blocks: dict[str, int]) -> _Kernel:
     """Return tokamax's kernel. Its own device check would refuse a TPU that is only described, as in a plan."""
     from tokamax.ops import tpu
 
     return tpu.BatchedRpa(config=tpu.BatchedRpaConfig(**blocks), bypass_device_check=True)
 
 
-def _blocks(queries: Array, cache: Array) -> dict[str, int]:
+def _block_sizes(queries: Array, cache: Array) -> dict[str, int]:
     """Return tokamax's default block sizes, lowered where the heads are too many for the chip's vector memory."""
     from jax.pallas import tpu
 
     room = 0.75 * tpu.get_tpu_info().vmem_capacity_bytes
-    key_tile = 4 * _KEYS * _token_bytes(cache)  # Three buffers, and the copy that is computed with.
+    key_tile = 4 * _KEYS * _token_bytes(cache)  # This counts three buffers and the copy in use.
     _, heads, width = queries.shape
-    per_query = heads * (9 * width * queries.dtype.itemsize + 4 * _KEYS)  # Buffers, softmax state and scores.
+    # Each query needs buffers, the softmax's state and scores.
+    per_query = heads * (9 * width * queries.dtype.itemsize + 4 * _KEYS)
     decode_batch = next((size for size in (8, 4, 2) if size * key_tile <= room), 1)
     choices = ((2, 128), (1, 128), (1, 64), (1, 32))
-    feed_batch, size = next(((n, size) for n, size in choices if n * (key_tile + size * per_query) <= room), (1, 16))
+    fitting = [(count, size) for count, size in choices if count * (key_tile + size * per_query) <= room]
+    prefill_batch, size = fitting[0] if fitting else (1, 16)
     return {
         "bkv_sz": _KEYS,
         "decode_batch_size": decode_batch,
-        "prefill_batch_size": feed_batch,
+        "prefill_batch_size": prefill_batch,
         "prefill_bq_sz": size,
         "prefill_bq_c_sz": min(size, 64),
     }
 
 
 def _token_bytes(cache: Array | jax.ShapeDtypeStruct) -> int:
+    """Return the bytes that one token takes in one layer's cache."""
     return math.prod(cache.shape[2:]) * cache.dtype.itemsize
 
 
 def _heads_per_row(heads: int, head_size: int) -> int:
+    """Return how many key heads fit side by side in the 128 lanes."""
     return max(1, min(heads, _LANES // head_size))
 
 
@@ -153,10 +161,10 @@ def _join_heads(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
     """
     tokens, heads, group, head_size = q.shape
     joined = _heads_per_row(heads, head_size)
-    q, k, v = (_pad(x, 1, joined) for x in (q, k, v))
-    own = jnp.eye(joined, dtype=bool)[:, None, :, None]
-    q = jnp.where(own, q.reshape(tokens, -1, joined, group, 1, head_size), 0)
-    q, k, v = (_pad(x.reshape(tokens, -1, joined * head_size), 2, _LANES) for x in (q, k, v))
+    q, k, v = (_pad(array, 1, joined) for array in (q, k, v))
+    own_lanes = jnp.eye(joined, dtype=bool)[:, None, :, None]
+    q = jnp.where(own_lanes, q.reshape(tokens, -1, joined, group, 1, head_size), 0)
+    q, k, v = (_pad(array.reshape(tokens, -1, joined * head_size), 2, _LANES) for array in (q, k, v))
     return q, k, v
 
 
@@ -169,5 +177,8 @@ def _split_heads(out: Array, shape: tuple[int, ...]) -> Array:
     return out.reshape(tokens, -1, group, head_size)[:, :heads]
 
 
-def _pad(x: Array, axis: int, multiple: int) -> Array:
-    return jnp.pad(x, [(0, -size % multiple if each == axis else 0) for each, size in enumerate(x.shape)])
+def _pad(array: Array, axis: int, multiple: int) -> Array:
+    """Pad one axis with zeros to a multiple of `multiple`."""
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, -array.shape[axis] % multiple)
+    return jnp.pad(array, widths)

@@ -1,9 +1,10 @@
 """Paged attention in plain XLA: the CPU's kernel, any device's fallback, and the reference for the other kernels.
 
-Queries are cut into tiles, each of one sequence. A loop takes one page for every tile a round and merges the softmax
-as it goes, for as many rounds as the longest sequence has pages.
+Queries are cut into tiles, and each tile belongs to one sequence. Each round of a loop reads one page for every tile
+and updates an online softmax. The loop has as many rounds as the longest sequence has pages.
 
-Axes: T new tokens, K key heads, Q query heads per key head, H head size, N tiles of I tokens, B tokens of a page.
+Axes: T new tokens, K key heads, Q query heads per key head, H head size, N tiles, I tokens of a tile, B tokens of a
+page, J pages of a sequence.
 """
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.models.array_ops import contract, soft_cap
-from jaxrl_llm.models.blockwise_attention import HIDDEN
+from jaxrl_llm.models.attention_mask import HIDDEN
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape, to_cache_dtype
 
 
@@ -33,15 +34,17 @@ def attend(
 
 
 def read(q: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: float | None) -> Array:
-    """Attend to pages that already hold the new tokens. The result for padding is finite and means nothing."""
+    """Attend with q [T, K, Q, H] to pages that already hold the new tokens. Padding gets a finite, unused result."""
     sequences, positions = batch.owners(len(q))
     if batch.starts is None:
         return _over_pages(q[:, None], positions[:, None], batch.table, pages, window, cap)[:, 0]
     size = -(-len(q) // len(batch.table))
-    spans = -(-jnp.diff(batch.starts) // size)  # Each sequence's tiles, which come to under twice the sequences.
-    shifts = size * (spans.cumsum() - spans) - batch.starts[:-1]  # From a sequence's tokens to their tiles' places.
+    # Each sequence takes whole tiles. Together they take fewer than two tiles per sequence.
+    tile_counts = -(-jnp.diff(batch.starts) // size)
+    # Adding a sequence's shift to a token's index among the T gives the token's index among the tiles.
+    shifts = size * (tile_counts.cumsum() - tile_counts) - batch.starts[:-1]
     tiles = jnp.arange(2 * len(batch.table))
-    owners = (tiles[:, None] >= spans.cumsum()[:-1]).sum(1)
+    owners = (tiles[:, None] >= tile_counts.cumsum()[:-1]).sum(1)
     sources = size * tiles[:, None] + jnp.arange(size) - shifts[owners, None]
     real = sources < batch.starts[1:][owners, None]
     sources = jnp.minimum(sources, len(q) - 1)
@@ -50,30 +53,30 @@ def read(q: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: 
 
 
 def _over_pages(q: Array, positions: Array, table: Array, pages: Pages, window: int | None, cap: float | None) -> Array:
-    """Attend with tiles of queries [N, I, K, Q, H] at `positions` [N, I], each over its row of `table`."""
+    """Attend with tiles of queries [N, I, K, Q, H] at `positions` [N, I], each over its row of `table` [N, J]."""
     tiles, size, heads, group, head_size = q.shape
     page_size = pages[0].shape[2]
     queries = q.swapaxes(1, 2).reshape(tiles, heads, size * group, head_size)
-    at = positions.repeat(group, 1)[:, None, :, None]
+    query_positions = positions.repeat(group, 1)[:, None, :, None]
     first = jnp.maximum(positions[:, 0] - window + 1, 0) // page_size if window else jnp.zeros(tiles, int)
 
-    def visit(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, top, mass = state
-        ranks = first + turn
+    def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        out, row_max, row_sum = state
+        ranks = first + step
         chosen = jnp.take_along_axis(table, ranks[:, None], 1, mode="clip")[:, 0]
-        keys, values = (x.at[chosen].get(mode="promise_in_bounds").astype(q.dtype) for x in pages)
+        keys, values = (array.at[chosen].get(mode="promise_in_bounds").astype(q.dtype) for array in pages)
         key_positions = (page_size * ranks)[:, None, None, None] + jnp.arange(page_size)
-        visible = key_positions <= at
+        visible = key_positions <= query_positions
         if window:
-            visible &= key_positions > at - window
+            visible &= key_positions > query_positions - window
         scores = jnp.where(visible, soft_cap(contract("nkqh,nkbh->nkqb", queries, keys), cap), HIDDEN)
-        new_top = jnp.maximum(top, scores.max(-1))
-        weights = jnp.exp(scores - new_top[..., None])
-        fade = jnp.exp(top - new_top)
-        out = fade[..., None] * out + contract("nkqb,nkbh->nkqh", weights, values)
-        return out, new_top, fade * mass + weights.sum(-1)
+        new_max = jnp.maximum(row_max, scores.max(-1))
+        weights = jnp.exp(scores - new_max[..., None])
+        rescale = jnp.exp(row_max - new_max)
+        out = rescale[..., None] * out + contract("nkqb,nkbh->nkqh", weights, values)
+        return out, new_max, rescale * row_sum + weights.sum(-1)
 
     zero = jnp.zeros(queries.shape[:-1])
     rounds = jnp.maximum((positions.max(1) // page_size - first).max() + 1, 1)
-    out, _, mass = jax.lax.fori_loop(0, rounds, visit, (jnp.zeros(queries.shape), zero + HIDDEN, zero))
-    return (out / mass[..., None]).astype(q.dtype).reshape(tiles, heads, size, group, head_size).swapaxes(1, 2)
+    out, _, row_sum = jax.lax.fori_loop(0, rounds, visit, (jnp.zeros(queries.shape), zero + HIDDEN, zero))
+    return (out / row_sum[..., None]).astype(q.dtype).reshape(tiles, heads, size, group, head_size).swapaxes(1, 2)
