@@ -1,8 +1,8 @@
 """The doctor's checks of whole models, which are Qwen3 models with random weights and a made-up tokenizer.
 
 Two checks exercise the sampler: the learner must agree with its log-probs, and its decoding is timed. Two checks go
-through `jr.train`: training must repeat bit for bit, and an update is timed. `CheckSizes` says how large the checks are on
-each kind of device. Nothing is downloaded.
+through `jr.train`: training must repeat bit for bit, and an update is timed. `CheckSizes` says how large the checks are
+on each kind of device. Nothing is downloaded.
 """
 
 import dataclasses
