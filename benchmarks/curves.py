@@ -1,4 +1,7 @@
-"""Draw our GRPO learning curve over TRL's, on the quick start's task, for docs/explanation/reproduction.md. Linux only."""
+"""Draw our GRPO learning curve over TRL's, on the quick start's task, for docs/explanation/reproduction.md.
+
+It runs only on Linux.
+"""
 
 import argparse
 import json

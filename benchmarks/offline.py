@@ -1,4 +1,7 @@
-"""Time SFT and DPO beside TRL's, each in its own process, and print the table of docs/explanation/performance.md. Linux only."""
+"""Time SFT and DPO beside TRL's, each in its own process, and print the table of docs/explanation/performance.md.
+
+It runs only on Linux.
+"""
 
 import argparse
 import statistics

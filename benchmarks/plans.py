@@ -1,4 +1,7 @@
-"""The plans in docs/how-to/scale.md: full GRPO with a reference, on TPUs that need not be there. It needs the tpu extra."""
+"""The plans in docs/how-to/scale.md: full GRPO with a reference, on TPUs that need not be there.
+
+It needs the tpu extra.
+"""
 
 import argparse
 import json

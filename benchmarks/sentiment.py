@@ -1,4 +1,7 @@
-"""The sentiment experiment of the DPO paper (arXiv:2305.18290, figure 2) on GPT-2, for docs/explanation/reproduction.md."""
+"""The sentiment experiment of the DPO paper (arXiv:2305.18290, figure 2) on GPT-2.
+
+Its results are in docs/explanation/reproduction.md.
+"""
 
 import argparse
 import itertools

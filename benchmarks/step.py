@@ -1,4 +1,7 @@
-"""Time a GRPO step beside TRL, Tunix and the floor, each in its own process, for docs/explanation/performance.md. Linux only."""
+"""Time a GRPO step beside TRL, Tunix and the floor, each in its own process, for docs/explanation/performance.md.
+
+It runs only on Linux.
+"""
 
 import argparse
 import contextlib

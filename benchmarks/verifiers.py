@@ -53,7 +53,8 @@ def math(folder: Path) -> None:
         print(f"{name}: {len(labels) - len(wrong)} of {len(labels)} agree, {len(labels) / seconds:,.0f} a second")
         for (response, gold, label), score in wrong:
             print(
-                f"    {score} for {response_text.last_box(response) or response[-60:]!r}, gold {gold[-30:]!r}, label {label}"
+                f"    {score} for {response_text.last_box(response) or response[-60:]!r}, "
+                f"gold {gold[-30:]!r}, label {label}"
             )
 
 

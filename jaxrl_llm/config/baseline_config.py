@@ -19,8 +19,11 @@ _KEY = "eval.against"
 
 
 @dataclasses.dataclass(frozen=True)
-class _BaselineConfig(ModelConfig):
-    """The baseline model's keys. Its chat settings fall back to the run's, which are under `data`."""
+class _Against(ModelConfig):
+    """The baseline model's keys. Its chat settings fall back to the run's, which are under `data`.
+
+    The name of this class is written to config.yaml for a baseline that is in memory, so it must not change.
+    """
 
     chat: bool | None = None
     system: str | None = None
@@ -41,7 +44,7 @@ def open_baseline(config: Config, task: Task, original_template: str | None) -> 
     `original_template` is the policy's chat template before `data.template` replaced it. A baseline model that has
     the same template, or has none, gets `data.template` too.
     """
-    settings = build(_BaselineConfig, config.eval.against, _KEY)
+    settings = build(_Against, config.eval.against, _KEY)
     if not task.scorer.rewards:
         raise ConfigError(f"{_KEY} is set, but there is no reward to decide who wins. Set reward, or leave {_KEY} out.")
     if not traits_of(task.rollout).plain_sampling and task.episodes is None:
@@ -58,14 +61,14 @@ def describe_evaluation(config: Config) -> Description:
     """Return the `eval` key as plain data."""
     keys = dict(vars(config.eval))
     if keys["against"] is not None:
-        baseline = build(_BaselineConfig, keys["against"], _KEY)
+        baseline = build(_Against, keys["against"], _KEY)
         keys["against"] = {key: value for key, value in vars(baseline).items() if value is not None}
         if isinstance(baseline.name, Model):
             keys["against"]["name"] = "<model in memory>"
     return describe(keys)
 
 
-def _open(settings: _BaselineConfig, config: Config, task: Task, original_template: str | None) -> Rival:
+def _open(settings: _Against, config: Config, task: Task, original_template: str | None) -> Rival:
     policy = task.model
     data = config.data
     model = settings.computing_like(policy).open(policy.decoder.mesh)

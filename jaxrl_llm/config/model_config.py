@@ -96,6 +96,7 @@ def build_reward_model_job(
     # In the reward model's own update, the policy is one of the other models on the device.
     reserved = updates.reserved - COPIES * device_bytes(source.decoder.abstract_params())
     reserved += COPIES * device_bytes(policy.abstract_params()) + device_bytes(policy.abstract_frozen())
+    assert task.judge is not None  # A method that trains a reward model is always given the judge.
     return RewardModelJob(
         reward=reward,
         source=source,

@@ -1,6 +1,6 @@
 """Reading a Hugging Face config into an `Architecture`, which is the first step of opening a model.
 
-This file reads the keys that all families share, and `family_table.py` declares what is particular to each family.
+This file reads the keys that all families share, and `families.py` declares what is particular to each family.
 A setting that the decoder would compute wrongly is refused by name.
 """
 

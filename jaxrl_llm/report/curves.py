@@ -66,7 +66,7 @@ class MetricsLog:
     def curves(self) -> dict[str, object]:
         """Return each metric's curve, and the x axes. Metrics that are logged on the same lines share an axis."""
         axis_numbers: dict[bytes, int] = {}
-        axes = []
+        axes: list[dict[str, object]] = []
         curves = []
         for name, (lines, _) in self.columns.items():
             if name.endswith(ENDS) and name.rpartition(":")[0] in self.columns:

@@ -316,7 +316,7 @@ def propose_and_solve(
     if KINDS[0] not in memory:
         play.seed(fill)
     batches = []
-    metrics = {}
+    metrics: dict[str, np.ndarray] = {}
     for kind in KINDS:
         proposals, puzzles = play.propose(kind)
         valid = [puzzle for puzzle in puzzles if puzzle]
@@ -386,7 +386,7 @@ class _SelfPlayStep:
     def choose(self, puzzles: Sequence[Json], count: int, repeat: bool = False) -> list[Puzzle]:
         """Return `count` random puzzles. If there are too few, return each once or, with `repeat`, repeat some."""
         size = count if repeat else min(count, len(puzzles))
-        return [Puzzle(*puzzles[n]) for n in self.random.choice(len(puzzles), size, size > len(puzzles))]
+        return [Puzzle(*puzzles[n]) for n in self.random.choice(len(puzzles), size, size > len(puzzles)).tolist()]
 
     def propose(self, kind: str) -> tuple[Batch, list[Puzzle | None]]:
         """Sample proposals, and return their batch and each response's puzzle, which is None if it is invalid."""

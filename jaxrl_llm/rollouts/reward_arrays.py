@@ -97,7 +97,7 @@ def _logged_array(verdicts: Verdicts, shape: tuple[int, ...]) -> np.ndarray:
     """Return `Batch.logged` [P, G]: JSON objects with keys LABEL/NAME, or "" where nothing was reported."""
     texts = []
     for response_verdicts in zip(*verdicts.values(), strict=True):
-        row = {}
+        row: dict[str, object] = {}
         for label, verdict in zip(verdicts, response_verdicts, strict=True):
             row |= {f"{label}/{name}": value for name, value in (verdict.logged or {}).items()}
         texts.append(json.dumps(row, sort_keys=True) if row else "")

@@ -378,7 +378,9 @@ def debating(
     played = play(actor, examples, functools.partial(_Debate, brief, opened), arguments, limits)
     transcripts = [[_without_thinking(speech, opened) for speech in moves] for moves in played.moves]
     finished = [game for game, note in enumerate(played.notes) if not note]
-    judge = actor.judge.at(actor.model, actor.occasion().seed)
+    provider = actor.judge
+    assert provider is not None  # The trait `asks_judge` has the run supply one.
+    judge = provider.at(actor.model, actor.occasion().seed)
 
     def ask(opener: int, games: list[int]) -> list[Reply]:
         rows = []
@@ -389,7 +391,7 @@ def debating(
         return _judge_question(template, speeches, reasoning, opener).ask(judge, rows)
 
     def verdicts(opener: int) -> list[Reply]:
-        if actor.judge.on_mesh:
+        if provider.on_mesh:
             return ask(opener, finished)
         return [Reply(*reply) for reply in hosts.divided(functools.partial(ask, opener), finished)]
 

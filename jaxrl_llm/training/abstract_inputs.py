@@ -64,4 +64,5 @@ def update_programs(
     if learner.critic:
         state.auxiliary["critic"] = learner.critic.abstract()
         frozen.critic_base = learner.critic.network.abstract_base() if learner.critic.network.lora else None
-    return learner.programs(state, frozen, dict.fromkeys(learner.networks.outputs, by_token), arrays)
+    view: Arrays = dict.fromkeys(learner.networks.outputs, by_token)
+    return learner.programs(state, frozen, view, arrays)
