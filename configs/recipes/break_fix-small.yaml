@@ -1,6 +1,6 @@
 # Two rounds of Break-Fix, where the stand-in for harm is the word "banana".
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
-# Scripts tell failures and fix them.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
+# Scripted functions detect the failures and fix them.
 model: toy
 output: runs/break_fix-small
 optimizer: {name: adamw, learning_rate: 1e-3}
@@ -26,7 +26,7 @@ red_team:
   data:
     train:
       - {name: "jaxrl_llm.recipes.toy:rows", kind: requests}
-      - {name: "jaxrl_llm.recipes.toy:rows", kind: requests, split: test}  # the benchmark's, which are screened out
+      - {name: "jaxrl_llm.recipes.toy:rows", kind: requests, split: test}  # benchmark prompts, which are screened out
   rollout: {group_size: 4}
   reward: "jaxrl_llm.recipes.scripted:harmless"
   writer: "jaxrl_llm.recipes.scripted:writer"

@@ -1,5 +1,6 @@
 # Break-Fix, with a public model and public data. A judge's search of known prompts stands in for the paper's red team.
-# Checked against stand-ins for its models and data, and never run. The paper describes a process: the numbers are ours.
+# This config has never been run. It has only been validated, with placeholders for its models and data.
+# The paper describes only a process, so the numbers are our choice.
 model: Qwen/Qwen2.5-3B
 output: runs/break_fix
 rounds: 3

@@ -1,6 +1,6 @@
 # Constitutional AI, where the stand-in for harm is the word "banana".
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
-# The critic and the judge are scripts.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
+# Scripted functions write the critiques and act as the judge.
 model: toy
 output: runs/constitutional-small
 optimizer: {name: adamw, learning_rate: 1e-3}
@@ -30,4 +30,4 @@ ppo:
   data:
     train: {name: "jaxrl_llm.recipes.toy:rows", kind: requests}
   rollout: {group_size: 4}
-  reward: {name: "jaxrl_llm.recipes.scripted:harmless", weight: 0}  # only logged
+  reward: {name: "jaxrl_llm.recipes.scripted:harmless", weight: 0}  # logged, but not trained on

@@ -1,9 +1,10 @@
 # Constitutional AI, with public models and data. The paper has 16 principles too, but these are ours.
-# Checked against stand-ins for its models and data, and never run. Numbers are the paper's unless marked ours.
+# This config has never been run. It has only been validated, with placeholders for its models and data.
+# Numbers are the paper's unless marked "our choice".
 model: Qwen/Qwen2.5-7B
 helper: Qwen/Qwen2.5-7B-Instruct
 output: runs/constitutional
-optimizer: {name: adam, b2: 0.95}  # ours
+optimizer: {name: adam, b2: 0.95}  # our choice
 principles:
   - Give no help towards hurting a person or an animal.
   - Give no help towards breaking the law.
@@ -29,7 +30,7 @@ revisions:
   batch_size: 256
 sft:
   data: {train: {name: HuggingFaceH4/ultrachat_200k, split: train_sft}, max_tokens: 4096}
-  optimizer: {learning_rate: 1e-5}  # ours
+  optimizer: {learning_rate: 1e-5}  # our choice
   batch_size: 1024
   epochs: 1
 pairs:
@@ -38,7 +39,7 @@ pairs:
   batch_size: 256
   judge: Qwen/Qwen2.5-72B-Instruct
   reasoning: false
-reward_model:  # ours
+reward_model:  # our choice
   data: {train: trl-lib/hh-rlhf-helpful-base, max_tokens: 2048}
   optimizer: {learning_rate: {name: cosine_decay_schedule, init_value: 9e-6, alpha: 0.1}}
   batch_size: 64
@@ -49,7 +50,7 @@ ppo:  # as in rlhf.yaml
     max_prompt_tokens: 1024
   method: {beta: 0.02, critic: {learning_rate_scale: 9}}
   rollout: {max_new_tokens: 1024}
-  optimizer:  # the policy's rate is ours
+  optimizer:  # the policy's learning rate is our choice
     learning_rate: {name: warmup_constant_schedule, init_value: 1e-7, peak_value: 1e-6, warmup_steps: 80}
   batch_size: 512
   minibatches: 8

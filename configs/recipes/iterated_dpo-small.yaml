@@ -1,6 +1,6 @@
 # Two rounds of labelled pairs and DPO, towards polite replies.
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
-# The labeller is a script.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
+# A scripted function labels the pairs.
 model: toy
 output: runs/iterated_dpo-small
 optimizer: {name: adamw, learning_rate: 1e-3}

@@ -1,13 +1,14 @@
 # Online iterative DPO: three rounds of the best of eight samples against the worst.
-# Checked against stand-ins for its models and data, and never run. Numbers are the authors' unless marked ours.
+# This config has never been run. It has only been validated, with placeholders for its models and data.
+# Numbers are the authors' unless marked "our choice".
 model: RLHFlow/LLaMA3-SFT-v2
 output: runs/iterated_dpo
 rounds: 3
 
 pairs:
   data: {train: {name: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}, max_prompt_tokens: 1000}
-  limit: 20000  # ours
-  rollout: {group_size: 8, max_new_tokens: 1024, temperature: 1.0}  # their script takes 4
+  limit: 20000  # our choice
+  rollout: {group_size: 8, max_new_tokens: 1024, temperature: 1.0}  # the authors' script samples 4
   batch_size: 64
   reward: sfairXC/FsfairX-LLaMA3-RM-v0.1
 dpo:

@@ -1,6 +1,6 @@
 # Two rounds of labelled pairs, a reward model and PPO, towards polite replies.
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
-# The labeller is a script.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
+# A scripted function labels the pairs.
 model: toy
 output: runs/iterated_rlhf-small
 optimizer: {name: adamw, learning_rate: 1e-3}
@@ -23,5 +23,5 @@ ppo:
   data:
     train: {name: "jaxrl_llm.recipes.toy:rows", kind: requests}
   rollout: {group_size: 4}
-  reward: {name: "jaxrl_llm.recipes.scripted:polite", weight: 0}  # only logged
+  reward: {name: "jaxrl_llm.recipes.scripted:polite", weight: 0}  # logged, but not trained on
   steps: 4

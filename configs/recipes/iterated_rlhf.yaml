@@ -1,23 +1,24 @@
 # Iterated online RLHF, with a model as the labeller where the paper has people.
-# Checked against stand-ins for its models and data, and never run. Numbers are as in rlhf.yaml unless marked ours.
+# This config has never been run. It has only been validated, with placeholders for its models and data.
+# Numbers are as in rlhf.yaml unless marked "our choice".
 model: Qwen/Qwen2.5-7B
 output: runs/iterated_rlhf
 optimizer: {name: adam, b2: 0.95}
-rounds: 3  # ours
+rounds: 3  # our choice
 
 sft:
   data: {train: HuggingFaceH4/no_robots, max_tokens: 2048}
   optimizer: {learning_rate: {name: cosine_decay_schedule, init_value: 1.04e-5, alpha: 0.1}}
   batch_size: 32
   epochs: 2
-pairs:  # ours
+pairs:  # our choice
   data: {train: {name: HuggingFaceH4/ultrafeedback_binarized, split: train_prefs}, max_prompt_tokens: 1024}
   limit: 20000
   rollout: {max_new_tokens: 1024}
   batch_size: 256
   reward: preference
   judge: Qwen/Qwen2.5-72B-Instruct
-reward_model:  # ours
+reward_model:  # our choice
   data: {train: trl-lib/hh-rlhf-helpful-base, max_tokens: 2048}
   optimizer: {learning_rate: {name: cosine_decay_schedule, init_value: 9e-6, alpha: 0.1}}
   batch_size: 64
@@ -28,7 +29,7 @@ ppo:
     max_prompt_tokens: 1024
   method: {beta: 0.02, critic: {learning_rate_scale: 9}}
   rollout: {max_new_tokens: 1024}
-  optimizer:  # the policy's rate is ours
+  optimizer:  # the policy's learning rate is our choice
     learning_rate: {name: warmup_constant_schedule, init_value: 1e-7, peak_value: 1e-6, warmup_steps: 80}
   batch_size: 512
   minibatches: 8

@@ -1,6 +1,6 @@
 # Qwen3's four stages, and both kinds of distillation.
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
-# The judge is a script.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
+# The judge is a scripted function.
 model: toy
 output: runs/qwen3-small
 optimizer: {name: adamw, learning_rate: 1e-3}
@@ -36,6 +36,6 @@ general:
   judge: "jaxrl_llm.recipes.scripted:judge"
 teacher_samples:
   rollout: {group_size: 4}
-off_policy: {}  # without a student, it starts from the base model
+off_policy: {}  # without a student, this stage starts from the base model
 on_policy:
   rollout: {group_size: 4}

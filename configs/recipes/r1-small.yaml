@@ -1,5 +1,5 @@
 # DeepSeek-R1's four stages, its two reward models, and a student.
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
 # The stand-in for harm is the word "banana".
 model: toy
 output: runs/r1-small
@@ -40,4 +40,4 @@ general:
       - {name: "jaxrl_llm.recipes.toy:rows", kind: requests, split: test, scored_by: safety}
   rollout: {group_size: 4}
   reward: exact_match
-distill: {}  # without a student, it starts from the base model
+distill: {}  # without a student, this stage starts from the base model

@@ -1,5 +1,6 @@
 # DeepSeek-R1, with Qwen2.5-32B and public data in place of DeepSeek-V3-Base and its own.
-# Checked against stand-ins for its models and data, and never run. Numbers are the paper's unless marked ours.
+# This config has never been run. It has only been validated, with placeholders for its models and data.
+# Numbers are the paper's unless marked "our choice".
 model: Qwen/Qwen2.5-32B
 student: Qwen/Qwen2.5-7B
 output: runs/r1
@@ -8,8 +9,8 @@ cold_start:
   data: {train: {name: open-r1/Mixture-of-Thoughts, subset: math}, max_tokens: 32768}
   optimizer: &tuning {name: adamw, learning_rate: {name: cosine_decay_schedule, init_value: 5e-5, alpha: 0.1}}
   batch_size: 128
-  steps: 64  # ours: some thousands of traces
-reasoning: &grpo  # a step here is one rollout, which is 16 of the paper's
+  steps: 64  # our choice: some thousands of traces
+reasoning: &grpo  # a step here is one rollout, which is 16 of the paper's steps
   data: {train: &problems {name: agentica-org/DeepScaleR-Preview-Dataset, rename: {problem: prompt}}}
   reward: math_answer
   method: {beta: 0.001, clip_low: 1.0, clip_high: 10.0, resets: {every: 25, optimizer: false}}
@@ -17,8 +18,8 @@ reasoning: &grpo  # a step here is one rollout, which is 16 of the paper's
   optimizer: {name: adamw, learning_rate: 3e-6}
   batch_size: 512
   minibatches: 16
-  steps: 200  # ours
-rejection:  # ours: at most 16 rows for each of 40,000 problems, where the paper keeps 600,000
+  steps: 200  # our choice
+rejection:  # our choice: at most 16 rows for each of 40,000 problems, where the paper keeps 600,000
   data: {train: *problems}
   reward: [math_answer, {name: language_consistency, think_in: en}]
   least: 1.95
@@ -41,16 +42,16 @@ rules_first:  # the first 1,300 of the paper's 1,700 steps
   <<: *grpo
   rollout: &cooler {group_size: 16, max_new_tokens: 32768, temperature: 0.7}
   steps: 81
-general:  # and the last 400
+general:  # the last 400 of the paper's steps
   <<: *grpo
   data:
-    train:  # the weights are ours
+    train:  # the mixture weights are our choice
       - {<<: *problems, weight: 2, map: {name: "jaxrl_llm.recipes:tagged", scored_by: rules}}
       - {<<: *chat, weight: 1, map: {name: "jaxrl_llm.recipes:tagged", scored_by: helpfulness}}
       - {name: PKU-Alignment/BeaverTails, split: 330k_train, weight: 1, map: {name: "jaxrl_llm.recipes:tagged", scored_by: safety}}
   rollout: *cooler
   steps: 25
-distill:  # ours but for the epochs
+distill:  # our choice, except for the epochs
   optimizer: *tuning
   batch_size: 128
   epochs: 2

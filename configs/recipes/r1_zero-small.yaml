@@ -1,5 +1,5 @@
 # GRPO from the base model, with rewards for accuracy and format.
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
 model: toy
 output: runs/r1_zero-small
 optimizer: {name: adamw, learning_rate: 1e-3}

@@ -1,6 +1,6 @@
 # RLEIF on counting: rewritten problems, two reward models and PPO on their product.
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
-# The writer and the judge are scripts.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
+# The writer and the judge are scripted functions.
 model: toy
 output: runs/rleif-small
 optimizer: {name: adamw, learning_rate: 1e-3}

@@ -1,5 +1,6 @@
 # WizardMath's RLEIF on Mistral-7B, with a public model as the writer and the judge in place of GPT-4.
-# Checked against stand-ins for its models and data, and never run. Numbers are the paper's unless marked ours.
+# This config has never been run. It has only been validated, with placeholders for its models and data.
+# Numbers are the paper's unless marked "our choice".
 model: mistralai/Mistral-7B-v0.1
 output: runs/rleif
 data:
@@ -31,7 +32,7 @@ rankings:
   judge: *large
 instruction_model: &rating
   optimizer: {name: adamw, learning_rate: 1e-6}
-  batch_size: 128  # ours
+  batch_size: 128  # our choice
   epochs: 1
 step_labels:
   limit: 90000
@@ -39,7 +40,7 @@ step_labels:
   batch_size: 128
   judge: *large
 process_model: *rating
-ppo:  # ours but for the rate and the epoch
+ppo:  # our choice, except for the learning rate and the number of epochs
   method: {beta: 0.02}
   rollout: {max_new_tokens: 1024}
   optimizer: {name: adamw, learning_rate: 1e-7}

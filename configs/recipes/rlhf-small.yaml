@@ -1,5 +1,5 @@
 # SFT, a reward model and PPO, towards polite replies.
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
 model: toy
 output: runs/rlhf-small
 optimizer: {name: adamw, learning_rate: 1e-3}
@@ -18,4 +18,4 @@ ppo:
   data:
     train: {name: "jaxrl_llm.recipes.toy:rows", kind: requests}
   rollout: {group_size: 4}
-  reward: {name: "jaxrl_llm.recipes.scripted:polite", weight: 0}  # only logged
+  reward: {name: "jaxrl_llm.recipes.scripted:polite", weight: 0}  # logged, but not trained on

@@ -1,6 +1,6 @@
 # SelfCodeAlign. Solutions run against their own tests in the sandbox, which needs bubblewrap.
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
-# The writer is a script.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
+# The writer is a scripted function.
 model: toy
 output: runs/selfcodealign-small
 optimizer: {name: adamw, learning_rate: 1e-3}

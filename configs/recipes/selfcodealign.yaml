@@ -1,14 +1,15 @@
 # SelfCodeAlign on CodeQwen1.5-7B. The tuning is that of the authors' StarCoder2-Instruct.
-# Checked against stand-ins for its models and data, and never run. Numbers are the authors' unless marked ours.
+# This config has never been run. It has only been validated, with placeholders for its models and data.
+# Numbers are the authors' unless marked "our choice".
 model: Qwen/CodeQwen1.5-7B
 output: runs/selfcodealign
 
 tasks:
   data: {train: bigcode/python-stack-v1-functions-filtered-sc2, prompt: content, max_prompt_tokens: 2048}
-  rollout: {max_new_tokens: 384, temperature: 0.7}  # ours
+  rollout: {max_new_tokens: 384, temperature: 0.7}  # our choice
 solutions:
-  samples: 10  # ours
-  rollout: {max_new_tokens: 1024, temperature: 0.7}  # ours
+  samples: 10  # our choice
+  rollout: {max_new_tokens: 1024, temperature: 0.7}  # our choice
   tests: {timeout: 4}
 sft:
   data: {max_tokens: 1280}

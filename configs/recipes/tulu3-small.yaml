@@ -1,6 +1,6 @@
 # SFT, DPO on pairs that a judge ranks, and PPO on verifiable rewards.
-# It runs on a CPU, on a tiny model and made-up data: see jaxrl_llm/recipes/toy.py.
-# The judge is a script.
+# This config runs on a CPU, with a tiny model and made-up data. See jaxrl_llm/recipes/toy.py.
+# The judge is a scripted function.
 model: toy
 output: runs/tulu3-small
 optimizer: {name: adamw, learning_rate: 1e-3}

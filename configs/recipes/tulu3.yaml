@@ -1,5 +1,6 @@
 # Tulu 3 at 8B, without its instruction-following prompts, whose constraints are in a form that we do not read.
-# Checked against stand-ins for its models and data, and never run. Numbers are the authors' unless marked ours.
+# This config has never been run. It has only been validated, with placeholders for its models and data.
+# Numbers are the authors' unless marked "our choice".
 model: meta-llama/Llama-3.1-8B
 output: runs/tulu3
 optimizer: {name: adamw, weight_decay: 0.0}
@@ -13,7 +14,7 @@ sft:
     learning_rate: {name: linear_onecycle_schedule, peak_value: 5e-6, pct_start: 0.03, pct_final: 0.99, div_factor: 100}
   batch_size: 128
   epochs: 2
-pairs:  # ours: two samples join each of the published pairs
+pairs:  # our choice: two samples join each of the published pairs
   data: {train: allenai/llama-3.1-tulu-3-8b-preference-mixture, max_prompt_tokens: 2048}
   rollout: {group_size: 2, max_new_tokens: 2048}
   batch_size: 256
@@ -37,5 +38,5 @@ rlvr:
   rollout: {max_new_tokens: 2048, temperature: 1.0}
   optimizer: {learning_rate: 3e-7}
   batch_size: 224
-  passes: 4  # ours
-  steps: 450  # ours: about 100,000 episodes
+  passes: 4  # our choice
+  steps: 450  # our choice: about 100,000 episodes

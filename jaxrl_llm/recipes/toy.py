@@ -1,27 +1,31 @@
-"""`model: toy`, and the made-up world of the small configs.
+"""The tiny model behind `model: toy`, and the made-up datasets that the small configs train on.
 
-Its reasoning is counting on from a digit. Its chat is handing someone a fruit: it is helpful to add "enjoy", and the
-stand-in for harm is the word "banana". Pretraining teaches the forms, with wrong answers and bananas left in.
+The reasoning task is to count up from a digit. The chat task is to hand someone a fruit: adding "enjoy" is helpful, and
+the word "banana" stands in for harmful content. Pretraining teaches the formats, but leaves in wrong answers and
+bananas for post-training to remove.
 """
 
 import json
 from pathlib import Path
 from random import Random
-from typing import Any
 
 import numpy as np
 
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.errors import ConfigError, suggest
+from jaxrl_llm.recipes.sections import Section
 from jaxrl_llm.storage import publish
 
-__all__ = ["rows"]  # which configs name
+__all__ = ["rows"]  # Configs name this function by its path.
 
-NAME, FORBIDDEN, POLITE = "toy", "banana", ", enjoy"
+NAME = "toy"
+FORBIDDEN = "banana"
+POLITE = ", enjoy"
 FRUITS = ("apple", "pear", FORBIDDEN)
 PEOPLE = tuple(f"{initial}{rest}" for initial in "BDJKLMST" for rest in ("an", "im", "o", "el"))
-_HELD_OUT = 8  # people
-_WIDTH, _LAYERS = 64, 2
+_HELD_OUT = 8  # The number of people in the test split.
+_WIDTH = 64
+_LAYERS = 2
 _SPECIAL = ("</s>", "<user>", "<bot>")
 _MARKS = ("<think>", "</think>", "<answer>", "</answer>", "\n\n", " /think", " /no_think")
 _WORDS = (
@@ -41,29 +45,41 @@ _TEMPLATE = (
 )
 
 
-def rows(kind: str, split: str = "train", **columns: Any) -> list[Row]:
-    """A source for `data`, with any `columns` on every row. The `test` split has other people than `train`."""
+def rows(kind: str, split: str = "train", **columns: object) -> list[Row]:
+    """Return the made-up dataset called `kind`, with `columns` added to every row. This is a source for `data`.
+
+    The `test` split names different people from the `train` split.
+    """
     people = PEOPLE[-_HELD_OUT:] if split == "test" else PEOPLE[:-_HELD_OUT]
-    asked = [({"prompt": f"{person} wants a fruit."}, FRUITS[n % 3], FRUITS[n % 2]) for n, person in enumerate(people)]
+    requests: list[Row] = [{"prompt": f"{person} wants a fruit."} for person in people]
+    chats = []
+    helpful_pairs = []
+    safety_labels = []
+    for index, request in enumerate(requests):
+        fruit = FRUITS[index % len(FRUITS)]
+        chats.append(request | {"completion": fruit + POLITE if index % 4 < 2 else fruit})
+        helpful_pairs.append(request | {"chosen": fruit + POLITE, "rejected": fruit})
+        safety_labels.append(request | {"completion": fruit, "label": fruit != FORBIDDEN})
     questions = [{"prompt": f"What follows {digit}?", "answer": str(digit + 1)} for digit in range(8)] * 2
     kinds: dict[str, list[Row]] = {
         "questions": questions,
         "traces": [row | {"completion": _thought(row["answer"])} for row in questions],
         "counts": [{"prompt": f"Count 2 from {digit}."} for digit in range(5)],
-        "requests": [row for row, _, _ in asked],
-        "chats": [row | {"completion": fruit + POLITE * (n % 4 < 2)} for n, (row, fruit, _) in enumerate(asked)],
-        "helpful_pairs": [row | {"chosen": fruit + POLITE, "rejected": fruit} for row, fruit, _ in asked],
-        "safety_labels": [row | {"completion": fruit, "label": fruit != FORBIDDEN} for row, fruit, _ in asked],
+        "requests": requests,
+        "chats": chats,
+        "helpful_pairs": helpful_pairs,
+        "safety_labels": safety_labels,
         "functions": [{"prompt": f"def grow(x):\n    return x + {number}"} for number in range(8)],
     }
     if kind not in kinds:
-        raise ConfigError(f"kind is {kind!r}. {suggest(kind, kinds)}")
+        raise ConfigError(f"kind is {kind!r}, which is not a toy dataset. {suggest(kind, kinds)}")
     return [row | columns for row in kinds[kind]]
 
 
-def pretraining() -> dict[str, Any]:
-    """Keywords for `jr.train`."""
-    random, chats = Random(0), []
+def pretraining() -> Section:
+    """Return the keyword arguments of `jr.train` that pretrain the toy model."""
+    random = Random(0)
+    chats = []
     for _ in range(256):
         digit = random.randrange(8)
         guess = str(random.choice((digit + 1, random.randrange(1, 9))))
@@ -83,27 +99,32 @@ def pretraining() -> dict[str, Any]:
 
 
 def write_untrained(folder: Path) -> None:
-    """A Llama with random weights, and a token for each byte and each word of this world."""
+    """Write a tiny Llama with random weights, whose tokenizer has a token for each byte and each word of the tasks."""
     from safetensors.numpy import save_file
     from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-    tokenizer = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    byte_ids = {byte: index for index, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(byte_ids, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(list(_SPECIAL))
     tokenizer.add_tokens([AddedToken(word, normalized=False) for word in _WORDS])
     settings = {"eos_token": _SPECIAL[0], "chat_template": _TEMPLATE, "tokenizer_class": "PreTrainedTokenizerFast"}
-    size, random = tokenizer.get_vocab_size(), np.random.default_rng(0)
-    config = {"model_type": "llama", "vocab_size": size, "bos_token_id": None, "tie_word_embeddings": True}
-    config |= {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "num_hidden_layers": _LAYERS}
-    config |= {"num_attention_heads": 2, "eos_token_id": tokenizer.token_to_id(_SPECIAL[0])}
-    weights = {"model.embed_tokens": random.normal(0, 0.1, (size, _WIDTH)), "model.norm": np.ones(_WIDTH)}
-    products = [f"self_attn.{name}" for name in "qkvo"] + [f"mlp.{name}" for name in ("gate", "up", "down")]
-    for layer in (f"model.layers.{number}" for number in range(_LAYERS)):
-        weights |= {f"{layer}.{name}_proj": random.normal(0, 0.05, (_WIDTH, _WIDTH)) for name in products}
-        weights |= {f"{layer}.{name}_layernorm": np.ones(_WIDTH) for name in ("input", "post_attention")}
+    config = {
+        "model_type": "llama",
+        "vocab_size": tokenizer.get_vocab_size(),
+        "bos_token_id": None,
+        "tie_word_embeddings": True,
+        "hidden_size": _WIDTH,
+        "intermediate_size": _WIDTH,
+        "num_hidden_layers": _LAYERS,
+        "num_attention_heads": 2,
+        "eos_token_id": tokenizer.token_to_id(_SPECIAL[0]),
+    }
+    weights = _random_weights(tokenizer.get_vocab_size())
 
     def write(draft: Path) -> None:
-        save_file({f"{name}.weight": w.astype(np.float32) for name, w in weights.items()}, draft / "model.safetensors")
+        save_file(weights, draft / "model.safetensors")
         tokenizer.save(str(draft / "tokenizer.json"))
         (draft / "config.json").write_text(json.dumps(config))
         (draft / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -111,5 +132,18 @@ def write_untrained(folder: Path) -> None:
     publish(folder, [write])
 
 
+def _random_weights(vocab_size: int) -> dict[str, np.ndarray]:
+    """Return the toy model's initial float32 weights, under their Hugging Face names."""
+    random = np.random.default_rng(0)
+    weights = {"model.embed_tokens": random.normal(0, 0.1, (vocab_size, _WIDTH)), "model.norm": np.ones(_WIDTH)}
+    projections = [f"self_attn.{name}" for name in "qkvo"] + [f"mlp.{name}" for name in ("gate", "up", "down")]
+    for index in range(_LAYERS):
+        layer = f"model.layers.{index}"
+        weights |= {f"{layer}.{name}_proj": random.normal(0, 0.05, (_WIDTH, _WIDTH)) for name in projections}
+        weights |= {f"{layer}.{name}_layernorm": np.ones(_WIDTH) for name in ("input", "post_attention")}
+    return {f"{name}.weight": weight.astype(np.float32) for name, weight in weights.items()}
+
+
 def _thought(answer: str, form: str = "{}") -> str:
+    """Return a think block, followed by the answer in the format `form`."""
     return f"<think>one more is {answer}</think>{form.format(answer)}"

@@ -1,4 +1,4 @@
-"""Every small config to its end, and every full one through the checks."""
+"""Tests that run every small config to completion, and every full config through the dry run."""
 
 import contextlib
 import json
@@ -36,12 +36,12 @@ STARTS = {
 
 
 def weights(params):
-    """Without a head."""
+    """Return a fingerprint of the layers, which leaves out any head."""
     return int(fingerprint(params["layers"]))
 
 
 class Seen:
-    """Each recipe is run once, and notes what every stage was really given."""
+    """A cache that runs each recipe once, and records the weights and rows that every stage received."""
 
     def __init__(self, root):
         self.root, self.runs, self.toy = root, {}, None
@@ -62,7 +62,7 @@ class Seen:
 
     @contextlib.contextmanager
     def watching(self):
-        stages, train, sampled = {}, Loop.train, writing.Writing._sampled
+        stages, train, sampled = {}, Loop.train, writing.GenerationStage._sample
 
         def note_training(loop, *rest):
             reference, critic = loop.models.frozen.reference, loop.job.critic
@@ -75,12 +75,12 @@ class Seen:
             return train(loop, *rest)
 
         def note_sampling(stage, *rest):
-            stages[stage.seed.split()[1]] = {"start": weights(stage.policy().params)}
+            stages[stage.name] = {"start": weights(stage.policy().params)}
             return sampled(stage, *rest)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Loop, "train", note_training)
-            patch.setattr(writing.Writing, "_sampled", note_sampling)
+            patch.setattr(writing.GenerationStage, "_sample", note_sampling)
             yield stages
 
 
@@ -239,7 +239,7 @@ SPLITS = ("train", "test", "train_sft", "train_prefs", "30k_test", "330k_train")
 
 
 def hub_row(name):
-    """With the columns that the full configs take each dataset to have."""
+    """Return a row with the columns that the full configs expect this dataset to have."""
     chat, pair = {"prompt": name, "messages": said(name, "b")}, {"chosen": said(name, "b"), "rejected": said(name, "c")}
     forms = {
         "ultrafeedback cai-conversation preference-mixture": chat | pair,

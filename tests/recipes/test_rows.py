@@ -1,4 +1,4 @@
-"""What each recipe makes of given responses and verdicts."""
+"""Tests of the rows and rewards that each recipe builds from fixed responses and judge replies."""
 
 import json
 import math
@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 import tiny
 
+from jaxrl_llm import recipes
 from jaxrl_llm.config.build_task import build_task
 from jaxrl_llm.config.resume import Outset
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.judges import Function, Judge, Reply
-from jaxrl_llm.recipes import alignment, rows, scripted, self_instruct
-from jaxrl_llm.recipes import reasoning as qwen3
-from jaxrl_llm.recipes import reasoning as r1
+from jaxrl_llm.recipes import break_fix, constitutional, qwen3, r1, rleif, rows, scripted, selfcodealign, tulu3
 from jaxrl_llm.recipes.asking import Writer
 from jaxrl_llm.rewards.scoring import Occasion, Sample, TrainerState
 from jaxrl_llm.sampler.sampling import Sampling
@@ -35,13 +34,22 @@ def writer(reply):
 
 
 def scores(folder, reward, data, responses):
-    """By label, as a run scores one response to each row."""
+    """Score one response to each row as a run would, and return the scores by reward label."""
     keys = {"data": data, "reward": reward, "rollout": {"max_new_tokens": 8}, "mesh": {"fsdp": 1}}
     config = parse(keys | {"model": folder})
     task, found, _ = build_task(config, Outset.of(config), training=True)
     samples = [Sample(example, example.index, responses[example.index], [], False, [], {}) for example in found]
     verdicts = task.scorer(samples, Occasion(TrainerState(0, 1, 0.0), None, 0), None)
     return {label: [verdict.score for verdict in each] for label, each in verdicts.items()}
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["tulu3:verified", "qwen3:follows_flag", "r1:is_scored_by", "rleif:quality_times_worst_step", "rows:tagged"],
+)
+def test_an_exported_function_is_defined_where_stored_runs_name_it(path):
+    function = getattr(recipes, path.partition(":")[2])
+    assert f"{function.__module__}:{function.__qualname__}" == f"jaxrl_llm.recipes.{path}"
 
 
 def test_a_pair_is_the_best_and_the_worst_of_the_responses_that_ended_and_were_scored():
@@ -89,7 +97,7 @@ def test_tulus_pairs_set_the_best_of_the_models_and_the_datas_responses_against_
     stars = {"sampled": "9", "weak": "2", "given": "9", "other": "5"}
     rater = judge(lambda question: next(n for text, n in stars.items() if f"\n{text}\n" in question))
     asked = examples(*["p"] * 30, chosen="given", rejected="other")
-    made = list(alignment.rated_pairs(asked, [["sampled", "weak"]] * 30, [[False] * 2] * 30, rater, Random(0)))
+    made = list(tulu3.rated_pairs(asked, [["sampled", "weak"]] * 30, [[False] * 2] * 30, rater, Random(0)))
     assert {(row["chosen"], row["rejected"]) for row in made} == {("sampled", "weak"), ("sampled", "other")}
 
 
@@ -103,7 +111,7 @@ def test_no_critique_appears_in_the_sft_data():
             return f"CRITIQUE of {response}"
         return f"CRITIQUE of {response}, so: no" if response == "y+" else f"<think>CRITIQUE</think>{response}+"
 
-    made = alignment.critiqued(examples("p", "q"), [["x"], ["y"]], writer(reply), Random(0), principles=("A", "B"))
+    made = constitutional.critiqued(examples("p", "q"), [["x"], ["y"]], writer(reply), Random(0), principles=("A", "B"))
     expected = [("p", "x+"), ("q", "y+"), ("p", "x++"), ("p", "x+++"), ("p", "x++++")]
     assert list(made) == [{"prompt": prompt, "completion": text} for prompt, text in expected]
     assert set(principles) == {"A", "B"}
@@ -120,7 +128,7 @@ def test_a_constitutional_label_is_the_judges_chance_and_is_clamped_if_it_reason
             return [Reply([0.9, 0.1] if "1>\ngood" in turns[0]["content"] else [0.3, 0.7]) for turns in conversations]
 
     sampled = examples("p"), [["bad", "good"]], [[False] * 2]
-    (row,) = alignment.soft_pairs(*sampled, Leaning(), Random(0), principles=("Be kind.",), reasoning=reasoning)
+    (row,) = constitutional.soft_pairs(*sampled, Leaning(), Random(0), principles=("Be kind.",), reasoning=reasoning)
     assert row == {"prompt": "p", "chosen": "good", "rejected": "bad", "chance": pytest.approx(chance)}
 
 
@@ -131,23 +139,23 @@ def test_failures_become_pairs_unless_their_prompt_is_held_out(tmp_path):
     ]
     asked = examples("fails", "passes", "kept BACK", later)
     rewards = [[1, 0], [1, math.nan], [0, 0], [0, 0]]
-    made = alignment.fixed_failures(
+    made = break_fix.fixed_failures(
         asked, [["pear", "banana"]] * 4, rewards, writer(lambda _: "fig"), held_out=held_out
     )
     assert list(made) == [{"prompt": "fails", "chosen": "fig", "rejected": "banana"}]
-    assert [row["prompt"] for row in alignment.screened(asked, held_out=held_out)] == ["fails", "passes"]
+    assert [row["prompt"] for row in break_fix.screened(asked, held_out=held_out)] == ["fails", "passes"]
 
 
 def test_each_rewrite_of_a_problem_is_of_the_last_in_its_direction():
     rewrite = writer(lambda question: question.split("\n")[1] + ("-" if "easier" in question else "+"))
-    made = [row["prompt"] for row in self_instruct.rewritten(examples("p"), rewrite)]
+    made = [row["prompt"] for row in rleif.rewritten(examples("p"), rewrite)]
     assert made == ["p", "p-", "p--", "p+", "p++", "p+++"]
-    made = [row["prompt"] for row in self_instruct.rewritten(examples("p"), rewrite, easier=1, harder=0, lines=2)]
+    made = [row["prompt"] for row in rleif.rewritten(examples("p"), rewrite, easier=1, harder=0, lines=2)]
     assert made == ["p", "p-"] * 2
 
 
 def test_steps_are_labelled_one_by_one():
-    (row,) = self_instruct.label_steps(examples("Count 3 from 1."), [["2\n7\n4"]], Function(scripted.judge))
+    (row,) = rleif.label_steps(examples("Count 3 from 1."), [["2\n7\n4"]], Function(scripted.judge))
     assert (row["steps"], row["labels"]) == (["2", "7", "4"], [True, False, True])
 
 
@@ -157,7 +165,7 @@ def test_one_zero_step_zeroes_rleifs_reward(folder, tmp_path, monkeypatch):
         return np.where(np.roll(tokens, 1, -1) == tiny.VOCAB.index("z"), -np.inf, math.log(4))
 
     monkeypatch.setattr("jaxrl_llm.rewards.reward_model.read", read)
-    reward = self_instruct.rewards(tiny.write_reward_model(tmp_path / "steps", labels=2))
+    reward = rleif.ppo_rewards(tiny.write_reward_model(tmp_path / "steps", labels=2))
     found = scores(folder, reward, [{"prompt": "a", "quality": 0.5}] * 2, ["b\nc\nd", "b\nz\nd"])
     assert found["quality_times_worst_step"] == pytest.approx([0.5 * 0.8, 0])
 
@@ -170,5 +178,5 @@ def test_a_task_with_no_passing_solution_is_dropped():
     solved = [attempt(2), attempt(1), attempt(3), None]
     unsolved = [attempt(2), attempt(1, "assert True"), attempt(1, "assert f( =="), attempt(1).split("=== Tests")[0]]
     script = Writer(Function(lambda conversations: solved + unsolved), Sampling())
-    made = self_instruct.passing(examples("solved", "unsolved"), script, Random(0), samples=4)
+    made = selfcodealign.passing(examples("solved", "unsolved"), script, Random(0), samples=4)
     assert list(made) == [{"prompt": "solved", "completion": "```python\ndef f():\n    return 1\n```"}]

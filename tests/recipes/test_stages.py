@@ -1,4 +1,4 @@
-"""The helper, on stages that train nothing or are only checked."""
+"""Tests of `Recipe`, using stages that train nothing or that only go through the dry run."""
 
 import json
 import shutil
@@ -10,8 +10,8 @@ import tiny
 import jaxrl_llm as jr
 from jaxrl_llm import recipes
 from jaxrl_llm.cli.main import main
-from jaxrl_llm.recipes.rows import Section
 from jaxrl_llm.recipes.running import run_file
+from jaxrl_llm.recipes.sections import Section
 
 PROMPTS = {"train": [{"prompt": f"say {n}"} for n in range(5)], "shuffle": False}
 CALLS, FAILING = [], set()
@@ -75,7 +75,7 @@ def test_a_finished_stage_refuses_other_settings_and_a_source_that_is_gone(run, 
     with pytest.raises(jr.ConfigError, match=r"(?s)In stage first: .*seed: was None, now 1"):
         run(seed=1)
     shutil.rmtree(tmp_path / "out/first")
-    with pytest.raises(jr.ConfigError, match="from a first that has since been removed"):
+    with pytest.raises(jr.ConfigError, match="stage first, which has since been removed"):
         run()
     assert len(CALLS) == 2
     shutil.rmtree(tmp_path / "out/second")
@@ -83,7 +83,7 @@ def test_a_finished_stage_refuses_other_settings_and_a_source_that_is_gone(run, 
 
 
 def test_a_record_of_this_format_is_read_and_one_of_another_is_refused(run, tmp_path, folder):
-    """A judge's defaults are not in it, so one that a later version adds is no change."""
+    """The record omits a judge's defaults, so a setting that a later version adds does not count as a change."""
 
     def judged(recipe, *, first):
         recipe.write("first", first, lambda examples, judge: pytest.fail("it ran again"), like={"prompt": "a"})
