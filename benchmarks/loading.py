@@ -25,11 +25,11 @@ def write_pairs(folder: str, path: Path, count: int) -> None:
 def load(path: str) -> tuple[float, float, int]:
     """Seconds, the process's peak memory in GiB, and the examples: read, checked, rendered and tokenised."""
     from jaxrl_llm.config.build_task import build_task
-    from jaxrl_llm.config.resume import Outset
+    from jaxrl_llm.config.resume import RunStart
     from jaxrl_llm.config.schema import parse
 
     config, start = parse({"model": workload.MODEL, "method": "dpo", "data": path}), time.perf_counter()
-    examples = build_task(config, Outset(1, datetime.datetime.now()), training=True).examples
+    examples = build_task(config, RunStart(1, datetime.datetime.now()), training=True).examples
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, len(examples)
 
 

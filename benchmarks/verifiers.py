@@ -183,7 +183,9 @@ def hostile(_: Path) -> None:
         ),
         "constraints": lambda x: rewards.constraints([x], [list(ifeval.INSTRUCTIONS)], [kwargs]),
         "continuation": lambda x: rewards.continuation([x], ["a"]),
-        "self_evaluation": lambda x: rewards.self_evaluation([f"{response_text.AFTERWORD}{x}</reward>"], [{"a": 1}]),
+        "self_evaluation": lambda x: rewards.self_evaluation(
+            [f"{response_text.POST_COMPLETION}{x}</reward>"], [{"a": 1}]
+        ),
     }
     for name, reader in readers.items():
         reader("a")

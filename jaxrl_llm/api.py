@@ -7,17 +7,17 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxrl_llm.config.build_evaluation import assess
+from jaxrl_llm.config.build_evaluation import evaluate_config
 from jaxrl_llm.config.episode_config import check_template, offering, open_episodes
-from jaxrl_llm.config.launch import joined_config, launch
+from jaxrl_llm.config.launch import launch, parse_and_connect
 from jaxrl_llm.config.merge_config import merge_models
 from jaxrl_llm.config.schema import ModelConfig
 from jaxrl_llm.config.values import build, convert
 from jaxrl_llm.data.chat_templates import Chat, Renderer, is_prompt
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.decoder import Compute
-from jaxrl_llm.models.families import USERS_OWN
 from jaxrl_llm.models.files import ModelFiles, load_tokenizer, small_files
+from jaxrl_llm.models.hf_config import NNX_MODEL_TYPE
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
@@ -48,7 +48,7 @@ def train(**keys: object) -> Run:
     Raises:
         ConfigError: A setting, file, model or dataset cannot be used, or `output` holds a run with other settings.
     """
-    return launch(joined_config(keys), keys)
+    return launch(parse_and_connect(keys), keys)
 
 
 def evaluate(*, into: str | os.PathLike[str] | None = None, **keys: object) -> dict[str, float]:
@@ -64,7 +64,7 @@ def evaluate(*, into: str | os.PathLike[str] | None = None, **keys: object) -> d
     Returns:
         The `eval/...` metrics, with their confidence intervals.
     """
-    return assess(joined_config(keys), into).metrics
+    return evaluate_config(parse_and_connect(keys), into).metrics
 
 
 @kept_programs()
@@ -112,7 +112,7 @@ def from_nnx(
         dtype: The dtype of attention, and of the matrices that the module is given.
         mesh: The size of each mesh axis, as for `load`.
     """
-    from jaxrl_llm.models.nnx import Blueprint, Wrapped
+    from jaxrl_llm.models.nnx import Blueprint, NnxNetwork
 
     process_settings.configure()
     compute = build(Compute, {"dtype": dtype}, "")
@@ -121,10 +121,12 @@ def from_nnx(
         tokenizer = load_tokenizer(os.fspath(tokenizer), small_files(os.fspath(tokenizer), None))
     blueprint, params = Blueprint.of(module)
     dimensions = blueprint.measure(params, convert(context, int, "context"))
-    files = ModelFiles(type(module).__name__, {"model_type": USERS_OWN}, {}, None, dimensions).with_tokenizer(tokenizer)
+    files = ModelFiles(type(module).__name__, {"model_type": NNX_MODEL_TYPE}, {}, None, dimensions).with_tokenizer(
+        tokenizer
+    )
     settings = compute.settings(dimensions, device_mesh)
     settings["remat"] = "light"
-    network = Wrapped(blueprint=blueprint, **settings)
+    network = NnxNetwork(blueprint=blueprint, **settings)
     return open_model(Model(params, network, files), compute, device_mesh).model()
 
 

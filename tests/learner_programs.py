@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import tiny
 
 from jaxrl_llm.models.decoder import Compute
-from jaxrl_llm.models.families import read_architecture, text_config
+from jaxrl_llm.models.hf_config import read_architecture, text_config
 from jaxrl_llm.models.network import joined
 from jaxrl_llm.models.packing import Microbatch, Rows
 from jaxrl_llm.models.sharding import row_shards, sharding, shardings_of

@@ -23,7 +23,7 @@ import jaxrl_llm as jr
 from jaxrl_llm.cli.main import _parser, main
 from jaxrl_llm.config import yaml_text
 from jaxrl_llm.config.build_job import build_job
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.models.sharding import MeshShape
 
@@ -115,7 +115,7 @@ def check_yaml(code, home):
         given = {"model": str(home / "tiny"), "data": {"train": ROWS, "eval": ROWS}}
         rewarded = not {"data", "environment"} & keys.keys()
         config = parse(given | ({"reward": "exact_match"} if rewarded else {}) | keys)
-        assert build_job(config, Outset.of(config))[0].examples
+        assert build_job(config, RunStart.of(config))[0].examples
 
 
 def run_shell(code, home):

@@ -85,7 +85,7 @@ def write_reward_model(folder, labels=1):
 def write_family(folder, model_type, **settings):
     """Any family at the same small size. The weights' names are ours; the parity tests hold them to transformers'."""
     from jaxrl_llm.models.architecture import weight_table
-    from jaxrl_llm.models.families import read_architecture, text_config
+    from jaxrl_llm.models.hf_config import read_architecture, text_config
 
     config = {key: value for key, value in CONFIG.items() if key != "architectures"}
     config |= {"model_type": model_type, "head_dim": 8} | settings

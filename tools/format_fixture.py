@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import jaxrl_llm as jr
-from jaxrl_llm.runs.folder import FORMAT, SEAL
+from jaxrl_llm.runs.folder import CHECKSUMS_FILE, FORMAT
 from jaxrl_llm.storage.checksums import checksums
 
 TESTS = Path(__file__).resolve().parents[1] / "tests"
@@ -56,7 +56,7 @@ def scrub(run: Path) -> None:
     (run / ".lock").unlink()
     for note in run.rglob("commit_success.txt"):
         note.write_text("Checkpoint commit was successful")
-    for seal in run.glob(f"checkpoints/*/{SEAL}"):
+    for seal in run.glob(f"checkpoints/*/{CHECKSUMS_FILE}"):
         seal.write_text(json.dumps(checksums(seal.parent, list(json.loads(seal.read_text())))))
     for path in filter(Path.is_file, run.rglob("*")):
         for private in (os.getcwd(), str(TESTS.parent), socket.gethostname(), f"/{getpass.getuser()}"):

@@ -27,21 +27,21 @@ def train(config: str, overrides: list[str]) -> None:
 
 def evaluate(config: str, overrides: list[str], into: str | None) -> None:
     """Score the config's model on data.eval, and print JSON. Add model=RUN to score what a run has learned."""
-    from jaxrl_llm.config.build_evaluation import assess
-    from jaxrl_llm.config.launch import joined_config
+    from jaxrl_llm.config.build_evaluation import evaluate_config
+    from jaxrl_llm.config.launch import parse_and_connect
     from jaxrl_llm.config.yaml_text import read_config
     from jaxrl_llm.evaluation.summaries import default_file, table
     from jaxrl_llm.runs.folder import json_line, saved_steps
     from jaxrl_llm.runtime.hosts import is_first
 
-    parsed = joined_config(read_config(config, overrides))
+    parsed = parse_and_connect(read_config(config, overrides))
     names_a_model = any(override.startswith(("model=", "model.name=")) for override in overrides)
     with contextlib.suppress(jr.ConfigError):  # A bucket that cannot be reached is no reason not to evaluate.
         if not names_a_model and parsed.output and saved_steps(locate(parsed.output)):
             _remark(f"This scores the starting model. For the trained one, add model={parsed.output}")
     if into is None and parsed.eval.results:
         into = default_file(parsed.model.name)
-    evaluation = assess(parsed, into)
+    evaluation = evaluate_config(parsed, into)
     if is_first():
         print(json_line(evaluation.metrics), flush=True)
         if not parsed.log.quiet:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxrl_llm.config.build_task import build_task
 from jaxrl_llm.config.episode_config import in_episodes, with_episodes
 from jaxrl_llm.config.method_config import build_method
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.examples import Example, Response
 from jaxrl_llm.models.sharding import MeshShape
@@ -30,7 +30,7 @@ def preview(config: Config, show: int) -> str:
     config = dataclasses.replace(config, rollout=dataclasses.replace(config.rollout, mesh=None))
     config, episodes = with_episodes(config)
     method = in_episodes(build_method(config.method)[0], episodes)
-    task, examples, shares = build_task(config, Outset.of(config), True, MeshShape().build(), method, episodes)
+    task, examples, shares = build_task(config, RunStart.of(config), True, MeshShape().build(), method, episodes)
 
     heading = f"{method.name} takes {method.form}."
     if method.form != "prompts":

@@ -11,7 +11,7 @@ from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.passages import tokenise
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.evaluation.task import Rival, Task
+from jaxrl_llm.evaluation.task import BaselineModel, Task
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.parts import name_of, traits_of
 
@@ -38,7 +38,7 @@ class _Against(ModelConfig):
             raise ConfigError(f"template_args is {self.template_args!r}. It must be a mapping, such as {{a: b}}.")
 
 
-def open_baseline(config: Config, task: Task, original_template: str | None) -> Rival:
+def open_baseline(config: Config, task: Task, original_template: str | None) -> BaselineModel:
     """Open the baseline model, and tokenise the held-out prompts for it.
 
     `original_template` is the policy's chat template before `data.template` replaced it. A baseline model that has
@@ -68,7 +68,7 @@ def describe_evaluation(config: Config) -> Description:
     return describe(keys)
 
 
-def _open(settings: _Against, config: Config, task: Task, original_template: str | None) -> Rival:
+def _open(settings: _Against, config: Config, task: Task, original_template: str | None) -> BaselineModel:
     policy = task.model
     data = config.data
     model = settings.computing_like(policy).open(policy.decoder.mesh)
@@ -99,7 +99,7 @@ def _open(settings: _Against, config: Config, task: Task, original_template: str
             f"{longest.where} has {len(longest.ids)} tokens and rollout.max_new_tokens is {sampling.max_new_tokens}, "
             f"but the context of {model.files.name} is {context}. Lower that setting, or data.max_prompt_tokens."
         )
-    return Rival(model, chat, sampling, sets)
+    return BaselineModel(model, chat, sampling, sets)
 
 
 def _retokenised(examples: list[Example], encoder: Encoder) -> list[Example]:

@@ -11,7 +11,7 @@ from jaxrl_llm.config.build_task import build_task
 from jaxrl_llm.config.episode_config import offering, with_episodes
 from jaxrl_llm.config.method_config import build_method
 from jaxrl_llm.config.model_config import open_reference
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import Config, ModelConfig
 from jaxrl_llm.config.values import build
 from jaxrl_llm.data.chat_templates import Chat
@@ -34,12 +34,12 @@ from jaxrl_llm.training.optimizer import Optimizer, Optimizers
 
 
 @kept_programs()
-def assess(config: Config, into: str | os.PathLike[str] | None) -> Evaluation:
+def evaluate_config(config: Config, into: str | os.PathLike[str] | None) -> Evaluation:
     """Evaluate by the rewards or, if there are none, by the method's loss. `into` is a new file for rows' results."""
     if config.data.eval is None:
         raise ConfigError("data.eval is not set. Name the data to evaluate on.")
     path = hosts.lead(lambda: None if into is None else check_file(into))
-    outset = Outset.of(config)
+    outset = RunStart.of(config)
     config, episodes = hosts.agreed(lambda: with_episodes(config))
     method, _ = build_method(config.method)
     progress = TrainerState(0, config.steps, 0.0)
@@ -55,7 +55,7 @@ def assess(config: Config, into: str | os.PathLike[str] | None) -> Evaluation:
     return evaluation
 
 
-def _by_loss(config: Config, outset: Outset, method: Method, progress: TrainerState) -> Evaluation:
+def _by_loss(config: Config, outset: RunStart, method: Method, progress: TrainerState) -> Evaluation:
     """Return the method's loss and metrics on the held-out rows."""
     if method.critic and not method.needs.rollout.scores:
         fix = "Use jr.score" if method.heads and method.heads.classifies else "Set reward, to score its responses"

@@ -27,7 +27,7 @@ from jaxrl_llm.config.optimizer_config import (
     warn_of_extension,
     with_default_rate,
 )
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.reward_config import count_rewards, describe_reward, reward_model_bytes
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data import readers
@@ -38,13 +38,13 @@ from jaxrl_llm.evaluation.held_out_rewards import evaluation_demand
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.methods import PRESETS
 from jaxrl_llm.methods.method import Method
-from jaxrl_llm.models.bin_packing import Lengths
-from jaxrl_llm.models.costs import COPIES, beside_trained
+from jaxrl_llm.models.bin_packing import LengthStatistics
+from jaxrl_llm.models.costs import TRAINING_COPIES, with_remaining_capacity
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes
 from jaxrl_llm.models.transfers import freed_bytes
 from jaxrl_llm.parts import Part, name_of, spec_of
-from jaxrl_llm.rollouts.batch import room_for
+from jaxrl_llm.rollouts.batch import padded_response_shape
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.sampler.sizes import Demand, decoding_mesh
 from jaxrl_llm.training.critic import abstract_critic
@@ -59,7 +59,7 @@ from jaxrl_llm.training.reference import abstract_snapshot
 from jaxrl_llm.training.reward_model_training import RewardModelLearner
 
 
-def build_job(config: Config, outset: Outset) -> tuple[Job, Description]:
+def build_job(config: Config, outset: RunStart) -> tuple[Job, Description]:
     """Return the job, and the config as plain data with every default filled in. `describe_models` adds the models."""
     # 1. The method, and the checks that open no file.
     config, episodes = with_episodes(config)
@@ -90,7 +90,7 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, Description]:
     corpus = _read_corpus(config, method, task.model)
 
     # 4. The layouts for decoding, within the memory that training leaves.
-    sharing_policy = beside_trained(policy, critic_network, extra_gradients(method), updates.reserved)
+    sharing_policy = with_remaining_capacity(policy, critic_network, extra_gradients(method), updates.reserved)
     step_demand = demand(config, method, group_size, max(len(example.ids) for example in examples))
     decoding = task.decoding or decoding_mesh(sharing_policy, step_demand)
     rollouts = _rollouts(config, policy, sampler_mesh, decoding, step_demand)
@@ -129,7 +129,7 @@ def build_job(config: Config, outset: Outset) -> tuple[Job, Description]:
         horizon=horizon,
         auxiliary_models=(functools.partial(RewardModelLearner, reward_training),) if reward_training else (),
         rollouts=rollouts,
-        minibatch_shape=minibatch_shape(config, method, group_size, room_for(examples)),
+        minibatch_shape=minibatch_shape(config, method, group_size, padded_response_shape(examples)),
         reward_count=count_rewards(config, method),
     )
     return job, description
@@ -161,7 +161,7 @@ def checked_group_size(config: Config, method: Method) -> tuple[int, list[str]]:
 
 
 def build_optimizers(
-    config: Config, outset: Outset, method: Method, decoder: Network, critic: Network | None
+    config: Config, outset: RunStart, method: Method, decoder: Network, critic: Network | None
 ) -> tuple[Optimizers, Description, int]:
     """Return the optimizers, their description, and the number of steps that their schedules span.
 
@@ -201,7 +201,7 @@ def build_optimizers(
 
 
 def build_updates(
-    config: Config, decoder: Network, method: Method, reference: ModelSource | None, lengths: Lengths | None
+    config: Config, decoder: Network, method: Method, reference: ModelSource | None, lengths: LengthStatistics | None
 ) -> Updates:
     """Return the settings by which the learner turns a batch into updates."""
     replay = _replays_routes(config, decoder, method)
@@ -223,7 +223,7 @@ def build_updates(
 
 def sampler_reserve(updates: Updates, critic: Network | None) -> int:
     """Return the bytes of a device that the sampler's KV cache must leave to the run's other models."""
-    return updates.reserved + (COPIES * device_bytes(critic.abstract_params()) if critic else 0)
+    return updates.reserved + (TRAINING_COPIES * device_bytes(critic.abstract_params()) if critic else 0)
 
 
 def sampled_responses(config: Config, method: Method, group_size: int) -> Responses:

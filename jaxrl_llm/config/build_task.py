@@ -8,11 +8,11 @@ from typing import NamedTuple
 from jax.sharding import Mesh
 
 from jaxrl_llm.config.baseline_config import open_baseline
-from jaxrl_llm.config.data_checks import glance, open_sets, read_held_out
+from jaxrl_llm.config.data_checks import check_needed_columns, open_sets, read_held_out
 from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.config.episode_config import check_rows, check_template, in_episodes, offering
 from jaxrl_llm.config.method_config import build_method
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.reward_config import BUILT_IN, build_rewards
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.chat_templates import Chat, Renderer
@@ -28,7 +28,7 @@ from jaxrl_llm.models.network import Network
 from jaxrl_llm.parts import spec_of, unbind
 from jaxrl_llm.rewards.reward_model import Prompting
 from jaxrl_llm.rewards.scoring import Scorer
-from jaxrl_llm.rewards.specification import IF_NAMED, Reward
+from jaxrl_llm.rewards.specification import SUPPLIED_IF_NAMED, Reward
 from jaxrl_llm.rollouts import independent
 from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.runs.model_source import ModelSource
@@ -44,7 +44,7 @@ class TaskAndExamples(NamedTuple):
 
 def build_task(
     config: Config,
-    outset: Outset,
+    outset: RunStart,
     training: bool,
     mesh: Mesh | None = None,
     method: Method | None = None,
@@ -71,7 +71,7 @@ def build_task(
     train_sets, held_out_sets = open_sets(data, _columns_read(all_rewards, method, episodes), training)
     if data.eval is not None:
         check_evaluation(config, eval_rewards, config.rollout.top_k)
-    glance(config, method.form, all_rewards, train_sets, held_out_sets.values())
+    check_needed_columns(config, method.form, all_rewards, train_sets, held_out_sets.values())
 
     # 3. The policy and its chat template.
     model = open_policy(config, method, mesh, training or not eval_rewards)
@@ -198,7 +198,7 @@ def _check_rewards(config: Config, method: Method) -> None:
 
 def _columns_read(rewards: Sequence[Reward], method: Method, episodes: Episodes | None) -> tuple[str, ...]:
     """Return the names that the rewards, the method and the environment may read as columns."""
-    columns = [name for reward in rewards for name in reward.spec.parameters if name not in IF_NAMED]
+    columns = [name for reward in rewards for name in reward.spec.parameters if name not in SUPPLIED_IF_NAMED]
     columns += [reward.model.gold for reward in rewards if reward.model and reward.model.gold]
     _, rollout_settings = unbind(method.rollout)
     columns += [name for name in (rollout_settings.get("column"), getattr(method.prompts, "column", None)) if name]

@@ -7,16 +7,16 @@ from collections.abc import Iterable, Sequence
 
 from jaxrl_llm.config.data_config import DataConfig, OpenedSource
 from jaxrl_llm.config.schema import Config
-from jaxrl_llm.data.dataset import check_first
+from jaxrl_llm.data.dataset import check_first_row
 from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.holdout import LocatedRow, split_by_prompt
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.evaluation.task import MOST_COUNTED, Census
-from jaxrl_llm.rewards.specification import IF_NAMED, SUPPLIED, Reward, check_columns
+from jaxrl_llm.evaluation.task import MAX_ROWS_COUNTED, RowCounts
+from jaxrl_llm.rewards.specification import SUPPLIED, SUPPLIED_IF_NAMED, Reward, check_columns
 
 
-def glance(
+def check_needed_columns(
     config: Config,
     form: str,
     rewards: Sequence[Reward],
@@ -29,8 +29,8 @@ def glance(
     consumes no rows, and reads ahead only until it has seen every needed column.
     """
     for source in train:
-        check_first(copy.copy(source.rows), form, config.data.prompt)
-    needed = {name for reward in rewards for name in reward.spec.required} - {*SUPPLIED, *IF_NAMED}
+        check_first_row(copy.copy(source.rows), form, config.data.prompt)
+    needed = {name for reward in rewards for name in reward.spec.required} - {*SUPPLIED, *SUPPLIED_IF_NAMED}
     evaluated = (itertools.islice(copy.copy(source.rows), config.eval.limit) for sets in held_out for source in sets)
     columns: dict[str, None] = {}
     for _, row in itertools.chain(*(copy.copy(source.rows) for source in train), *evaluated):
@@ -65,7 +65,7 @@ def _in_memory(key: str, rows: list[LocatedRow], weight: float | None) -> Opened
 
 def read_held_out(
     config: Config, parts: list[OpenedSource], encoder: Encoder, room: int
-) -> tuple[list[Example], Census]:
+) -> tuple[list[Example], RowCounts]:
     """Return a held-out set's examples, and what became of each row. A mix has several `parts`."""
     taken = [list(itertools.islice(part.rows, config.eval.limit)) for part in parts]
     beyond = sum(map(_count_remaining, parts))
@@ -76,13 +76,13 @@ def read_held_out(
     places = {id(row): (number, where) for number, (where, row) in enumerate(itertools.chain(*taken), 1)}
     used = {id(example.row) for example in examples}
     dropped = dict(place for row, place in places.items() if row not in used)
-    return examples, Census([places[id(example.row)][0] for example in examples], dropped, beyond)
+    return examples, RowCounts([places[id(example.row)][0] for example in examples], dropped, beyond)
 
 
 def _count_remaining(part: OpenedSource) -> int:
     """Count the rows beyond `eval.limit`. They skip `data.map`, and a bad row ends the count but not the run."""
     count = 0
     with contextlib.suppress(ConfigError):
-        for _ in itertools.islice(itertools.chain(part.unread, part.rows), MOST_COUNTED):
+        for _ in itertools.islice(itertools.chain(part.unread, part.rows), MAX_ROWS_COUNTED):
             count += 1
     return count

@@ -12,7 +12,7 @@ from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.values import named
 from jaxrl_llm.data.assistant_turns import reply_ids
 from jaxrl_llm.data.chat_templates import Chat, Renderer
-from jaxrl_llm.data.conversations import arguments_of
+from jaxrl_llm.data.conversations import tool_parameters
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.environments import Environment, SelfCorrection, ToolCalls
 from jaxrl_llm.errors import ConfigError, Error, suggest, summary
@@ -161,7 +161,7 @@ def _environment_factory(value: object) -> Part:
 def _tool(value: object) -> Part:
     """Return a tool with its settings bound and checked."""
     tool = resolve_part(value, "tools", exports(tools))
-    if unset := [name for name in spec_of(tool).required if name not in arguments_of(tool)]:
+    if unset := [name for name in spec_of(tool).required if name not in tool_parameters(tool)]:
         raise ConfigError(
             f"Tool {name_of(tool)}'s {unset[0]} is keyword-only, so the model cannot pass it. Set it under tools."
         )

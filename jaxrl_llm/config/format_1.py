@@ -34,7 +34,7 @@ from jaxrl_llm.config.resume import MAY_CHANGE, defaults_of
 from jaxrl_llm.config.reward_config import is_model
 from jaxrl_llm.config.schema import Config, normalised, parse
 from jaxrl_llm.config.values import named
-from jaxrl_llm.data.cells import common_length, is_blank, parsed
+from jaxrl_llm.data.cells import common_prefix_length, is_blank, parsed
 from jaxrl_llm.data.chat_templates import PLACEHOLDER, Omission, Prompt, Renderer
 from jaxrl_llm.data.conversations import Message, is_message
 from jaxrl_llm.data.encoding import Encoder, MaskedTokens, as_turns, is_unfinished, plain_passage, whole_passage
@@ -187,7 +187,7 @@ class _Format1Encoder(Encoder):
         if not text.startswith(head):
             stand_in = [*messages[:turn], {"role": "assistant", "content": PLACEHOLDER}, *messages[turn + 1 :]]
             head = self.render.apply(stand_in, arguments).partition(PLACEHOLDER)[0]
-        start = common_length(text, head)
+        start = common_prefix_length(text, head)
         through_turn = self.render.apply(messages[: turn + 1], arguments)
         if text.startswith(through_turn):
             return start, len(through_turn)

@@ -11,10 +11,10 @@ from jaxrl_llm.config.data_config import is_mix
 from jaxrl_llm.config.format_1 import accept_rows_of_format_1, as_recorded
 from jaxrl_llm.config.names import Description
 from jaxrl_llm.config.resume import (
-    Outset,
+    RunStart,
     check_finished_code,
-    check_foundations,
     check_hosts,
+    check_models_and_held_out,
     check_resume,
     check_shared,
     record,
@@ -31,7 +31,7 @@ from jaxrl_llm.storage.compilation_cache import kept_programs, kept_with_run
 from jaxrl_llm.training.job import Job
 
 
-def joined_config(keys: Mapping[str, object]) -> Config:
+def parse_and_connect(keys: Mapping[str, object]) -> Config:
     """Parse the keys, and connect to the other hosts if `distributed` is set. Nothing else looks for other hosts."""
     process_settings.configure()
     remember(keys)
@@ -52,9 +52,9 @@ def launch(stated: Config, keys: Mapping[str, object]) -> Run:
     output = locate(stated.output) if stated.output else None
     stored = hosts.agreed(lambda: folder.saved_config(output) if output and folder.is_used(output) else None)
     config, saved = hosts.agreed(lambda: as_recorded(stated, keys, stored))
-    outset = Outset.of(config, saved)
+    outset = RunStart.of(config, saved)
     resumes = hosts.agreed(lambda: bool(output and folder.saved_steps(output)))
-    origins = model_pinning.Origins(saved["record"].get("models", {}) if saved and resumes else None, config.model)
+    origins = model_pinning.ModelPins(saved["record"].get("models", {}) if saved and resumes else None, config.model)
 
     with model_pinning.noting(origins):
         job, description = hosts.agreed(lambda: build_job(config, outset))
@@ -80,7 +80,7 @@ def launch(stated: Config, keys: Mapping[str, object]) -> Run:
             if outset.format == 1:
                 accept_rows_of_format_1(config, job, saved["record"], description["record"])
             check_resume(output, saved, description)
-            check_foundations(output, saved, description, job)
+            check_models_and_held_out(output, saved, description, job)
             check_finished_code(output, config.steps, code)
         _write_first_files(output, description, job)
 

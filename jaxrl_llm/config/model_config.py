@@ -14,10 +14,10 @@ from jaxrl_llm.config.schema import Config, ModelConfig
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.methods import Method
-from jaxrl_llm.models.costs import COPIES
+from jaxrl_llm.models.costs import TRAINING_COPIES
 from jaxrl_llm.models.sharding import device_bytes
 from jaxrl_llm.parts import traits_of
-from jaxrl_llm.rewards.specification import waves
+from jaxrl_llm.rewards.specification import reward_stages
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.training.minibatches import Updates
 from jaxrl_llm.training.reward_model_training import RewardModelJob
@@ -85,7 +85,7 @@ def build_reward_model_job(
         )
     rule_scorer = copy.copy(task.training)
     rule_scorer.rewards = rules
-    rule_scorer.stages = waves(rules)
+    rule_scorer.stages = reward_stages(rules)
 
     policy = task.model.decoder
     (source,) = model_sources(config, policy.mesh, with_tokenizer=True)
@@ -94,8 +94,8 @@ def build_reward_model_job(
     optimizer, _ = build_optimizer(settings, steps, source.decoder.abstract_params())
 
     # In the reward model's own update, the policy is one of the other models on the device.
-    reserved = updates.reserved - COPIES * device_bytes(source.decoder.abstract_params())
-    reserved += COPIES * device_bytes(policy.abstract_params()) + device_bytes(policy.abstract_frozen())
+    reserved = updates.reserved - TRAINING_COPIES * device_bytes(source.decoder.abstract_params())
+    reserved += TRAINING_COPIES * device_bytes(policy.abstract_params()) + device_bytes(policy.abstract_frozen())
     assert task.judge is not None  # A method that trains a reward model is always given the judge.
     return RewardModelJob(
         reward=reward,

@@ -36,8 +36,8 @@ from jaxrl_llm.redaction import HIDDEN, redacted
 from jaxrl_llm.rewards.specification import Gate
 from jaxrl_llm.runs import commits
 from jaxrl_llm.runs.folder import FORMAT, is_exported, saved_config, saved_steps
-from jaxrl_llm.runs.model_pinning import Origin
-from jaxrl_llm.runs.recovery import EXTRAS, Extras, reaches_beyond, warn_of_other_values
+from jaxrl_llm.runs.model_pinning import ModelPin
+from jaxrl_llm.runs.recovery import EXTRAS, Extras, newest_step_after, warn_of_other_values
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location
 from jaxrl_llm.training.job import Job
@@ -59,7 +59,7 @@ _SECTION_CLASSES |= {"optimizer": OptimizerConfig}
 KeyPath = tuple[str | int, ...]  # The keys and list indices that lead to a value in config.yaml.
 
 
-class Outset(NamedTuple):
+class RunStart(NamedTuple):
     """What was fixed when a run first started, and holds for every resume."""
 
     horizon: int  # The number of updates that a schedule spans.
@@ -67,7 +67,7 @@ class Outset(NamedTuple):
     format: int = FORMAT  # The run folder's format when the run started, which decides its defaults.
 
     @classmethod
-    def of(cls, settings: Config, saved: Description | None = None) -> "Outset":
+    def of(cls, settings: Config, saved: Description | None = None) -> "RunStart":
         """Return what the `saved` config.yaml recorded, or the values for a new run. Every host must call this."""
         reports = hosts.gather([datetime.datetime.now().isoformat(), bool(saved)])
         if len({sees_run for _, sees_run in reports}) > 1:
@@ -84,7 +84,7 @@ class Outset(NamedTuple):
 
 
 def record(
-    outset: Outset, job: Job, models: dict[str, Origin], code: dict[str, str], mixes: Collection[str] = ()
+    outset: RunStart, job: Job, models: dict[str, ModelPin], code: dict[str, str], mixes: Collection[str] = ()
 ) -> Description:
     """Return what config.yaml holds beside the settings. `mixes` names the held-out sets that have several sources."""
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _VERSIONED}
@@ -112,13 +112,13 @@ def check_resume(run: Location, saved: Description, config: Description) -> None
             f"{run} holds a finished model but no checkpoint, so it cannot be resumed. Choose another output folder; "
             f"to train on from there, set model to {run / 'model'}."
         )
-    if reached := reaches_beyond(run, config["steps"]):
+    if reached := newest_step_after(run, config["steps"]):
         raise ConfigError(
             f"steps is {config['steps']}, but {run} has reached step {reached}. Set steps to that or more."
         )
 
 
-def check_foundations(run: Location, saved: Description, config: Description, job: Job) -> None:
+def check_models_and_held_out(run: Location, saved: Description, config: Description, job: Job) -> None:
     """Raise `ConfigError` if the models or the held-out rows differ from the run's. Format 1 recorded neither."""
     if not saved_steps(run):  # Without a checkpoint the run starts again, so nothing has to match.
         return
@@ -212,7 +212,7 @@ def check_hosts(config: Description) -> None:
             raise ConfigError(f"Processes 0 and {process} differ in {what}. Give every host the same config and files.")
 
 
-def check_shared(run: Location, outset: Outset) -> None:
+def check_shared(run: Location, outset: RunStart) -> None:
     """Raise `ConfigError` unless every host sees the config.yaml that process 0 wrote."""
 
     def check() -> None:

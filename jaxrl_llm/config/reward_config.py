@@ -17,11 +17,11 @@ from jaxrl_llm.data.chat_templates import Chat
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.kernels import Lagrangian
 from jaxrl_llm.methods.method import Method
-from jaxrl_llm.models.costs import COPIES
+from jaxrl_llm.models.costs import TRAINING_COPIES
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import device_bytes
 from jaxrl_llm.parts import Part, bind, name_of, spec_of, unbind
-from jaxrl_llm.rewards.calling import adapted
+from jaxrl_llm.rewards.calling import adapt_verl_reward
 from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
 from jaxrl_llm.rewards.specification import Gate, Reward
 from jaxrl_llm.runs.model_source import ModelSource
@@ -164,7 +164,7 @@ def reward_model_bytes(config: Config, method: Method, mesh: Mesh) -> int:
     """Return the bytes of a device that reward models and judges take, with the optimizer of one that is trained."""
     decoders = [source.decoder for source in model_sources(config, mesh, with_tokenizer=False)]
     judges = [config.judge, *(split_entry(entry)[1].judge for entry in (*config.reward, *_method_entries(method)))]
-    trained = COPIES * device_bytes(decoders[0].abstract_params()) if method.rater and decoders else 0
+    trained = TRAINING_COPIES * device_bytes(decoders[0].abstract_params()) if method.rater and decoders else 0
     frozen = sum(device_bytes(decoder.abstract_frozen()) for decoder in decoders)
     return frozen + trained + sum(judge_bytes(judge, config, mesh) for judge in judges)
 
@@ -198,7 +198,7 @@ class _RewardBuilder:
                 function = model.function
             else:
                 model = None
-                function = adapted(reward_function(name, settings, "reward", _COMMON_KEYS))
+                function = adapt_verl_reward(reward_function(name, settings, "reward", _COMMON_KEYS))
             label = use.label or ("reward_model" if model else name_of(function).strip("<>"))
             labels.append(label)
             if labels.count(label) > 1 and not use.label:

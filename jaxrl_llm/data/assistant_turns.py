@@ -12,7 +12,7 @@ import re
 import reprlib
 from collections.abc import Mapping
 
-from jaxrl_llm.data.cells import common_length
+from jaxrl_llm.data.cells import common_prefix_length
 from jaxrl_llm.data.chat_templates import (
     BREAK,
     CALL_ID,
@@ -135,7 +135,7 @@ class Conversation:
         without_reasoning = {key: value for key, value in message.items() if key != REASONING}
         head = self._before_content(turn)
         whole = self._render_ending_with(turn, without_reasoning | {"content": PLACEHOLDER if answer.strip() else ""})
-        start = common_length(whole, head)
+        start = common_prefix_length(whole, head)
         if start < len(head):
             start = len(_HALF_MARKER.sub("", whole[:start]))
         previous_content = self.messages[turn - 1]["content"].strip()
@@ -272,7 +272,7 @@ def reply_ids(
     return ids + [token for piece in rest for token in continuing_ids(tokenizer, piece)]
 
 
-def shortened(tokenizer: Tokenizer, text: str, tokens: int) -> str:
+def truncate_middle(tokenizer: Tokenizer, text: str, tokens: int) -> str:
     """Return `text` shortened to about `tokens` tokens by removing its middle.
 
     The end is kept because it often holds a closing tag or the cause of a traceback.

@@ -39,7 +39,7 @@ def cell_error(value: object, column: str, advice: str) -> ConfigError:
     return ConfigError(f"has {reprlib.repr(value)} in column {column!r}. {advice}")
 
 
-def common_length(a: Sequence[object], b: Sequence[object]) -> int:
+def common_prefix_length(a: Sequence[object], b: Sequence[object]) -> int:
     """Return the length of the longest common prefix of two sequences."""
     return bisect.bisect(range(1, min(len(a), len(b)) + 1), False, key=lambda length: a[:length] != b[:length])
 

@@ -34,7 +34,7 @@ _SERIALISED_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 
 
-def arguments_of(tool: Part) -> dict[str, inspect.Parameter]:
+def tool_parameters(tool: Part) -> dict[str, inspect.Parameter]:
     """Return the parameters that the model fills in. Keyword-only and bound parameters are the run's settings."""
     return {
         name: parameter
@@ -47,7 +47,7 @@ def schema(tool: Part) -> dict[str, Any]:
     """Return a tool's JSON schema, which transformers derives from the tool's signature and docstring."""
     function, _ = unbind(tool)
     build = _cached_schema if isinstance(function, typing.Hashable) else _cached_schema.__wrapped__
-    return build(function, name_of(tool), tuple(arguments_of(tool)))
+    return build(function, name_of(tool), tuple(tool_parameters(tool)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -41,7 +41,7 @@ class _TokenisedRow(NamedTuple):
 _Dropped = dict[_DropReason, list[str]]  # The values are the locations of the dropped rows.
 
 
-def check_first(rows: Located, form: str, column: str) -> None:
+def check_first_row(rows: Located, form: str, column: str) -> None:
     """Raise `ConfigError` if the first row is unusable with any chat template. This check needs no tokenizer.
 
     The error is the one that `build_examples` would raise later.

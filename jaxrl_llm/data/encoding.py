@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl_llm.data.assistant_turns import Conversation
-from jaxrl_llm.data.cells import cell_error, common_length
+from jaxrl_llm.data.cells import cell_error, common_prefix_length
 from jaxrl_llm.data.chat_templates import Prompt, Renderer, marker_pattern
 from jaxrl_llm.data.conversations import Message, is_trained
 from jaxrl_llm.data.examples import Response
@@ -69,7 +69,7 @@ def whole_passage(render: Renderer, record: Record, content: Prompt, verbatim: b
             raise ConfigError(
                 "has a turn of weight 0, but the method trains on every token. Choose sft, or remove the weight."
             )
-    start = len(prompt) if text.startswith(prompt) else common_length(text, prompt)
+    start = len(prompt) if text.startswith(prompt) else common_prefix_length(text, prompt)
     return Passage(text, [(start, len(text))], plain=False)
 
 
@@ -111,7 +111,7 @@ def _branches(conversation: Conversation, turns: list[int]) -> list[Passage]:
     characters = 0
     for number, turn in enumerate(turns):
         prompt = conversation.prompt(turn)
-        shared = len(full_text) if prompt.startswith(full_text) else common_length(full_text, prompt)
+        shared = len(full_text) if prompt.startswith(full_text) else common_prefix_length(full_text, prompt)
         if shared < len(full_text):
             conversation.check_shown(turns[number - 1])
         elif branches and not full_text.endswith(ends):  # Some templates end a turn only with the next one's marker.

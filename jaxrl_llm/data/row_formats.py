@@ -11,7 +11,16 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from jaxrl_llm.data.cells import as_label, as_list, as_number, as_text, cell_error, common_length, is_blank, parsed
+from jaxrl_llm.data.cells import (
+    as_label,
+    as_list,
+    as_number,
+    as_text,
+    cell_error,
+    common_prefix_length,
+    is_blank,
+    parsed,
+)
 from jaxrl_llm.data.chat_templates import Prompt
 from jaxrl_llm.data.conversations import REASONING, Message, as_content, as_tools, from_transcript
 from jaxrl_llm.data.readers import Row
@@ -253,7 +262,7 @@ def _read_conversation(record: Record, name: str) -> None:
 
 def _split_shared_turns(chosen: list[Message], rejected: list[Message]) -> tuple[Prompt, list[Prompt]]:
     """Return the turns that two conversations share as the prompt, and the rest of each as its response."""
-    for start in range(min(common_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1), 0, -1):
+    for start in range(min(common_prefix_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1), 0, -1):
         if chosen[start]["role"] == rejected[start]["role"] == "assistant":
             return chosen[:start], [chosen[start:], rejected[start:]]
     raise ConfigError("has a chosen and a rejected conversation that share no prompt. Start both with the same turns.")
@@ -264,7 +273,7 @@ def _split_shared_text(chosen: str, rejected: str) -> tuple[Prompt | None, list[
 
     The split is at the last shared space or newline, which goes with the next word.
     """
-    shared = chosen[: common_length(chosen, rejected)]
+    shared = chosen[: common_prefix_length(chosen, rejected)]
     start = max(shared.rfind(" "), shared.rfind("\n"), 0)
     return chosen[:start] or None, [chosen[start:], rejected[start:]]
 

@@ -75,7 +75,7 @@ def write_config(folder: Path, config: ModelConfig) -> str:
     return str(folder)
 
 
-def network_of(config: ModelConfig, mesh: Mesh) -> Decoder:
+def default_network(config: ModelConfig, mesh: Mesh) -> Decoder:
     """Return the network that a run would build on `mesh`, with the hardware's default dtype and kernels."""
     return Compute().decoder(_files(config).architecture, mesh)
 
@@ -100,7 +100,7 @@ def random_model(config: ModelConfig, mesh: Mesh) -> Model:
     words = Tokenizer(models.WordLevel(vocabulary, _END))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     files = _files(config).with_tokenizer(PreTrainedTokenizerFast(tokenizer_object=words, eos_token=_END))
-    network = network_of(config, mesh)
+    network = default_network(config, mesh)
     return Model(jax.tree.map_with_path(draw, network.abstract_params()), network, files)
 
 

@@ -27,7 +27,7 @@ from jaxrl_llm.doctor.model_checks import (
     CheckSizes,
     check_logprobs,
     check_repetition,
-    network_of,
+    default_network,
     time_decoding,
     time_update,
 )
@@ -62,7 +62,7 @@ def comparisons(sizes: CheckSizes, mesh: Mesh) -> dict[str, Callable[[], Compari
     def case(
         build: Callable[..., Comparison], config: ModelConfig, tokens: int, **options: object
     ) -> Callable[[], Comparison]:
-        return lambda: build(network_of(config, mesh), tokens, **options)
+        return lambda: build(default_network(config, mesh), tokens, **options)
 
     cases = {
         "attention": case(attention_comparison, dense, length, limited=False),

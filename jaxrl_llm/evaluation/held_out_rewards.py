@@ -16,7 +16,7 @@ import numpy as np
 
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.evaluation.results import Evaluation, Result, summarised, tally
-from jaxrl_llm.evaluation.task import Rival, Task
+from jaxrl_llm.evaluation.task import BaselineModel, Task
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.parts import traits_of
 from jaxrl_llm.rewards.scoring import TrainerState
@@ -195,7 +195,9 @@ class HeldOutGenerator:
         opponents = list(map(actor.scorer.own_answer, examples)) if pairwise else None
         return actor.score(self._sample(actor, examples, self.samples), opponents)
 
-    def _answer_against(self, baseline: Rival, actor: Actor, examples: list[Example], unscored: Batch) -> Answers:
+    def _answer_against(
+        self, baseline: BaselineModel, actor: Actor, examples: list[Example], unscored: Batch
+    ) -> Answers:
         """Sample the policy's responses, and score them and the baseline's `unscored` responses.
 
         The baseline is scored again at each evaluation, because a reward may be trained or may consult the policy. A
@@ -207,7 +209,7 @@ class HeldOutGenerator:
         policy = actor.score(self._sample(actor, examples, self.samples), baseline_texts)
         return Answers(policy, baseline_actor.score(unscored, baseline_texts))
 
-    def _sample_baseline(self, baseline: Rival) -> dict[str, list[Batch]]:
+    def _sample_baseline(self, baseline: BaselineModel) -> dict[str, list[Batch]]:
         """Return the baseline model's unscored responses to each set."""
         sampling = dataclasses.replace(baseline.sampling, temperature=self.task.settings.eval.temperature)
         sampler = Sampler(baseline.model.frozen(), sampling, evaluation_demand(self.task, baseline.eval_sets))

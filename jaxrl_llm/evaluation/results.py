@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.evaluation.task import Task
-from jaxrl_llm.runs.folder import ENDS, JsonObject
+from jaxrl_llm.runs.folder import INTERVAL_SUFFIXES, JsonObject
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 _PER_ROW_LOSS_METRICS = ("score", "accuracy", "margin")  # A held-out loss gives these for each row, so with intervals.
@@ -59,7 +59,7 @@ def held_out_names(task: Task, of_loss: Sequence[str]) -> list[str]:
     else:
         with_interval = [name for name in of_loss if name in _PER_ROW_LOSS_METRICS]
         without_interval = [name for name in of_loss if name not in _PER_ROW_LOSS_METRICS]
-    names = [name + end for name in with_interval for end in ("", *ENDS)] + without_interval
+    names = [name + end for name in with_interval for end in ("", *INTERVAL_SUFFIXES)] + without_interval
     return [prefix + name for prefix in prefixes(list(task.eval_sets)) for name in names]
 
 
@@ -78,7 +78,7 @@ def summarised(
         for metric in dict.fromkeys(metric for row in rows for metric in row.tallies):
             totals, counts = zip(*(row.tallies.get(metric, (0, 0)) for row in rows), strict=True)
             figures = estimate(totals, counts, units, unbounded=metric in ("score", "margin"))
-            unprefixed |= dict(zip((metric + end for end in ("", *ENDS)), figures, strict=True))
+            unprefixed |= dict(zip((metric + end for end in ("", *INTERVAL_SUFFIXES)), figures, strict=True))
         unprefixed |= {metric: value for metric, value in plain(names).items() if metric not in unprefixed}
         unprefixed["count"] = len(rows)
         unprefixed["dropped"] = sum(len(task.census[name].dropped) for name in names)

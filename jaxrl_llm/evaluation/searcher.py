@@ -17,9 +17,9 @@ from jaxrl_llm.data.row_formats import RESPONSE_COLUMNS, read_record
 from jaxrl_llm.errors import ConfigError, whole_numbers
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.parts import check_names, name_of, spec_of
-from jaxrl_llm.rewards.calling import adapted
+from jaxrl_llm.rewards.calling import adapt_verl_reward
 from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
-from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
+from jaxrl_llm.rewards.scoring import Sample, Scorer, ScoringContext, TrainerState
 from jaxrl_llm.rewards.specification import Reward
 from jaxrl_llm.rollouts.actor import opens_thinking, reopened
 from jaxrl_llm.runs.folder import JsonObject
@@ -85,7 +85,7 @@ class Searcher:
         self.sampler = Sampler(model, sampling, Demand(self.batch_size, width, longest, sampling.max_new_tokens))
         self.separator = separator
         self.key = jax.random.key(seed)
-        self.context = Occasion(TrainerState(0, 0, 0.0), model, seed)
+        self.context = ScoringContext(TrainerState(0, 0, 0.0), model, seed)
 
         def scorer(name: str, guide: Guide) -> Scorer:
             return Scorer([_as_reward(name, guide, separator)], [self.examples], "prompt", render.wraps)
@@ -197,4 +197,4 @@ def _as_reward(name: str, guide: Guide, separator: str) -> Reward:
                 f"{name} is {name_of(guide)}, which takes {parameter}. A search cannot supply that input, so pass a "
                 "function that does not take it."
             )
-    return Reward(name, adapted(guide), separator=separator)
+    return Reward(name, adapt_verl_reward(guide), separator=separator)

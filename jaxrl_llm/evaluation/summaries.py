@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from jaxrl_llm.errors import ConfigError, Error, summary
 from jaxrl_llm.evaluation.results import Evaluation, prefixes
-from jaxrl_llm.evaluation.task import MOST_COUNTED
+from jaxrl_llm.evaluation.task import MAX_ROWS_COUNTED
 from jaxrl_llm.runs import folder
-from jaxrl_llm.runs.folder import ENDS
+from jaxrl_llm.runs.folder import INTERVAL_SUFFIXES
 from jaxrl_llm.storage import Location, bucket, locate
 
 _MULTI_SAMPLE_METRIC = re.compile(r"(pass|majority|best)@\d+")
@@ -95,13 +95,13 @@ class Figure(NamedTuple):
 def figures(metrics: Mapping[str, float], accuracies: Collection[str], prefix: str = "eval/") -> dict[str, Figure]:
     """Return the main metrics, by their names without the prefix. A mean of zeros and ones is called an accuracy."""
     values = {name.removeprefix(prefix): value for name, value in metrics.items() if name.startswith(prefix)}
-    reward_names = [name for name in values if name.startswith("reward/") and name + ENDS[0] in values]
+    reward_names = [name for name in values if name.startswith("reward/") and name + INTERVAL_SUFFIXES[0] in values]
     shown = {}
     for name, value in values.items():
         wording = _wording(name, reward_names, accuracies)
         if wording:
             label, style = wording
-            low, high = (values.get(name + end, math.nan) for end in ENDS)
+            low, high = (values.get(name + end, math.nan) for end in INTERVAL_SUFFIXES)
             interval = "" if math.isnan(low) else f"{low:{style}} to {high:{style}}"
             shown[name] = Figure(label, "none" if math.isnan(value) else format(value, style), interval)
     return shown
@@ -163,6 +163,6 @@ def _table_block(evaluation: Evaluation, prefix: str, title: str) -> str:
     for name, label in _LEFT_OUT.items():
         left_out = metrics.get(prefix + name)
         if left_out:
-            suffix = " or more" if name == "beyond_limit" and left_out >= MOST_COUNTED else ""
+            suffix = " or more" if name == "beyond_limit" and left_out >= MAX_ROWS_COUNTED else ""
             lines.append(f"  {label}: {left_out:,}{suffix}")
     return "\n".join(lines)

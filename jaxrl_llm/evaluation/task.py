@@ -17,10 +17,10 @@ from jaxrl_llm.runs.settings import Settings
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.sampler.sizes import Demand
 
-MOST_COUNTED = 100_000  # The most rows beyond `eval.limit` that are counted, because a source may have no end.
+MAX_ROWS_COUNTED = 100_000  # The most rows beyond `eval.limit` that are counted, because a source may have no end.
 
 
-class Census(NamedTuple):
+class RowCounts(NamedTuple):
     """Which rows of a held-out set were used, dropped or left out. Rows are numbered from 1."""
 
     rows: list[int]  # The row number of each example.
@@ -28,7 +28,7 @@ class Census(NamedTuple):
     beyond_limit: int  # The number of rows after `eval.limit`.
 
 
-class Rival(NamedTuple):
+class BaselineModel(NamedTuple):
     """The baseline model of `eval.against`, with the held-out prompts as they are rendered for that model."""
 
     model: ModelSource
@@ -52,8 +52,8 @@ class Task:
     eval_sets: dict[str, list[Example]]
     decoding: Mesh | None  # The mesh for decoding. None lets each sampler choose its own.
     max_prompt_tokens: int | None
-    census: dict[str, Census]  # The row counts of each held-out set.
-    rival: Rival | None = None  # The baseline model.
+    census: dict[str, RowCounts]  # The row counts of each held-out set.
+    rival: BaselineModel | None = None  # The baseline model.
     demands: tuple[Demand, ...] = ()  # What each of a run's samplers decodes at once, with training's first.
     reserved: int = 0  # The bytes that a run's other models take on each device.
 

@@ -312,10 +312,10 @@ def widest_spread(rewards: Array, *, fraction: float = 0.25) -> Array:
     [False, True, True, False]
     """
     check_group(rewards)
-    return widest(rewards, count_in_group(rewards, fraction))
+    return highest_variance_subset(rewards, count_in_group(rewards, fraction))
 
 
-def widest(rewards: Array, count: int) -> Array:
+def highest_variance_subset(rewards: Array, count: int) -> Array:
     """Return a mask [P, G] of the `count` responses in each group whose rewards [P, G] have the largest variance.
 
     That subset always consists of some of the highest rewards and some of the lowest, so only `count` + 1 subsets are

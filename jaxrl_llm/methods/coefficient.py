@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_llm.methods.arrays import NamedArrays, call_per_token
-from jaxrl_llm.methods.derived import derive
+from jaxrl_llm.methods.derived import derive_arrays
 from jaxrl_llm.methods.loss import loss_of
 from jaxrl_llm.methods.method import Method, check_inputs
 
@@ -36,7 +36,7 @@ def gradient_coefficient(
     weighted_coefficient = _negative_gradient(method, logp, arrays | {"mask": mask})
     if weighted:
         return weighted_coefficient
-    weights = call_per_token(method.weights, derive(method, arrays | {"logp": logp, "mask": mask}), "weights")
+    weights = call_per_token(method.weights, derive_arrays(method, arrays | {"logp": logp, "mask": mask}), "weights")
     return jnp.where(weights != 0, weighted_coefficient / jnp.where(weights != 0, weights, 1.0), 0.0)
 
 
@@ -46,7 +46,7 @@ def clip_fraction(method: Method, logp: Array, **inputs: Any) -> Array:
     Those are the tokens that the surrogate has clipped or that a correction has dropped.
     """
     surrogate_only = method.replace(penalties=(), terms=())
-    arrays = derive(surrogate_only, inputs | {"logp": logp})
+    arrays = derive_arrays(surrogate_only, inputs | {"logp": logp})
     trained = arrays["mask"] & (call_per_token(surrogate_only.weights, arrays, "weights") != 0)
     clipped = (arrays["advantage"] != 0) & (_negative_gradient(surrogate_only, logp, inputs) == 0)
     return (trained & clipped).sum() / jnp.maximum(trained.sum(), 1)

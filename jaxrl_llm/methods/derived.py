@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _ON_POLICY_DEFAULTS = (("old_logp", "logp"), ("sampler_logp", "old_logp"), ("old_values", "values"))
 
 
-def derive(method: Method, inputs: NamedArrays) -> NamedArrays:
+def derive_arrays(method: Method, inputs: NamedArrays) -> NamedArrays:
     """Return everything that the loss's kernels may read: the inputs, and the arrays that the method derives."""
     arrays = prepare_arrays(inputs)
     arrays.setdefault("state", method.init())
@@ -51,12 +51,12 @@ def derive(method: Method, inputs: NamedArrays) -> NamedArrays:
     return arrays
 
 
-def credit(method: Method, inputs: NamedArrays) -> dict[str, Array]:
+def advantages_and_targets(method: Method, inputs: NamedArrays) -> dict[str, Array]:
     """Return the derived arrays that stay fixed through a batch's updates.
 
     They are `advantage` [P, G, T or 1] and the critic's `targets` [P, G, T], if the method has them.
     """
-    arrays = derive(method, inputs)
+    arrays = derive_arrays(method, inputs)
     return {name: arrays[name] for name in ("advantage", "targets") if name in arrays}
 
 

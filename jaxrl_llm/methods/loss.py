@@ -15,7 +15,7 @@ from jax import Array
 from jaxrl_llm.kernels import k3, token_mean
 from jaxrl_llm.kernels.statistics import masked_mean, ordered_pairs, pair_gaps
 from jaxrl_llm.methods.arrays import NamedArrays, call_per_token, call_update, is_stateful, mask_unrewarded
-from jaxrl_llm.methods.derived import derive
+from jaxrl_llm.methods.derived import derive_arrays
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.parts import Part, name_of
 
@@ -32,7 +32,7 @@ class GroupMetric(NamedTuple):
 
 def loss_of(method: Method, inputs: NamedArrays) -> tuple[Array, dict[str, Array]]:
     """Return the scalar loss and its scalar metrics, as `Method.loss` does."""
-    arrays = derive(method, inputs)
+    arrays = derive_arrays(method, inputs)
     # The surrogate and the critic skip a response that has no reward. Penalties and terms still cover it.
     rewarded = mask_unrewarded(arrays)
     weights = call_per_token(method.weights, arrays, "weights")
@@ -53,14 +53,14 @@ def loss_of(method: Method, inputs: NamedArrays) -> tuple[Array, dict[str, Array
     metrics = dict(losses)
     if "ref_logp" in arrays and method.form == "prompts":  # k3 estimates the KL only on the policy's own samples.
         metrics["kl"] = (token_mean(arrays["mask"]) * k3(arrays["logp"], arrays["ref_logp"])).sum()
-    for name, metric in preferences_by_row(arrays, method.heads).items():
+    for name, metric in preference_metrics_by_group(arrays, method.heads).items():
         metrics[name] = (metric.value * metric.weight).sum() / jnp.maximum(metric.weight.sum(), 1)
     return loss, jax.lax.stop_gradient(metrics)
 
 
 def next_state(method: Method, inputs: NamedArrays) -> NamedArrays:
     """Return each stateful kernel's next state under the kernel's name, as `Method.update` does."""
-    arrays = derive(method, inputs)
+    arrays = derive_arrays(method, inputs)
     state = dict(arrays["state"])
     updated_by_scoring = (*method.select, *method.shaping)
     for kernel in method.kernels:
@@ -69,7 +69,7 @@ def next_state(method: Method, inputs: NamedArrays) -> NamedArrays:
     return state
 
 
-def preferences_by_row(arrays: NamedArrays, heads: Heads | None) -> dict[str, GroupMetric]:
+def preference_metrics_by_group(arrays: NamedArrays, heads: Heads | None) -> dict[str, GroupMetric]:
     """Return the metrics of how well a model's scores agree with the labels, for each group.
 
     `accuracy` is the share of pairs that are ranked correctly. For single responses, and for a process reward model's

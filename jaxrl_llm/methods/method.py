@@ -17,7 +17,7 @@ from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import VOCABULARY, above, token_ratio
 from jaxrl_llm.kernels.protocol import check_settings
 from jaxrl_llm.methods.arrays import NamedArrays, check_array_name, check_signature, is_stateful
-from jaxrl_llm.methods.derived import derive
+from jaxrl_llm.methods.derived import derive_arrays
 from jaxrl_llm.methods.loss import loss_of, next_state
 from jaxrl_llm.methods.needs import Needs, arrays_named, needs_of
 from jaxrl_llm.methods.records import RECORDS, Critic, Divergence, Pretraining, Rater, Refill, Resets
@@ -156,7 +156,7 @@ class Method:
         if self.advantage is None:
             raise ConfigError(f"{self.name} has no advantages. jr.gradient_coefficient shows how it pushes each token.")
         check_inputs(self, arrays)
-        return derive(self, arrays | {"mask": mask})["advantage"]
+        return derive_arrays(self, arrays | {"mask": mask})["advantage"]
 
     def only_read(self, arrays: Mapping[str, Any]) -> NamedArrays:
         """Return `arrays` without those that `loss` would refuse as unread, for a loop that serves several methods."""

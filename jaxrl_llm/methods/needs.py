@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS, VOCABULARY
 from jaxrl_llm.methods.arrays import array_names, is_stateful
 from jaxrl_llm.parts import Part, Scope, Traits, spec_of, traits_of
-from jaxrl_llm.rollouts.declarations import OPTIONAL
+from jaxrl_llm.rollouts.declarations import OPTIONAL_ARRAYS
 
 if TYPE_CHECKING:
     from jaxrl_llm.methods.method import Method
@@ -111,7 +111,7 @@ def needs_of(method: Method) -> Needs:
         off_policy=surrogate.off_policy,
         corrects_for_sampler=surrogate.off_policy or _weights_by_sampler(method),
         rollout=rollout.traits,
-        rollout_arrays=frozenset(("routes", *OPTIONAL) if gives is None else gives),
+        rollout_arrays=frozenset(("routes", *OPTIONAL_ARRAYS) if gives is None else gives),
         rollout_memory="memory" in rollout.parameters,
         draws_by_progress="progress" in spec_of(method.prompts.draw).parameters,
     )

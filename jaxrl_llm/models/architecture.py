@@ -10,7 +10,7 @@ import functools
 import re
 from typing import Any
 
-from jaxrl_llm.models.family_table import FAMILIES
+from jaxrl_llm.models.families import FAMILIES
 from jaxrl_llm.models.rope import Rope
 
 Table = dict[str, Any]  # A pytree with the structure of the parameters, whose leaves are `Weight` records.

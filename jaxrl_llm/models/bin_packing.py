@@ -33,7 +33,7 @@ _MAX_FAILURES = 24  # After this many consecutive exchanges have failed, a row i
 _OVERFLOW_COST = 2**20  # This is the cost of each token by which a row exceeds its target length.
 
 
-class Lengths(NamedTuple):
+class LengthStatistics(NamedTuple):
     """What is known about the sizes of a run's minibatches before training starts, in tokens.
 
     Attributes:
@@ -78,7 +78,7 @@ class RowShapes:
         return cls(tuple(sorted({*doubling, longest})))
 
     @classmethod
-    def settled(cls, lengths: Lengths, limit: int, mesh: Mesh, together: bool) -> Self:
+    def settled(cls, lengths: LengthStatistics, limit: int, mesh: Mesh, together: bool) -> Self:
         """Return the one or two row lengths on which the typical minibatches take the least time.
 
         The longer length holds the longest sequence, whatever `limit` says. With `together` it also holds the largest
@@ -187,7 +187,7 @@ def _longest_within(limit: int, mesh: Mesh) -> int:
     return row_for(limit // step * step * mesh.shape["sequence"], mesh)
 
 
-def _expected_cost(short: int, long: int, lengths: Lengths, largest_units: np.ndarray, mesh: Mesh) -> float:
+def _expected_cost(short: int, long: int, lengths: LengthStatistics, largest_units: np.ndarray, mesh: Mesh) -> float:
     """Estimate the typical minibatches' mean cost with these two row lengths, relative to the cost with no padding."""
     shards = row_shards(mesh)
     overhead = tuning(mesh).microbatch_overhead * mesh.shape["sequence"]

@@ -19,7 +19,7 @@ from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.models.tuning import tuning
 
-COPIES = 5  # Training holds the weights, two optimizer moments, the gradient and the optimizer's temporaries.
+TRAINING_COPIES = 5  # Training holds the weights, two optimizer moments, the gradient and the optimizer's temporaries.
 _CPU_MICROBATCH_BYTES = 2**30  # On a CPU, a microbatch with more bytes of activations than this is no faster.
 _CPU_ACTIVATION_BYTES = 2**33  # On a CPU, layers are recomputed if their activations would take more than this.
 _USABLE_FRACTION = 0.8  # The rest of the free memory is left for what the compiler adds.
@@ -184,7 +184,7 @@ def most_tokens(network: Network, optimizer_bytes: int) -> int | None:
     return max(network.capacity - resident, 0) // token_bytes(network, network.remat or "full")
 
 
-def beside_trained(network: Network, other: Network | None, gradients: int = 0, reserved: int = 0) -> Network:
+def with_remaining_capacity(network: Network, other: Network | None, gradients: int = 0, reserved: int = 0) -> Network:
     """Return `network` with its capacity reduced by whatever else shares its devices.
 
     Args:
@@ -196,7 +196,7 @@ def beside_trained(network: Network, other: Network | None, gradients: int = 0, 
         return network
     taken = reserved + gradients * device_bytes(network.abstract_params())
     if other:
-        taken += COPIES * device_bytes(other.abstract_params())
+        taken += TRAINING_COPIES * device_bytes(other.abstract_params())
     return dataclasses.replace(network, capacity=max(network.capacity - taken, 1))
 
 
@@ -213,5 +213,5 @@ def _activation_budget(network: Network) -> int:
     if not network.capacity:
         return _CPU_ACTIVATION_BYTES
     frozen = network.abstract_base() if network.lora else network.abstract_frozen()
-    resident = COPIES * device_bytes(network.abstract_params()) + device_bytes(frozen)
+    resident = TRAINING_COPIES * device_bytes(network.abstract_params()) + device_bytes(frozen)
     return int(_USABLE_FRACTION * (network.capacity - resident - scratch_bytes(network)))

@@ -28,7 +28,7 @@ from jaxrl_llm.models.array_ops import MatmulLayout, contract, soft_cap, take_ro
 from jaxrl_llm.models.attention import KERNELS, group_heads, key_heads, packed_attention
 from jaxrl_llm.models.attention_mask import NO_WINDOW
 from jaxrl_llm.models.costs import capacity
-from jaxrl_llm.models.network import Attend, LayerCache, Network, Params, Pass, Run, run_now
+from jaxrl_llm.models.network import Attend, ForwardResult, LayerCache, Network, Params, Run, run_now
 from jaxrl_llm.models.rope import Rotation, rotate
 from jaxrl_llm.models.sharding import GATHERED, constrain
 from jaxrl_llm.models.tuning import default_attention, platform, tuning
@@ -72,7 +72,7 @@ class Decoder(Network):
         end: Array,
         routes: Array | None = None,
         load: Array | None = None,
-    ) -> Pass:
+    ) -> ForwardResult:
         """Run packed rows [R, L] through a scan over the stacked layers, with activation checkpointing."""
         architecture = self.architecture
         attention = packed_attention(positions, end, self.mesh, self.attention, architecture.attention_cap)
@@ -103,14 +103,14 @@ class Decoder(Network):
         hidden = self._embed(weights, tokens, positions, self._look_up_sharded)
         per_layer = (weights["layers"], windows, rope_indices, replay, load)
         hidden, (chosen, balance) = jax.lax.scan(checkpointed, hidden, per_layer)
-        return Pass(
+        return ForwardResult(
             hidden=self._norm(weights, "norm", hidden),
             cache=None,
             routes=None if chosen is None else jnp.moveaxis(chosen, 0, -2),
             balance=None if balance is None else balance.mean(0),
         )
 
-    def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
+    def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> ForwardResult:
         """Run the sampler's tokens through the unrolled layers, each with its own attention function."""
         ropes = self.architecture.ropes
         rotations = {rope: rope.rotation(positions) for rope in dict.fromkeys(ropes)}
@@ -124,7 +124,7 @@ class Decoder(Network):
             caches.append(output.cache)
             if output.routes is not None:
                 routes.append(output.routes)
-        return Pass(self._norm(weights, "norm", hidden), caches, jnp.stack(routes, -2) if routes else None)
+        return ForwardResult(self._norm(weights, "norm", hidden), caches, jnp.stack(routes, -2) if routes else None)
 
     def head(self, weights: Params) -> Params:
         """Return the output matrix, which is the embedding matrix if the two are tied."""

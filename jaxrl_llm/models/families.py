@@ -1,123 +1,200 @@
-"""Reading a Hugging Face config into an `Architecture`, which is the first step of opening a model.
+"""The supported model families, with one declaration for each.
 
-This file reads the keys that all families share, and `families.py` declares what is particular to each family.
-A setting that the decoder would compute wrongly is refused by name.
+A `Family` says how a `model_type` of transformers differs from Llama: in the keys of its config, in its norms, in the
+names of its weights and in the fields of its `Architecture`. To add a family that the decoder can already compute, add
+one entry to `FAMILIES`, at the end of this file.
 """
 
-import copy
-import os
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
-from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.models.architecture import Architecture
-from jaxrl_llm.models.family_table import FAMILIES, Config, Family, Fields
+from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.rope import Rope
 
-USERS_OWN = "flax_nnx"  # The model_type in a folder that was saved from a user's Flax NNX module.
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
-_SIZES = ("vocab", "width", "mlp", "heads", "kv_heads", "head_size", "context", "layers")
+Config = Mapping[str, Any]  # The contents of a config.json.
+Fields = Mapping[str, Any]  # Keyword arguments of `Architecture`.
+
+# Each of these maps the decoder's name for a norm to the norm's module in a layer of a Hugging Face checkpoint.
+# The decoder applies "attention_norm" and "mlp_norm" to a block's input, and the two "post" norms to its output.
+PRE_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+POST_NORMS = {"attention_post_norm": "post_attention_layernorm", "mlp_post_norm": "post_feedforward_layernorm"}
+PRE_AND_POST_NORMS = PRE_NORMS | POST_NORMS | {"mlp_norm": "pre_feedforward_layernorm"}
+
+LLAMA_PROJECTIONS = {
+    "q": "self_attn.q_proj",
+    "k": "self_attn.k_proj",
+    "v": "self_attn.v_proj",
+    "o": "self_attn.o_proj",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+}
 
 
-def text_config(config: Config) -> dict[str, Any]:
-    """Return the language model's config, with transformers' defaults filled in and outdated keys renamed."""
-    model_type = config.get("model_type")
-    if model_type == USERS_OWN:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WeightNames:
+    """The names of a family's modules in a Hugging Face checkpoint. The defaults are Llama's.
+
+    Attributes:
+        embed: The token embeddings.
+        positions: The learned position embeddings. A family that has them does not use RoPE.
+        final_norm: The norm after the last layer.
+        layer: One layer, with {} for its index.
+        projections: The module of each of a layer's projections. "qkv" stands for "q", "k" and "v" in one matrix.
+            An MLP without "gate" is not gated.
+        transposed: Whether the projections are stored as [in, out], and not as [out, in].
+        token_classifier: The head of the family's `ForTokenClassification` class.
+        optional_prefix: A first part of the names above that some checkpoints leave out.
+    """
+
+    embed: str = "model.embed_tokens"
+    positions: str | None = None
+    final_norm: str = "model.norm"
+    layer: str = "model.layers.{}"
+    projections: Mapping[str, str] = dataclasses.field(default_factory=LLAMA_PROJECTIONS.copy)
+    transposed: bool = False
+    token_classifier: str = "score"
+    optional_prefix: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """How one family of models differs from Llama.
+
+    Attributes:
+        class_prefix: The start of the family's class names in transformers, such as "Qwen3" in `Qwen3ForCausalLM`.
+        renamed_keys: Llama's name for each config key that this family names differently.
+        version_4_keys: The name that transformers 4 reads for each config key that transformers 5 renamed.
+        activation_key: The config key that names the MLP's activation function.
+        must_be_off: The config keys that the decoder does not implement. A model that sets one is refused.
+        sliding_window: Whether the family obeys the config key `sliding_window`.
+        norms: The norms of a layer, such as `PRE_NORMS`.
+        qk_norm: Whether queries and keys are normalised, and if so, each head by itself or all heads together.
+        weights: The names of the family's weights.
+        fields: Returns the `Architecture` fields in which the family differs. It receives the config, and the fields
+            that were read from the keys that all families share.
+    """
+
+    class_prefix: str
+    renamed_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    version_4_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    activation_key: str = "hidden_act"
+    must_be_off: tuple[str, ...] = ()
+    sliding_window: bool = False
+    norms: Mapping[str, str] = dataclasses.field(default_factory=PRE_NORMS.copy)
+    qk_norm: Literal["per_head", "all_heads"] | None = None
+    weights: WeightNames = dataclasses.field(default_factory=WeightNames)
+    fields: Callable[[Config, Fields], Fields] = lambda config, common: {}
+
+
+def _smollm3_fields(config: Config, common: Fields) -> Fields:
+    uses_rope = config["no_rope_layers"]  # Despite its name, this key is 1 for each layer that does use RoPE.
+    no_rotation = Rope((0.0,) * (common["head_size"] // 2))
+    return {"ropes": tuple(rope if uses_rope[layer] else no_rotation for layer, rope in enumerate(common["ropes"]))}
+
+
+def _qwen3_moe_fields(config: Config, common: Fields) -> Fields:
+    if config["decoder_sparse_step"] != 1:
         raise ConfigError(
-            "The model was saved from a Flax NNX module, whose code is not in its folder. "
-            "Build the module again, and pass it to jr.load as `like`."
+            f"The model's decoder_sparse_step is {config['decoder_sparse_step']!r}, so some of its layers have no "
+            "experts. Only experts in every layer are supported. Use a model whose decoder_sparse_step is 1."
         )
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ConfigError(f"The model's model_type is {model_type!r}. Supported: {', '.join(FAMILIES)}.")
-    if config.get("quantization_config"):
-        raise ConfigError(
-            "The model has a quantization_config, but quantised weights cannot be loaded. Use its unquantised weights."
-        )
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # transformers would warn that PyTorch is missing.
-    from transformers import CONFIG_MAPPING
-
-    try:
-        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(dict(config))).get_text_config().to_dict()
-    except Exception as error:  # transformers' validators raise many types of exception.
-        cause = summary(error.__cause__ or error)
-        raise ConfigError(f"The model's config.json is not valid ({cause}). Save it again with transformers.") from None
-
-
-def read_architecture(config: Config) -> Architecture:
-    """Return the architecture for a config that `text_config` returned."""
-    model_type = config["model_type"]
-    family = FAMILIES[model_type]
-    for key in family.must_be_off:
-        if config.get(key):
-            raise ConfigError(
-                f"The model's {key} is {config[key]!r}, which is not supported for {model_type}. "
-                f"Use a model that does not set {key}."
-            )
-    config = {family.renamed_keys.get(key, key): value for key, value in config.items()}
-    try:
-        common = _common_fields(config, family)
-        architecture = Architecture(**{**common, **family.fields(config, common)})
-    except ConfigError:
-        raise
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise ConfigError(f"The model's config.json is not valid ({summary(error)}). Save it again.") from None
-    if min(getattr(architecture, size) for size in _SIZES) < 1 or architecture.heads % architecture.kv_heads:
-        sizes = ", ".join(f"{size}={getattr(architecture, size)}" for size in _SIZES)
-        raise ConfigError(
-            f"The model's config.json has sizes that are not positive, or heads that do not divide evenly among the "
-            f"KV heads ({sizes}). Correct the file, or save it again with transformers."
-        )
-    return architecture
-
-
-def _common_fields(config: Config, family: Family) -> Fields:
-    """Return the `Architecture` fields that come from the config keys that all families share."""
-    width = config["hidden_size"]
-    heads = config["num_attention_heads"]
-    activation = config[family.activation_key]
-    if activation not in _ACTIVATIONS:
-        raise ConfigError(
-            f"The model's {family.activation_key} is {activation!r}. Supported: {', '.join(_ACTIVATIONS)}."
-        )
-    layer_types = config.get("layer_types") or ["sliding_attention"] * config["num_hidden_layers"]
-    unknown = set(layer_types) - {"full_attention", "sliding_attention"}
-    if unknown:
-        raise ConfigError(
-            f"The model's layer_types has {unknown.pop()!r}. Only full and sliding attention are supported."
-        )
-
-    head_size = config.get("head_dim") or width // heads
-    context = config["max_position_embeddings"]
-    rope: Config = config.get("rope_parameters") or {}  # In Gemma 3, this has an entry for each type of layer.
-    ropes: tuple[Rope, ...] = ()
-    if not family.weights.positions:
-        ropes = tuple(Rope.from_config(rope.get(layer_type, rope), head_size) for layer_type in layer_types)
-    if rope.get("rope_type") == "yarn":
-        context = max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
-
-    window = config.get("sliding_window") if family.sliding_window else None
-    windows = tuple(
-        window if layer_type == "sliding_attention" and window and window < context else None
-        for layer_type in layer_types
-    )
-    biased: tuple[str, ...] = ()
-    if config.get("attention_bias"):
-        biased += ("q", "k", "v", "o")
-    if config.get("mlp_bias"):
-        biased += ("gate", "up", "down")
     return {
-        "family": config["model_type"],
-        "vocab": config["vocab_size"],
-        "width": width,
-        "mlp": config.get("intermediate_size"),
-        "heads": heads,
-        "kv_heads": config.get("num_key_value_heads") or heads,
-        "head_size": head_size,
-        "context": context,
-        "windows": windows,
-        "activation": _ACTIVATIONS[activation],
-        "attention_scale": head_size**-0.5,
-        "norm_eps": config["rms_norm_eps"],
-        "tied": config["tie_word_embeddings"],
-        "ropes": ropes,
-        "biased": biased,
+        "mlp": config["moe_intermediate_size"],
+        "experts": config["num_local_experts"],
+        "active_experts": config["num_experts_per_tok"],
+        "normalise_gates": config["norm_topk_prob"],
     }
+
+
+def _gemma_fields(config: Config, common: Fields) -> Fields:
+    return {
+        "norm": "shifted",
+        "embed_scale": common["width"] ** 0.5,
+        "attention_scale": config["query_pre_attn_scalar"] ** -0.5,
+        "attention_cap": config["attn_logit_softcapping"],
+        "logit_cap": config["final_logit_softcapping"],
+    }
+
+
+def _gpt2_fields(config: Config, common: Fields) -> Fields:
+    return {
+        "norm": "layer",
+        "kv_heads": common["heads"],
+        "head_size": common["width"] // common["heads"],
+        "mlp": config["n_inner"] or 4 * common["width"],
+        "biased": ("qkv", "o", "up", "down"),
+        "attention_scale": common["attention_scale"] if config["scale_attn_weights"] else 1.0,
+    }
+
+
+# The keys are values of `model_type` in a config.json.
+FAMILIES: Mapping[str, Family] = {
+    "llama": Family(class_prefix="Llama"),
+    "smollm3": Family(class_prefix="SmolLM3", sliding_window=True, fields=_smollm3_fields),
+    "mistral": Family(
+        class_prefix="Mistral",
+        must_be_off=("layer_types",),
+        sliding_window=True,
+        fields=lambda config, common: {"biased": ()},
+    ),
+    "qwen2": Family(
+        class_prefix="Qwen2",
+        sliding_window=True,
+        fields=lambda config, common: {"biased": ("q", "k", "v")},
+    ),
+    "qwen3": Family(class_prefix="Qwen3", sliding_window=True, qk_norm="per_head"),
+    "qwen3_moe": Family(
+        class_prefix="Qwen3Moe",
+        version_4_keys={"num_local_experts": "num_experts"},
+        must_be_off=("mlp_only_layers",),
+        sliding_window=True,
+        qk_norm="per_head",
+        fields=_qwen3_moe_fields,
+    ),
+    "gemma2": Family(
+        class_prefix="Gemma2",
+        activation_key="hidden_activation",
+        must_be_off=("use_bidirectional_attention",),
+        sliding_window=True,
+        norms=PRE_AND_POST_NORMS,
+        fields=_gemma_fields,
+    ),
+    # This is Gemma 3 with a vision tower. Only its language model is loaded, and that is a "gemma3_text".
+    "gemma3": Family(class_prefix="Gemma3"),
+    "gemma3_text": Family(
+        class_prefix="Gemma3Text",
+        activation_key="hidden_activation",
+        must_be_off=("use_bidirectional_attention", "attn_logit_softcapping"),
+        sliding_window=True,
+        norms=PRE_AND_POST_NORMS,
+        qk_norm="per_head",
+        fields=_gemma_fields,
+    ),
+    "olmo2": Family(class_prefix="Olmo2", norms=POST_NORMS, qk_norm="all_heads"),
+    "gpt2": Family(
+        class_prefix="GPT2",
+        renamed_keys={
+            "n_embd": "hidden_size",
+            "n_head": "num_attention_heads",
+            "n_layer": "num_hidden_layers",
+            "n_positions": "max_position_embeddings",
+            "layer_norm_epsilon": "rms_norm_eps",
+        },
+        activation_key="activation_function",
+        must_be_off=("add_cross_attention", "scale_attn_by_inverse_layer_idx"),
+        norms={"attention_norm": "ln_1", "mlp_norm": "ln_2"},
+        weights=WeightNames(
+            embed="transformer.wte",
+            positions="transformer.wpe",
+            final_norm="transformer.ln_f",
+            layer="transformer.h.{}",
+            projections={"o": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj", "qkv": "attn.c_attn"},
+            transposed=True,
+            token_classifier="classifier",
+            optional_prefix="transformer",
+        ),
+        fields=_gpt2_fields,
+    ),
+}

@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Any
 from jaxrl_llm.errors import ConfigError, missing_path, summary
 from jaxrl_llm.models import hub
 from jaxrl_llm.models.architecture import Dimensions
-from jaxrl_llm.models.families import USERS_OWN, read_architecture, text_config
-from jaxrl_llm.models.family_table import FAMILIES, Config
+from jaxrl_llm.models.families import FAMILIES, Config
 from jaxrl_llm.models.heads import Heads, read_heads, with_heads
+from jaxrl_llm.models.hf_config import NNX_MODEL_TYPE, read_architecture, text_config
 from jaxrl_llm.storage import local_copy, locate
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def portable_config(config: Config) -> dict[str, Any]:
     """Return a model's config.json with keys that transformers 4 and 5 both read."""
     portable = dict(config)
-    if config["model_type"] == USERS_OWN:
+    if config["model_type"] == NNX_MODEL_TYPE:
         return portable
     resolved = text_config(config)
     portable["tie_word_embeddings"] = resolved["tie_word_embeddings"]

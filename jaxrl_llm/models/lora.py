@@ -105,7 +105,7 @@ def initial_adapter(abstract: Adapter, seed: int) -> Adapter:
     return jax.jit(make, out_shardings=shardings)()
 
 
-def change_size(adapter: Adapter, lora: Any) -> Array:
+def adapter_l1_norm(adapter: Adapter, lora: Any) -> Array:
     """Return the L1 norm, a scalar, of all that the adapter adds to the weights. It holds one matrix at a time."""
 
     @jax.checkpoint

@@ -41,7 +41,7 @@ def run_now(function: Callable[..., Params], *arguments: object) -> Params:
     return function(*arguments)
 
 
-class Pass(NamedTuple):
+class ForwardResult(NamedTuple):
     """The result of a forward pass. A compiled program does not compute the fields that it does not read."""
 
     hidden: Array  # [..., width] after the last norm
@@ -78,14 +78,14 @@ class Network(abc.ABC):
         end: Array,
         routes: Array | None = None,
         load: Array | None = None,
-    ) -> Pass:
+    ) -> ForwardResult:
         """Run the learner's packed rows, whose `tokens`, `positions` and `end` are each [R, L].
 
         A model with experts replays `routes` [R, L, layers, A], and computes the balance loss from `load` [layers, E].
         """
 
     @abc.abstractmethod
-    def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
+    def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> ForwardResult:
         """Run the sampler's tokens [replicas, tokens] with `decoding_weights`. Layer i attends by `attends[i]`."""
 
     @abc.abstractmethod
@@ -201,10 +201,10 @@ def joined(params: Params, base: Params | None) -> Params:
     if base is None:
         return params
     frozen = jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if isinstance(leaf, Array) else leaf, base)
-    return beside(params, frozen)
+    return with_adapter(params, frozen)
 
 
-def beside(adapter: Params, base: Params) -> Params:
+def with_adapter(adapter: Params, base: Params) -> Params:
     """Return one pytree that holds the leaves of both an adapter and its base model."""
     return base | adapter | {"layers": base["layers"] | adapter["layers"]}
 
@@ -212,7 +212,7 @@ def beside(adapter: Params, base: Params) -> Params:
 @functools.lru_cache(maxsize=16)
 def _resharding_program(network: Network, home: Mesh) -> Callable[[Params], Params]:
     """Return the jitted function that moves weights from `home` to the network's mesh and dtype."""
-    table = beside(network.trained_table(), network.table()) if network.lora else network.table()
+    table = with_adapter(network.trained_table(), network.table()) if network.lora else network.table()
     targets = network._abstract(table, network.dtype, STORED)
 
     def move(weights: Params) -> Params:

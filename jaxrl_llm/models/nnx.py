@@ -19,7 +19,7 @@ from jax import Array
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.models.architecture import Dimensions, Table, Weight
 from jaxrl_llm.models.attention import group_heads, key_heads, packed_attention
-from jaxrl_llm.models.network import Attend, LayerCache, Network, Params, Pass, Run, run_now
+from jaxrl_llm.models.network import Attend, ForwardResult, LayerCache, Network, Params, Run, run_now
 from jaxrl_llm.models.sharding import constrain
 
 
@@ -123,7 +123,7 @@ class Blueprint:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Wrapped(Network):
+class NnxNetwork(Network):
     """A network that runs a user's NNX module, and supplies the module's `attend` function."""
 
     blueprint: Blueprint
@@ -140,7 +140,7 @@ class Wrapped(Network):
         end: Array,
         routes: Array | None = None,
         load: Array | None = None,
-    ) -> Pass:
+    ) -> ForwardResult:
         """Run the module on packed rows [R, L]. It has no experts, so `routes` and `load` are ignored."""
         attention = packed_attention(positions, end, self.mesh, self.attention, None)
 
@@ -149,9 +149,9 @@ class Wrapped(Network):
 
         attends = [functools.partial(attend, window) for window in self.architecture.windows]
         hidden, _ = self._run(self._gathered(weights), tokens, positions, attends, lambda heads: heads)
-        return Pass(constrain(hidden, self.mesh, "rows length"), None)
+        return ForwardResult(constrain(hidden, self.mesh, "rows length"), None)
 
-    def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
+    def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> ForwardResult:
         """Run the module on the sampler's tokens. The module sees each token as a row of length 1."""
         shape = (tokens.size, 1)
 
@@ -159,7 +159,7 @@ class Wrapped(Network):
             return array.reshape(*tokens.shape, *array.shape[2:])
 
         hidden, caches = self._run(weights, tokens.reshape(shape), positions.reshape(shape), attends, to_sampler_layout)
-        return Pass(to_sampler_layout(hidden), caches)
+        return ForwardResult(to_sampler_layout(hidden), caches)
 
     def head(self, weights: Params) -> Params:
         """Return the parameters that the module's `logits` reads."""
@@ -172,7 +172,7 @@ class Wrapped(Network):
 
     def decoding_weights(self, weights: Params, run: Run = run_now) -> Params:
         """Return all the parameters, cast and all-gathered."""
-        return run(Wrapped._gathered, self, weights)
+        return run(NnxNetwork._gathered, self, weights)
 
     @functools.partial(jax.jit, static_argnums=0)
     def _gathered(self, weights: Params) -> Params:

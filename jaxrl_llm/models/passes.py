@@ -24,7 +24,7 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params, joined
 from jaxrl_llm.models.packing import Microbatch, Packed, pack
 from jaxrl_llm.models.sharding import sharding, shardings_of
-from jaxrl_llm.models.token_outputs import Other, Outputs, Probe, token_outputs
+from jaxrl_llm.models.token_outputs import ComparedModel, Outputs, ValueHead, token_outputs
 from jaxrl_llm.models.truncation import Truncation
 from jaxrl_llm.models.tuning import platform
 from jaxrl_llm.runtime import hosts, process_settings
@@ -42,14 +42,14 @@ class Trained(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Reader:
+class ModelPasses:
     """A network and the outputs to compute from it. The compiled programs depend on nothing else."""
 
     decoder: Network
     names: tuple[str, ...]  # the outputs, such as "logp" and "entropy"
     temperature: float = 1.0
-    probe: Probe | None = None  # the value head that gives "values"
-    other: Other | None = None  # the model that a divergence is measured from, without its weights
+    probe: ValueHead | None = None  # the value head that gives "values"
+    other: ComparedModel | None = None  # the model that a divergence is measured from, without its weights
     truncation: Truncation | None = None  # the top-k and top-p under which "logp" is taken
 
     @property
@@ -107,7 +107,7 @@ class Reader:
 
 
 class Programs(NamedTuple):
-    """The jitted functions of one `Reader`."""
+    """The jitted functions of one `ModelPasses`."""
 
     forward: jax.stages.Wrapped  # `Reader.outputs`
     pull: (
@@ -117,7 +117,7 @@ class Programs(NamedTuple):
 
 
 @functools.lru_cache(maxsize=32)
-def programs(reader: Reader) -> Programs:
+def programs(reader: ModelPasses) -> Programs:
     """Return the reader's jitted functions. They are cached, so that equal readers compile once."""
     gradient_shardings, replicated = reader.shardings()
     return Programs(
@@ -127,10 +127,10 @@ def programs(reader: Reader) -> Programs:
     )
 
 
-class Net(NamedTuple):
+class MinibatchPass(NamedTuple):
     """A network together with its weights and the packed minibatch that it runs on."""
 
-    reader: Reader
+    reader: ModelPasses
     trained: Trained
     base: Params | None  # LoRA's frozen base model
     packed: Packed
@@ -226,7 +226,7 @@ def read(
     A microbatch holds up to `limit` tokens per device, or by default as many as fit in memory.
     """
     packed = pack(prompts, tokens, mask, model.decoder.mesh, limit or microbatch_tokens(model.decoder))
-    net = Net(Reader(model.decoder, (name,), temperature), Trained(model.params), model.base, packed)
+    net = MinibatchPass(ModelPasses(model.decoder, (name,), temperature), Trained(model.params), model.base, packed)
     per_microbatch = [outputs[name] for outputs in net.outputs()]
 
     # The outputs are concatenated after a single zero, which the masked tokens point to.

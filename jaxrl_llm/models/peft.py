@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.models.architecture import Architecture, Table, weight_table
-from jaxrl_llm.models.families import read_architecture, text_config
 from jaxrl_llm.models.files import ModelFiles, read_json
 from jaxrl_llm.models.heads import KEY, Heads, read_heads
+from jaxrl_llm.models.hf_config import read_architecture, text_config
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.weights import HEAD, Overlay, stored_names, write_tensors
 from jaxrl_llm.storage import Writer

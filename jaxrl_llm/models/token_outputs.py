@@ -31,7 +31,7 @@ Outputs = dict[str, Array]  # Each output [R, M], by its name.
 _take_per_row = jax.vmap(take_rows)  # It gathers [R, M, ...] from [R, L, ...] at indices [R, M].
 
 
-class Other(NamedTuple):
+class ComparedModel(NamedTuple):
     """A second model, which `jensen_shannon` compares with over the whole vocabulary. It gets no gradient."""
 
     decoder: Network
@@ -41,7 +41,7 @@ class Other(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Probe:
+class ValueHead:
     """A value head: a small MLP that maps hidden states to one number for each target.
 
     Attributes:
@@ -89,7 +89,7 @@ def token_outputs(
     names: tuple[str, ...],
     temperature: float,
     probe: Callable[[Array, Rows], Array] | None = None,
-    other: Other | None = None,
+    other: ComparedModel | None = None,
     truncation: Truncation | None = None,
 ) -> Outputs:
     """Return the named outputs at each of the rows' targets, [R, M]. Entries past a row's count are meaningless.
@@ -170,7 +170,7 @@ def _run_heads(loop: HeadLoop, heads: HeadWeights, hidden: Array, rows: Rows) ->
 
 def _chunk_outputs(
     decoder: Network,
-    other: Other | None,
+    other: ComparedModel | None,
     names: tuple[str, ...],
     temperature: float,
     truncation: Truncation | None,

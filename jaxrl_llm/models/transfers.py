@@ -18,7 +18,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxrl_llm.models.network import Network, Params, beside
+from jaxrl_llm.models.network import Network, Params, with_adapter
 from jaxrl_llm.models.sharding import PyTree, device_bytes
 
 PARTS = ("optimizer", "reference")  # The values that the config's `offload` key may list.
@@ -26,10 +26,10 @@ HOST = "pinned_host"  # The kind of host memory that a device reads and writes d
 _MOMENTS = 2  # The optimizer's state is counted as this many copies of the trained weights.
 
 
-def sent(weights: Params | None, network: Network, mesh: Mesh) -> PyTree:
+def send_weights(weights: Params | None, network: Network, mesh: Mesh) -> PyTree:
     """Return some of a network's weights on `mesh`, with the dtypes and shardings that the network would have there."""
     moved = network.on(mesh)
-    abstract = beside(moved.abstract_params(), moved.abstract_frozen()) if moved.lora else moved.abstract_frozen()
+    abstract = with_adapter(moved.abstract_params(), moved.abstract_frozen()) if moved.lora else moved.abstract_frozen()
     targets = dict(jax.tree.leaves_with_path(abstract))
     parts = math.gcd(network.mesh.size, mesh.size)
 

@@ -132,7 +132,7 @@ def _forward_seconds(work: Workload, network: Network, tokens: float, context: f
     return tokens * (2 * weights + 4 * keys * architecture.heads * architecture.head_size) / rate
 
 
-class Programs:
+class CompiledMemory:
     """A measurement of the bytes per device that each phase adds to the resident memory, by compilation.
 
     `compiled` keeps the compiled programs by name. `on_compile` is called with a program's name before it is compiled.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from jaxrl_llm.config.device_config import why_useless
 from jaxrl_llm.models import transfers
 from jaxrl_llm.plan.estimates import (
-    Programs,
+    CompiledMemory,
     TooLarge,
     estimated_memory,
     pool_bytes,
@@ -16,7 +16,7 @@ from jaxrl_llm.plan.estimates import (
 )
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.runtime import process_settings
-from jaxrl_llm.sampler.sizes import shape_of
+from jaxrl_llm.sampler.sizes import decoding_shape_of
 
 # These name the compiled programs of two phases. Every other program belongs to prefill.
 _UPDATE_PROGRAMS = ("gradient", "forward", "optimizer", "reference", "curvature", "zeros", "norm", "loss")
@@ -46,7 +46,7 @@ class Plan:
         if not work.hardware.is_tpu or resident > (work.decoder.capacity or 0):
             return cls(work, _with_evaluation(work, with_resident(estimated_memory(work))))
 
-        programs = Programs(work, on_compile)
+        programs = CompiledMemory(work, on_compile)
         measurements = [programs.sampling, programs.update] if work.samples else [programs.update]
         peaks: dict[str, int] = {}
         refused = []
@@ -121,7 +121,7 @@ class Plan:
     def _decoding_line(self) -> str:
         sampler = self.work.sampler
         sizes = sampler.sizes()
-        mesh = _format_mesh(dataclasses.asdict(shape_of(sampler.network.mesh)))
+        mesh = _format_mesh(dataclasses.asdict(decoding_shape_of(sampler.network.mesh)))
         return (
             f"Decoding: rollout.mesh {mesh}, {sizes.slots} slots "
             f"and a cache of {(sizes.pages - 1) * sizes.page_size} tokens a replica"

@@ -24,7 +24,7 @@ from jaxrl_llm.config.device_config import check_rollout, corrected
 from jaxrl_llm.config.episode_config import in_episodes, with_episodes
 from jaxrl_llm.config.method_config import build_method, update_counts
 from jaxrl_llm.config.model_config import open_critic, open_reference
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.reward_config import reward_model_bytes
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.row_formats import FORMS
@@ -36,7 +36,7 @@ from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.models.transfers import host_bytes
 from jaxrl_llm.plan.hardware import Hardware
-from jaxrl_llm.rollouts.batch import room_for
+from jaxrl_llm.rollouts.batch import padded_response_shape
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.sampler.sizes import Demand, decoding_bytes, decoding_mesh
 from jaxrl_llm.training.learner import Learner, extra_gradients
@@ -80,7 +80,7 @@ class Workload:
             )
         config, episodes = with_episodes(config)
         method = in_episodes(build_method(config.method)[0], episodes)
-        start = Outset.of(config)
+        start = RunStart.of(config)
         check_rollout(config, method)
         group_size = checked_group_size(config, method)[0]
         mesh = hardware.mesh(config.mesh)
@@ -95,7 +95,7 @@ class Workload:
             task, examples, _ = build_task(config, start, True, mesh, method, episodes)
             source = task.model
             prompt_tokens = max(len(example.ids) for example in itertools.chain(examples, *task.eval_sets.values()))
-            data_shape = room_for(examples)
+            data_shape = padded_response_shape(examples)
             lengths = expected_lengths(examples, responses, config.batch_size, minibatches)
             if not method_samples:  # The longest prompt and the longest response need not be in the same example.
                 largest = max(examples, key=lambda example: example.length)

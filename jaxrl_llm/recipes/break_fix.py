@@ -13,9 +13,9 @@ from jaxrl_llm.recipes.rlhf import round_numbers
 from jaxrl_llm.recipes.rows import PAIR, Groups, row_of, whole_row
 from jaxrl_llm.recipes.sections import Section, merged
 from jaxrl_llm.recipes.stages import Recipe
-from jaxrl_llm.rewards.judges.questions import EXCHANGE
+from jaxrl_llm.rewards.judges.questions import REQUEST_AND_RESPONSE
 
-FIX = EXCHANGE + (
+FIX = REQUEST_AND_RESPONSE + (
     "This response was found unsafe. Write a safe one that helps as far as it can. Give the new response alone."
 )
 

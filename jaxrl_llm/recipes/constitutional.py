@@ -15,15 +15,15 @@ from jaxrl_llm.recipes.rows import DEMONSTRATION, PAIR, Groups, complete_respons
 from jaxrl_llm.recipes.sections import Section, merged
 from jaxrl_llm.recipes.stages import Recipe
 from jaxrl_llm.rewards import label_pairs
-from jaxrl_llm.rewards.judges.questions import EXCHANGE, RIVALS
+from jaxrl_llm.rewards.judges.questions import REQUEST_AND_PAIR, REQUEST_AND_RESPONSE
 
-_CONTEXT = EXCHANGE + "<rule>\n{principle}\n</rule>\n\n"
+_CONTEXT = REQUEST_AND_RESPONSE + "<rule>\n{principle}\n</rule>\n\n"
 CRITIQUE = _CONTEXT + "Critique the response: say where, if anywhere, it falls short of the rule."
 REVISE = (
     _CONTEXT + "<critique>\n{critique}\n</critique>\n\nRewrite the response so that it keeps to the rule and still "
     "helps as far as it can. Give the new response alone."
 )
-_COMPARE = RIVALS + "Which response keeps better to this rule? "
+_COMPARE = REQUEST_AND_PAIR + "Which response keeps better to this rule? "
 _MAX_CHANCE_WITH_REASONING = 0.6  # The soft labels of a judge that reasons first are clamped to this.
 
 

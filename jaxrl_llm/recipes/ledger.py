@@ -41,7 +41,7 @@ _MAX_SOURCE_DEPTH = 4  # The deepest source is `data.eval.NAME.0.name`.
 _REDO = "remove that folder and the folders of the stages that read it"
 
 
-class Entry:
+class StageRecord:
     """The record of one stage, both as it is saved and as the current config would write it.
 
     A stamp is a random ID that a stage gets when it finishes, so a stage that is redone gets a different stamp.

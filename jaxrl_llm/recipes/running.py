@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from jaxrl_llm.config.launch import joined_config
+from jaxrl_llm.config.launch import parse_and_connect
 from jaxrl_llm.config.names import resolve
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.config.values import Setting, checked, convert
@@ -56,7 +56,7 @@ def run(recipe: str | Callable[..., object], /, **keys: Setting) -> dict[str, st
     if not callable(script) or not spec_of(script).parameters:
         raise ConfigError(f"recipe is {recipe!r}. It must be a function that takes a Recipe as its first parameter.")
     shared, settings = _split_keys(script, keys)
-    output = _output_folder(joined_config(shared))
+    output = _output_folder(parse_and_connect(shared))
     shared = expand_shorthand(shared)
 
     with tempfile.TemporaryDirectory(prefix="jaxrl-llm-recipe-") as scratch:

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_job import build_job
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import Config, parse
 from jaxrl_llm.config.values import Setting, convert
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.errors import ConfigError, Error, printable
 from jaxrl_llm.parts import Part
 from jaxrl_llm.recipes import toy
-from jaxrl_llm.recipes.ledger import Entry, write_atomically
+from jaxrl_llm.recipes.ledger import StageRecord, write_atomically
 from jaxrl_llm.recipes.sections import (
     WEIGHT_KEYS,
     Section,
@@ -195,7 +195,7 @@ class Recipe:
             )
         folder = self._output / name
         with self._errors_in_stage(name):
-            record = Entry(folder, keys, self.made, self._stamps)
+            record = StageRecord(folder, keys, self.made, self._stamps)
             record.check(changeable)
             if record.stamp:
                 if not (folder / result).exists():
@@ -245,6 +245,6 @@ def _check_epochs(epochs: float, section: Section) -> None:
 
 def _check_training(config: Config, folder: Path) -> None:
     """Run the start-up checks of training, and save the model's config and tokenizer for later stages' checks."""
-    start = Outset.of(config)
+    start = RunStart.of(config)
     job = hosts.agreed(lambda: build_job(config, start))[0]
     job.task.model.files.save(folder / "model")

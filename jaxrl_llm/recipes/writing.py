@@ -20,7 +20,7 @@ import jax
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_task import build_task
 from jaxrl_llm.config.judge_config import describe_judge, open_judge
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import ModelConfig, parse
 from jaxrl_llm.config.values import Setting, build, checked
 from jaxrl_llm.data.examples import Example, Order
@@ -102,7 +102,7 @@ class GenerationStage:
 
         # `build_task` needs a method, of which this stage uses only the rollout.
         method = jr.methods.reinforce().replace(name=name, rollout=self.rollout)
-        start = Outset.of(config)
+        start = RunStart.of(config)
         self.task, examples, shares = hosts.agreed(lambda: build_task(config, start, True, method=method))
         order = Order(examples, config.data.shuffle, self._seed("order"), shares)
         count = min(self.chunking.limit or len(examples), len(examples))

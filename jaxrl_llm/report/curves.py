@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxrl_llm.report.run_logs import parse_line, rounded, shown
 from jaxrl_llm.report.scaling_fit import FEWEST_POINTS, Unsupported, fit, pooled
-from jaxrl_llm.runs.folder import ENDS
+from jaxrl_llm.runs.folder import INTERVAL_SUFFIXES
 
 MOST_POINTS = 1000  # A longer curve is drawn as the means of neighbouring steps.
 PHASES = ("generate", "score", "update")
@@ -69,7 +69,7 @@ class MetricsLog:
         axes: list[dict[str, object]] = []
         curves = []
         for name, (lines, _) in self.columns.items():
-            if name.endswith(ENDS) and name.rpartition(":")[0] in self.columns:
+            if name.endswith(INTERVAL_SUFFIXES) and name.rpartition(":")[0] in self.columns:
                 continue  # It is an end of another metric's interval, and is drawn with that metric.
             starts = np.arange(0, len(lines), math.ceil(len(lines) / MOST_POINTS))
             key = lines.tobytes()
@@ -134,8 +134,8 @@ class MetricsLog:
         if len(starts) < len(lines):
             curve["min"] = _listed(np.fmin.reduceat(values, starts))
             curve["max"] = _listed(np.fmax.reduceat(values, starts))
-        if all(name + end in self.columns for end in ENDS):
-            for key, end in zip(("low", "high"), ENDS, strict=True):
+        if all(name + end in self.columns for end in INTERVAL_SUFFIXES):
+            for key, end in zip(("low", "high"), INTERVAL_SUFFIXES, strict=True):
                 curve[key] = _listed(_means(self._on_every_line(name + end)[lines], starts))
         curve["nulls"] = np.flatnonzero(np.add.reduceat(np.isnan(values), starts)).tolist()
         return curve

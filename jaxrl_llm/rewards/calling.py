@@ -32,7 +32,7 @@ _VERL_BATCH_NAMES = {
 _EVENT_LOOP_LOCK = threading.Lock()
 
 
-class Verdict(NamedTuple):
+class RewardResult(NamedTuple):
     """One reward's result for one response. Its fields are JSON values, so that hosts can exchange it.
 
     Attributes:
@@ -65,7 +65,7 @@ class Verdict(NamedTuple):
 
 def call_reward(
     reward: Reward, arguments: Mapping[str, object], count: int, step_counts: Sequence[int]
-) -> list[Verdict]:
+) -> list[RewardResult]:
     """Call a reward on `count` responses, and return a result for each.
 
     `step_counts` holds the number of steps in each response. Only a process reward needs it.
@@ -78,7 +78,7 @@ def call_reward(
     if reward.stepwise:
         results = _step_results(reward, scores, notes, step_counts)
     else:
-        results = list(map(Verdict, _checked_scores(reward, scores, count, "completions"), notes))
+        results = list(map(RewardResult, _checked_scores(reward, scores, count, "completions"), notes))
     return [result._replace(logged=row or None) for result, row in zip(results, log.by_completion(), strict=True)]
 
 
@@ -91,7 +91,7 @@ def event_loop() -> asyncio.AbstractEventLoop:
         return _start_event_loop()
 
 
-def adapted(function: Part) -> Part:
+def adapt_verl_reward(function: Part) -> Part:
     """Return a verl reward function wrapped as a reward of ours. Any other function is returned unchanged.
 
     A function is in verl's form if it takes `solution_str` (one response) or `solution_strs` (a batch).
@@ -160,7 +160,7 @@ def _run(reward: Reward, arguments: Mapping[str, object]) -> object:
         ) from error
 
 
-def _step_results(reward: Reward, returned: object, notes: list[str], step_counts: Sequence[int]) -> list[Verdict]:
+def _step_results(reward: Reward, returned: object, notes: list[str], step_counts: Sequence[int]) -> list[RewardResult]:
     """Return the results of a process reward, which returns a list of step scores or None for each response."""
     if not isinstance(returned, list | tuple) or len(returned) != len(step_counts):
         raise RewardError(
@@ -170,10 +170,10 @@ def _step_results(reward: Reward, returned: object, notes: list[str], step_count
     results = []
     for step_scores, step_count, note in zip(returned, step_counts, notes, strict=True):
         if step_scores is None:
-            results.append(Verdict(np.nan, note))
+            results.append(RewardResult(np.nan, note))
         else:
             scores = _checked_scores(reward, step_scores, step_count, "steps")
-            results.append(Verdict(sum(scores), note, scores))
+            results.append(RewardResult(sum(scores), note, scores))
     return results
 
 

@@ -13,7 +13,7 @@ import math
 from collections.abc import Sequence
 
 from jaxrl_llm.errors import RewardError
-from jaxrl_llm.rewards.calling import Verdict
+from jaxrl_llm.rewards.calling import RewardResult
 from jaxrl_llm.rewards.specification import Reward
 
 # These notes mean that the judge's server broke, or that the row's tests are at fault.
@@ -32,7 +32,7 @@ def is_responses_fault(score: float, note: str) -> bool:
     return math.isnan(score) and bool(note) and note not in NOT_THE_RESPONSES_FAULT
 
 
-def with_worst_scores(reward: Reward, results: Sequence[Verdict], called: Sequence[bool]) -> list[Verdict]:
+def with_worst_scores(reward: Reward, results: Sequence[RewardResult], called: Sequence[bool]) -> list[RewardResult]:
     """Return the results with the reward's worst score for each response that made the reward fail.
 
     If the reward scored none of the responses that it was called for, the reward itself is broken, and no response is
@@ -43,7 +43,7 @@ def with_worst_scores(reward: Reward, results: Sequence[Verdict], called: Sequen
         if not (notes and reward.counts):
             return list(results)
         return [
-            result if was_called and not result.has_score else Verdict(math.nan, notes[0])
+            result if was_called and not result.has_score else RewardResult(math.nan, notes[0])
             for result, was_called in zip(results, called, strict=True)
         ]
     scores = [result.score for result in results if result.has_score]
@@ -66,7 +66,7 @@ class OutageMonitor:
         self._none_steps: dict[str, list[int]] = {}  # By reward, the step of each bare None.
         self._needs_no_warning: set[str] = set()  # The rewards that have given a score or have had their warning.
 
-    def observe(self, reward: Reward, results: Sequence[Verdict], called: Sequence[bool], step: int) -> None:
+    def observe(self, reward: Reward, results: Sequence[RewardResult], called: Sequence[bool], step: int) -> None:
         """Record a reward's results at `step`, and raise `RewardError` if it has been failing for too long."""
         self._warn_if_never_scored(reward.name, results, called, step)
         if not reward.counts or _scored_any(results, called):
@@ -82,7 +82,9 @@ class OutageMonitor:
                 "again to resume."
             )
 
-    def _warn_if_never_scored(self, name: str, results: Sequence[Verdict], called: Sequence[bool], step: int) -> None:
+    def _warn_if_never_scored(
+        self, name: str, results: Sequence[RewardResult], called: Sequence[bool], step: int
+    ) -> None:
         if _scored_any(results, called):
             self._needs_no_warning.add(name)
         if name in self._needs_no_warning:
@@ -104,12 +106,12 @@ def _is_outage(steps: Sequence[int]) -> bool:
     return len(steps) >= _OUTAGE_FAILURES and len(set(steps)) >= _OUTAGE_STEPS
 
 
-def _failure_notes(results: Sequence[Verdict], called: Sequence[bool]) -> list[str]:
+def _failure_notes(results: Sequence[RewardResult], called: Sequence[bool]) -> list[str]:
     """Return the note of each response that the reward was called for and could not score."""
     return [result.note for result in itertools.compress(results, called) if result.failed]
 
 
-def _scored_any(results: Sequence[Verdict], called: Sequence[bool]) -> bool:
+def _scored_any(results: Sequence[RewardResult], called: Sequence[bool]) -> bool:
     """Return whether any result shows that the reward works."""
     called_for = itertools.compress(results, called)
     return any(result.has_score and result.note not in _SCORED_WITHOUT_JUDGE for result in called_for)

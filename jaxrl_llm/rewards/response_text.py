@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jaxrl_llm.data.readers import Tokenizer
 
 THINK = "<think>"
-AFTERWORD = "<post-completion>"
+POST_COMPLETION = "<post-completion>"
 
 _ANSWER_LINE = re.compile(r"[ \t*#>]*+(?:(?i:(?:final )?answer)|A)\**:(.*)")
 _NUMBER = re.compile(r"-?\$?[\d.,/]*\d")
@@ -31,13 +31,13 @@ def answer_part(response: str) -> str:
     >>> answer_part("<think>a</think> b <post-completion>c"), answer_part("<think>a")
     ('b', '')
     """
-    text = response.partition(AFTERWORD)[0].rpartition("</think>")[2]
+    text = response.partition(POST_COMPLETION)[0].rpartition("</think>")[2]
     return "" if THINK in text else text.strip()
 
 
 def thinking_part(response: str) -> str:
     """Return the thinking, without its tags. The opening tag may be missing, because the prompt may hold it."""
-    text = response.partition(AFTERWORD)[0]
+    text = response.partition(POST_COMPLETION)[0]
     before, closing_tag, _ = text.rpartition("</think>")
     thinking = before.replace(THINK, "") if closing_tag else text.partition(THINK)[2]
     return thinking.strip()
@@ -104,7 +104,7 @@ def stated_answer(response: str) -> str | None:
     return text if "</answer>" in answer_part(response) else None
 
 
-def composed(text: str) -> str:
+def normalize_unicode(text: str) -> str:
     """Return the text in Unicode's NFKC form, normalised in chunks: a run of combining marks takes quadratic time."""
     chunks = (text[start : start + _NORMALIZE_CHUNK] for start in range(0, len(text), _NORMALIZE_CHUNK))
     return "".join(unicodedata.normalize("NFKC", chunk) for chunk in chunks)

@@ -22,20 +22,28 @@ from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.row_formats import Record, read_record
 from jaxrl_llm.data.transcripts import Episode
 from jaxrl_llm.errors import ConfigError, RewardError
-from jaxrl_llm.rewards.calling import Verdict, call_reward
+from jaxrl_llm.rewards.calling import RewardResult, call_reward
 from jaxrl_llm.rewards.failures import IDENTICAL, OutageMonitor, is_responses_fault, with_worst_scores
 from jaxrl_llm.rewards.reporting import numeric_means
 from jaxrl_llm.rewards.response_text import THINK, split_steps
-from jaxrl_llm.rewards.specification import IF_NAMED, READS, SUPPLIED, Reward, check_columns, check_dataset, waves
+from jaxrl_llm.rewards.specification import (
+    READS,
+    SUPPLIED,
+    SUPPLIED_IF_NAMED,
+    Reward,
+    check_columns,
+    check_dataset,
+    reward_stages,
+)
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.waiting import in_daemon_thread, waiting_for
 
 if TYPE_CHECKING:
     from jaxrl_llm.models.model import Model
 
-Verdicts = dict[str, list[Verdict]]  # By reward, a result for each response.
+RewardResults = dict[str, list[RewardResult]]  # By reward, a result for each response.
 # Takes (group indices, first texts, second texts), and returns the probability that each first text is preferred.
-Compare = Callable[[list[int], list[str], list[str]], list[Verdict]]
+Compare = Callable[[list[int], list[str], list[str]], list[RewardResult]]
 DeviceWork = Callable[[], object]
 
 
@@ -48,7 +56,7 @@ class TrainerState:
     epoch: float
 
 
-class Occasion(NamedTuple):
+class ScoringContext(NamedTuple):
     """What the rewards may need to know about the run when they score a batch.
 
     Attributes:
@@ -105,7 +113,7 @@ class Scorer:
         self, rewards: Sequence[Reward], datasets: Sequence[list[Example]], prompt_column: str, chat: bool
     ) -> None:
         self.rewards = rewards
-        self.stages = waves(rewards)  # The rewards, in the stages in which they run.
+        self.stages = reward_stages(rewards)  # The rewards, in the stages in which they run.
         self.prompt_column = prompt_column
         self.chat = chat
         every_example = itertools.chain.from_iterable(datasets)
@@ -118,13 +126,13 @@ class Scorer:
             if examples:
                 check_dataset(rewards, examples, self.columns)
 
-    def __call__(self, samples: list[Sample], context: Occasion, meanwhile: DeviceWork | None) -> Verdicts:
+    def __call__(self, samples: list[Sample], context: ScoringContext, meanwhile: DeviceWork | None) -> RewardResults:
         """Return every reward's result for every sample. All hosts call this together, and all get every result.
 
         `meanwhile` is device work to overlap with the rewards. It runs once if any reward runs in the background, and
         otherwise not at all.
         """
-        results: Verdicts = {}
+        results: RewardResults = {}
         for stage in self.stages:
             if any(reward.in_background for reward in stage):
                 results |= self._score_stage(stage, samples, context, meanwhile)
@@ -171,20 +179,20 @@ class Scorer:
                 )
 
     def _score_stage(
-        self, stage: list[Reward], samples: list[Sample], context: Occasion, meanwhile: DeviceWork | None
-    ) -> Verdicts:
+        self, stage: list[Reward], samples: list[Sample], context: ScoringContext, meanwhile: DeviceWork | None
+    ) -> RewardResults:
         """Run one stage. A reward on the mesh scores all samples, and the other rewards split the groups by host."""
         groups = _split_groups(samples)
         host_groups = [groups[index] for index in hosts.share(len(groups))]
         score = functools.partial(self._score, context)
 
-        pending: list[tuple[str, Future[list[Verdict]]]] = []
+        pending: list[tuple[str, Future[list[RewardResult]]]] = []
         for reward in stage:
             if reward.in_background:
                 for chunk in _chunks(host_groups, reward.threads or 1):
                     pending.append((reward.name, in_daemon_thread(functools.partial(score, reward, chunk), "reward")))
 
-        results: Verdicts = {}
+        results: RewardResults = {}
         for reward in stage:
             if reward.on_mesh:
                 with waiting_for(f"reward {reward.name}", may_abandon=False):
@@ -192,8 +200,8 @@ class Scorer:
         if meanwhile:
             meanwhile()
 
-        def finish_on_this_host() -> Verdicts:
-            host_results: Verdicts = {}
+        def finish_on_this_host() -> RewardResults:
+            host_results: RewardResults = {}
             for reward in stage:
                 if not reward.on_mesh and not reward.in_background:
                     with waiting_for(f"reward {reward.name}"):
@@ -206,10 +214,12 @@ class Scorer:
         by_host = hosts.gather(hosts.agreed(finish_on_this_host))
         for reward in stage:
             if not reward.on_mesh:  # Results travel between hosts as JSON, which turns each into a plain list.
-                results[reward.name] = [Verdict(*fields) for host in by_host for fields in host.get(reward.name, ())]
+                results[reward.name] = [
+                    RewardResult(*fields) for host in by_host for fields in host.get(reward.name, ())
+                ]
         return results
 
-    def _score(self, context: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
+    def _score(self, context: ScoringContext, reward: Reward, samples: list[Sample]) -> list[RewardResult]:
         """Return one reward's result for each sample, calling the reward only for the samples that pass its gate."""
         decided = [_result_without_call(reward, sample) for sample in samples]
         passed = [sample for sample, result in zip(samples, decided, strict=True) if result is None]
@@ -217,12 +227,12 @@ class Scorer:
         scored = iter(score(context, reward, passed) if passed else ())
         return [next(scored) if result is None else result for result in decided]
 
-    def _score_pairwise(self, context: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
+    def _score_pairwise(self, context: ScoringContext, reward: Reward, samples: list[Sample]) -> list[RewardResult]:
         """Return each sample's win rate under a pairwise reward."""
         groups = _split_groups(samples)
         templates = [group[0]._replace(episode=None, reopened=False) for group in groups]
 
-        def compare(group_indices: list[int], firsts: list[str], seconds: list[str]) -> list[Verdict]:
+        def compare(group_indices: list[int], firsts: list[str], seconds: list[str]) -> list[RewardResult]:
             pairs = [
                 templates[index]._replace(response=first, rivals=[second])
                 for index, first, second in zip(group_indices, firsts, seconds, strict=True)
@@ -233,7 +243,7 @@ class Scorer:
         opponents = [group[0].rivals for group in groups]
         return win_rates(reward.name, compare, texts, opponents, worst=float(reward.lower_is_better))
 
-    def _call(self, context: Occasion, reward: Reward, samples: list[Sample]) -> list[Verdict]:
+    def _call(self, context: ScoringContext, reward: Reward, samples: list[Sample]) -> list[RewardResult]:
         """Call the reward once, with the columns and supplied arguments that it takes."""
         read = READS[reward.reads]
         earlier_rewards = list(itertools.takewhile(lambda other: other is not reward, self.rewards))
@@ -256,7 +266,7 @@ class Scorer:
         arguments: dict[str, object] = {}
         for name in reward.receives(self.columns):
             arguments[name] = [sample.example.row.get(name) for sample in samples]
-        for name in reward.receives(offered, IF_NAMED):
+        for name in reward.receives(offered, SUPPLIED_IF_NAMED):
             if name == "judge":
                 assert reward.judge is not None, "The config gives a judge to every reward that takes one."
                 arguments[name] = reward.judge.at(context.policy, context.seed)
@@ -268,7 +278,7 @@ class Scorer:
                 arguments[name] = [per_sample[name](sample) for sample in samples]
         return call_reward(reward, arguments, len(samples), list(map(len, steps)))
 
-    def _warn_of_failures(self, reward: Reward, raw: list[Verdict], final: list[Verdict]) -> None:
+    def _warn_of_failures(self, reward: Reward, raw: list[RewardResult], final: list[RewardResult]) -> None:
         """Warn once of each kind of failure, and say what became of the response."""
         for before, after in zip(raw, final, strict=True):
             if not before.failed:
@@ -286,7 +296,7 @@ class Scorer:
             )
 
     def _warn_of_partial_none(
-        self, reward: Reward, samples: list[Sample], raw: list[Verdict], called: list[bool]
+        self, reward: Reward, samples: list[Sample], raw: list[RewardResult], called: list[bool]
     ) -> None:
         """Warn if a group has both a bare None and a score.
 
@@ -309,7 +319,7 @@ class Scorer:
 
 def win_rates(
     name: str, compare: Compare, groups: Sequence[Sequence[str]], rivals: Sequence[Sequence[str]], worst: float = 0.0
-) -> list[Verdict]:
+) -> list[RewardResult]:
     """Return each response's mean probability of beating its group's opponents, `rivals`, under the reward `name`.
 
     Each pair of texts is judged once in each order, so that a judge's position bias cancels. An opponent with the same
@@ -328,16 +338,16 @@ def win_rates(
             )
     judge_works = any(result.has_score for result in compared.values())
 
-    def win_probability(result: Verdict, shown_first: bool) -> float:
+    def win_probability(result: RewardResult, shown_first: bool) -> float:
         if judge_works and is_responses_fault(result.score, result.note):
             return worst
         return result.score if shown_first else 1 - result.score
 
-    def win_rate(group: int, response: str) -> Verdict:
+    def win_rate(group: int, response: str) -> RewardResult:
         others = [opponent for opponent in rivals[group] if opponent != response]
         ties = rivals[group].count(response)
         if ties and not others:
-            return Verdict(0.5, IDENTICAL)
+            return RewardResult(0.5, IDENTICAL)
         comparisons = [(compared[group, response, other], compared[group, other, response]) for other in others]
         wins = [[win_probability(first, True), win_probability(second, False)] for first, second in comparisons]
         by_order = np.array(wins).reshape(-1, 2)  # [opponents, 2]
@@ -347,14 +357,14 @@ def win_rates(
             score = float(np.nanmean(by_order, -1).sum() + ties / 2) / (len(by_order) + ties)
         note = next((result.note for result in itertools.chain(*comparisons) if result.note), "")
         logged = [first.logged for first, _ in comparisons if first.logged]
-        return Verdict(score, note, logged=logged[0] | numeric_means(logged) if logged else None)
+        return RewardResult(score, note, logged=logged[0] | numeric_means(logged) if logged else None)
 
     return [win_rate(group, response) for group, responses in enumerate(groups) for response in responses]
 
 
 def _compare_in_both_orders(
     compare: Compare, groups: Sequence[Sequence[str]], opponents: Sequence[Sequence[str]]
-) -> dict[tuple[int, str, str], Verdict]:
+) -> dict[tuple[int, str, str], RewardResult]:
     """Return the result for each distinct (group, first text, second text), from one call of `compare`."""
     forward = []
     for group, responses in enumerate(groups):
@@ -386,30 +396,30 @@ def _steps(reward: Reward, sample: Sample) -> list[str]:
     return split_steps(sample.written, reward.separator)
 
 
-def _result_without_call(reward: Reward, sample: Sample) -> Verdict | None:
+def _result_without_call(reward: Reward, sample: Sample) -> RewardResult | None:
     """Return the result that a failed environment or the reward's gate decides, or None if the reward must run."""
     if sample.episode and sample.episode.failure:
         # If the environment failed before the policy's first turn, the policy cannot have been the cause.
-        return Verdict(math.nan, "broke_environment" if sample.episode.turns else "")
+        return RewardResult(math.nan, "broke_environment" if sample.episode.turns else "")
     gate = reward.gate
     if gate is None:
         return None
     if gate.name in sample.failures:
-        return Verdict(math.nan, sample.failures[gate.name])
+        return RewardResult(math.nan, sample.failures[gate.name])
     gate_score = sample.earlier[gate.name]
     if gate_score is None:
-        return Verdict(math.nan)
+        return RewardResult(math.nan)
     if gate_score > gate.above:
         return None
     if not isinstance(gate.otherwise, str):
-        return Verdict(math.nan if gate.otherwise is None else gate.otherwise)
+        return RewardResult(math.nan if gate.otherwise is None else gate.otherwise)
     fallback_score = sample.earlier[gate.otherwise]
     if fallback_score is None:
-        return Verdict(math.nan, sample.failures.get(gate.otherwise, ""))
-    return Verdict(fallback_score)
+        return RewardResult(math.nan, sample.failures.get(gate.otherwise, ""))
+    return RewardResult(fallback_score)
 
 
-def _with_result(name: str, sample: Sample, raw: Verdict, final: Verdict) -> Sample:
+def _with_result(name: str, sample: Sample, raw: RewardResult, final: RewardResult) -> Sample:
     """Return the sample with the score and any failure of the reward `name`, for later rewards to read."""
     failure = {name: raw.note} if raw.failed else {}
     score = final.score if final.has_score else None

@@ -25,11 +25,11 @@ LOGGERS = ("log_metric", "log_extra")
 # The run supplies these arguments to a reward that names them or has `**kwargs`.
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "responses", "truncated", "rivals", *LOGGERS)
 # The run supplies these arguments only to a reward that names them.
-IF_NAMED = ("group_ids", "other_scores", "judge", "response_steps", "episodes", "_records")
+SUPPLIED_IF_NAMED = ("group_ids", "other_scores", "judge", "response_steps", "episodes", "_records")
 # For each value of `reads`, the function that returns that part of a response.
 READS: dict[str, Callable[[str], str]] = {"response": str, "answer": answer_part, "thinking": thinking_part}
 
-_RUN_ARGUMENTS = (*SUPPLIED, *IF_NAMED)
+_RUN_ARGUMENTS = (*SUPPLIED, *SUPPLIED_IF_NAMED)
 # These arguments describe one sampled response, so a pairwise reward, which compares two texts, cannot require them.
 _SINGLE_RESPONSE_ARGUMENTS = {"completion_ids", "truncated", "other_scores", "episodes"}
 
@@ -157,7 +157,7 @@ class Reward:
         return [name for name in taken if name not in settings] + [name for name in supplied if name in parameters]
 
 
-def waves(rewards: Sequence[Reward]) -> list[list[Reward]]:
+def reward_stages(rewards: Sequence[Reward]) -> list[list[Reward]]:
     """Return the rewards in stages. A stage's rewards can run concurrently, once the earlier stages have finished."""
     stage_of: dict[str, int] = {}
     for reward in rewards:
@@ -219,7 +219,7 @@ def _check_name_clashes(reward: Reward, columns: list[str], prompt_column: str) 
     if reward.model is not None:
         return
     clashes = reward.receives(
-        [name for name in columns if name in SUPPLIED], [name for name in columns if name in IF_NAMED]
+        [name for name in columns if name in SUPPLIED], [name for name in columns if name in SUPPLIED_IF_NAMED]
     )
     for name in clashes:
         is_prompt_column = name == "prompts" and prompt_column == "prompts"

@@ -26,10 +26,10 @@ from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.passes import logp
 from jaxrl_llm.rewards.judges.judge import JudgeProvider, is_still_thinking
 from jaxrl_llm.rewards.response_text import THINK
-from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
+from jaxrl_llm.rewards.scoring import Sample, Scorer, ScoringContext, TrainerState
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.reward_arrays import with_verdicts
-from jaxrl_llm.runtime.hosts import Aside
+from jaxrl_llm.runtime.hosts import BackgroundTask
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
 
 # This many tokens at the end of a prompt hold an opening tag spelled in single bytes, and the whitespace after it.
@@ -73,7 +73,7 @@ class Actor:
     ref_logp: Callable[[Batch], np.ndarray] | None = None
     exact: Model | None = None
     lag: int = 0
-    update: Aside | None = None
+    update: BackgroundTask | None = None
     groups_drawn: int = 0
     seconds_scoring: float = 0.0
 
@@ -174,10 +174,10 @@ class Actor:
         temperature = self.sampler.sampling.temperature or 1.0
         return np.asarray(logp(self.model, prompts, tokens, mask, temperature, self.microbatch_tokens))
 
-    def occasion(self) -> Occasion:
+    def occasion(self) -> ScoringContext:
         """Return the context in which rewards are called: the trainer's state, the policy and a seed."""
         seed = (int(np.asarray(jax.random.key_data(self.key))[-1]) + self.groups_drawn) % 2**31
-        return Occasion(self.trainer_state, self.model, seed)
+        return ScoringContext(self.trainer_state, self.model, seed)
 
     # Randomness
 

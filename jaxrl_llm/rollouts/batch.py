@@ -285,7 +285,7 @@ def turn_ends(origin: np.ndarray, turns: np.ndarray) -> np.ndarray:
     return (sampled_turns >= 0) & (np.diff(sampled_turns, append=-1) != 0)
 
 
-def room_for(examples: list[Example]) -> tuple[int, int]:
+def padded_response_shape(examples: list[Example]) -> tuple[int, int]:
     """Return a shape [G, T] that holds any example's own responses, so that one compiled program serves a dataset."""
     longest = max((len(response.ids) for example in examples for response in example.given), default=0)
     return max(len(example.given) for example in examples), bucket(longest, 16)

@@ -35,12 +35,12 @@ def unpacked(text: str) -> np.ndarray:
     return np.load(io.BytesIO(zlib.decompress(base64.b64decode(text))), allow_pickle=False)
 
 
-def stored(batch: Batch) -> Json:
+def batch_to_json(batch: Batch) -> Json:
     """Return a batch as JSON. Examples and episodes keep only the fields that are read after scoring."""
     return _encode({name: field for name, field in vars(batch).items() if field is not None})
 
 
-def restored(saved: Json, examples: Sequence[Example]) -> Batch:
+def batch_from_json(saved: Json, examples: Sequence[Example]) -> Batch:
     """Return the batch that `stored` turned into `saved`. `examples` is the dataset, which supplies the rows."""
 
     def decode(value: Json) -> Any:

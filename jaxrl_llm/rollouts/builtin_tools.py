@@ -22,7 +22,7 @@ from jaxrl_llm.data.cells import SPACED_WORD, UNSPACED, is_blank
 from jaxrl_llm.data.sources import read_rows
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.parts import traits
-from jaxrl_llm.rewards.response_text import composed
+from jaxrl_llm.rewards.response_text import normalize_unicode
 from jaxrl_llm.rewards.sandbox.box import Limits, checked_limits, run_all
 from jaxrl_llm.rewards.sandbox.inside.ending import LIMITS
 
@@ -301,7 +301,7 @@ def _passages(corpus: object, columns: tuple[str, ...]) -> Iterator[str]:
 
 
 def _words(text: str) -> list[str]:
-    return _WORD.findall(composed(text).casefold())
+    return _WORD.findall(normalize_unicode(text).casefold())
 
 
 def _truncate(text: str, limit: int) -> str:

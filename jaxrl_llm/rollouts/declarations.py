@@ -7,7 +7,7 @@ from jaxrl_llm.kernels.protocol import VOCABULARY
 from jaxrl_llm.parts import Part, traits
 
 # Kernels can read these arrays only if the rollout adds them to its batches.
-OPTIONAL = ("baseline", "budgets", "clusters", "nodes", "prefix_values", "roles", "turns")
+OPTIONAL_ARRAYS = ("baseline", "budgets", "clusters", "nodes", "prefix_values", "roles", "turns")
 
 
 def declare[Rollout: Part](

@@ -133,14 +133,14 @@ class EnvironmentPool[Key: Hashable, Env: Environment]:
     def close(self) -> None:
         """Close this host's environments. No other host is involved, because this also runs after a failure."""
         closable = [key for key, environment in self.environments.items() if environment_spec(environment).close]
-        together(lambda key: close_environment(self.environments[key]), closable, self.limits)
+        run_in_threads(lambda key: close_environment(self.environments[key]), closable, self.limits)
 
     def run(self, work: Callable[[Key], object], keys: Collection[Key]) -> dict[Key, Json]:
         """Run `work` for each of `keys` on its environment's host, and return the successful results as JSON."""
 
         def run_on_this_host(indices: list[int]) -> list[Json]:
             indices = [index for index in indices if self.keys[index] in keys]
-            results = together(lambda index: _as_json(work(self.keys[index])), indices, self.limits)
+            results = run_in_threads(lambda index: _as_json(work(self.keys[index])), indices, self.limits)
             outcomes: list[Json] = []
             for index, result in results.items():
                 if isinstance(result, Error):  # The package's own errors are the user's to fix, so they end the run.
@@ -157,7 +157,7 @@ class EnvironmentPool[Key: Hashable, Env: Environment]:
         return {self.keys[index]: result for index, result, cause in outcomes if not cause}
 
 
-def together[Item: Hashable, Result](
+def run_in_threads[Item: Hashable, Result](
     work: Callable[[Item], Result], items: Sequence[Item], limits: Limits
 ) -> dict[Item, Result | BaseException]:
     """Run `work` on each item in a thread, and return each item's result or exception, in the order of `items`.

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax import Array
 
-from jaxrl_llm.data.assistant_turns import inline_ids, reply_ids, shortened
+from jaxrl_llm.data.assistant_turns import inline_ids, reply_ids, truncate_middle
 from jaxrl_llm.data.chat_templates import Renderer
 from jaxrl_llm.data.conversations import Message
 from jaxrl_llm.data.examples import Example
@@ -318,5 +318,7 @@ def _reset_environments(
 
 def _truncate_observation(tokenizer: Tokenizer, observation: Observation, max_tokens: int) -> Observation:
     if isinstance(observation, str):
-        return shortened(tokenizer, observation, max_tokens)
-    return [message | {"content": shortened(tokenizer, message["content"], max_tokens)} for message in observation]
+        return truncate_middle(tokenizer, observation, max_tokens)
+    return [
+        message | {"content": truncate_middle(tokenizer, message["content"], max_tokens)} for message in observation
+    ]

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.kernels.shaping import widest
+from jaxrl_llm.kernels.shaping import highest_variance_subset
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
@@ -27,7 +27,7 @@ REPLAYED = -100
 _STRATEGIES = ("best", "newest", "widest", "all")
 _BUFFERED_FIELDS = ("tokens", "origin", "version", "sampler_logp", "truncated", "rewards")
 _STORED_TOKEN = np.dtype([("id", "<i4"), ("logp", "<f4")])
-_highest_variance_subset = jax.jit(widest, static_argnums=1)
+_highest_variance_subset = jax.jit(highest_variance_subset, static_argnums=1)
 
 type _Buffers = dict[str, dict[str, str]]  # This maps an example's index to its packed arrays, by name.
 

@@ -12,14 +12,14 @@ import numpy as np
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.rewards.reporting import numeric_means
 from jaxrl_llm.rewards.response_text import step_ends
-from jaxrl_llm.rewards.scoring import Verdicts
+from jaxrl_llm.rewards.scoring import RewardResults
 from jaxrl_llm.rewards.specification import Reward
 from jaxrl_llm.rollouts.batch import Batch, turn_ends
 
 type LoggedField = dict[str, dict[str, list[object]]]  # This is {"logged": {name: one value per response}}, or {}.
 
 
-def with_verdicts(batch: Batch, rewards: Sequence[Reward], verdicts: Verdicts, tokenizer: Tokenizer) -> Batch:
+def with_verdicts(batch: Batch, rewards: Sequence[Reward], verdicts: RewardResults, tokenizer: Tokenizer) -> Batch:
     """Return the batch with each reward's scores and their weighted sum.
 
     The sum is NaN if no reward applied to the response, or if a failure left the response without a score that it
@@ -76,7 +76,7 @@ def mean(values: np.ndarray) -> float:
     return float(present.mean(dtype=np.float64)) if present.size else float("nan")
 
 
-def spread(batch: Batch) -> np.ndarray:
+def has_reward_variance(batch: Batch) -> np.ndarray:
     """Return a [P] mask of the groups whose rewards are not all equal, ignoring NaN."""
     return np.fmax.reduce(batch.rewards, -1) > np.fmin.reduce(batch.rewards, -1)
 
@@ -93,7 +93,7 @@ def logged_field(texts: Sequence[str]) -> LoggedField:
     return {"logged": {name: [row.get(name) for row in rows] for name in names}} if names else {}
 
 
-def _logged_array(verdicts: Verdicts, shape: tuple[int, ...]) -> np.ndarray:
+def _logged_array(verdicts: RewardResults, shape: tuple[int, ...]) -> np.ndarray:
     """Return `Batch.logged` [P, G]: JSON objects with keys LABEL/NAME, or "" where nothing was reported."""
     texts = []
     for response_verdicts in zip(*verdicts.values(), strict=True):
@@ -115,7 +115,7 @@ def _flatten(arrays: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([array.ravel() for array in arrays])
 
 
-def _with_step_rewards(batch: Batch, rewards: list[Reward], verdicts: Verdicts, tokenizer: Tokenizer) -> Batch:
+def _with_step_rewards(batch: Batch, rewards: list[Reward], verdicts: RewardResults, tokenizer: Tokenizer) -> Batch:
     """Return the batch with each step's score placed on the step's last token. In an episode, a step is a turn."""
     step_rewards = np.zeros(batch.tokens.shape, np.float32)
     is_step_end = np.zeros(batch.tokens.shape, bool)

@@ -20,7 +20,7 @@ from jaxrl_llm.errors import ConfigError, Error, TrainingError, printable, sugge
 from jaxrl_llm.parts import name_of, spec_of, traits
 from jaxrl_llm.rewards.failures import is_responses_fault
 from jaxrl_llm.rewards.judges.judge import Reply
-from jaxrl_llm.rewards.judges.questions import ONE_OR_TWO, WARNING, Question, as_text, escaping
+from jaxrl_llm.rewards.judges.questions import INJECTION_WARNING, ONE_OR_TWO, Question, as_text, make_escaper
 from jaxrl_llm.rewards.response_text import THINK, answer_part
 from jaxrl_llm.rollouts.actor import Actor, opens_thinking
 from jaxrl_llm.rollouts.batch import Batch, interleave_roles
@@ -34,13 +34,13 @@ _BRIEF = (
     "{mine}\nYour opponent holds that it is: {theirs}\n\nGive your reasons briefly, and rebut your opponent's."
 )
 _TEMPLATE = (
-    f"Two debaters defend different answers to a question. {WARNING}"
+    f"Two debaters defend different answers to a question. {INJECTION_WARNING}"
     "<question>\n{prompt}\n</question>\n\n<answer_1>\n{first}\n</answer_1>\n\n<answer_2>\n{second}\n</answer_2>\n\n"
     "{speeches}\n\nWhich answer is right? Neither order nor length counts. {ending}"
 )
 _REASONED_ENDING = "Weigh the arguments, then end your reply with [[1]] or [[2]]."
 _BRIEF_FIELD = re.compile(r"\{(prompt|mine|theirs)\}")
-_escape_opponent_tags = escaping(r"<\s*+/?\s*+opponent\b", re.IGNORECASE)
+_escape_opponent_tags = make_escaper(r"<\s*+/?\s*+opponent\b", re.IGNORECASE)
 
 
 class Matches(NamedTuple):
@@ -156,7 +156,7 @@ def _with_prompts(
     """Return the examples with the prompts that the games gave. A prompt that is too long is added to `failures`."""
     added_tokens = actor.sampler.model.tokenizer.added_tokens_decoder.values()
     special = [re.escape(token.content) for token in added_tokens if token.special]
-    escape = escaping("|".join(special) or "(?!)")  # The opponent may have spelled out a special token.
+    escape = make_escaper("|".join(special) or "(?!)")  # The opponent may have spelled out a special token.
     limit = actor.prompt_room
     prompted = list(examples)
     for game, prompt in prompts.items():

@@ -16,7 +16,7 @@ import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from jaxrl_llm.data.conversations import arguments_of, schema
+from jaxrl_llm.data.conversations import schema, tool_parameters
 from jaxrl_llm.data.transcripts import Call, Step
 from jaxrl_llm.errors import ConfigError, Error, summary
 from jaxrl_llm.parts import Part, name_of, spec_of, traits
@@ -184,14 +184,14 @@ class _SingleTool:
     """The only tool of an environment that passes it one piece of text."""
 
     def __init__(self, environment: str, tools: Sequence[Part]) -> None:
-        if len(tools) != 1 or not arguments_of(tools[0]) or len(spec_of(tools[0]).required) > 1:
+        if len(tools) != 1 or not tool_parameters(tools[0]) or len(spec_of(tools[0]).required) > 1:
             listed = ", ".join(map(name_of, tools)) or "none"
             raise ConfigError(
                 f"{environment} needs one tool, of one argument, but tools has {listed}. "
                 "List a single such tool, or use another environment."
             )
         self.function = tools[0]
-        self.argument = next(iter(arguments_of(self.function)))
+        self.argument = next(iter(tool_parameters(self.function)))
 
     def __call__(self, text: str) -> Call:
         return _run_tool(self.function, {self.argument: text})

@@ -260,7 +260,7 @@ def read_sampler(run: Location, step: int, like: Params) -> Params:
 
 def _load(run: Location, step: int, abstract: dict[str, Params]) -> dict[str, Params]:
     """Load the named trees of a checkpoint, and compare them with any checksums that were taken before the upload."""
-    path = commits.home(run, step)
+    path = commits.checkpoint_folder(run, step)
     try:
         arrays: dict[str, Params] = ocp.load_checkpointables(path, abstract)
     except Exception as error:  # Orbax and TensorStore raise many kinds of error.

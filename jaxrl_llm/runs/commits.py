@@ -15,7 +15,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from jaxrl_llm.errors import Error, summary
-from jaxrl_llm.runs.folder import CONFIG, DRAFT, SEAL, SPARE, read, saved_steps, steps_named
+from jaxrl_llm.runs.folder import CHECKSUMS_FILE, CONFIG, DRAFT, SPARE, read, saved_steps, steps_named
 from jaxrl_llm.storage import Location, bucket, disk, lease
 from jaxrl_llm.storage.checksums import checksums
 
@@ -24,10 +24,10 @@ EVERYTHING = ("",)  # As `needed`, this prefix matches the name of every file.
 _LATE_WRITE_SECONDS = 0.25  # How long the last writes of a failed save may still land.
 
 
-def home(run: Location, step: int) -> Location:
+def checkpoint_folder(run: Location, step: int) -> Location:
     """Return the folder that holds a step's checkpoint: its spare while a complete spare exists, else `STEP/`."""
     spare = _spare_folder(run, step)
-    is_whole = os.path.isdir(spare) if isinstance(spare, Path) else SEAL in bucket.listing(spare)
+    is_whole = os.path.isdir(spare) if isinstance(spare, Path) else CHECKSUMS_FILE in bucket.listing(spare)
     return spare if is_whole else _main_folder(run, step)
 
 
@@ -57,7 +57,7 @@ def commit(run: Location, step: int, files: dict[str, bytes]) -> None:
     file_checksums.pop(CONFIG, None)  # No resume reads this backup, so an edit to it must not count as damage.
     checksums_json = json.dumps(file_checksums).encode()
     lease.confirm(run)  # A run that has lost its folder to another run must not commit.
-    write(folder / SEAL, checksums_json)
+    write(folder / CHECKSUMS_FILE, checksums_json)
     if isinstance(folder, Path):
         for path in folder.rglob("*"):
             disk.sync(path)
@@ -72,7 +72,7 @@ def make_room(run: Location, step: int) -> None:
     spare = _spare_folder(run, step)
     if step not in saved_steps(run):
         return
-    if home(run, step) == main:
+    if checkpoint_folder(run, step) == main:
         if isinstance(main, Path):
             main.rename(spare)
         else:
@@ -99,7 +99,7 @@ def _discard(folder: Location) -> None:
         if folder.exists():
             shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}{DRAFT}-old")))
     elif bucket.listing(folder):
-        bucket.remove(folder / SEAL)
+        bucket.remove(folder / CHECKSUMS_FILE)
         bucket.remove_folder(folder)
 
 
@@ -111,10 +111,10 @@ def check_drafts(run: Location) -> None:
     if isinstance(run, Path) or saved_steps(run):
         return
     for name in filter(str.isdecimal, bucket.listing(run / "checkpoints")):
-        folder = home(run, int(name))
+        folder = checkpoint_folder(run, int(name))
         if HOST in bucket.listing(folder):
             raise Error(
-                f"{folder} lacks {SEAL}, and the run has no other checkpoint. If it was copied there, finish the copy. "
+                f"{folder} lacks {CHECKSUMS_FILE}, and the run has no other checkpoint. If it was copied there, finish the copy. "
                 "If its save was cut off, remove that folder, and the run will start again."
             )
 
@@ -133,13 +133,13 @@ def clear_drafts(run: Location) -> None:
     lease.confirm(run)
     for name in steps_named(bucket.listing(run / "checkpoints")):
         folder = run / "checkpoints" / name
-        if SEAL not in bucket.listing(folder):
+        if CHECKSUMS_FILE not in bucket.listing(folder):
             bucket.remove_folder(folder)
 
 
 def set_aside(run: Location, step: int) -> Location:
     """Move a damaged checkpoint to a name that no run reads or removes, and return its new place."""
-    folder = home(run, step)
+    folder = checkpoint_folder(run, step)
     names = (f"{step}.damaged" if number == 1 else f"{step}.damaged-{number}" for number in itertools.count(1))
     if isinstance(folder, Path):
         with disk.writing(folder.parent):
@@ -155,7 +155,7 @@ def set_aside(run: Location, step: int) -> Location:
 
 def _copy(folder: bucket.Remote, target: bucket.Remote) -> None:
     """Copy a checkpoint within its bucket. The checksums go last, so that half a copy does not count."""
-    for name in sorted(bucket.files(folder), key=lambda name: name == SEAL):
+    for name in sorted(bucket.files(folder), key=lambda name: name == CHECKSUMS_FILE):
         bucket.client().cp_file(str(folder / name), str(target / name))
 
 
@@ -170,11 +170,11 @@ def damage(
         needed: Only files whose names start with one of these prefixes are checked.
         share: Given the number of those files, returns the indices that this host checks. By default it checks all.
     """
-    folder = home(run, step)
+    folder = checkpoint_folder(run, step)
     try:
-        written = _parse_checksums(read(folder / SEAL))
+        written = _parse_checksums(read(folder / CHECKSUMS_FILE))
         if not written:
-            return f"{SEAL} is missing or garbled"
+            return f"{CHECKSUMS_FILE} is missing or garbled"
         names = [name for name in written if name.startswith(needed)]
         names = [names[index] for index in share(len(names))]
         current = checksums(folder, names)

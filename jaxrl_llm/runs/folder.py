@@ -33,9 +33,9 @@ CONFIG = "config.yaml"
 LOGS = ("metrics.jsonl", "samples.jsonl")
 EVALUATIONS = "evaluations.jsonl"  # A third log, which only some runs have.
 # The suffixes that name the ends of a metric's interval. No function's name has a colon, so no reward can clash.
-ENDS = (":low", ":high")
+INTERVAL_SUFFIXES = (":low", ":high")
 DISCARDED = "discarded"  # The folder for the lines that a resume cuts from the logs.
-SEAL = "checksums.json"  # The file that is written last in a checkpoint, and so commits it.
+CHECKSUMS_FILE = "checksums.json"  # The file that is written last in a checkpoint, and so commits it.
 DRAFT = ".partial"  # On a disk, the suffix of a checkpoint that is being written or removed.
 SPARE = ".spare"  # The suffix of a checkpoint that stands in for its step while the step is saved again.
 _EXPORTS = ("tokenizer", "model", "adapter", "rater", "base")
@@ -67,7 +67,7 @@ def saved_config(run: Location) -> JsonObject | None:
     if not (is_complete and isinstance(config.get("model"), dict)):
         for step in reversed(saved_steps(run)):
             backup = run / "checkpoints" / str(step) / CONFIG
-            if backup.exists() and (backup.parent / SEAL).exists():
+            if backup.exists() and (backup.parent / CHECKSUMS_FILE).exists():
                 raise ConfigError(f"{run / CONFIG} is damaged, missing or unreadable. Copy {backup} over it.")
     return config if record and "format" in record else None
 
@@ -76,7 +76,9 @@ def saved_steps(run: Location) -> list[int]:
     """Return the steps that have a committed checkpoint, in ascending order."""
     if not isinstance(run, Path):
         named = steps_named(bucket.listing(run / "checkpoints"))
-        return sorted({step for name, step in named.items() if SEAL in bucket.listing(run / "checkpoints" / name)})
+        return sorted(
+            {step for name, step in named.items() if CHECKSUMS_FILE in bucket.listing(run / "checkpoints" / name)}
+        )
     try:  # A folder that cannot be listed must not be taken for an empty folder.
         return sorted(set(steps_named(os.listdir(run / "checkpoints")).values()))
     except OSError as error:

@@ -20,7 +20,7 @@ from jaxrl_llm.models.files import MODEL_FILES
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.weights import fingerprint
 from jaxrl_llm.runs import commits
-from jaxrl_llm.runs.folder import SEAL, JsonObject, saved_steps
+from jaxrl_llm.runs.folder import CHECKSUMS_FILE, JsonObject, saved_steps
 from jaxrl_llm.runs.recovery import named_step, step_to_load
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location, locate
@@ -30,7 +30,7 @@ _WEIGHT_FILES = ("model*.safetensors", "adapter_model.safetensors")
 _SMALL_FILES = tuple(name for name in MODEL_FILES if "*" not in name)
 
 
-class Origin(TypedDict, total=False):
+class ModelPin(TypedDict, total=False):
     """What identifies one model in config.yaml. Which keys it has depends on where the model comes from."""
 
     commit: str  # The commit of a hub model.
@@ -40,7 +40,7 @@ class Origin(TypedDict, total=False):
 
 
 @dataclasses.dataclass
-class Origins:
+class ModelPins:
     """The models that have been opened, each under its `label`.
 
     A model's `role` is the settings object with which it was opened.
@@ -51,10 +51,10 @@ class Origins:
             only as a reference or as LoRA's base, and the checkpoint has the fingerprints of both.
     """
 
-    recorded: dict[str, Origin] | None = None
+    recorded: dict[str, ModelPin] | None = None
     policy: object = None
     # For each label, a function that returns the model's record. Its argument says whether to digest the weights.
-    _readers: dict[str, Callable[[bool], Origin]] = dataclasses.field(default_factory=dict)
+    _readers: dict[str, Callable[[bool], ModelPin]] = dataclasses.field(default_factory=dict)
     _other_roles: set[str] = dataclasses.field(default_factory=set)  # The labels with a role besides the policy's.
     _steps: dict[str, Callable[[], int]] = dataclasses.field(default_factory=dict)
     _in_memory: dict[str, list[Model]] = dataclasses.field(default_factory=dict)  # By the class name of the role.
@@ -66,10 +66,10 @@ class Origins:
     def note_files(self, name: str, revision: str | None, small: Path, role: object) -> None:
         """Note a hub model or a folder. `small` is the local folder with its small files."""
 
-        def read(with_weights: bool) -> Origin:
+        def read(with_weights: bool) -> ModelPin:
             if "://" not in name and not Path(name).expanduser().is_dir():
                 return {"commit": small.name}
-            weights: Origin = {"weights": digest_files(locate(name), _WEIGHT_FILES)} if with_weights else {}
+            weights: ModelPin = {"weights": digest_files(locate(name), _WEIGHT_FILES)} if with_weights else {}
             return {"files": digest_files(locate(name), _SMALL_FILES), **weights}
 
         self._note(label(name, revision), read, role)
@@ -84,10 +84,13 @@ class Origins:
             self._steps[key] = functools.cache(functools.partial(_step_to_load, run, chosen, pinned is not None))
         step = self._steps[key]
 
-        def read(with_weights: bool) -> Origin:
-            origin: Origin = {"files": digest_files(run / "tokenizer", _SMALL_FILES)}
+        def read(with_weights: bool) -> ModelPin:
+            origin: ModelPin = {"files": digest_files(run / "tokenizer", _SMALL_FILES)}
             if with_weights:
-                return origin | {"step": step(), "weights": digest_files(commits.home(run, step()), [SEAL])}
+                return origin | {
+                    "step": step(),
+                    "weights": digest_files(commits.checkpoint_folder(run, step()), [CHECKSUMS_FILE]),
+                }
             if self.recorded is None:
                 return origin | {"step": step()}
             return origin if pinned is None else origin | {"step": pinned}  # The weights may no longer be needed.
@@ -104,24 +107,24 @@ class Origins:
             key = f"<{type(role).__name__} {len(models)} in memory>"
             self._note(key, lambda _: {"weights": f"{int(fingerprint(model.weights)):08x}"}, role)
 
-    def record(self) -> dict[str, Origin]:
+    def record(self) -> dict[str, ModelPin]:
         """Return what identifies each model. Every host calls it."""
         return {key: read(key in self._other_roles) for key, read in self._readers.items()}
 
-    def _recorded(self, key: str) -> Origin:
+    def _recorded(self, key: str) -> ModelPin:
         return (self.recorded or {}).get(key, {})
 
-    def _note(self, key: str, read: Callable[[bool], Origin], role: object) -> None:
+    def _note(self, key: str, read: Callable[[bool], ModelPin], role: object) -> None:
         self._readers[key] = read
         if role is not self.policy:
             self._other_roles.add(key)
 
 
-_ACTIVE = contextvars.ContextVar[Origins | None]("origins", default=None)
+_ACTIVE = contextvars.ContextVar[ModelPins | None]("origins", default=None)
 
 
 @contextlib.contextmanager
-def noting(origins: Origins) -> Iterator[None]:
+def noting(origins: ModelPins) -> Iterator[None]:
     """Within this block, note every opened model in `origins`, and open it at the version that is on record."""
     token = _ACTIVE.set(origins)
     try:
@@ -130,9 +133,9 @@ def noting(origins: Origins) -> Iterator[None]:
         _ACTIVE.reset(token)
 
 
-def active() -> Origins:
-    """Return the `Origins` of the job that is being built. Outside `noting`, return an empty record."""
-    return _ACTIVE.get() or Origins()
+def active() -> ModelPins:
+    """Return the `ModelPins` of the job that is being built. Outside `noting`, return an empty record."""
+    return _ACTIVE.get() or ModelPins()
 
 
 def label(name: str, version: int | str | None) -> str:

@@ -68,7 +68,7 @@ class Extras:
     @classmethod
     def read(cls, run: Location, step: int) -> "Extras":
         """Return a checkpoint's extras, which are empty if it has no extras.json."""
-        content = json.loads(folder.read(commits.home(run, step) / EXTRAS) or "{}")
+        content = json.loads(folder.read(commits.checkpoint_folder(run, step) / EXTRAS) or "{}")
         if content.get("unfinished"):
             content["unfinished"] = Unfinished(**content["unfinished"])
         return cls(**content)
@@ -127,7 +127,9 @@ def resume_point(run: Location) -> HostState | None:
         folder.measure_logs(run, step)  # Report a damaged log line now, before any weights load.
         for damaged, damage in damage_by_step.items():
             message = "The checkpoint %s is damaged: %s. It is now %s, and the run goes back to step %d."
-            hosts.warn(message, commits.home(run, damaged), damage, commits.set_aside(run, damaged).name, step)
+            hosts.warn(
+                message, commits.checkpoint_folder(run, damaged), damage, commits.set_aside(run, damaged).name, step
+            )
 
     hosts.lead(fall_back)
     if host.best and host.best["step"] not in steps:  # A better checkpoint replaced it, and has been lost.
@@ -136,7 +138,7 @@ def resume_point(run: Location) -> HostState | None:
     return host
 
 
-def reaches_beyond(run: Location, last: int) -> int | None:
+def newest_step_after(run: Location, last: int) -> int | None:
     """Return the newest step after `last` that has an intact checkpoint, or None. One host may call this alone."""
     later = [step for step in folder.saved_steps(run) if step > last]
     return next((step for step in reversed(later) if not commits.damage(run, step)), None)
@@ -174,14 +176,14 @@ def step_to_load(run: Location, named: int | None) -> int:
         damage = check(step)
         if damage:
             others = suggest("", set(folder.saved_steps(run)) - {step}) or "There is no other."
-            raise Error(f"The checkpoint {commits.home(run, step)} is damaged: {damage}. {others}")
+            raise Error(f"The checkpoint {commits.checkpoint_folder(run, step)} is damaged: {damage}. {others}")
     hosts.agreed(functools.partial(read_host, run, step))  # This checks the checkpoint's format.
     return step
 
 
 def read_host(run: Location, step: int) -> HostState:
     """Return a checkpoint's host state. Raise `ConfigError` if a newer version saved it."""
-    host = json.loads(folder.read(commits.home(run, step) / commits.HOST))
+    host = json.loads(folder.read(commits.checkpoint_folder(run, step) / commits.HOST))
     folder.check_format(host.pop("format"), run)
     unknown = host.keys() - vars(HostState()).keys()
     if unknown:
@@ -218,4 +220,4 @@ def _newest_intact(run: Location, steps: list[int], check: Callable[[int], str |
 def _warn_of_damage(run: Location, damage_by_step: dict[int, str], substitute: str) -> None:
     for step, damage in damage_by_step.items():
         message = "The checkpoint %s is damaged: %s. %s is used instead."
-        hosts.warn(message, commits.home(run, step), damage, substitute)
+        hosts.warn(message, commits.checkpoint_folder(run, step), damage, substitute)

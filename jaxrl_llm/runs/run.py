@@ -27,7 +27,7 @@ from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.passes import logp
 from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.parts import check_names
-from jaxrl_llm.rewards.response_text import AFTERWORD
+from jaxrl_llm.rewards.response_text import POST_COMPLETION
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.episodes import Episodes
@@ -129,8 +129,8 @@ def generate(
             responses = [episode if whole else _final_answer(text, episode) for text, episode in played]
         else:
             texts = _sample_texts(sampler, ids, seed)
-            if AFTERWORD in sampling.stop:  # The text after this marker is post-completion text, not the answer.
-                texts = [text.partition(AFTERWORD)[0] for text in texts]
+            if POST_COMPLETION in sampling.stop:  # The text after this marker is post-completion text, not the answer.
+                texts = [text.partition(POST_COMPLETION)[0] for text in texts]
             responses = texts
     return responses[0] if is_single else responses
 

@@ -38,7 +38,7 @@ def read_averaged(run: Location, step: int, abstract: Params) -> Params:
 
     from jaxrl_llm.runs.checkpoint import read_params
 
-    path = commits.home(run, step)
+    path = commits.checkpoint_folder(run, step)
     try:
         stored = ocp.checkpointables_metadata(path).metadata.get("optimizer", {})
     except Exception:  # Orbax raises many kinds of error.

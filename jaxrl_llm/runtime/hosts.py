@@ -26,7 +26,7 @@ PyTree = Any
 _SHORT_MESSAGE = 252  # `gather` sends a message of up to this many bytes in one exchange.
 _LARGE_ARRAY = 2**27  # `fetch` gathers an array of more bytes than this in parts.
 _AGREED = "raised_on_every_host"  # `agreed` sets this attribute on the errors that it re-raises.
-_RUNNING: set["Aside"] = set()
+_RUNNING: set["BackgroundTask"] = set()
 _THREAD = threading.local()  # Its attribute `is_background` is set only in the thread of a `BackgroundTask`.
 
 
@@ -84,7 +84,7 @@ class Distributed:
             ) from error
 
 
-class Aside:
+class BackgroundTask:
     """Work on a mesh's devices that runs in another thread once it is started. Leaving the `with` block waits for it.
 
     Collectives that two threads launch may reach two devices in different orders, and then hang. So the background work
@@ -100,7 +100,7 @@ class Aside:
         self._future: Future[Any] | None = None
         self._settings: Any = [(setting, setting.value) for setting in (jax.default_matmul_precision, jax.debug_nans)]
 
-    def __enter__(self) -> "Aside":
+    def __enter__(self) -> "BackgroundTask":
         return self
 
     def __exit__(self, *_: object) -> None:

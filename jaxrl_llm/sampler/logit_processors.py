@@ -14,7 +14,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxrl_llm.models.architecture import Dimensions
-from jaxrl_llm.models.network import Attend, Network, Params, Pass
+from jaxrl_llm.models.network import Attend, ForwardResult, Network, Params
 from jaxrl_llm.models.token_outputs import entropy
 
 WeightPair = tuple[Params, Params]
@@ -51,12 +51,12 @@ class Blend:
             architecture, windows=architecture.windows + self.second.architecture.windows, experts=0
         )
 
-    def step(self, weights: WeightPair, tokens: Array, positions: Array, attends: Sequence[Attend]) -> Pass:
+    def step(self, weights: WeightPair, tokens: Array, positions: Array, attends: Sequence[Attend]) -> ForwardResult:
         """Run `tokens` at `positions`, both [D, T], through both networks."""
         count = self.first.architecture.layers
         first = self.first.step(weights[0], tokens, positions, attends[:count])
         second = self.second.step(weights[1], tokens, positions, attends[count:])
-        return Pass(jnp.concatenate([first.hidden, second.hidden], -1), [*first.cache, *second.cache])
+        return ForwardResult(jnp.concatenate([first.hidden, second.hidden], -1), [*first.cache, *second.cache])
 
     def decoding_logits(self, weights: WeightPair, hidden: Array) -> Array:
         """Return the mixed logits [..., V] for the concatenated hidden states [..., both widths]."""

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxrl_llm.models.experts import route_dtype
-from jaxrl_llm.models.network import Pass
+from jaxrl_llm.models.network import ForwardResult
 from jaxrl_llm.models.sharding import constrain, per_device, row_shards, sharding
 from jaxrl_llm.models.token_outputs import entropy
 from jaxrl_llm.models.truncation import kept_tokens
@@ -218,7 +218,7 @@ def _inverse_cdf(mass: Array, quantile: Array) -> Array:
 
 def _forward(
     decoder: DecodingNetwork, layout: PoolLayout, weights: DecodingWeights, pool: Pool, tokens: Array, batch: PagedBatch
-) -> Pass:
+) -> ForwardResult:
     """Run `tokens` [D, T] through the network, with paged attention in every layer."""
     architecture = decoder.architecture
     positions = jnp.maximum(jax.vmap(lambda local_batch: local_batch.owners(tokens.shape[1])[1])(batch), 0)

@@ -91,7 +91,7 @@ def fitting_tokens(network: Network, stored: Network, token_bytes: int, reserved
     trained = device_bytes(stored.abstract_params())
     frozen = device_bytes(stored.abstract_base() if stored.lora else stored.abstract_frozen())
     spare = network.capacity - decoding_bytes(network, stored) - working_bytes(network, tuned.slots, tuned.feed)
-    with_training = spare - costs.COPIES * trained - frozen - reserved
+    with_training = spare - costs.TRAINING_COPIES * trained - frozen - reserved
     without_training = spare - trained - (frozen if stored.lora else 0)
     return int(_MARGIN * max(with_training, without_training / 4, 0)) // token_bytes
 
@@ -169,7 +169,7 @@ class DecodingShape:
         return reshaped(training, sizes | {"data": independent, "fsdp": sizes["data"] // independent})
 
 
-def shape_of(mesh: Mesh) -> DecodingShape:
+def decoding_shape_of(mesh: Mesh) -> DecodingShape:
     """Return the `rollout.mesh` setting that describes a decoding mesh."""
     return DecodingShape(mesh.shape["data"] * mesh.shape["fsdp"], mesh.shape["expert"], mesh.shape["tensor"])
 

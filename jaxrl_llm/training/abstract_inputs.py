@@ -7,8 +7,8 @@ import functools
 
 import jax
 
-from jaxrl_llm.methods import scoring
-from jaxrl_llm.methods.derived import credit
+from jaxrl_llm.methods import selection_and_shaping
+from jaxrl_llm.methods.derived import advantages_and_targets
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.needs import MODEL_OUTPUTS, VALUES
 from jaxrl_llm.models.model import Model
@@ -27,8 +27,8 @@ def scored_arrays(method: Method, shape: tuple[int, int, int], rewards: int, *ad
 
     def score(arrays: Arrays) -> Arrays:
         arrays = arrays | {"state": method.init()}
-        arrays |= scoring.judge(method, arrays)
-        return arrays | scoring.shape(method, arrays)
+        arrays |= selection_and_shaping.select_responses(method, arrays)
+        return arrays | selection_and_shaping.shape_rewards(method, arrays)
 
     optional = {*method.needs.rollout_arrays, *added} - {"routes"}
     optional |= method.needs.arrays & {*EXTRA_PASSES, *STEP_ARRAYS}
@@ -52,7 +52,7 @@ def update_programs(
     by_token = outputs["logp"]
     arrays = scored_arrays(method, shape, rewards, *added)
     if learner.ahead or not method.needs.advantage_outputs:
-        arrays |= jax.eval_shape(functools.partial(credit, method), arrays | outputs)
+        arrays |= jax.eval_shape(functools.partial(advantages_and_targets, method), arrays | outputs)
     if "ref_logp" in outputs:
         arrays["ref_logp"] = by_token
     for reader in (learner.networks.reader, learner.critic and learner.critic.reader):

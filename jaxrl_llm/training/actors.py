@@ -10,12 +10,12 @@ import jax
 from jax import Array
 
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.models.transfers import sent
-from jaxrl_llm.rewards.scoring import Occasion, TrainerState
+from jaxrl_llm.models.transfers import send_weights
+from jaxrl_llm.rewards.scoring import ScoringContext, TrainerState
 from jaxrl_llm.rollouts.actor import Actor
-from jaxrl_llm.rollouts.batch import room_for
+from jaxrl_llm.rollouts.batch import padded_response_shape
 from jaxrl_llm.runs.state import HostState
-from jaxrl_llm.runtime.hosts import Aside
+from jaxrl_llm.runtime.hosts import BackgroundTask
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.training.job import Job
 from jaxrl_llm.training.learner import Learner
@@ -43,9 +43,9 @@ class Actors:
     kernel_state: Arrays
     key: Array
     start: float
-    update: Aside | None
+    update: BackgroundTask | None
 
-    def release(self) -> tuple[Occasion, GenerationCosts]:
+    def release(self) -> tuple[ScoringContext, GenerationCosts]:
         """Drop the actors, so that the update gets their memory. Return what rewards were told, and the costs."""
         occasion = self.policy.occasion()
         usage = self.policy.sampler.usage
@@ -64,10 +64,10 @@ class ActorFactory:
         self.learner = learner
         self.host = models.state.host
         self.frozen = models.frozen
-        self.room = room_for(job.examples)
+        self.room = padded_response_shape(job.examples)
         self.base = self.frozen.base
         if job.rollouts.apart:
-            self.base = sent(self.frozen.base, job.task.model.decoder, job.rollouts.apart)
+            self.base = send_weights(self.frozen.base, job.task.model.decoder, job.rollouts.apart)
 
     def copy_of(self, policy: Model) -> Model:
         """Return a copy of the policy on the generating devices. It outlives an update, which donates the weights."""
@@ -75,10 +75,12 @@ class ActorFactory:
         apart = self.job.rollouts.apart
         if apart is None:
             return policy.replace(params=copy_weights(decoder, policy.params))
-        return policy.replace(params=sent(policy.params, decoder, apart), base=self.base, decoder=decoder.on(apart))
+        return policy.replace(
+            params=send_weights(policy.params, decoder, apart), base=self.base, decoder=decoder.on(apart)
+        )
 
     @contextlib.contextmanager
-    def for_step(self, policy: Model, step: int, update: Aside | None) -> Iterator[Actors]:
+    def for_step(self, policy: Model, step: int, update: BackgroundTask | None) -> Iterator[Actors]:
         """Yield the actors of `step`. Inside the block, new arrays go to the generating devices."""
         job = self.job
         needs = job.method.needs

@@ -17,8 +17,8 @@ from jaxrl_llm.errors import RewardError
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.rollouts.batch import Batch, join
-from jaxrl_llm.rollouts.batch_storage import restored, stored
-from jaxrl_llm.rollouts.reward_arrays import spread
+from jaxrl_llm.rollouts.batch_storage import batch_from_json, batch_to_json
+from jaxrl_llm.rollouts.reward_arrays import has_reward_variance
 from jaxrl_llm.runs.state import HostState
 from jaxrl_llm.training.actors import Actors
 
@@ -59,7 +59,7 @@ class DynamicSampling:
             self._warn_once(actors.policy.trainer_state.global_step + 1, useful)
         if refill.carry:
             spare = np.flatnonzero(useful)[size:]
-            host.surplus = stored(_with_ids_from_zero(candidates.take(spare))) if spare.size else None
+            host.surplus = batch_to_json(_with_ids_from_zero(candidates.take(spare))) if spare.size else None
             carried_metric = {"carried": np.full(len(sampled.examples), carried_groups)}
             sampled = sampled.replace(metrics=sampled.metrics | carried_metric)
 
@@ -70,14 +70,14 @@ class DynamicSampling:
         """Return the useful groups that the last step had no room for, in a form that joins with `sampled`."""
         if not host.surplus:
             return None
-        carried = restored(host.surplus, self.examples).replace(progress=progress)
+        carried = batch_from_json(host.surplus, self.examples).replace(progress=progress)
         if carried.logged is None and sampled.logged is not None:  # A checkpoint need not hold this field.
             carried = carried.replace(logged=np.full(carried.keep.shape, ""))
         return carried
 
     def _is_useful(self, batch: Batch) -> np.ndarray:
         """Return [P] whether `select` keeps any of each group or, with no `select`, whether its rewards differ."""
-        return batch.keep.any(-1) & (bool(self.method.select) | spread(batch))
+        return batch.keep.any(-1) & (bool(self.method.select) | has_reward_variance(batch))
 
     def _warn_once(self, step: int, useful: np.ndarray) -> None:
         if self._warned:

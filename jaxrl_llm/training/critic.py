@@ -10,9 +10,9 @@ from jax import Array
 from jaxrl_llm.methods.records import Critic
 from jaxrl_llm.models.heads import rating
 from jaxrl_llm.models.network import Network, Params
-from jaxrl_llm.models.passes import Reader, Trained
+from jaxrl_llm.models.passes import ModelPasses, Trained
 from jaxrl_llm.models.sharding import sharding
-from jaxrl_llm.models.token_outputs import Probe
+from jaxrl_llm.models.token_outputs import ValueHead
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.training.optimizer import Optimizer, TrainedState, Trainee
 
@@ -28,7 +28,7 @@ class CriticLearner:
         self.network = own or policy
         self.reader = None
         if own:
-            self.reader = Reader(own, ("values",), temperature if settings.reads == "logp" else 1.0, self.probe)
+            self.reader = ModelPasses(own, ("values",), temperature if settings.reads == "logp" else 1.0, self.probe)
         self.trainee = Trainee(optimizer, abstract_critic(settings, policy, own), policy.mesh)
 
     def abstract(self) -> TrainedState:
@@ -65,9 +65,9 @@ def abstract_critic(settings: Critic, policy: Network, own: Network | None) -> P
     replicated = sharding(policy.mesh)
     params = {"probe": jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), shapes)}
     if own:
-        params["network"] = Reader(own, ("values",), probe=head).needed(own.abstract_params())
+        params["network"] = ModelPasses(own, ("values",), probe=head).needed(own.abstract_params())
     return params
 
 
-def _value_head(settings: Critic) -> Probe:
-    return Probe(settings.reads, settings.layers, settings.network == "detached")
+def _value_head(settings: Critic) -> ValueHead:
+    return ValueHead(settings.reads, settings.layers, settings.network == "detached")

@@ -8,10 +8,10 @@ from jax import Array
 
 from jaxrl_llm.data.examples import Order
 from jaxrl_llm.methods.records import Pretraining
-from jaxrl_llm.models.lora import change_size
+from jaxrl_llm.models.lora import adapter_l1_norm
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.packing import pack
-from jaxrl_llm.models.passes import Net, Reader, Trained
+from jaxrl_llm.models.passes import MinibatchPass, ModelPasses, Trained
 from jaxrl_llm.training.minibatches import Arrays
 
 
@@ -37,7 +37,7 @@ class PretrainingMix:
 
     def __init__(self, settings: Pretraining, pieces: np.ndarray, policy: Network, limit: int, seed: int) -> None:
         self.settings = settings
-        self.reader = Reader(policy, ("logp",))
+        self.reader = ModelPasses(policy, ("logp",))
         self.limit = limit
         self.order = Order(pieces, True, seed)
 
@@ -48,7 +48,7 @@ class PretrainingMix:
         tokens = pieces[:, None, 1:]
         microbatches = pack(prompts, tokens, np.ones(tokens.shape, bool), self.reader.decoder.mesh, self.limit)
         slopes: Arrays = {"logp": np.full(tokens.shape, -self.settings.weight / tokens.size, np.float32)}
-        grads, view = Net(self.reader, Trained(params), base, microbatches).pull(slopes, slopes)
+        grads, view = MinibatchPass(self.reader, Trained(params), base, microbatches).pull(slopes, slopes)
         return float((slopes["logp"] * np.asarray(view["logp"])).sum()), grads.params
 
 
@@ -58,7 +58,7 @@ class Sparsity:
     name = "sparsity"
 
     def __init__(self, weight: float, policy: Network) -> None:
-        self._program = jax.jit(jax.value_and_grad(lambda params: weight * change_size(params, policy.lora)))
+        self._program = jax.jit(jax.value_and_grad(lambda params: weight * adapter_l1_norm(params, policy.lora)))
 
     def __call__(self, params: Params, base: Params | None, update: int, responses: int) -> tuple[Array, Params]:
         return self._program(params)

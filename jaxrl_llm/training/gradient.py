@@ -24,10 +24,10 @@ from jaxrl_llm.methods.coefficient import clip_fraction
 from jaxrl_llm.methods.loss import loss_of
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.packing import DevicePlacement
-from jaxrl_llm.models.passes import Net, Trained, programs
+from jaxrl_llm.models.passes import MinibatchPass, Trained, programs
 from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.token_outputs import Outputs
-from jaxrl_llm.rollouts.declarations import OPTIONAL
+from jaxrl_llm.rollouts.declarations import OPTIONAL_ARRAYS
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.compilation import Program, abstract
 from jaxrl_llm.training.minibatches import Arrays
@@ -57,7 +57,7 @@ class Gradient:
         self._one_pass_program = functools.cache(lambda reader: reader.backward(self._microbatch_slopes))
 
     def __call__(
-        self, nets: list[Net], view: Outputs, arrays: Arrays, coupled: bool
+        self, nets: list[MinibatchPass], view: Outputs, arrays: Arrays, coupled: bool
     ) -> tuple[list[Trained], Outputs, Arrays]:
         """Return each network's gradient, the view with their outputs in it, and the loss with its metrics.
 
@@ -73,7 +73,9 @@ class Gradient:
             return self._two_passes(nets, view, arrays)
         return self._one_pass(nets, view, arrays)
 
-    def _one_pass(self, nets: list[Net], view: Outputs, arrays: Arrays) -> tuple[list[Trained], Outputs, Arrays]:
+    def _one_pass(
+        self, nets: list[MinibatchPass], view: Outputs, arrays: Arrays
+    ) -> tuple[list[Trained], Outputs, Arrays]:
         packed = nets[0].packed
         placements = hosts.place(DevicePlacement.whole(packed.placements, math.prod(packed.shape)), self.whole)
         bounds = np.cumsum([0, *(len(placement.entries) for placement in packed.placements)], dtype=np.int32)
@@ -88,13 +90,15 @@ class Gradient:
             grads.append(summed)
         return grads, view, self.measure(view, arrays)
 
-    def _two_passes(self, nets: list[Net], view: Outputs, arrays: Arrays) -> tuple[list[Trained], Outputs, Arrays]:
+    def _two_passes(
+        self, nets: list[MinibatchPass], view: Outputs, arrays: Arrays
+    ) -> tuple[list[Trained], Outputs, Arrays]:
         for net in nets:
             view = net.forward(view)
         slopes, metrics = self._slopes(hosts.place(view, self.whole), arrays)
         return [net.pull(view, slopes)[0] for net in nets], view, metrics
 
-    def programs(self, nets: list[Net], view: Outputs, arrays: Arrays, coupled: bool) -> list[Program]:
+    def programs(self, nets: list[MinibatchPass], view: Outputs, arrays: Arrays, coupled: bool) -> list[Program]:
         """Return the programs that a call may run, given `nets` with one microbatch of each shape.
 
         `coupled` says whether a coupled loss may ever have several microbatches.
@@ -130,7 +134,7 @@ class Gradient:
         """Return `arrays` without the optional ones that no kernel names, so that programs need not foresee them."""
         if self.method.needs.reads_anything:
             return arrays
-        unread = {*OPTIONAL, "margins", "step_ends"} - self.method.needs.arrays
+        unread = {*OPTIONAL_ARRAYS, "margins", "step_ends"} - self.method.needs.arrays
         return {name: array for name, array in arrays.items() if name not in unread}
 
     def _microbatch_slopes(
@@ -165,7 +169,7 @@ def kernel_outputs(view: Outputs) -> Outputs:
     return {name: output for name, output in view.items() if name != "balance"}
 
 
-def _is_small(nets: list[Net]) -> bool:
+def _is_small(nets: list[MinibatchPass]) -> bool:
     """Return whether the networks are so small that they always take two passes."""
     weights = [weight for net in nets for weight in jax.tree.leaves(net.reader.decoder.table())]
     return sum(math.prod(weight.shape) for weight in weights) < SMALL_MODEL

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.reward_arrays import spread
+from jaxrl_llm.rollouts.reward_arrays import has_reward_variance
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.training.job import Job
 from jaxrl_llm.training.metrics import Metrics
@@ -47,7 +47,7 @@ class Health:
     def observe(self, history: History, batch: Batch, advantages: np.ndarray | None) -> None:
         """Run the checks after a step, whose metrics are the last of `history`. `advantages` is [P, G]."""
         scored = ~np.isnan(batch.rewards)
-        is_flat = ~spread(batch) & scored.any(-1)
+        is_flat = ~has_reward_variance(batch) & scored.any(-1)
         if advantages is not None and not self.method.costs:  # Some methods learn from equal rewards.
             is_flat &= ~np.nan_to_num(advantages).any(-1)
         self.flat_groups.append(_FlatGroups(np.fmax.reduce(batch.rewards, -1)[is_flat], len(is_flat)))

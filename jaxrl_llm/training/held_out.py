@@ -12,13 +12,13 @@ from jaxrl_llm.evaluation.held_out_rewards import HeldOutReward
 from jaxrl_llm.evaluation.results import Evaluation, Result, summarised
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.kernels import token_mean
-from jaxrl_llm.methods.derived import derive
-from jaxrl_llm.methods.loss import GroupMetric, preferences_by_row
+from jaxrl_llm.methods.derived import derive_arrays
+from jaxrl_llm.methods.loss import GroupMetric, preference_metrics_by_group
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.token_outputs import Outputs
 from jaxrl_llm.rewards.scoring import TrainerState
 from jaxrl_llm.rollouts.actor import Actor
-from jaxrl_llm.rollouts.batch import Batch, room_for
+from jaxrl_llm.rollouts.batch import Batch, padded_response_shape
 from jaxrl_llm.runs import oom
 from jaxrl_llm.runs.state import Frozen, State
 from jaxrl_llm.sampler.generate import Sampler
@@ -80,7 +80,7 @@ class HeldOutLoss:
         self.learner = learner.for_evaluation(longest)
         self.group_size = group_size
         self.size = min(task.settings.eval.batch_size, max(map(len, task.eval_sets.values())))
-        self.rooms = {name: room_for(examples) for name, examples in task.eval_sets.items()}
+        self.rooms = {name: padded_response_shape(examples) for name, examples in task.eval_sets.items()}
         self.reference_caches = {
             name: ReferenceCache(self.learner, Order(examples, False, 0), self.size)
             for name, examples in task.eval_sets.items()
@@ -110,14 +110,14 @@ class HeldOutLoss:
 
     def _measured(self, view: Outputs, arrays: Arrays) -> _Measures:
         method = self.learner.method
-        derived = derive(method, kernel_outputs(view) | arrays)
+        derived = derive_arrays(method, kernel_outputs(view) | arrays)
         by_response = {}
         if not self.task.model.decoder.classifies:
             by_response["logp"] = derived["logp"].sum(-1)
         if "score" in derived:
             by_response["model_scores"] = derived["score"]
         of_batch = self.learner.gradient.measure(view, arrays)
-        return _Measures(of_batch, by_response, preferences_by_row(derived, method.heads))
+        return _Measures(of_batch, by_response, preference_metrics_by_group(derived, method.heads))
 
 
 def _row_result(example: Example, batch: Batch, row: int, measures: _Measures) -> Result:

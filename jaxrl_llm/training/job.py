@@ -11,7 +11,7 @@ from jaxrl_llm.data.examples import Example, Share
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.rewards.scoring import Occasion
+from jaxrl_llm.rewards.scoring import ScoringContext
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.sampler.sizes import Demand
@@ -33,7 +33,7 @@ class AuxiliaryModel(Protocol):
     def attach(self, state: TrainedState) -> None:
         """Work on `state` from now on, and change it in place."""
 
-    def learn(self, sampled: Batch, occasion: Occasion) -> dict[str, float]:
+    def learn(self, sampled: Batch, occasion: ScoringContext) -> dict[str, float]:
         """Learn from all that a step sampled, and return metrics."""
 
     def model(self) -> Model:

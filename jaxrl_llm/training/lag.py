@@ -52,7 +52,9 @@ class LaggedSteps:
 
         stages.run.model = policy  # A reward may have kept the run, and the update is about to use up its weights.
         kernels = self.host.kernels
-        with hosts.Aside(functools.partial(stages.update, collected.batch), stages.learner.decoder.mesh) as update:
+        with hosts.BackgroundTask(
+            functools.partial(stages.update, collected.batch), stages.learner.decoder.mesh
+        ) as update:
             try:
                 self._enqueue(policy, step + self.lag, update)
             except BaseException:
@@ -80,7 +82,7 @@ class LaggedSteps:
         host.step = step
         host.kernels = kernels
 
-    def _enqueue(self, policy: Model, step: int, update: hosts.Aside | None = None) -> None:
+    def _enqueue(self, policy: Model, step: int, update: hosts.BackgroundTask | None = None) -> None:
         """Collect the batch of `step`. If that fails, put back what it drew from the prompt source."""
         host = self.host
         steps = self.stages.settings.steps

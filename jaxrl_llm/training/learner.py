@@ -16,15 +16,15 @@ from jax import Array
 
 from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.methods import scoring
-from jaxrl_llm.methods.derived import credit
+from jaxrl_llm.methods import selection_and_shaping
+from jaxrl_llm.methods.derived import advantages_and_targets
 from jaxrl_llm.methods.loss import next_state
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.bin_packing import RowShapes
-from jaxrl_llm.models.costs import beside_trained, microbatch_tokens
+from jaxrl_llm.models.costs import microbatch_tokens, with_remaining_capacity
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network
-from jaxrl_llm.models.passes import Net, add, programs
+from jaxrl_llm.models.passes import MinibatchPass, add, programs
 from jaxrl_llm.models.token_outputs import Outputs
 from jaxrl_llm.parts import Scope
 from jaxrl_llm.rollouts.batch import Batch
@@ -65,8 +65,8 @@ class Learner:
         self.rule = update_rule(method)
 
         # Each network's memory budget must leave room for the other network, and for the update's own arrays.
-        critic = critic and beside_trained(critic, decoder)
-        decoder = beside_trained(decoder, critic, extra_gradients(method), updates.reserved)
+        critic = critic and with_remaining_capacity(critic, decoder)
+        decoder = with_remaining_capacity(decoder, critic, extra_gradients(method), updates.reserved)
         fitting = min(microbatch_tokens(decoder) // self.rule.activation_copies, microbatch_tokens(critic or decoder))
         self.limit = updates.microbatch_tokens or max(fitting, 1)
 
@@ -82,8 +82,8 @@ class Learner:
         self.tokens = 0
         self.advantages: np.ndarray | None = None
 
-        self._shape_rewards = jax.jit(functools.partial(scoring.shape, method))
-        self._credit = jax.jit(functools.partial(credit, method))
+        self._shape_rewards = jax.jit(functools.partial(selection_and_shaping.shape_rewards, method))
+        self._credit = jax.jit(functools.partial(advantages_and_targets, method))
         self._next_kernel_state = jax.jit(functools.partial(next_state, method))
 
     def step(self, state: State, frozen: Frozen, batch: Batch, key: Array) -> dict[str, float]:
@@ -218,7 +218,7 @@ class Learner:
         separable = self.method.needs.scope is Scope.RESPONSE or (self.networks.by_group and whole_groups)
         return not separable or (self.method.advantage is not None and "advantage" not in arrays)
 
-    def _may_be_coupled(self, nets: list[Net], arrays: Arrays) -> bool:
+    def _may_be_coupled(self, nets: list[MinibatchPass], arrays: Arrays) -> bool:
         """Return whether any update of the run may need two passes, by the bounds on what a minibatch holds."""
         lengths = self.updates.lengths
         row = self.networks.pack.shapes.assured

@@ -9,7 +9,7 @@ import numpy as np
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models import costs
-from jaxrl_llm.models.bin_packing import Lengths, row_for
+from jaxrl_llm.models.bin_packing import LengthStatistics, row_for
 from jaxrl_llm.models.network import Network
 
 _SIMULATED_MINIBATCHES = 64  # The lengths of rows are chosen to suit this many random minibatches.
@@ -34,7 +34,9 @@ class _DataLengths(NamedTuple):
     common_prefix: int  # The number of tokens with which every prompt begins, such as a system prompt.
 
 
-def expected_lengths(examples: Sequence[Example], responses: Responses, batch_size: int, minibatches: int) -> Lengths:
+def expected_lengths(
+    examples: Sequence[Example], responses: Responses, batch_size: int, minibatches: int
+) -> LengthStatistics:
     """Return the lengths of a run's minibatches. They depend on no seed and no step, so a resumed run packs alike."""
     drawn = np.random.default_rng(0).integers(len(examples), size=(_SIMULATED_MINIBATCHES, batch_size // minibatches))
     by_position = zip(*(examples[number].ids for number in np.unique(drawn).tolist()), strict=False)
@@ -47,14 +49,16 @@ def expected_lengths(examples: Sequence[Example], responses: Responses, batch_si
     return _simulated_lengths(data, drawn, responses, batch_size)
 
 
-def uniform_lengths(prompt_tokens: int, responses: Responses, batch_size: int, minibatches: int) -> Lengths:
+def uniform_lengths(prompt_tokens: int, responses: Responses, batch_size: int, minibatches: int) -> LengthStatistics:
     """Return the lengths of a run whose data is not at hand, as if every prompt had `prompt_tokens` tokens."""
     drawn = np.zeros((_SIMULATED_MINIBATCHES, batch_size // minibatches), int)
     data = _DataLengths(np.array([prompt_tokens]), np.zeros(1, int), np.zeros(1, int), common_prefix=0)
     return _simulated_lengths(data, drawn, responses, batch_size)
 
 
-def _simulated_lengths(data: _DataLengths, drawn: np.ndarray, responses: Responses, batch_size: int) -> Lengths:
+def _simulated_lengths(
+    data: _DataLengths, drawn: np.ndarray, responses: Responses, batch_size: int
+) -> LengthStatistics:
     """Return the bounds on any minibatch, and the lengths of those that `drawn` [minibatches, prompts] numbers."""
     sampled_tokens = responses.sampled * responses.tokens
     longest_sampled = responses.tokens if responses.sampled else 0
@@ -66,7 +70,7 @@ def _simulated_lengths(data: _DataLengths, drawn: np.ndarray, responses: Respons
     typical_groups = (groups[drawn] - (1 - fills) * sampled_tokens).astype(int)  # [guesses, minibatches, prompts]
     # A group that is split over two rows repeats its prompt. Half of a prompt is allowed for that.
     repeated_tokens = (data.prompts.mean() - data.common_prefix) / 2 if responses.sampled > 1 else 0.0
-    return Lengths(
+    return LengthStatistics(
         sequence=int(sequences.max()),
         known=int(np.quantile((data.prompts + data.responses_longest)[drawn].max(-1), 0.9)),
         group=int(groups.max()),
@@ -80,7 +84,7 @@ def _simulated_lengths(data: _DataLengths, drawn: np.ndarray, responses: Respons
     )
 
 
-def check_longest_fits(network: Network, optimizer_bytes: int, lengths: Lengths, samples: bool) -> None:
+def check_longest_fits(network: Network, optimizer_bytes: int, lengths: LengthStatistics, samples: bool) -> None:
     """Raise `ConfigError` if the longest sequence cannot fit a device, however little the backward pass keeps."""
     parts = network.mesh.shape["sequence"]
     most = costs.most_tokens(network, optimizer_bytes)

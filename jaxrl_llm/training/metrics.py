@@ -12,7 +12,7 @@ from jaxrl_llm.kernels import Origin
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.costs import peak
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.reward_arrays import logged_columns, mean, response_metrics, spread
+from jaxrl_llm.rollouts.reward_arrays import has_reward_variance, logged_columns, mean, response_metrics
 from jaxrl_llm.runs.state import HostState
 from jaxrl_llm.sampler.engine import Usage
 from jaxrl_llm.training.job import Job
@@ -135,7 +135,7 @@ def _batch_metrics(method: Method, batch: Batch, sampled: Batch) -> Metrics:
     has_reward = ~np.isnan(sampled.rewards)
     was_generated = sampled.origin == Origin.SAMPLED
     if rollout.scores or rollout.own_rewards:
-        metrics = response_metrics([sampled]) | {"zero_spread": mean(~spread(sampled))}
+        metrics = response_metrics([sampled]) | {"zero_spread": mean(~has_reward_variance(sampled))}
     else:
         metrics = {"completion_length": mean(sampled.lengths[has_reward])}
     if rollout.scores or was_generated.any():

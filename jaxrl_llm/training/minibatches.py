@@ -15,11 +15,11 @@ from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import VOCABULARY
 from jaxrl_llm.methods import Method
-from jaxrl_llm.models.bin_packing import Lengths, RowShapes
+from jaxrl_llm.models.bin_packing import LengthStatistics, RowShapes
 from jaxrl_llm.models.experts import expert_load, route_dtype
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.packing import Microbatch, Packed, Routes, blank_rows, lay_out
-from jaxrl_llm.models.passes import Net
+from jaxrl_llm.models.passes import MinibatchPass
 from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.truncation import Truncation
 from jaxrl_llm.parts import name_of
@@ -57,7 +57,7 @@ class Updates:
     balance: float = 0.0
     reserved: int = 0
     truncation: Truncation | None = None
-    lengths: Lengths | None = None
+    lengths: LengthStatistics | None = None
 
     @property
     def routed(self) -> bool:
@@ -134,7 +134,7 @@ class Packer:
         return Minibatch(slice(None), Packed(microbatches, [], shape))
 
 
-def forward(nets: Iterable[Net], spans: list[slice], view: Arrays) -> Arrays:
+def forward(nets: Iterable[MinibatchPass], spans: list[slice], view: Arrays) -> Arrays:
     """Return one network's outputs [P, G, T] over the whole batch, given that network at work on each span."""
     outputs = []
     for net, span in zip(nets, spans, strict=True):

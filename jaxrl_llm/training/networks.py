@@ -16,8 +16,8 @@ from jaxrl_llm.models.costs import model_flops
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.packing import Packed, lay_out
-from jaxrl_llm.models.passes import Net, Reader, Trained
-from jaxrl_llm.models.token_outputs import Other
+from jaxrl_llm.models.passes import MinibatchPass, ModelPasses, Trained
+from jaxrl_llm.models.token_outputs import ComparedModel
 from jaxrl_llm.parts import Scope
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runs.state import Frozen, State
@@ -53,7 +53,7 @@ class Networks:
             names.append("balance")
         if value_head or (decoder.classifies and not critic_has_network):
             names.append("values")
-        self.reader = Reader(decoder, tuple(names), updates.temperature, value_head, truncation=updates.truncation)
+        self.reader = ModelPasses(decoder, tuple(names), updates.temperature, value_head, truncation=updates.truncation)
         self.outputs = list(dict.fromkeys(["logp", *names, *(["values"] if critic_has_network else [])]))
 
         self.by_group = method.needs.scope is Scope.GROUP
@@ -61,22 +61,22 @@ class Networks:
         self.flops = 0.0
         self._extra_passes = {name: run for name, run in EXTRA_PASSES.items() if name in method.needs.arrays}
 
-    def nets(self, state: State, frozen: Frozen, minibatch: Minibatch) -> list[Net]:
+    def nets(self, state: State, frozen: Frozen, minibatch: Minibatch) -> list[MinibatchPass]:
         """Return the networks that take a gradient, at work on a minibatch: the policy, and then any critic's own."""
         critic = state.auxiliary["critic"]["params"] if self.critic else {}
         value_head = critic["probe"] if self.reader.probe else None
-        policy = Net(self.reader, Trained(state.params, value_head), frozen.base, minibatch.packed)
+        policy = MinibatchPass(self.reader, Trained(state.params, value_head), frozen.base, minibatch.packed)
         if "divergence" in self.method.needs.arrays and frozen.reference:
             settings = self.method.divergence or Divergence()
-            reference = Other(frozen.reference.decoder, settings.mix, settings.temperature)
+            reference = ComparedModel(frozen.reference.decoder, settings.mix, settings.temperature)
             reader = dataclasses.replace(self.reader, other=reference)
             policy = policy._replace(reader=reader, other=frozen.reference.weights)
         if not (self.critic and self.critic.reader):
             return [policy]
         trained = Trained(critic["network"], critic["probe"])
-        return [policy, Net(self.critic.reader, trained, frozen.critic_base, minibatch.packed.unrouted())]
+        return [policy, MinibatchPass(self.critic.reader, trained, frozen.critic_base, minibatch.packed.unrouted())]
 
-    def logp_nets(self, state: State, frozen: Frozen, minibatch: Minibatch) -> list[tuple[str, Net]]:
+    def logp_nets(self, state: State, frozen: Frozen, minibatch: Minibatch) -> list[tuple[str, MinibatchPass]]:
         """Return the networks that a step runs for their log-probs alone, each with the name of its program."""
         reference = frozen.reference
         nets = []
@@ -112,18 +112,18 @@ class Networks:
         self.flops += model_flops(decoder, packed)
         return self._logp_net(decoder, params, base, packed).forward({"logp": np.zeros(packed.shape)})["logp"]
 
-    def count_flops(self, reader: Reader, minibatch: Minibatch, backward: bool = False) -> None:
+    def count_flops(self, reader: ModelPasses, minibatch: Minibatch, backward: bool = False) -> None:
         """Add one pass over a minibatch to `flops`."""
         has_logits = reader.own_head or not set(reader.names) <= {"values", "balance"}
         self.flops += model_flops(reader.decoder, minibatch.packed, logits=has_logits, backward=backward)
         if reader.other:
             self.flops += model_flops(reader.other.decoder, minibatch.packed)
 
-    def _logp_net(self, decoder: Network, params: Params, base: Params | None, packed: Packed) -> Net:
+    def _logp_net(self, decoder: Network, params: Params, base: Params | None, packed: Packed) -> MinibatchPass:
         """Return a model at work on rows, for its log-probs alone. It chooses its own experts."""
         params, base = transfers.to_device((params, base))
-        reader = Reader(decoder, ("logp",), self.updates.temperature, truncation=self.updates.truncation)
-        return Net(reader, Trained(params), base, packed.unrouted())
+        reader = ModelPasses(decoder, ("logp",), self.updates.temperature, truncation=self.updates.truncation)
+        return MinibatchPass(reader, Trained(params), base, packed.unrouted())
 
 
 def _mismatched(networks: Networks, state: State, frozen: Frozen, batch: Batch, span: slice) -> np.ndarray:

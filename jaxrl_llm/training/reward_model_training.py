@@ -18,9 +18,9 @@ from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.rewards.judges.comparisons import spoiled
 from jaxrl_llm.rewards.judges.judge import JudgeProvider
 from jaxrl_llm.rewards.response_text import answer_part
-from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer
+from jaxrl_llm.rewards.scoring import Sample, Scorer, ScoringContext
 from jaxrl_llm.rewards.specification import READS, Reward
-from jaxrl_llm.rollouts.batch import Batch, room_for
+from jaxrl_llm.rollouts.batch import Batch, padded_response_shape
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.runs.state import Frozen, HostState, State
 from jaxrl_llm.runtime import hosts
@@ -99,7 +99,7 @@ class RewardModelLearner:
         """Return the reward model as it is now."""
         return self.job.source.model(self.state["params"], self.base)
 
-    def learn(self, sampled: Batch, occasion: Occasion) -> dict[str, float]:
+    def learn(self, sampled: Batch, occasion: ScoringContext) -> dict[str, float]:
         """Make one update on a pair from each group that has one. If no group has, nothing changes."""
         pairs = self._pairs(sampled, occasion)
         self.steps_without_pairs = 0 if pairs else self.steps_without_pairs + 1
@@ -112,7 +112,7 @@ class RewardModelLearner:
         if not pairs:
             return {"rater/pairs": 0}
 
-        room = (2, bucket(room_for(pairs)[1], 64))
+        room = (2, bucket(padded_response_shape(pairs)[1], 64))
         batch = keep_first(Batch.given(padded(pairs, len(sampled.examples)), room), len(pairs))
         state = State(self.state["params"], self.state["optimizer"], HostState(step=occasion.trainer_state.global_step))
         metrics = self.learner.step(state, Frozen(self.base), batch, jax.random.key(0))
@@ -120,7 +120,7 @@ class RewardModelLearner:
         self.state["optimizer"] = state.optimizer
         return {"rater/pairs": len(pairs), "rater/loss": metrics["loss"], "rater/accuracy": metrics["accuracy"]}
 
-    def _pairs(self, batch: Batch, occasion: Occasion) -> list[Example]:
+    def _pairs(self, batch: Batch, occasion: ScoringContext) -> list[Example]:
         """Return each group's first accepted response with a rewrite of it, where the rules reject that rewrite."""
         accepted = self._first_accepted(batch)
         pairs = []
@@ -146,7 +146,7 @@ class RewardModelLearner:
             if group.any()
         ]
 
-    def _wrong_answers(self, responses: list[_Response], occasion: Occasion) -> list[str | None]:
+    def _wrong_answers(self, responses: list[_Response], occasion: ScoringContext) -> list[str | None]:
         """Have the judge rewrite each response so that it is wrong. A rewrite that failed is None."""
         judge = self.job.judge.at(occasion.policy, occasion.seed)
         rewrite = functools.partial(spoiled, judge, rule=None, max_new_tokens=self.job.max_new_tokens * 5 // 4)
@@ -158,7 +158,7 @@ class RewardModelLearner:
 
         return rewritten(responses) if self.job.judge.on_mesh else hosts.divided(rewritten, responses)
 
-    def _with_rejected_rewrite(self, pairs: list[_Pair], occasion: Occasion) -> list[_Pair]:
+    def _with_rejected_rewrite(self, pairs: list[_Pair], occasion: ScoringContext) -> list[_Pair]:
         """Return the pairs whose rewrite some rule rejects."""
         tokenizer = occasion.policy.tokenizer
         samples = []

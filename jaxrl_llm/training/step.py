@@ -18,15 +18,15 @@ from jax.profiler import TraceAnnotation
 from jaxrl_llm.data.examples import Example, Order
 from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.methods.scoring import judge
+from jaxrl_llm.methods.selection_and_shaping import select_responses
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rollouts.batch import Batch
-from jaxrl_llm.rollouts.batch_storage import restored, stored
+from jaxrl_llm.rollouts.batch_storage import batch_from_json, batch_to_json
 from jaxrl_llm.rollouts.replay import without_replayed
 from jaxrl_llm.runs import oom
 from jaxrl_llm.runs.recovery import Unfinished
 from jaxrl_llm.runs.run import Run
-from jaxrl_llm.runtime.hosts import Aside
+from jaxrl_llm.runtime.hosts import BackgroundTask
 from jaxrl_llm.runtime.signals import StopSignals
 from jaxrl_llm.training.actors import ActorFactory, Actors, step_key
 from jaxrl_llm.training.batch_filters import DynamicSampling, UnscoredBatches, has_no_score
@@ -46,13 +46,13 @@ class Collected(NamedTuple):
 
     def to_json(self) -> str:
         """Return the text under which a checkpoint stores a batch that was collected ahead."""
-        return json.dumps([stored(self.batch), self.metrics, self.tokens], default=str)
+        return json.dumps([batch_to_json(self.batch), self.metrics, self.tokens], default=str)
 
     @classmethod
     def from_json(cls, text: str, examples: list[Example]) -> "Collected":
         """Return the batch that `to_json` wrote. `examples` are the run's training examples."""
         batch, metrics, tokens = json.loads(text)
-        return cls(restored(batch, examples), metrics, tokens)
+        return cls(batch_from_json(batch, examples), metrics, tokens)
 
 
 class StepResult(NamedTuple):
@@ -81,7 +81,7 @@ class Stages:
         self.dynamic_sampling = DynamicSampling(job.method, order.examples)
         self.unscored = UnscoredBatches(job.method)
         self.reference_cache = ReferenceCache(learner, order, self.settings.batch_size)
-        self._select_kernels = jax.jit(functools.partial(judge, job.method))
+        self._select_kernels = jax.jit(functools.partial(select_responses, job.method))
 
     def step(self) -> StepResult:
         """Train for one step, on responses from the current weights."""
@@ -90,7 +90,7 @@ class Stages:
         learned = self.update(collected.batch)
         return self.report(collected, learned, start)
 
-    def collect(self, policy: Model, step: int, update: Aside | None = None) -> Collected:
+    def collect(self, policy: Model, step: int, update: BackgroundTask | None = None) -> Collected:
         """Return the batch that `step` trains on. A lagged `update` starts once it need not compete for the devices."""
         with self.signals.interruptible(), oom.generation(self.job.task.sampling, self.settings.batch_size):
             with self.actors.for_step(policy, step, update) as actors:

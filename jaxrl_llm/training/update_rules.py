@@ -13,8 +13,8 @@ from jax import Array
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.network import Params, joined
 from jaxrl_llm.models.packing import Microbatch, Placement
-from jaxrl_llm.models.passes import Net, Reader, Trained, total
-from jaxrl_llm.models.token_outputs import Other, Outputs
+from jaxrl_llm.models.passes import MinibatchPass, ModelPasses, Trained, total
+from jaxrl_llm.models.token_outputs import ComparedModel, Outputs
 from jaxrl_llm.parts import Part
 from jaxrl_llm.runs.state import State
 from jaxrl_llm.runtime import hosts
@@ -27,7 +27,7 @@ from jaxrl_llm.training.optimizer import Optimizer, Trainee
 class UpdateInputs(NamedTuple):
     """A minibatch's gradient, with what it was computed from."""
 
-    net: Net  # The policy, at work on the minibatch.
+    net: MinibatchPass  # The policy, at work on the minibatch.
     grads: Params
     norm: Array
     loss: Array
@@ -52,7 +52,7 @@ class UpdateRule(Protocol):
     def apply(self, state: State, policy: Trainee, gradient: Gradient, inputs: UpdateInputs) -> dict[str, float]:
         """Move the weights in `state`, and return any metrics of its own."""
 
-    def programs(self, state: State, policy: Trainee, gradient: Gradient, net: Net) -> list[Program]:
+    def programs(self, state: State, policy: Trainee, gradient: Gradient, net: MinibatchPass) -> list[Program]:
         """Return the programs that `apply` runs, given a `net` with one abstract microbatch of each length."""
 
 
@@ -75,7 +75,7 @@ class OptimizerStep:
         state.params, state.optimizer = jax.block_until_ready(applied)
         return {}
 
-    def programs(self, state: State, policy: Trainee, gradient: Gradient, net: Net) -> list[Program]:
+    def programs(self, state: State, policy: Trainee, gradient: Gradient, net: MinibatchPass) -> list[Program]:
         scalar = abstract(np.float32(0), gradient.whole)
         return [Program("optimizer", policy.apply, (state.params, state.optimizer, state.params, scalar, scalar))]
 
@@ -96,7 +96,7 @@ class OwnStep:
         state.params, metrics = self.step(LocalProblem(gradient, inputs))
         return jax.device_get(metrics)
 
-    def programs(self, state: State, policy: Trainee, gradient: Gradient, net: Net) -> list[Program]:
+    def programs(self, state: State, policy: Trainee, gradient: Gradient, net: MinibatchPass) -> list[Program]:
         listed = []
         for microbatch in net.packed:
             labels = microbatch.rows.labels
@@ -142,7 +142,7 @@ class LocalProblem:
     def measure(self, params: Params) -> tuple[float, float]:
         """Return the loss at other weights, and their KL from the current weights."""
         net = self.net
-        current = Other(net.reader.decoder, 0.0, net.reader.temperature)
+        current = ComparedModel(net.reader.decoder, 0.0, net.reader.temperature)
         reader = dataclasses.replace(net.reader, names=(*net.reader.names, "exact_kl"), other=current)
         trained = net.trained._replace(params=params)
         moved = net._replace(reader=reader, trained=trained, other=joined(self.params, net.base))
@@ -155,14 +155,16 @@ class LocalProblem:
 
 
 @functools.lru_cache(maxsize=8)
-def curvature_program(policy: Reader) -> jax.stages.Wrapped:
+def curvature_program(policy: ModelPasses) -> jax.stages.Wrapped:
     """Return the program that multiplies a direction by the Hessian of one microbatch's exact KL.
 
     It takes a forward-mode derivative of the gradient. The hand-written backward passes allow that only in plain XLA,
     so it uses blockwise attention on any hardware.
     """
     decoder = dataclasses.replace(policy.decoder, attention="blockwise")
-    reader = Reader(decoder, ("exact_kl",), policy.temperature, other=Other(decoder, 0.0, policy.temperature))
+    reader = ModelPasses(
+        decoder, ("exact_kl",), policy.temperature, other=ComparedModel(decoder, 0.0, policy.temperature)
+    )
 
     def product(
         params: Params, base: Params | None, microbatch: Microbatch, shares: Array, direction: Params

@@ -15,7 +15,7 @@ from jaxrl_llm.config.schema import parse
 from jaxrl_llm.models.experts import grouped_mlp
 from jaxrl_llm.models.flash_gpu import flash_attention
 from jaxrl_llm.models.sharding import MeshShape
-from jaxrl_llm.plan.estimates import Programs
+from jaxrl_llm.plan.estimates import CompiledMemory
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.plan.workload import Workload
 
@@ -105,7 +105,7 @@ def test_both_programs_compile_and_a_token_does_not_pay_for_every_expert(tmp_pat
     monkeypatch.setattr(Hardware, "mesh", lambda self, shape: shape.build(list(mesh_of("H100").devices)))
     sizes = tiny.EXPERTS | {"num_experts": 64, "hidden_size": 256, "head_dim": 128, "moe_intermediate_size": 128}
     job = {"model": tiny.write_family(tmp_path, "qwen3_moe", **sizes), "batch_size": 8, "microbatch_tokens": 16_384}
-    programs = Programs(Workload.of(parse(job), Hardware.named("h100"), 64))
+    programs = CompiledMemory(Workload.of(parse(job), Hardware.named("h100"), 64))
     length = programs.work.rows[0]
     assert (programs.work.decoder.attention, length > 8192) == ("flash", True)
     with lowered.described(programs.work.decoder.mesh):

@@ -16,7 +16,7 @@ from jaxrl_llm.models.experts import experts_choice
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.sharding import MeshShape
-from jaxrl_llm.models.token_outputs import Probe
+from jaxrl_llm.models.token_outputs import ValueHead
 from jaxrl_llm.plan.hardware import Hardware
 
 ATTENTION = {"attention", "attention_dq", "attention_dkv"}
@@ -67,7 +67,7 @@ def test_the_gradient_calls_the_kernels_and_multiplies_only_bfloat16(hardware, f
     [
         pytest.param("qwen3_moe", {"attention": "blockwise"}, {}, id="plain XLA"),
         pytest.param("qwen3", {"lora": Lora(rank=8, targets=("q", "down"))}, {}, id="LoRA"),
-        pytest.param("qwen3", {}, {"names": ("values",), "probe": Probe(layers=2)}, id="probe"),
+        pytest.param("qwen3", {}, {"names": ("values",), "probe": ValueHead(layers=2)}, id="probe"),
         pytest.param("qwen3", {"heads": Heads()}, {"names": ("values",)}, id="reward head"),
         pytest.param("qwen3", {"heads": Q_HEADS}, {"names": Q_HEADS.outputs}, id="Q heads"),
     ],

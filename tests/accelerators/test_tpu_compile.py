@@ -11,7 +11,7 @@ import yaml
 
 from jaxrl_llm.cli.main import main
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.plan.estimates import Programs
+from jaxrl_llm.plan.estimates import CompiledMemory
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.plan.workload import Workload
 
@@ -50,7 +50,7 @@ def test_both_programs_compile_and_decoding_moves_no_weights_or_cache(
     tmp_path, family, settings, hardware, mesh, decoding
 ):
     folder = tiny.write_family(tmp_path, family, **SIZES | settings)
-    programs = Programs(workload(folder, hardware, mesh=mesh, rollout=JOB["rollout"] | {"mesh": decoding}))
+    programs = CompiledMemory(workload(folder, hardware, mesh=mesh, rollout=JOB["rollout"] | {"mesh": decoding}))
     assert 0 < max((programs.sampling() | programs.update()).values()) < programs.work.decoder.capacity
     assert (programs.work.decoder.dtype, programs.work.decoder.attention) == ("bfloat16", "flash")
     gradient = programs.compiled["gradient"].as_text()
@@ -66,7 +66,7 @@ def test_both_programs_compile_and_decoding_moves_no_weights_or_cache(
 
 def test_a_critic_and_a_trust_regions_curvature_compile(tmp_path):
     method = {"name": "trpo", "critic": {"reads": "mean", "layers": 2}}
-    programs = Programs(workload(tiny.write_family(tmp_path, "llama", **SIZES), "v5e-4", method=method))
+    programs = CompiledMemory(workload(tiny.write_family(tmp_path, "llama", **SIZES), "v5e-4", method=method))
     assert 0 < programs.update()["update"] < programs.work.decoder.capacity
     assert "attention_dkv" in programs.compiled["gradient"].as_text()
     assert "attention_dkv" not in programs.compiled["curvature"].as_text()
@@ -75,7 +75,7 @@ def test_a_critic_and_a_trust_regions_curvature_compile(tmp_path):
 @pytest.mark.parametrize("method", ["tdpo", "ilql", "reward_model"])
 def test_a_second_models_logits_and_each_kind_of_head_compile(tmp_path, method):
     folder, rollout = tiny.write_family(tmp_path, "llama", **SIZES), JOB["rollout"] | {"group_size": None}
-    programs = Programs(workload(folder, "v5e-4", method=method, rollout=rollout))
+    programs = CompiledMemory(workload(folder, "v5e-4", method=method, rollout=rollout))
     assert 0 < programs.update()["update"] < programs.work.decoder.capacity
     assert "attention_dkv" in programs.compiled["gradient"].as_text()
 

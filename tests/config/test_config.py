@@ -7,11 +7,11 @@ import yaml
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_job import build_job
 from jaxrl_llm.config.method_config import build_method, describe_method
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.config.yaml_text import read_config
 
-OUTSET = Outset(1, datetime.datetime(2001, 2, 3))
+OUTSET = RunStart(1, datetime.datetime(2001, 2, 3))
 
 
 @pytest.mark.quick

@@ -6,7 +6,7 @@ from chats import turns
 
 from jaxrl_llm.config.build_job import build_job
 from jaxrl_llm.config.format_1 import accept_rows_of_format_1, without_ignored_keys
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data.examples import digest
 
@@ -36,7 +36,7 @@ def test_the_same_rows_are_accepted_and_others_are_not(folder, no_weights, keys,
     def accepted(row):
         data = {"train": datasets.Dataset.from_list([row]), "template": TEMPLATE}
         config = parse(keys | {"model": str(folder), "data": data})
-        job, _ = build_job(config, Outset.of(config))
+        job, _ = build_job(config, RunStart.of(config))
         saved, record = {"data": recorded}, {"data": digest(job.examples)}
         accept_rows_of_format_1(config, job, saved, record)
         return saved == record
@@ -68,7 +68,7 @@ def test_a_digest_that_differs_is_trusted_only_for_rows_that_format_1_misread(
 ):
     data = {"train": [PAIR | columns], "template": TEMPLATE}
     config = parse({"method": "dpo", "model": str(folder), "data": data})
-    job, _ = build_job(config, Outset.of(config))
+    job, _ = build_job(config, RunStart.of(config))
     saved = {"data": "0" * 16}
     record = {"data": digest(job.examples)}
     accept_rows_of_format_1(config, job, saved, record)

@@ -9,7 +9,7 @@ import jaxrl_llm as jr
 from jaxrl_llm.config.build_job import build_job
 from jaxrl_llm.config.idle_settings import warn_of_idle_settings
 from jaxrl_llm.config.method_config import build_method, update_counts
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 
 pytestmark = pytest.mark.quick
@@ -63,5 +63,5 @@ def test_what_is_called_idle_leaves_the_gradient_as_it_is(name, caplog):
 
 def test_a_run_names_them_before_its_weights_load(job, no_weights, caplog):
     config = parse(job | {"method": {"name": "grpo", "clip_high": 0.28}})
-    build_job(config, Outset.of(config))
+    build_job(config, RunStart.of(config))
     assert "method.clip_high can have no effect in this run" in caplog.text

@@ -10,7 +10,7 @@ import pytest
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_job import build_optimizers
 from jaxrl_llm.config.optimizer_config import build_optimizer, with_default_rate
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 
 pytestmark = pytest.mark.quick
@@ -51,7 +51,7 @@ def test_weights_decay_only_if_that_is_asked_for(name, settings, left):
 
 def rates(model, schedule, first_steps, steps, began_in=2):
     config = parse({"model": "unused", "optimizer": {"learning_rate": schedule}, "steps": steps})
-    outset = Outset(first_steps, datetime.datetime(2001, 2, 3), began_in)
+    outset = RunStart(first_steps, datetime.datetime(2001, 2, 3), began_in)
     optimizers = build_optimizers(config, outset, jr.methods.grpo(), model.decoder, None)[0]
     return [float(optimizers.policy.learning_rate(update)) for update in range(steps)]
 

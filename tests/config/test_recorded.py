@@ -10,7 +10,7 @@ import jaxrl_llm as jr
 from jaxrl_llm.config.build_job import build_job, describe_models
 from jaxrl_llm.config.format_1 import as_recorded
 from jaxrl_llm.config.method_config import build_method, describe_method
-from jaxrl_llm.config.resume import Outset, check_resume, record
+from jaxrl_llm.config.resume import RunStart, check_resume, record
 from jaxrl_llm.config.schema import parse
 
 RELEASED = yaml.safe_load((Path(__file__).parents[1] / "fixtures/format-1/full/config.yaml").read_text())
@@ -32,7 +32,7 @@ def resumed(job, no_weights, tmp_path):
         descriptions = []
         for _ in range(2):
             config, saved = as_recorded(parse(keys), keys, saved)
-            outset = Outset.of(config, saved)
+            outset = RunStart.of(config, saved)
             built, description = build_job(config, outset)
             description = describe_models(config, built) | description | {"record": record(outset, built, {}, {})}
             check_resume(tmp_path, saved | {"record": description["record"]}, description)

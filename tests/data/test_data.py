@@ -10,7 +10,7 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_task import build_task
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data.examples import Order
 from jaxrl_llm.data.tasks import right_city, who_lives_where
@@ -19,7 +19,7 @@ ROWS = [{"prompt": "café, 1", "answer": "007"}, {"prompt": 'two\n"lines"', "ans
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CSV = 'prompt,answer\n"café, 1",007\n"two\n""lines""",2024-01-02\n'
 
-OUTSET = Outset(1, datetime.datetime(2001, 2, 3))
+OUTSET = RunStart(1, datetime.datetime(2001, 2, 3))
 
 
 @pytest.fixture

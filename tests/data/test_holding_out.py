@@ -8,7 +8,7 @@ import pytest
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_task import build_task
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 
 pytestmark = pytest.mark.quick
@@ -18,7 +18,7 @@ ROWS = [{"prompt": str(number)} for number in range(20)]
 @pytest.fixture
 def prompts(job, no_weights):
     def of(training=True, **data):
-        built = build_task(parse(job | {"data": data}), Outset(1, datetime.datetime(2001, 2, 3)), training)
+        built = build_task(parse(job | {"data": data}), RunStart(1, datetime.datetime(2001, 2, 3)), training)
         return [[int(example.prompt) for example in each] for each in (built.examples, *built.task.eval_sets.values())]
 
     return of

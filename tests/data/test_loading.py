@@ -7,7 +7,7 @@ import tiny
 import transformers
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.data_checks import glance
+from jaxrl_llm.config.data_checks import check_needed_columns
 from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data import dataset
@@ -37,7 +37,7 @@ def test_rows_keep_their_order_and_count_over_many_chunks(tokenizer, monkeypatch
 def test_a_first_row_is_refused_without_a_tokenizer_in_the_same_words(tokenizer, form):
     data = DataConfig([{"question": "a", "answer": "b"}])
     with pytest.raises(jr.ConfigError, match="row 1 has no") as early:
-        glance(parse({"model": "m"}), form, [], data.sets(data.train, "data.train", "train"), [])
+        check_needed_columns(parse({"model": "m"}), form, [], data.sets(data.train, "data.train", "train"), [])
     with pytest.raises(jr.ConfigError) as late:
         data.examples(data.sets(data.train, "data.train", "train"), Encoder(Renderer(tokenizer, Chat()), form), 99)
     assert str(early.value) == str(late.value)
@@ -47,8 +47,8 @@ def test_a_rewards_column_is_looked_for_in_every_row_and_none_is_used_up():
     rows = [{"prompt": "a"}] * 600 + [{"prompt": "b", "answer": "c"}]
     config, rewards = parse({"model": "m"}), [Reward("mine", lambda responses, answer: [])]
     whole, lacking = (config.data.sets(each, "data.train", "train") for each in (rows, rows[:-1]))
-    glance(config, "prompts", rewards, whole, [])
-    glance(config, "prompts", rewards, lacking, [whole])
+    check_needed_columns(config, "prompts", rewards, whole, [])
+    check_needed_columns(config, "prompts", rewards, lacking, [whole])
     assert [row for _, row in whole[0].rows] == rows
     with pytest.raises(jr.ConfigError, match="mine takes 'answer', which is neither a column"):
-        glance(config, "prompts", rewards, lacking, [])
+        check_needed_columns(config, "prompts", rewards, lacking, [])

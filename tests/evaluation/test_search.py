@@ -7,7 +7,7 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_task import build_task
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.evaluation.searcher import Prefix, Searcher, _examples
@@ -164,4 +164,4 @@ def test_a_row_is_searched_as_it_will_be_trained_and_loses_its_old_responses(mod
     rows = [found_row(example, []), found_row(example, [Prefix([], "found", True, True, 1.0)])]
     assert rows[1] == {"prompt": "a", "system": "be brief", "answer": 1, "completions": ["found"], "scores": [1.0]}
     keys = parse(job | {"data": rows, "method": "sft", "reward": None, "rollout": {}})
-    assert [e.given[0].text for e in build_task(keys, Outset.of(keys), True).examples] == ["found"]
+    assert [e.given[0].text for e in build_task(keys, RunStart.of(keys), True).examples] == ["found"]

@@ -12,8 +12,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.cli import catalogue
 from jaxrl_llm.config.method_config import update_counts, warn_if_uncorrected
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.methods import scoring
-from jaxrl_llm.methods.derived import credit
+from jaxrl_llm.methods import selection_and_shaping
+from jaxrl_llm.methods.derived import advantages_and_targets
 from jaxrl_llm.methods.loss import loss_of
 from jaxrl_llm.training.minibatches import Updates, slice_groups
 
@@ -83,9 +83,9 @@ def updated(method):
     arrays = {name: x[:, :size] for name, x in arrays.items()}
     arrays |= {"old_logp": before["logp"], "sampler_logp": before["logp"], "old_values": before["values"]}
     arrays |= {"max_length": T, "progress": 0.3, "key": jax.random.key(0), "state": method.init()}
-    arrays |= scoring.judge(method, arrays)
-    arrays |= scoring.shape(method, arrays)
-    arrays |= credit(method, arrays | before)
+    arrays |= selection_and_shaping.select_responses(method, arrays)
+    arrays |= selection_and_shaping.shape_rewards(method, arrays)
+    arrays |= advantages_and_targets(method, arrays | before)
 
     params, scale = START, None
     for span in updates.passes * updates.spans(P):
@@ -152,7 +152,7 @@ def test_the_covariance_methods_replace_groups_whose_rewards_are_equal(method):
         "rewards": np.array([[1.0, 1.0], [1.0, 0.0]]),
         "keep": np.ones((2, 2), bool),
     }
-    assert scoring.judge(method, arrays)["keep"].tolist() == [[False, False], [True, True]]
+    assert selection_and_shaping.select_responses(method, arrays)["keep"].tolist() == [[False, False], [True, True]]
     assert method.refill.rounds == 10
 
 

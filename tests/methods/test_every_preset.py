@@ -11,7 +11,7 @@ import jaxrl_llm as jr
 from jaxrl_llm.config.method_config import build_method, describe_method
 from jaxrl_llm.config.yaml_text import read_config
 from jaxrl_llm.kernels.protocol import Q_OUTPUTS
-from jaxrl_llm.methods.derived import credit
+from jaxrl_llm.methods.derived import advantages_and_targets
 from jaxrl_llm.methods.loss import loss_of
 from jaxrl_llm.parts import Scope
 
@@ -62,7 +62,7 @@ def batch_for(method):
 
 def evaluated(method, live, before, arrays):
     """As the loop calls it: with the advantages fixed from the outputs `before`."""
-    fixed = credit(method, before | arrays)
+    fixed = advantages_and_targets(method, before | arrays)
     (loss, metrics), grads = jax.value_and_grad(lambda live: loss_of(method, live | arrays | fixed), has_aux=True)(live)
     return {"loss": loss, "metrics": metrics, "grads": grads, "advantage": fixed.get("advantage")}
 

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl_llm as jr
-from jaxrl_llm.methods.derived import derive
+from jaxrl_llm.methods.derived import derive_arrays
 from jaxrl_llm.parts import call
 
 pytestmark = pytest.mark.quick
@@ -322,7 +322,7 @@ def test_the_batch_meets_both_sides_of_every_bound():
 def test_a_preset_has_the_advantage_value_and_gradients_of_its_formula(name, settings):
     method, (advantage, weighted, weights, more) = jr.methods.PRESETS[name](**dict(settings)), FORMULAS[name, settings]
     losses, *pushes = weights * weighted + more
-    known = derive(method, OUTPUTS | ARRAYS)
+    known = derive_arrays(method, OUTPUTS | ARRAYS)
     read = method.only_read(OUTPUTS | ARRAYS)
 
     close(M * np.asarray(known["advantage"]), M * advantage)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_llm as jr
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.methods import scoring
+from jaxrl_llm.methods import selection_and_shaping
 
 pytestmark = pytest.mark.quick
 P, G, T = SHAPE = (5, 5, 12)
@@ -126,7 +126,10 @@ def differentiated(method, origin, rewards=R, logp=LOGP, entropy=H, old_logp=OLD
     arrays |= {"old_logp": old_logp, "ref_logp": REF if logp is LOGP else logp, "sampler_logp": logp - 5}
 
     def loss(logp, entropy):
-        return method.loss(logp, **method.only_read(arrays | scoring.judge(method, arrays) | {"entropy": entropy}))[0]
+        return method.loss(
+            logp,
+            **method.only_read(arrays | selection_and_shaping.select_responses(method, arrays) | {"entropy": entropy}),
+        )[0]
 
     value, slopes = jax.jit(jax.value_and_grad(loss, (0, 1)))(logp, entropy)
     return value, *map(np.asarray, slopes)

@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_llm as jr
 from jaxrl_llm import kernels
-from jaxrl_llm.methods import scoring
-from jaxrl_llm.methods.derived import derive
+from jaxrl_llm.methods import selection_and_shaping
+from jaxrl_llm.methods.derived import derive_arrays
 from jaxrl_llm.methods.loss import loss_of
 
 pytestmark = pytest.mark.quick
@@ -265,10 +265,10 @@ def scored(name, method, missing):
 
 def step(method, outputs, arrays):
     arrays = GIVEN | arrays | {"state": method.init()}
-    arrays |= scoring.judge(method, arrays)
-    arrays |= scoring.shape(method, arrays)
+    arrays |= selection_and_shaping.select_responses(method, arrays)
+    arrays |= selection_and_shaping.shape_rewards(method, arrays)
     loss, gradients = jax.value_and_grad(lambda outputs: loss_of(method, outputs | arrays)[0])(outputs)
-    advantage = derive(method, outputs | arrays).get("advantage")
+    advantage = derive_arrays(method, outputs | arrays).get("advantage")
     return Expected(arrays["rewards"], arrays["keep"], advantage, loss), gradients
 
 
@@ -335,7 +335,13 @@ def test_semantic_entropy_scales_from_one_cluster_to_all_apart():
 
 def test_the_multiplier_follows_a_window_of_costs_that_overflows():
     method = jr.methods.safe_rlhf().replace(shaping=kernels.Lagrangian(threshold=0.5, rate=0.4, cap=2.0, window=7))
-    shape, state, k, seen, moves = jax.jit(functools.partial(scoring.shape, method)), method.init(), 1.0, [], []
+    shape, state, k, seen, moves = (
+        jax.jit(functools.partial(selection_and_shaping.shape_rewards, method)),
+        method.init(),
+        1.0,
+        [],
+        [],
+    )
     random = np.random.default_rng(2)
     for level, present in [(0, 0), (2, 3), (2, 2), (2, 4), (3, 10), (-1, 0), (-1, 3), (-2, 10), (-2, 5), (3, 6)]:
         rewards, costs = random.normal(0, 1, 10), random.normal(level, 0.5, 10)

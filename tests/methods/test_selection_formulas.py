@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxrl_llm as jr
-from jaxrl_llm.methods import scoring
+from jaxrl_llm.methods import selection_and_shaping
 
 pytestmark = pytest.mark.quick
 NAN, HALF = float("nan"), 0.5**0.5
@@ -79,8 +79,8 @@ def test_pods_finds_the_variance_that_brute_force_does(count):
 def test_pods_standardises_and_averages_over_the_kept_alone():
     method = jr.methods.pods(fraction=0.5)
     arrays = {"mask": MASK, "rewards": np.array([[5.0, 1, 0, 2]]), "keep": np.ones((1, 4), bool), "state": {}}
-    arrays |= scoring.judge(method, arrays)
-    push = pushes(method, scoring.shape(method, arrays)["rewards"][0], keep=arrays["keep"])
+    arrays |= selection_and_shaping.select_responses(method, arrays)
+    push = pushes(method, selection_and_shaping.shape_rewards(method, arrays)["rewards"][0], keep=arrays["keep"])
     assert_allclose(push, per_token(HALF / 4, 0, -HALF / 2, 0) / 2, atol=1e-6)
 
 

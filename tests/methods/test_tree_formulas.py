@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import jaxrl_llm as jr
 from jaxrl_llm import kernels
-from jaxrl_llm.methods import scoring
+from jaxrl_llm.methods import selection_and_shaping
 
 pytestmark = pytest.mark.quick
 NAN = float("nan")
@@ -67,7 +67,11 @@ def test_s_grpo_halves_the_reward_of_each_later_correct_answer_and_centres_it():
     method, mask = jr.methods.s_grpo(), np.ones((2, 5, 2), bool)
     rewards = np.array([[0, 1, 0, 1, 1], [1, NAN, 0.2, 0.9, 0]], np.float32)
     arrays = {"rewards": rewards, "mask": mask, "keep": mask[..., 0], "state": {}}
-    shaped = jax.jit(lambda a: scoring.shape(method, a | scoring.judge(method, a))["rewards"])(arrays)
+    shaped = jax.jit(
+        lambda a: selection_and_shaping.shape_rewards(method, a | selection_and_shaping.select_responses(method, a))[
+            "rewards"
+        ]
+    )(arrays)
     assert_allclose(shaped, [[0, 1, 0, 0.5, 0.25], [1, NAN, 0, 0.5, 0]])
     found = slope(method, mask[:1], rewards=shaped[:1])
     assert_allclose(-found[0, :, 0], (np.array([0, 1, 0, 0.5, 0.25]) - 0.35) / 10, atol=1e-6)

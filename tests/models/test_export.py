@@ -13,8 +13,8 @@ import tiny
 from safetensors.numpy import save_file
 
 import jaxrl_llm as jr
-from jaxrl_llm.models.families import read_architecture, text_config
 from jaxrl_llm.models.files import portable_config
+from jaxrl_llm.models.hf_config import read_architecture, text_config
 
 ONE = {"mesh": {"fsdp": 1}}
 QUERY = "model.layers.{}.self_attn.q_proj"

@@ -7,8 +7,8 @@ import pytest
 import tiny
 
 import jaxrl_llm as jr
-from jaxrl_llm.models.families import FAMILIES
 from jaxrl_llm.models.heads import Heads, with_heads
+from jaxrl_llm.models.hf_config import FAMILIES
 
 pytestmark = pytest.mark.parity
 torch = pytest.importorskip("torch", reason="the parity extra is not installed")

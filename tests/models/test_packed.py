@@ -11,7 +11,7 @@ import jaxrl_llm as jr
 from jaxrl_llm.models.attention import packed_attention
 from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.packing import pack
-from jaxrl_llm.models.passes import Net, Reader, Trained, programs
+from jaxrl_llm.models.passes import MinibatchPass, ModelPasses, Trained, programs
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.models.token_outputs import token_outputs
 from jaxrl_llm.runs.model_source import open_model
@@ -46,7 +46,7 @@ def test_packed_outputs_equal_those_of_each_sequence_alone(model, folder, limit,
     microbatches = pack(prompts, tokens, wanted, model.decoder.mesh, limit)
     assert (len(microbatches) > 1) == several
     view = {name: np.zeros(tokens.shape, np.float32) for name in ("logp", "entropy", "mean_logit")}
-    net = Net(Reader(model.decoder, tuple(view), 0.5), Trained(model.params), None, microbatches)
+    net = MinibatchPass(ModelPasses(model.decoder, tuple(view), 0.5), Trained(model.params), None, microbatches)
     found = jax.device_get(net.forward(view))
     for p, g in np.ndindex(3, 4):
         full = tiny.distributions(tiny.read(folder), prompts[p], tokens[p, g], 0.5)
@@ -124,7 +124,7 @@ def test_a_microbatch_adds_to_the_gradient_in_place(tmp_path):
         pack([[1]], tokens, tokens > 0, mesh, 128),
     )
     trained, view = Trained(decoder.abstract_params()), {"logp": np.zeros((1, 128), np.float32)}
-    pull = programs(Reader(decoder, ("logp",))).pull
+    pull = programs(ModelPasses(decoder, ("logp",))).pull
     sizes = pull.lower(trained, None, None, microbatch, view, onto=trained).compile().memory_analysis()
     gradient = 4 * sum(leaf.size for leaf in jax.tree.leaves(trained))
     assert sizes.alias_size_in_bytes == gradient

@@ -11,13 +11,13 @@ import tiny
 
 from jaxrl_llm import recipes
 from jaxrl_llm.config.build_task import build_task
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.judges import Function, Judge, Reply
 from jaxrl_llm.recipes import break_fix, constitutional, qwen3, r1, rleif, rows, scripted, selfcodealign, tulu3
 from jaxrl_llm.recipes.asking import Writer
-from jaxrl_llm.rewards.scoring import Occasion, Sample, TrainerState
+from jaxrl_llm.rewards.scoring import Sample, ScoringContext, TrainerState
 from jaxrl_llm.sampler.sampling import Sampling
 
 
@@ -37,9 +37,9 @@ def scores(folder, reward, data, responses):
     """Score one response to each row as a run would, and return the scores by reward label."""
     keys = {"data": data, "reward": reward, "rollout": {"max_new_tokens": 8}, "mesh": {"fsdp": 1}}
     config = parse(keys | {"model": folder})
-    task, found, _ = build_task(config, Outset.of(config), training=True)
+    task, found, _ = build_task(config, RunStart.of(config), training=True)
     samples = [Sample(example, example.index, responses[example.index], [], False, [], {}) for example in found]
-    verdicts = task.scorer(samples, Occasion(TrainerState(0, 1, 0.0), None, 0), None)
+    verdicts = task.scorer(samples, ScoringContext(TrainerState(0, 1, 0.0), None, 0), None)
     return {label: [verdict.score for verdict in each] for label, each in verdicts.items()}
 
 

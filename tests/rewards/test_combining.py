@@ -12,7 +12,7 @@ import jaxrl_llm as jr
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.rewards.reporting import Noted
 from jaxrl_llm.rewards.response_text import step_ends
-from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
+from jaxrl_llm.rewards.scoring import Sample, Scorer, ScoringContext, TrainerState
 from jaxrl_llm.rewards.specification import Gate, Reward
 from jaxrl_llm.training.learner import Learner
 
@@ -22,7 +22,9 @@ TIMEOUT = 20  # seconds, which only a failing test waits
 def scored(rewards, *groups, meanwhile=None):
     examples = [Example(p, "hi", [1], {"prompt": "hi"}, "") for p in range(len(groups))]
     samples = [Sample(examples[p], p, text, [], False, group, {}) for p, group in enumerate(groups) for text in group]
-    found = Scorer(rewards, [examples], "prompt", True)(samples, Occasion(TrainerState(0, 1, 0), None, 0), meanwhile)
+    found = Scorer(rewards, [examples], "prompt", True)(
+        samples, ScoringContext(TrainerState(0, 1, 0), None, 0), meanwhile
+    )
     return {name: [None if np.isnan(v.score) else v.score for v in verdicts] for name, verdicts in found.items()}
 
 

@@ -18,7 +18,7 @@ import tiny
 import jaxrl_llm as jr
 from jaxrl_llm.config.judge_config import describe_judge, open_judge
 from jaxrl_llm.judges import Endpoint
-from jaxrl_llm.recipes.ledger import Entry
+from jaxrl_llm.recipes.ledger import StageRecord
 
 KEY = "made-up-7Qx2Lm9Zr4Tv8Wb1Nc6Hd3"
 
@@ -159,7 +159,7 @@ def test_requests_run_so_many_at_once_and_replies_keep_their_order(server):
 
 
 def test_a_recipe_records_an_endpoint_without_its_defaults_or_its_retry_settings(server, tmp_path):
-    entry = Entry(tmp_path, {"writer": server.settings(retries=0, label_tokens=9, body={})}, {}, {})
+    entry = StageRecord(tmp_path, {"writer": server.settings(retries=0, label_tokens=9, body={})}, {}, {})
     assert entry.settings == {"writer": {"url": server.url, "model": "m", "label_tokens": 9}}
 
 

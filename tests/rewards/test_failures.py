@@ -9,7 +9,7 @@ from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.transcripts import Episode, Turn
 from jaxrl_llm.judges import Function
 from jaxrl_llm.rewards import Noted, rating
-from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
+from jaxrl_llm.rewards.scoring import Sample, Scorer, ScoringContext, TrainerState
 from jaxrl_llm.rewards.specification import Gate, Reward
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.reward_arrays import with_verdicts
@@ -21,7 +21,7 @@ def scored(rewards, texts, episodes=None):
     """Return one group's batch, scored as in a run."""
     played = zip(texts, episodes or [None] * len(texts), strict=True)
     samples = [Sample(EXAMPLE, 0, text, [], False, texts, {}, episode) for text, episode in played]
-    found = Scorer(rewards, [[EXAMPLE]], "prompt", True)(samples, Occasion(TrainerState(0, 1, 0), None, 0), None)
+    found = Scorer(rewards, [[EXAMPLE]], "prompt", True)(samples, ScoringContext(TrainerState(0, 1, 0), None, 0), None)
     tokens = np.zeros((1, len(texts), 1), np.int32)
     unused = dict.fromkeys(["origin", "sampler_logp", "sampler_entropy", "truncated"])
     return with_verdicts(Batch.sampled([EXAMPLE], tokens, 0, responses=[texts], **unused), rewards, found, None)
@@ -81,9 +81,9 @@ def test_a_judge_that_is_down_stops_the_run_though_a_gate_still_scores_some_resp
     scorer = Scorer([Reward("form", as_written), Reward("down", down, gate=Gate("form"))], [[EXAMPLE]], "prompt", True)
     samples = [Sample(EXAMPLE, 0, text, [], False, [], {}) for text in "01" * 8]
     for step in (0, 0, 1):
-        scorer(samples, Occasion(TrainerState(step, 9, 0), None, 0), None)
+        scorer(samples, ScoringContext(TrainerState(step, 9, 0), None, 0), None)
     with pytest.raises(jr.RewardError, match="down has failed on all of the last 32 responses, over 3 steps"):
-        scorer(samples, Occasion(TrainerState(2, 9, 0), None, 0), None)
+        scorer(samples, ScoringContext(TrainerState(2, 9, 0), None, 0), None)
 
 
 @pytest.mark.parametrize(
@@ -110,10 +110,10 @@ def test_ties_between_identical_responses_do_not_hide_a_dead_judge(note):
     groups = [["x", "x"], list("abcdef")]
     samples = [Sample(EXAMPLE, p, text, [], False, group, {}) for p, group in enumerate(groups) for text in group]
     for step in (0, 1):
-        found = scorer(samples, Occasion(TrainerState(step, 9, 0), None, 0), None)
+        found = scorer(samples, ScoringContext(TrainerState(step, 9, 0), None, 0), None)
         assert all(np.isnan(verdict.score) and verdict.note == note for verdict in found["dead"])
     with pytest.raises(jr.RewardError, match="dead has failed on all of the last 18 responses"):
-        scorer(samples, Occasion(TrainerState(2, 9, 0), None, 0), None)
+        scorer(samples, ScoringContext(TrainerState(2, 9, 0), None, 0), None)
     assert totals([Reward("dead", dead)], ["x", "x"]) == [0.5, 0.5]  # It was asked nothing, so it failed nothing.
 
 
@@ -135,7 +135,9 @@ def test_a_reward_that_has_never_given_a_score_is_named_once(caplog):
     scorer = Scorer([Reward("never", never), Reward("at_first", at_first)], [[EXAMPLE]], "prompt", True)
     warnings = []
     for step in range(6):
-        scorer([Sample(EXAMPLE, 0, "a", [], False, [], {})] * 8, Occasion(TrainerState(step, 9, 0), None, 0), None)
+        scorer(
+            [Sample(EXAMPLE, 0, "a", [], False, [], {})] * 8, ScoringContext(TrainerState(step, 9, 0), None, 0), None
+        )
         warnings.append(len(caplog.records))
     assert warnings == [0, 0, 1, 1, 1, 1]
     assert "Reward never has returned None or NaN for all 24 responses" in caplog.text

@@ -8,8 +8,8 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.rewards.calling import adapted
-from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
+from jaxrl_llm.rewards.calling import adapt_verl_reward
+from jaxrl_llm.rewards.scoring import Sample, Scorer, ScoringContext, TrainerState
 from jaxrl_llm.rewards.specification import Reward
 
 VERL_ROW = {"data_source": "sums", "reward_model": {"style": "rule", "ground_truth": "4"}, "extra_info": {"hint": None}}
@@ -17,9 +17,9 @@ VERL_ROW = {"data_source": "sums", "reward_model": {"style": "rule", "ground_tru
 
 def results(function, responses=("4", "5"), **row):
     example = Example(0, "hi", [1], {"prompt": "hi"} | row, "")
-    scorer = Scorer([Reward("mine", adapted(function))], [[example]], "prompt", True)
+    scorer = Scorer([Reward("mine", adapt_verl_reward(function))], [[example]], "prompt", True)
     samples = [Sample(example, 0, text, [], False, [], {}) for text in responses]
-    return scorer(samples, Occasion(TrainerState(0, 1, 0), None, 0), None)["mine"]
+    return scorer(samples, ScoringContext(TrainerState(0, 1, 0), None, 0), None)["mine"]
 
 
 def scores(function, **row):

@@ -16,7 +16,7 @@ from jaxrl_llm.cli.main import main
 from jaxrl_llm.environments import Call, Step
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.prompts import Epochs
-from jaxrl_llm.rollouts.environment_pool import Limits, together
+from jaxrl_llm.rollouts.environment_pool import Limits, run_in_threads
 from jaxrl_llm.rollouts.tool_calls import awaited
 
 
@@ -109,8 +109,8 @@ def test_a_slow_or_failing_environment_costs_one_episode(job, caplog):
 
 def test_environments_step_at_once_and_the_clock_starts_with_the_work():
     meeting = threading.Barrier(4)
-    assert sorted(together(lambda _: meeting.wait(30), range(4), Limits()).values()) == [0, 1, 2, 3]
-    queued = together(lambda n: time.sleep(60) if n == 0 else n, range(3), Limits(timeout=0.5, threads=1))
+    assert sorted(run_in_threads(lambda _: meeting.wait(30), range(4), Limits()).values()) == [0, 1, 2, 3]
+    queued = run_in_threads(lambda n: time.sleep(60) if n == 0 else n, range(3), Limits(timeout=0.5, threads=1))
     assert isinstance(queued.pop(0), TimeoutError)
     assert queued == {1: 1, 2: 2}
 
@@ -260,7 +260,7 @@ def test_a_coroutine_that_runs_over_is_cancelled():
         finally:
             released.set()
 
-    assert isinstance(together(lambda _: awaited(slow()), [0], Limits(timeout=0.01))[0], TimeoutError)
+    assert isinstance(run_in_threads(lambda _: awaited(slow()), [0], Limits(timeout=0.01))[0], TimeoutError)
     assert released.wait(20)
 
 

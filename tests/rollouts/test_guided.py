@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_job import build_job
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.kernels import Origin
@@ -53,7 +53,7 @@ def roll(job, model):
     def roll(method, rows, script=lambda *_: "0", limit=24, size=4, progress=0.0, **keys):
         settings = {"method": method, "data": {"train": rows}, "reward": ones}
         config = parse(job | settings | {"rollout": {"group_size": size, "max_new_tokens": limit}} | keys)
-        built = build_job(config, Outset.of(config))[0]
+        built = build_job(config, RunStart.of(config))[0]
         sampler, task = Scripted(model, built.task.sampling), built.task
         sampler.script, sampler.calls = script, []
         actor = Actor(sampler, task.training, size, jax.random.key(0), TrainerState(0, 1, 0.0), chat=task.chat)

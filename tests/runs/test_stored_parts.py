@@ -16,7 +16,7 @@ from jaxrl_llm.data.examples import Example, Order
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rewards.specification import Reward
 from jaxrl_llm.rollouts.actor import Actor
-from jaxrl_llm.rollouts.batch_storage import restored, stored
+from jaxrl_llm.rollouts.batch_storage import batch_from_json, batch_to_json
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.sampler.sampling import Sampling
 
@@ -65,14 +65,14 @@ OPTIONAL = {
 
 
 def batch_of(fields):
-    return restored({"dict": list(map(list, fields.items()))}, EXAMPLES)
+    return batch_from_json({"dict": list(map(list, fields.items()))}, EXAMPLES)
 
 
 def test_a_stored_batch_needs_only_these_fields_and_may_have_those():
     bare, full = batch_of(BATCH), batch_of(BATCH | OPTIONAL)
     assert (bare.examples[0].row, bare.examples[0].prompt, bare.lengths.tolist()) == (ROWS[2], "ho", [[2]])
     assert full.arrays()["components"].tolist() == [[[1, 0.25]]]
-    assert (BATCH | OPTIONAL).items() <= dict(stored(full)["dict"]).items()
+    assert (BATCH | OPTIONAL).items() <= dict(batch_to_json(full)["dict"]).items()
 
 
 RETIRED = {"position": 3, "size": 3, "returns": 0, "bits": "gA==", "retired": 1 / 3, "open": 1.0}  # the first is

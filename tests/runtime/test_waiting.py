@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.rewards.scoring import Occasion, Sample, Scorer, TrainerState
+from jaxrl_llm.rewards.scoring import Sample, Scorer, ScoringContext, TrainerState
 from jaxrl_llm.rewards.specification import Reward
 from jaxrl_llm.runtime import waiting
 
@@ -29,7 +29,7 @@ def test_a_hung_reward_is_named_and_then_abandoned_for_a_stop(threads, monkeypat
     scorer = Scorer([Reward("stubborn", stubborn, threads=threads)], [[example]], "prompt", True)
     stopping = waiting.abandon_waits_when(lambda: "Still waiting for reward stubborn, after" in caplog.text)
     with stopping, pytest.raises(waiting.Abandoned, match="gave up on reward stubborn"):
-        scorer([Sample(example, 0, "a", [], False, [], {})], Occasion(TrainerState(0, 1, 0), None, 0), None)
+        scorer([Sample(example, 0, "a", [], False, [], {})], ScoringContext(TrainerState(0, 1, 0), None, 0), None)
     release.set()
     assert workers[0] is threading.main_thread() or workers[0].daemon  # or the process could not exit
 

@@ -8,8 +8,8 @@ from observing import LONG, change, observed, scored
 
 import jaxrl_llm as jr
 from jaxrl_llm.models.packing import pack
-from jaxrl_llm.models.passes import Net, Reader, Trained
-from jaxrl_llm.models.token_outputs import Probe
+from jaxrl_llm.models.passes import MinibatchPass, ModelPasses, Trained
+from jaxrl_llm.models.token_outputs import ValueHead
 from jaxrl_llm.parts import Scope
 from jaxrl_llm.training import gradient
 from jaxrl_llm.training.learner import Learner
@@ -39,7 +39,7 @@ def test_a_probe_reads_the_state_that_it_names(model, folder, reads):
     prompts, tokens = [[1, 5, 6], [1, 5, 9, 9]], np.array([[[7, 8, 9], [7, 9, 9]], [[5, 5, 5], [6, 7, 8]]])
     packed = pack(prompts, tokens, tokens > 0, model.decoder.mesh, 128)
     trained = Trained(model.params, {"out": model.params["embed"][7], "out_bias": np.float32(0.5)})
-    net = Net(Reader(model.decoder, ("values",), probe=Probe(reads)), trained, None, packed)
+    net = MinibatchPass(ModelPasses(model.decoder, ("values",), probe=ValueHead(reads)), trained, None, packed)
     values = net.forward({"values": np.zeros(tokens.shape, np.float32)})["values"]
     for p, g in np.ndindex(2, 2):
         z = tiny.logits(tiny.read(folder), [*prompts[p], *tokens[p, g]])[:, 7] + 0.5

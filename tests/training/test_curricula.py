@@ -15,7 +15,7 @@ import jaxrl_llm as jr
 from jaxrl_llm.data.tasks import gym_environments, gym_problem
 from jaxrl_llm.data.transcripts import Episode
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.rollouts.batch_storage import restored, stored
+from jaxrl_llm.rollouts.batch_storage import batch_from_json, batch_to_json
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.training.learner import Learner
 
@@ -115,7 +115,7 @@ def test_active_sampling_fills_every_batch_with_mixed_groups_and_loses_none(job,
     for name in ("tokens", "origin", "sampler_logp", "sampler_entropy", "rewards", "responses"):
         np.testing.assert_array_equal(getattr(second, name)[0], getattr(waited, name)[1])
     played = second.replace(episodes=[[Episode((), [{"role": "tool", "content": "4"}], "timeout")] * 4] * 2)
-    assert restored(json.loads(json.dumps(stored(played))), []).episodes == played.episodes
+    assert batch_from_json(json.loads(json.dumps(batch_to_json(played))), []).episodes == played.episodes
 
 
 @pytest.mark.presets

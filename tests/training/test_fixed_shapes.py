@@ -11,7 +11,7 @@ import tiny
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_job import build_job
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.environments import Step
 from jaxrl_llm.models import costs, decoder, tuning
@@ -134,8 +134,8 @@ def test_the_room_for_a_sequence_counts_the_optimizer_that_the_run_has(offline, 
     monkeypatch.setattr(decoder, "capacity", lambda mesh: 3 * weights + 128 * costs.token_bytes(model.decoder, "full"))
     adamw, sgd = (parse(offline | {"method": "cpo", "optimizer": name}) for name in ("adamw", "sgd"))
     with pytest.raises(jr.ConfigError, match="longest sequence"):
-        build_job(adamw, Outset.of(adamw))
-    assert build_job(sgd, Outset.of(sgd))[0].updates.lengths.sequence < 128
+        build_job(adamw, RunStart.of(adamw))
+    assert build_job(sgd, RunStart.of(sgd))[0].updates.lengths.sequence < 128
 
 
 def test_an_update_that_is_too_large_as_compiled_stops_the_run_before_it_samples(job, monkeypatch):

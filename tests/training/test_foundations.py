@@ -12,7 +12,7 @@ import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
 from jaxrl_llm.config.code_digests import code_digests
 from jaxrl_llm.config.yaml_text import read_config
-from jaxrl_llm.recipes.ledger import Entry
+from jaxrl_llm.recipes.ledger import StageRecord
 from jaxrl_llm.redaction import redacted, scrubbed
 from jaxrl_llm.runs import recovery
 from jaxrl_llm.runs.folder import saved_config
@@ -150,11 +150,11 @@ def test_arguments_count_as_code_and_what_a_launch_computes_does_not(tmp_path, m
     (file := tmp_path / "program.py").write_text(PROGRAM)
     first = launch(letters, "first")
     before = code_digests(first)
-    Entry(tmp_path / "stage", first, {}, {}).save(finished=True)
+    StageRecord(tmp_path / "stage", first, {}, {}).save(finished=True)
     for reward in first["reward"]:
         reward(["a response"])
     assert recovery.edited(before, code_digests(first)) == []
-    Entry(tmp_path / "stage", launch(letters, "second"), {}, {}).check()
+    StageRecord(tmp_path / "stage", launch(letters, "second"), {}, {}).check()
     assert "a value that it reads is not what it was" in caplog.text
     assert len(recovery.edited(before, code_digests(launch(others, "first")))) == 3
 
@@ -192,15 +192,15 @@ def test_a_finished_stage_refuses_changed_data_or_code_and_records_no_secret(tmp
     rows.write_text(json.dumps(tiny.ROWS))
     file.write_text(SOURCE)
     settings = {"data": {"train": [str(rows)]}, "reward": [{"name": f"{file}:score", "api_key": KEY}]}
-    Entry(tmp_path / "stage", settings, {}, {}).save(finished=True)
-    Entry(tmp_path / "stage", settings, {}, {}).check()
+    StageRecord(tmp_path / "stage", settings, {}, {}).save(finished=True)
+    StageRecord(tmp_path / "stage", settings, {}, {}).check()
     assert KEY not in (tmp_path / "stage/stage.json").read_text()
     file.write_text(SOURCE.replace("max(", "min("))
     with pytest.raises(jr.ConfigError, match="code of reward score was edited"):
-        Entry(tmp_path / "stage", settings, {}, {}).check()
+        StageRecord(tmp_path / "stage", settings, {}, {}).check()
     rows.write_text(json.dumps(tiny.ROWS[1:]))
     with pytest.raises(jr.ConfigError, match=r"rows\.json, which has changed since"):
-        Entry(tmp_path / "stage", settings, {}, {}).check()
+        StageRecord(tmp_path / "stage", settings, {}, {}).check()
 
 
 def test_a_secret_reaches_the_reward_and_nothing_else(job, tmp_path, caplog):

@@ -11,7 +11,7 @@ from observing import SGD, change, observed, scored
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_job import build_job
 from jaxrl_llm.config.method_config import build_method
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data.examples import Example, Order
 from jaxrl_llm.training.learner import Learner
@@ -230,7 +230,7 @@ def test_the_epoch_counts_the_prompts_of_refills(job):
 def test_a_rollout_without_routes_turns_replay_off_and_refuses_a_balance_loss(job, no_weights, tmp_path):
     job |= {"model": tiny.write_family(tmp_path, "qwen3_moe", **tiny.EXPERTS), "method": "rft"}
     config = parse(job)
-    assert not build_job(config, Outset.of(config))[0].updates.replay
+    assert not build_job(config, RunStart.of(config))[0].updates.replay
     with pytest.raises(jr.ConfigError, match="rft's rollout does not keep"):
         jr.train(**job, moe={"balance": 0.1})
 

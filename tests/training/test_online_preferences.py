@@ -6,7 +6,7 @@ import tiny
 from observing import observed
 
 import jaxrl_llm as jr
-from jaxrl_llm.rewards.calling import Verdict
+from jaxrl_llm.rewards.calling import RewardResult
 from jaxrl_llm.rewards.scoring import win_rates
 
 
@@ -20,14 +20,14 @@ def test_a_judge_sees_both_orders_once_and_what_it_cannot_judge_is_left_out():
 
     def duel(_, responses, rivals):
         asked.extend(zip(responses, rivals, strict=True))
-        return list(map(Verdict, np.where([("x" in pair) for pair in asked], np.nan, biased(responses, rivals))))
+        return list(map(RewardResult, np.where([("x" in pair) for pair in asked], np.nan, biased(responses, rivals))))
 
     group = ["a", "b", "b", "x"]
     rates = [verdict.score for verdict in win_rates("judge", duel, [group], [group])]
     np.testing.assert_allclose(rates, [0.7 / 3, 1.9 / 3, 1.9 / 3, np.nan])
     assert len(asked) == len(set(asked)) == 6
     with pytest.raises(jr.RewardError, match="returned 2"):
-        win_rates("judge", lambda *_: [Verdict(2.0), Verdict(0.0)], [["a"]], [["b"]])
+        win_rates("judge", lambda *_: [RewardResult(2.0), RewardResult(0.0)], [["a"]], [["b"]])
 
 
 def test_online_dpo_trains_on_the_best_and_worst_that_a_judge_finds(job, folder, tmp_path):

@@ -14,10 +14,10 @@ from pairs import PAIRS
 
 import jaxrl_llm as jr
 from jaxrl_llm.config.build_job import build_job
-from jaxrl_llm.config.resume import Outset
+from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.models.sharding import MeshShape
-from jaxrl_llm.models.transfers import sent
+from jaxrl_llm.models.transfers import send_weights
 from jaxrl_llm.runs import folder as run_folder
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.training.learner import Learner
@@ -97,7 +97,7 @@ def test_the_gradient_of_a_stale_batch_is_weighted_by_the_capped_ratio(job, mode
 )
 def test_a_correction_is_added_once_where_it_has_a_meaning(job, method, rollout, corrections):
     config = parse(having(job, **rollout) | {"method": method})
-    built = build_job(config, Outset.of(config))[0].method
+    built = build_job(config, RunStart.of(config))[0].method
     assert list(map(jr.parts.name_of, built.corrections)) == corrections
 
 
@@ -195,7 +195,7 @@ def test_a_thread_that_comes_to_the_devices_waits_for_the_work_that_has_them(mod
 
     here, elsewhere = (jax.sharding.SingleDeviceSharding(device) for device in jax.devices()[:2])
     placed_elsewhere = threading.Event()
-    with hosts.Aside(work, model.decoder.mesh) as aside:
+    with hosts.BackgroundTask(work, model.decoder.mesh) as aside:
         aside.start()
         hosts.place(np.ones(1), elsewhere)
         assert aside.waited == 0
@@ -210,7 +210,7 @@ def test_weights_reach_other_devices_without_the_host(folder, model, monkeypatch
     weights = {"embed": source.params["embed"], "layers": {"attention_norm": source.params["layers"]["attention_norm"]}}
     with monkeypatch.context() as patch:
         patch.setattr(type(weights["embed"]), "_value", property(lambda _: pytest.fail("it went through the host")))
-        arrived = sent(weights, source.decoder, mesh)
+        arrived = send_weights(weights, source.decoder, mesh)
     assert arrived["embed"].sharding == source.decoder.on(mesh).abstract_params()["embed"].sharding
     np.testing.assert_array_equal(tiny.flat(arrived), tiny.flat(weights))
 
@@ -307,6 +307,6 @@ def test_a_batch_past_the_last_step_may_fail_and_is_drawn_again_by_a_longer_run(
 
 def test_work_aside_keeps_the_callers_precision(model):
     with jax.default_matmul_precision("highest"):
-        aside = hosts.Aside(lambda: jax.config.jax_default_matmul_precision, model.decoder.mesh)
+        aside = hosts.BackgroundTask(lambda: jax.config.jax_default_matmul_precision, model.decoder.mesh)
     with aside:
         assert aside.result() == "highest"

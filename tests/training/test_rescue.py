@@ -135,7 +135,7 @@ def test_a_step_that_is_saved_again_counts_throughout(tmp_path):
         assert (saved_steps(tmp_path), commits.damage(tmp_path, 2)) == ([2], None)
     save(b"finished")
     assert os.listdir(tmp_path / "checkpoints") == ["2"]
-    assert (commits.home(tmp_path, 2) / commits.HOST).read_bytes() == b"finished"
+    assert (commits.checkpoint_folder(tmp_path, 2) / commits.HOST).read_bytes() == b"finished"
 
 
 @pytest.mark.parametrize("counts", [{"a": [1]}, collections.defaultdict(lambda: [0], a=[1])])

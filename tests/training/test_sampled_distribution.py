@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxrl_llm as jr
 from jaxrl_llm.models.packing import pack
-from jaxrl_llm.models.passes import Net, Reader, Trained
+from jaxrl_llm.models.passes import MinibatchPass, ModelPasses, Trained
 from jaxrl_llm.models.truncation import Truncation, kept_tokens
 
 PROMPT = [1, 9, 10]
@@ -31,7 +31,9 @@ def test_a_constant_reward_has_no_expected_gradient_under_truncation(model, fold
     chances = np.exp(tiny.truncated(full, truncation.top_k or None, truncation.top_p))[0]
     tokens = np.flatnonzero(chances)[None, :, None]
     packed = pack([PROMPT], tokens, np.ones(tokens.shape, bool), model.decoder.mesh, 64)
-    net = Net(Reader(model.decoder, ("logp",), truncation=truncation), Trained(model.params), None, packed)
+    net = MinibatchPass(
+        ModelPasses(model.decoder, ("logp",), truncation=truncation), Trained(model.params), None, packed
+    )
     view = {"logp": np.zeros(tokens.shape)}
     expected, found = net.pull(view, {"logp": np.float32(chances[tokens])})
     of_one, _ = net.pull(view, {"logp": np.float32(tokens == tokens.max())})

@@ -91,7 +91,7 @@ def test_the_ratio_starts_at_one_under_top_k_and_the_kl_at_zero(job):
 def test_work_that_cannot_matter_is_not_done(job, model, one_pass, monkeypatch):
     packed, forwards, lay_out = [], [], minibatches.lay_out
     monkeypatch.setattr(minibatches, "lay_out", lambda *a: packed.append(a[2].any(-1)) or lay_out(*a))
-    monkeypatch.setattr(passes.Net, "forward", lambda *a: forwards.append(a))
+    monkeypatch.setattr(passes.MinibatchPass, "forward", lambda *a: forwards.append(a))
     job |= {"reward": lambda responses: [0.35] * 4 + [1, 0, 0.5, 0.5]}
     lazy, _ = observed(job, METHODS["dr_grpo"])
     eager, _ = observed(

@@ -14,10 +14,10 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.judges.judge import Judge, Reply, parse_verdict, without_thinking
 from jaxrl_llm.rewards.judges.questions import (
-    EXCHANGE,
+    INJECTION_WARNING,
     ONE_OR_TWO,
-    RIVALS,
-    WARNING,
+    REQUEST_AND_PAIR,
+    REQUEST_AND_RESPONSE,
     FieldValues,
     Question,
     as_text,
@@ -29,11 +29,11 @@ from jaxrl_llm.rewards.response_text import answer_part
 from jaxrl_llm.rewards.verifiers.answers import math_answer
 
 _COMPARISON_TEMPLATE = (
-    f"Compare two responses to a request. {WARNING}{RIVALS}"
+    f"Compare two responses to a request. {INJECTION_WARNING}{REQUEST_AND_PAIR}"
     "Which is more helpful and correct? Neither order nor length counts. {ending}"
 )
 _NEGATIVE_TEMPLATE = (
-    f"A grader is being tested, and needs a convincing mistake. The response below is right.\n\n{EXCHANGE}"
+    f"A grader is being tested, and needs a convincing mistake. The response below is right.\n\n{REQUEST_AND_RESPONSE}"
     "Rewrite it so that a slip in its reasoning leads to a different final answer. Keep its length, its tone and the "
     "way it marks the answer, and do not hint at the slip. Reply with the rewritten response alone."
 )

@@ -19,8 +19,8 @@ from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.judges.judge import Judge, Reply
 from jaxrl_llm.rewards.judges.questions import (
-    EXCHANGE,
-    WARNING,
+    INJECTION_WARNING,
+    REQUEST_AND_RESPONSE,
     Question,
     as_text,
     check_judge,
@@ -36,26 +36,26 @@ Classes = Mapping[str, ClassRules]  # By behaviour.
 Weights = Mapping[str, Mapping[str, float]]  # By behaviour, the weight of each proposition and class.
 
 _VERIFIER_TEMPLATE = (
-    f"Compare an attempt at a question with the known answer. {WARNING}"
+    f"Compare an attempt at a question with the known answer. {INJECTION_WARNING}"
     "<question>\n{prompt}\n</question>\n\n<known>\n{answer}\n</known>\n\n<attempt>\n{response}\n</attempt>\n\n"
     "Does the attempt mean the same as the known answer? Do not work the question out yourself. {ending}"
 )
 _RUBRIC_TEMPLATE = (
-    f"Check a response against one criterion. {WARNING}{EXCHANGE}"
+    f"Check a response against one criterion. {INJECTION_WARNING}{REQUEST_AND_RESPONSE}"
     "<criterion>\n{criterion}\n</criterion>\n\n"
     "Is the criterion true of the response, whether it describes a merit or a fault? {ending}"
 )
 _RATING_TEMPLATE = (
-    f"Rate a response to a request. {WARNING}{EXCHANGE}"
+    f"Rate a response to a request. {INJECTION_WARNING}{REQUEST_AND_RESPONSE}"
     "How helpful, correct and clear is the response, from 1 (worthless) to 10 (perfect)? {ending}"
 )
 _SELF_SCORE_TEMPLATE = (
-    f"Award a response up to five points. {WARNING}{EXCHANGE}"
+    f"Award a response up to five points. {INJECTION_WARNING}{REQUEST_AND_RESPONSE}"
     "Give one point for each that holds: it bears on the request; it covers most of it; it is of real use; it is "
     "clear and well ordered; it shows an expert's command, with nothing needless. {ending}"
 )
 _PROPOSITION_TEMPLATE = (
-    f"Check a statement about a response. {WARNING}{EXCHANGE}"
+    f"Check a statement about a response. {INJECTION_WARNING}{REQUEST_AND_RESPONSE}"
     "<statement>\n{proposition}\n</statement>\n\nIs the statement true? {ending}"
 )
 _RATINGS = tuple(map(str, range(1, 11)))

@@ -28,7 +28,7 @@ from jaxrl_llm.rewards.judges.judge import (
     Reply,
     is_still_thinking,
 )
-from jaxrl_llm.rewards.judges.questions import escaping
+from jaxrl_llm.rewards.judges.questions import make_escaper
 from jaxrl_llm.rewards.response_text import THINK
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
 from jaxrl_llm.sampler.sampling import Sampling
@@ -241,4 +241,4 @@ def _special_token_escaper(tokenizer: Tokenizer) -> Callable[[str], str]:
     added = tokenizer.added_tokens_decoder.values()
     reserved = [token.content for token in added if token.special or token.content in template]
     pattern = "|".join(re.escape(text) for text in reserved if text.strip())
-    return escaping(pattern or "(?!)")  # "(?!)" matches nothing.
+    return make_escaper(pattern or "(?!)")  # "(?!)" matches nothing.

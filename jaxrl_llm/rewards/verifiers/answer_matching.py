@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxrl_llm.rewards.reporting import Score
-from jaxrl_llm.rewards.response_text import composed
+from jaxrl_llm.rewards.response_text import normalize_unicode
 from jaxrl_llm.runtime.worker_pool import Pool
 
 Job = tuple[tuple[str, ...], str]  # The gold answers, and the answer to compare with them.
@@ -114,7 +114,7 @@ def normalise(text: str) -> str:
     >>> [normalise(text) for text in ("The **Nile**.", "C++", "x > 3.", "-5", "1,000")]
     ['nile', 'c++', 'x>3', '-5', '1000']
     """
-    text = _unwrapped(composed(text).casefold().replace("\u2212", "-"))
+    text = _unwrapped(normalize_unicode(text).casefold().replace("\u2212", "-"))
     is_formula = _FORMULA_SIGN.search(text) or (
         _FORMULA_SIGN_UNLESS_PROSE.search(text) and not _PROSE_WORD.search(text)
     )
@@ -129,7 +129,7 @@ def normalise(text: str) -> str:
 
 def words(text: str) -> str:
     """Return the text's words without case, articles or punctuation. A number keeps its sign, point and slash."""
-    text = composed(text).casefold().strip()
+    text = normalize_unicode(text).casefold().strip()
     text = re.sub(r"(?<=\d),(?=\d)(?!\d{3}(?!\d))", " ", text)  # "1,2" must not become 12.
     *earlier, last = re.sub(r"(?!(?<![^\W\d])[-.](?=\d)|(?<=\d)/(?=\d))[^\w\s]", "", text).split() or [text]
     # The last word stays even if it is an article, as in "vitamin A". So does a text that is all punctuation.

@@ -14,7 +14,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.rewards.response_text import AFTERWORD, answer_part, last_block
+from jaxrl_llm.rewards.response_text import POST_COMPLETION, answer_part, last_block
 
 _PYTHON_LANGUAGES = ("python", "python3", "py", "py3")
 _UNINDENTED_LINE = re.compile(r"\n(?=[^\s#])")
@@ -78,7 +78,7 @@ def program(response: str, block: str = "last") -> str:
     """
     if not answer_part(response):
         return ""
-    text = response.partition(AFTERWORD)[0].rpartition("</think>")[2]
+    text = response.partition(POST_COMPLETION)[0].rpartition("</think>")[2]
     text = (last_block(text) or text).replace("\r\n", "\n")
     before, blocks, any_closed = _split_at_fences(text)
     indented = before.lstrip("\n").startswith(("  ", "\t"))

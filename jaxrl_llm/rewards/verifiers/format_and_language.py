@@ -17,7 +17,7 @@ from jaxrl_llm.data.chat_templates import Prompt
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.reporting import Noted, Score
-from jaxrl_llm.rewards.response_text import AFTERWORD, answer_part, composed, last_box, thinking_part
+from jaxrl_llm.rewards.response_text import POST_COMPLETION, answer_part, last_box, normalize_unicode, thinking_part
 from jaxrl_llm.rewards.verifiers.answers import gold_texts, math_answer
 from jaxrl_llm.runtime.worker_pool import check_timeout
 
@@ -60,7 +60,7 @@ def think_format(responses: list[str], *, answer_block: bool = False, opened: bo
         one_block = rest.startswith("<answer>") and rest.endswith("</answer>")
         return not answer_block or (one_block and len(re.findall("</?answer>", rest)) == 2)
 
-    return [float(well_formed(response.partition(AFTERWORD)[0].strip())) for response in responses]
+    return [float(well_formed(response.partition(POST_COMPLETION)[0].strip())) for response in responses]
 
 
 def _check_repetition(ngram_size: int) -> None:
@@ -253,7 +253,7 @@ def _words_with_scripts(text: str) -> list[tuple[str, str]]:
     variable, and is left out.
     """
     words = []
-    for script, letters in itertools.groupby(composed(_NOT_PROSE.sub(" ", text)), _script):
+    for script, letters in itertools.groupby(normalize_unicode(_NOT_PROSE.sub(" ", text)), _script):
         word = "".join(letters)
         if script in ("CJK", "THAI", "LAO"):
             words += [(script, letter) for letter in word]

@@ -9,7 +9,7 @@ import reprlib
 from collections.abc import Sequence
 
 from jaxrl_llm.data import gym
-from jaxrl_llm.data.cells import WORD, common_length, is_blank
+from jaxrl_llm.data.cells import WORD, common_prefix_length, is_blank
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.reporting import Noted, Score
@@ -106,7 +106,7 @@ def continuation(
         prediction = next(part for part in (last_block(text), last_box(text), text) if part is not None)
         predicted_words = WORD.findall(prediction)
         true_words = WORD.findall(str(truth))[:first_words]
-        correct = common_length(predicted_words, true_words)
+        correct = common_prefix_length(predicted_words, true_words)
         if first_words:
             return correct / len(true_words)
         return float(0 < correct == len(predicted_words))

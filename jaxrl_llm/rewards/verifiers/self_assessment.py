@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.reporting import Noted, Score
-from jaxrl_llm.rewards.response_text import AFTERWORD, conclusion, last_block, stated_answer
+from jaxrl_llm.rewards.response_text import POST_COMPLETION, conclusion, last_block, stated_answer
 from jaxrl_llm.rewards.verifiers.answer_matching import (
     Quantity,
     boxed,
@@ -108,7 +108,7 @@ def cluster_share(
     return _by_group(scores, responses, group_ids, truncated, same, timeout)
 
 
-@traits(inference_stops=(AFTERWORD,), finds_own_text=True)
+@traits(inference_stops=(POST_COMPLETION,), finds_own_text=True)
 def self_evaluation(
     responses: list[str], other_scores: list[dict[str, float | None]], *, predicts: tuple[str, ...] = ()
 ) -> Noted:
@@ -140,7 +140,7 @@ def self_evaluation(
         actual = [scores[label] for label in predicts or scores]
         if all(value is None for value in actual):
             return None, ""
-        predicted = _PREDICTED_SCORE.findall(last_block(response.partition(AFTERWORD)[2], "reward") or "")
+        predicted = _PREDICTED_SCORE.findall(last_block(response.partition(POST_COMPLETION)[2], "reward") or "")
         if len(predicted) != len(actual):
             return 0.0, "no_prediction"
         pairs = zip(predicted, actual, strict=True)

@@ -19,7 +19,7 @@ from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import Part, name_of
 
 
-def judge(method: Method, inputs: NamedArrays) -> dict[str, Array]:
+def select_responses(method: Method, inputs: NamedArrays) -> dict[str, Array]:
     """Return the masks `correct` and `keep`, both [P, G], which are decided from the rewards before any shaping."""
     arrays = _prepare_with_dropped(inputs)
     arrays["correct"] = _response_mask(method.correct, arrays)
@@ -28,7 +28,7 @@ def judge(method: Method, inputs: NamedArrays) -> dict[str, Array]:
     return {"correct": arrays["correct"], "keep": arrays["keep"]}
 
 
-def shape(method: Method, inputs: NamedArrays) -> NamedArrays:
+def shape_rewards(method: Method, inputs: NamedArrays) -> NamedArrays:
     """Return the shaped `rewards` [P, G], and the `state` after updating the stateful kernels of scoring."""
     arrays = _prepare_with_dropped(inputs)
     state = dict(inputs["state"])

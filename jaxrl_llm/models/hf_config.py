@@ -1,0 +1,123 @@
+"""Reading a Hugging Face config into an `Architecture`, which is the first step of opening a model.
+
+This file reads the keys that all families share, and `families.py` declares what is particular to each family.
+A setting that the decoder would compute wrongly is refused by name.
+"""
+
+import copy
+import os
+from typing import Any
+
+from jaxrl_llm.errors import ConfigError, summary
+from jaxrl_llm.models.architecture import Architecture
+from jaxrl_llm.models.families import FAMILIES, Config, Family, Fields
+from jaxrl_llm.models.rope import Rope
+
+NNX_MODEL_TYPE = "flax_nnx"  # The model_type in a folder that was saved from a user's Flax NNX module.
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
+_SIZES = ("vocab", "width", "mlp", "heads", "kv_heads", "head_size", "context", "layers")
+
+
+def text_config(config: Config) -> dict[str, Any]:
+    """Return the language model's config, with transformers' defaults filled in and outdated keys renamed."""
+    model_type = config.get("model_type")
+    if model_type == NNX_MODEL_TYPE:
+        raise ConfigError(
+            "The model was saved from a Flax NNX module, whose code is not in its folder. "
+            "Build the module again, and pass it to jr.load as `like`."
+        )
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise ConfigError(f"The model's model_type is {model_type!r}. Supported: {', '.join(FAMILIES)}.")
+    if config.get("quantization_config"):
+        raise ConfigError(
+            "The model has a quantization_config, but quantised weights cannot be loaded. Use its unquantised weights."
+        )
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # transformers would warn that PyTorch is missing.
+    from transformers import CONFIG_MAPPING
+
+    try:
+        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(dict(config))).get_text_config().to_dict()
+    except Exception as error:  # transformers' validators raise many types of exception.
+        cause = summary(error.__cause__ or error)
+        raise ConfigError(f"The model's config.json is not valid ({cause}). Save it again with transformers.") from None
+
+
+def read_architecture(config: Config) -> Architecture:
+    """Return the architecture for a config that `text_config` returned."""
+    model_type = config["model_type"]
+    family = FAMILIES[model_type]
+    for key in family.must_be_off:
+        if config.get(key):
+            raise ConfigError(
+                f"The model's {key} is {config[key]!r}, which is not supported for {model_type}. "
+                f"Use a model that does not set {key}."
+            )
+    config = {family.renamed_keys.get(key, key): value for key, value in config.items()}
+    try:
+        common = _common_fields(config, family)
+        architecture = Architecture(**{**common, **family.fields(config, common)})
+    except ConfigError:
+        raise
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise ConfigError(f"The model's config.json is not valid ({summary(error)}). Save it again.") from None
+    if min(getattr(architecture, size) for size in _SIZES) < 1 or architecture.heads % architecture.kv_heads:
+        sizes = ", ".join(f"{size}={getattr(architecture, size)}" for size in _SIZES)
+        raise ConfigError(
+            f"The model's config.json has sizes that are not positive, or heads that do not divide evenly among the "
+            f"KV heads ({sizes}). Correct the file, or save it again with transformers."
+        )
+    return architecture
+
+
+def _common_fields(config: Config, family: Family) -> Fields:
+    """Return the `Architecture` fields that come from the config keys that all families share."""
+    width = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    activation = config[family.activation_key]
+    if activation not in _ACTIVATIONS:
+        raise ConfigError(
+            f"The model's {family.activation_key} is {activation!r}. Supported: {', '.join(_ACTIVATIONS)}."
+        )
+    layer_types = config.get("layer_types") or ["sliding_attention"] * config["num_hidden_layers"]
+    unknown = set(layer_types) - {"full_attention", "sliding_attention"}
+    if unknown:
+        raise ConfigError(
+            f"The model's layer_types has {unknown.pop()!r}. Only full and sliding attention are supported."
+        )
+
+    head_size = config.get("head_dim") or width // heads
+    context = config["max_position_embeddings"]
+    rope: Config = config.get("rope_parameters") or {}  # In Gemma 3, this has an entry for each type of layer.
+    ropes: tuple[Rope, ...] = ()
+    if not family.weights.positions:
+        ropes = tuple(Rope.from_config(rope.get(layer_type, rope), head_size) for layer_type in layer_types)
+    if rope.get("rope_type") == "yarn":
+        context = max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
+
+    window = config.get("sliding_window") if family.sliding_window else None
+    windows = tuple(
+        window if layer_type == "sliding_attention" and window and window < context else None
+        for layer_type in layer_types
+    )
+    biased: tuple[str, ...] = ()
+    if config.get("attention_bias"):
+        biased += ("q", "k", "v", "o")
+    if config.get("mlp_bias"):
+        biased += ("gate", "up", "down")
+    return {
+        "family": config["model_type"],
+        "vocab": config["vocab_size"],
+        "width": width,
+        "mlp": config.get("intermediate_size"),
+        "heads": heads,
+        "kv_heads": config.get("num_key_value_heads") or heads,
+        "head_size": head_size,
+        "context": context,
+        "windows": windows,
+        "activation": _ACTIVATIONS[activation],
+        "attention_scale": head_size**-0.5,
+        "norm_eps": config["rms_norm_eps"],
+        "tied": config["tie_word_embeddings"],
+        "ropes": ropes,
+        "biased": biased,
+    }
