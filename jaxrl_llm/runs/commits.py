@@ -114,7 +114,8 @@ def check_drafts(run: Location) -> None:
         folder = checkpoint_folder(run, int(name))
         if HOST in bucket.listing(folder):
             raise Error(
-                f"{folder} lacks {CHECKSUMS_FILE}, and the run has no other checkpoint. If it was copied there, finish the copy. "
+                f"{folder} lacks {CHECKSUMS_FILE}, and the run has no other checkpoint. "
+                "If it was copied there, finish the copy. "
                 "If its save was cut off, remove that folder, and the run will start again."
             )
 

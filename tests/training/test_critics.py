@@ -11,7 +11,6 @@ from jaxrl_llm.models.packing import pack
 from jaxrl_llm.models.passes import MinibatchPass, ModelPasses, Trained
 from jaxrl_llm.models.token_outputs import ValueHead
 from jaxrl_llm.parts import Scope
-from jaxrl_llm.training import gradient
 from jaxrl_llm.training.learner import Learner
 
 
@@ -69,11 +68,10 @@ def test_a_critics_first_step_is_the_regression_gradient_and_only_a_shared_one_m
 
 
 @pytest.mark.parametrize("method", [jr.methods.vapo(warmup=0), jr.methods.flowrl()], ids=["own", "shared"])
-def test_one_pass_and_two_give_the_policy_and_the_critic_the_same_updates(job, model, inside, monkeypatch, method):
+def test_one_pass_and_two_give_the_policy_and_the_critic_the_same_updates(job, model, inside, method):
     ends, keys = [], {"optimizer": {"name": "sgd", "learning_rate": 0.05}, "microbatch_tokens": 128, "passes": 2}
-    for small in (0, 2**30):
-        monkeypatch.setattr(gradient, "SMALL_MODEL", small)
-        run, _ = observed(job, method, **LONG | keys)
+    for two_passes in (False, True):
+        run, _ = observed(job, method, two_passes, **LONG | keys)
         ends.append((change(model, run), inside["state"].auxiliary["critic"]["params"]["probe"]))
     for pair in zip(*ends, strict=True):
         tiny.assert_close(*pair, 1e-4)

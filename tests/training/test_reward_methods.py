@@ -162,7 +162,7 @@ def test_a_reward_model_learns_from_rewrites_that_the_rule_rejects(rewrite, pair
 def test_inference_stops_where_the_self_evaluation_would_begin(job, monkeypatch):
     run = jr.train(**job | {"reward": [tiny.vowels, "self_evaluation"], "steps": 1})
     assert run._sampling.stop == (POST_COMPLETION,)
-    monkeypatch.setattr(inference, "AFTERWORD", "i")  # which the tiny model can write
+    monkeypatch.setattr(inference, "POST_COMPLETION", "i")  # which the tiny model can write
     whole, cut = (run.generate(["say"] * 8, temperature=1.0, max_new_tokens=32, stop=stop) for stop in ((), "i"))
     assert cut == [text.partition("i")[0] for text in whole] != whole
 
