@@ -27,7 +27,6 @@ from jaxrl_llm.training.job import Job
 from jaxrl_llm.training.learner import Learner
 from jaxrl_llm.training.minibatches import Arrays, keep_first, padded
 from jaxrl_llm.training.reference import ReferenceCache
-from jaxrl_llm.training.run_models import RunModels
 
 
 class HeldOut:
@@ -42,13 +41,12 @@ class HeldOut:
         elif self.task.eval_sets:
             self.evaluator = HeldOutLoss(self.task, learner, job.group_size)
 
-    def evaluate(self, model: Model, models: RunModels, progress: TrainerState) -> Evaluation:
-        """Score `model` on every held-out set."""
+    def evaluate(self, model: Model, state: State, frozen: Frozen, progress: TrainerState) -> Evaluation:
+        """Score `model` on every held-out set. A loss also reads any critic in `state`, and the `frozen` reference."""
         assert self.evaluator is not None
         with oom.evaluation(self.task.settings.eval.batch_size, self.task.sampling):
             if isinstance(self.evaluator, HeldOutLoss):
-                state = dataclasses.replace(models.state, params=model.params)
-                return self.evaluator(model, state, models.frozen, progress)
+                return self.evaluator(model, dataclasses.replace(state, params=model.params), frozen, progress)
             return self.evaluator(model, progress)
 
     def forget_reference(self) -> None:

@@ -206,8 +206,9 @@ class Loop:
         if not self.job.task.eval_sets:
             return {}
         step = self.host.step
+        progress = trainer_state(self.job, self.host, step)
         with self.signals.interruptible(), TraceAnnotation("evaluate"):
-            evaluation = self.held_out.evaluate(self.run.model, self.models, trainer_state(self.job, self.host, step))
+            evaluation = self.held_out.evaluate(self.run.model, self.models.state, self.models.frozen, progress)
         self.display.evaluated(step, evaluation)
         if self.settings.eval.results:
             self.logs.write_results([{"step": step} | row for row in evaluation.rows])

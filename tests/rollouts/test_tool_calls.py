@@ -66,7 +66,7 @@ class Scripted:
     def cache(self, prompts):
         return None
 
-    def _with(self, sampling):
+    def _with_sampling(self, sampling):
         twin = copy.copy(self)
         twin.sampling = sampling
         return twin

@@ -81,7 +81,7 @@ def test_wandb_gets_the_config_and_every_step_and_a_resume_keeps_its_id(job, tmp
 def test_steps_that_wandb_has_already_are_not_sent_again(job, tmp_path, wandb):
     jr.train(**job, output=str(tmp_path / "run"))
     tracker = logs.WeightsAndBiases(tmp_path / "run", "project")
-    tracker.first = 2  # as its server says of a run that had reached step 1
+    tracker.first_new_step = 2  # as its server says of a run that had reached step 1
     tracker.write([{"step": 1, "loss": 1.0}, {"step": 2, "loss": 0.5}])
     tracker.close(failed=False)
     (path,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
