@@ -22,6 +22,7 @@ from jaxrl_llm.data.tasks import gym_tasks
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards import response_text
 from jaxrl_llm.rewards.verifiers import instructions as ifeval
+from jaxrl_llm.rewards.verifiers import self_assessment
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 
@@ -175,7 +176,7 @@ def hostile(_: Path) -> None:
         "exact_match": lambda x: rewards.exact_match([x], ["a"]),
         "math_answer": lambda x: rewards.math_answer([x], [None]),
         "multiple_choice": lambda x: rewards.multiple_choice([x, f"Answer: A) {x}"], ["A"] * 2),
-        "cluster": lambda x: [rewards.consensus._final(each, False) for each in (x, f"<answer>{x}</answer>")],
+        "cluster": lambda x: [self_assessment._final_answer(each, False) for each in (x, f"<answer>{x}</answer>")],
         "think_format": lambda x: rewards.think_format([f"</think>{x}"], answer_block=True),
         "language_consistency": lambda x: rewards.language_consistency([""], [f"<think>{x}"], think_in="en"),
         "magistral_reward": lambda x: rewards.magistral_reward(

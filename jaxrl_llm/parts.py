@@ -29,7 +29,10 @@ class Scope(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Traits:
-    """What a part's signature cannot say. The defaults are the safe ones, so an undecorated part is always right.
+    """What a part's signature cannot say.
+
+    An undecorated kernel or reward is always computed rightly, though it may be slower. An undecorated rollout is
+    assumed to sample from the policy and to call the run's rewards.
 
     Attributes:
         check: Raises `ConfigError` before any weights load if the part cannot serve the run. It receives what it
@@ -117,6 +120,23 @@ class Traits:
     alias: bool = False
 
 
+# `functools.wraps` copies a function's traits to its wrapper. The wrapper keeps the checks and the promises, but these
+# traits describe the exact code of the function, so they go back to their defaults.
+_NOT_INHERITED = {
+    name: getattr(Traits(), name)
+    for name in (
+        "standard_ranges",
+        "only_masks",
+        "starts_at_one",
+        "multi_update_settings",
+        "needs_teacher",
+        "finds_own_text",
+        "inference_stops",
+        "plain_sampling",
+    )
+}
+
+
 def traits[P](**changes: Any) -> Callable[[P], P]:
     """Return a decorator that sets some of a part's `Traits`, and keeps those that it already has.
 
@@ -128,7 +148,10 @@ def traits[P](**changes: Any) -> Callable[[P], P]:
     """
 
     def decorate(part: P) -> P:
-        setattr(part, _TRAITS, dataclasses.replace(getattr(part, _TRAITS, Traits()), **changes))
+        if isinstance(part, type):
+            setattr(part, _TRAITS, dataclasses.replace(getattr(part, _TRAITS, Traits()), **changes))
+        else:  # A frozen dataclass and a bound method both refuse `setattr`.
+            vars(part)[_TRAITS] = dataclasses.replace(traits_of(part), **changes)
         return part
 
     return decorate
@@ -189,7 +212,10 @@ def traits_of(part: Any) -> Traits:
     function = unbind(part)[0]
     # An instance has the traits of its class. A subclass that is itself the part may have changed what they describe.
     found = vars(function).get(_TRAITS) if isinstance(function, type) else getattr(function, _TRAITS, None)
-    return found if isinstance(found, Traits) else Traits()
+    if not isinstance(found, Traits):
+        return Traits()
+    was_copied = found is getattr(getattr(function, "__wrapped__", None), _TRAITS, None)
+    return dataclasses.replace(found, **_NOT_INHERITED) if was_copied else found
 
 
 def name_of(part: Any) -> str:

@@ -1,7 +1,6 @@
 # Qwen3's post-training, with public base models and data.
 # This config has never been run. It has only been validated, with placeholders for its models and data.
-# The report gives 170 steps of reasoning RL on 3,995
-# prompts, and little else, so the other numbers are our choice.
+# The report gives 170 steps of reasoning RL on 3,995 prompts, and little else, so the other numbers are our choice.
 model: Qwen/Qwen3-14B-Base
 student: Qwen/Qwen3-1.7B-Base
 output: runs/qwen3

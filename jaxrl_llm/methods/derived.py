@@ -88,7 +88,7 @@ def _add_advantages_and_targets(method: Method, arrays: NamedArrays) -> None:
     advantage_kernel = method.advantage if "advantage" not in arrays else None
     if not targets_kernel and not advantage_kernel:
         return
-    # For a method with no advantage, `derive` has already subtracted the costs.
+    # For a method with no advantage, `derive_arrays` has already subtracted the costs.
     inputs = _advantage_inputs(method, arrays) if method.advantage else arrays
     if targets_kernel:
         targets = call_per_token(targets_kernel, inputs, "the critic's targets")

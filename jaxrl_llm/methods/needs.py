@@ -1,6 +1,6 @@
 """What a whole method needs of the loop, worked out once from its parts.
 
-The loop, the config's checks and `plan` read `method.needs`, and never look at the parts themselves.
+The loop, the config's checks and `plan` read `method.needs` to decide what to load, compute and skip.
 """
 
 from __future__ import annotations

@@ -107,22 +107,26 @@ class ModelPasses:
 
 
 class Programs(NamedTuple):
-    """The jitted functions of one `ModelPasses`."""
+    """The jitted functions of one `ModelPasses`.
 
-    forward: jax.stages.Wrapped  # `Reader.outputs`
-    pull: (
-        jax.stages.Wrapped
-    )  # `Reader.backward`, which takes the outputs' gradients [R, M] and also returns the outputs
-    zeros: jax.stages.Wrapped  # returns a gradient of zeros
+    Attributes:
+        forward: Runs `ModelPasses.outputs`.
+        pull: Runs `ModelPasses.backward` on the outputs' gradients [R, M], and also returns the outputs.
+        zeros: Returns a gradient of zeros.
+    """
+
+    forward: jax.stages.Wrapped
+    pull: jax.stages.Wrapped
+    zeros: jax.stages.Wrapped
 
 
 @functools.lru_cache(maxsize=32)
-def programs(reader: ModelPasses) -> Programs:
-    """Return the reader's jitted functions. They are cached, so that equal readers compile once."""
-    gradient_shardings, replicated = reader.shardings()
+def programs(model_passes: ModelPasses) -> Programs:
+    """Return the jitted functions of the passes. They are cached, so that equal passes compile once."""
+    gradient_shardings, replicated = model_passes.shardings()
     return Programs(
-        forward=jax.jit(reader.outputs, out_shardings=replicated),
-        pull=reader.backward(lambda outputs, d_outputs: (d_outputs, outputs)),
+        forward=jax.jit(model_passes.outputs, out_shardings=replicated),
+        pull=model_passes.backward(lambda outputs, d_outputs: (d_outputs, outputs)),
         zeros=jax.jit(functools.partial(jax.tree.map, jnp.zeros_like), out_shardings=gradient_shardings),
     )
 
@@ -130,20 +134,20 @@ def programs(reader: ModelPasses) -> Programs:
 class MinibatchPass(NamedTuple):
     """A network together with its weights and the packed minibatch that it runs on."""
 
-    reader: ModelPasses
+    model_passes: ModelPasses
     trained: Trained
     base: Params | None  # LoRA's frozen base model
     packed: Packed
-    other: Params | None = None  # all the weights of the model that the reader compares with
+    other: Params | None = None  # all the weights of the model that the passes compare with
 
     def arguments(self, microbatch: Microbatch) -> tuple[Trained, Params | None, Params | None, Microbatch]:
-        """Return the leading arguments of the reader's forward and backward programs."""
+        """Return the leading arguments of the forward and backward programs."""
         return self.trained, self.base, self.other, microbatch
 
     def outputs(self) -> list[Outputs]:
         """Return each microbatch's outputs [R, M], on the devices."""
-        hosts.await_turn(sharding(self.reader.decoder.mesh))
-        return [programs(self.reader).forward(*self.arguments(microbatch)) for microbatch in self.packed]
+        hosts.await_turn(sharding(self.model_passes.decoder.mesh))
+        return [programs(self.model_passes).forward(*self.arguments(microbatch)) for microbatch in self.packed]
 
     def forward(self, view: View) -> View:
         """Return `view` with this network's outputs filled in at the tokens that the minibatch holds."""
@@ -154,33 +158,35 @@ class MinibatchPass(NamedTuple):
 
         `slopes` holds the loss's gradient [P, G, T] with respect to each output.
         """
-        slopes = jax.device_get({name: slopes[name] for name in self.reader.names})
+        slopes = jax.device_get({name: slopes[name] for name in self.model_passes.names})
         grads = self.zeros()
         outputs = []
         for microbatch, placement in zip(self.packed, self.packed.placements, strict=True):
             labels = microbatch.rows.labels
             d_outputs = {name: placement.collect(slope, labels.shape) for name, slope in slopes.items()}
             d_outputs = hosts.place(d_outputs, labels.sharding)
-            grads, microbatch_outputs = self.add_gradient(programs(self.reader).pull, microbatch, d_outputs, onto=grads)
+            grads, microbatch_outputs = self.add_gradient(
+                programs(self.model_passes).pull, microbatch, d_outputs, onto=grads
+            )
             outputs.append(microbatch_outputs)
         return grads, self._fill(view, outputs)
 
     def zeros(self) -> Trained:
         """Return a gradient of zeros to accumulate into."""
-        return programs(self.reader).zeros(self.trained)
+        return programs(self.model_passes).zeros(self.trained)
 
     def add_gradient[Result](
         self, program: Callable[..., tuple[Trained, Result]], microbatch: Microbatch, *extra: object, onto: Trained
     ) -> tuple[Trained, Result]:
-        """Launch a program from `Reader.backward`. On an accelerator it is queued, and the host does not wait."""
-        if len(self.packed) > 1 and platform(self.reader.decoder.mesh) == "cpu":
+        """Launch a program from `ModelPasses.backward`. On an accelerator it is queued, and the host does not wait."""
+        if len(self.packed) > 1 and platform(self.model_passes.decoder.mesh) == "cpu":
             jax.block_until_ready(onto)  # On a CPU, queued microbatches would each claim their activations' memory.
-            process_settings.make_room(microbatch.rows.tokens.size * token_bytes(self.reader.decoder, "light"))
+            process_settings.make_room(microbatch.rows.tokens.size * token_bytes(self.model_passes.decoder, "light"))
         return program(*self.arguments(microbatch), *extra, onto=onto)
 
     def _fill(self, view: View, outputs: list[Outputs]) -> View:
         """Return a copy of `view` into which each microbatch's outputs are written."""
-        filled = {name: np.array(view[name], np.float32) for name in self.reader.names}
+        filled = {name: np.array(view[name], np.float32) for name in self.model_passes.names}
         for placement, microbatch_outputs in zip(self.packed.placements, jax.device_get(outputs), strict=True):
             for name, array in filled.items():
                 placement.write(array, microbatch_outputs[name])

@@ -117,7 +117,7 @@ def _update_seconds(work: Workload) -> float:
     transfers = (2 if decoder.lora else 4) * updates.passes + extra_forwards
     communication = transfers * updates.minibatches * work.rows.microbatches * gathered / work.hardware.chip.link
 
-    networks = 2 if work.learner.critic and work.learner.critic.reader else 1
+    networks = 2 if work.learner.critic and work.learner.critic.model_passes else 1
     return networks * max(compute, communication)
 
 

@@ -128,7 +128,7 @@ class Workload:
 
         # Build the samplers of training and evaluation, which share their compiled programs.
         train_demand = demand(config, method, group_size, prompt_tokens)
-        trained_network = learner.networks.reader.decoder
+        trained_network = learner.networks.model_passes.decoder
         sampler_mesh = chosen_layout(config, decoder) or decoding_mesh(trained_network, train_demand, hardware.domain)
         shared = [train_demand] if method_samples else []
         eval_demand = None
@@ -197,7 +197,7 @@ class Workload:
     @property
     def remat(self) -> str:
         """The rematerialization (activation checkpointing) policy for the longest row."""
-        return remat(self.learner.networks.reader.decoder, (row_shards(self.decoder.mesh), self.rows.length))
+        return remat(self.learner.networks.model_passes.decoder, (row_shards(self.decoder.mesh), self.rows.length))
 
     def resident(self) -> dict[str, int]:
         """Return the bytes per device that stay allocated throughout a step, by their label in the plan."""

@@ -184,7 +184,8 @@ def check_columns(rewards: Sequence[Reward], columns: list[str], prompt_column: 
             if name not in (*_RUN_ARGUMENTS, *columns):
                 raise ConfigError(
                     f"Reward {reward.name} takes {name!r}, which is neither a column nor supplied by the run. "
-                    f"{suggest(name, [*columns, *SUPPLIED])} Use data.rename to give a column another name."
+                    f"{suggest(name, [*columns, *SUPPLIED])} Use data.rename to give a column another name. "
+                    f"If {name} is a setting, set it in the reward's entry."
                 )
         _check_settings(reward, columns)
         _check_spelling(reward, columns)

@@ -158,7 +158,7 @@ class Actor:
                 self.update.result()
 
         with TraceAnnotation("score"):
-            verdicts = self.scorer(samples, self.occasion(), use_devices_meanwhile)
+            verdicts = self.scorer(samples, self.scoring_context(), use_devices_meanwhile)
             batch = with_verdicts(batch, self.scorer.rewards, verdicts, self.sampler.model.tokenizer)
         self._wait_for_update()
         self.seconds_scoring += self._clock() - start
@@ -174,7 +174,7 @@ class Actor:
         temperature = self.sampler.sampling.temperature or 1.0
         return np.asarray(logp(self.model, prompts, tokens, mask, temperature, self.microbatch_tokens))
 
-    def occasion(self) -> ScoringContext:
+    def scoring_context(self) -> ScoringContext:
         """Return the context in which rewards are called: the trainer's state, the policy and a seed."""
         seed = (int(np.asarray(jax.random.key_data(self.key))[-1]) + self.groups_drawn) % 2**31
         return ScoringContext(self.trainer_state, self.model, seed)

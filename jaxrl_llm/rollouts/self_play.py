@@ -380,7 +380,7 @@ def debating(
     finished = [game for game, note in enumerate(played.notes) if not note]
     provider = actor.judge
     assert provider is not None  # The trait `asks_judge` has the run supply one.
-    judge = provider.at(actor.model, actor.occasion().seed)
+    judge = provider.at(actor.model, actor.scoring_context().seed)
 
     def ask(opener: int, games: list[int]) -> list[Reply]:
         rows = []

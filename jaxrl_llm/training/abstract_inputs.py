@@ -51,13 +51,13 @@ def update_programs(
     outputs = model_outputs(method, shape)
     by_token = outputs["logp"]
     arrays = scored_arrays(method, shape, rewards, *added)
-    if learner.ahead or not method.needs.advantage_outputs:
+    if learner.outputs_before_updates or not method.needs.advantage_outputs:
         arrays |= jax.eval_shape(functools.partial(advantages_and_targets, method), arrays | outputs)
     if "ref_logp" in outputs:
         arrays["ref_logp"] = by_token
-    for reader in (learner.networks.reader, learner.critic and learner.critic.reader):
-        if reader and learner.ahead & set(reader.names):
-            arrays |= {f"old_{name}": by_token for name in ("logp", "values") if name in reader.names}
+    for model_passes in (learner.networks.model_passes, learner.critic and learner.critic.model_passes):
+        if model_passes and learner.outputs_before_updates & set(model_passes.names):
+            arrays |= {f"old_{name}": by_token for name in ("logp", "values") if name in model_passes.names}
 
     state = State(*learner.policy.abstract, HostState())
     frozen = Frozen(learner.decoder.abstract_base() if learner.decoder.lora else None, reference=reference)

@@ -47,13 +47,13 @@ class Actors:
 
     def release(self) -> tuple[ScoringContext, GenerationCosts]:
         """Drop the actors, so that the update gets their memory. Return what rewards were told, and the costs."""
-        occasion = self.policy.occasion()
+        context = self.policy.scoring_context()
         usage = self.policy.sampler.usage
         scoring = self.policy.seconds_scoring + (self.reference.seconds_scoring if self.reference else 0)
         del self.policy, self.reference
         waiting = self.update.waited if self.update else 0
         generating = time.perf_counter() - self.start - scoring - waiting
-        return occasion, GenerationCosts(generating, scoring, usage)
+        return context, GenerationCosts(generating, scoring, usage)
 
 
 class ActorFactory:

@@ -26,9 +26,11 @@ class CriticLearner:
         self.warmup = settings.warmup
         self.probe = _value_head(settings)
         self.network = own or policy
-        self.reader = None
+        self.model_passes = None
         if own:
-            self.reader = ModelPasses(own, ("values",), temperature if settings.reads == "logp" else 1.0, self.probe)
+            self.model_passes = ModelPasses(
+                own, ("values",), temperature if settings.reads == "logp" else 1.0, self.probe
+            )
         self.trainee = Trainee(optimizer, abstract_critic(settings, policy, own), policy.mesh)
 
     def abstract(self) -> TrainedState:
@@ -40,17 +42,17 @@ class CriticLearner:
         width = self.network.architecture.width
         replicated = sharding(self.network.mesh)
         params = {"probe": jax.jit(lambda: self.probe.init(width, jax.random.key(seed)), out_shardings=replicated)()}
-        if self.reader and network:
+        if self.model_passes and network:
             if self.network.classifies and self.probe.layers == 1:  # A reward model's head gives the first values.
                 bias = rating(network, jnp.zeros((1, 1, width)))[0, 0]
                 weights = rating(network | {"score_bias": jnp.zeros(())}, jnp.eye(width)[None])[0]
                 params["probe"] |= hosts.place({"out": weights, "out_bias": bias}, replicated)
-            params["network"] = self.reader.needed(network)
+            params["network"] = self.model_passes.needed(network)
         return {"params": params, "optimizer": self.trainee.init(params)}
 
     def own_gradients(self, grads: Trained) -> Params:
         """Return the critic's part of the gradient of the network that gives the values."""
-        return {"probe": grads.probe, "network": grads.params} if self.reader else {"probe": grads.probe}
+        return {"probe": grads.probe, "network": grads.params} if self.model_passes else {"probe": grads.probe}
 
     def apply(self, state: TrainedState, grads: Params, norm: Array, loss: Array) -> None:
         """Apply a gradient to the critic's `state`, in place."""

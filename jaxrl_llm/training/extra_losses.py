@@ -37,7 +37,7 @@ class PretrainingMix:
 
     def __init__(self, settings: Pretraining, pieces: np.ndarray, policy: Network, limit: int, seed: int) -> None:
         self.settings = settings
-        self.reader = ModelPasses(policy, ("logp",))
+        self.model_passes = ModelPasses(policy, ("logp",))
         self.limit = limit
         self.order = Order(pieces, True, seed)
 
@@ -46,9 +46,9 @@ class PretrainingMix:
         pieces = np.stack([self.order[place] for place in range(update * count, (update + 1) * count)])
         prompts = list(pieces[:, :1])
         tokens = pieces[:, None, 1:]
-        microbatches = pack(prompts, tokens, np.ones(tokens.shape, bool), self.reader.decoder.mesh, self.limit)
+        microbatches = pack(prompts, tokens, np.ones(tokens.shape, bool), self.model_passes.decoder.mesh, self.limit)
         slopes: Arrays = {"logp": np.full(tokens.shape, -self.settings.weight / tokens.size, np.float32)}
-        grads, view = MinibatchPass(self.reader, Trained(params), base, microbatches).pull(slopes, slopes)
+        grads, view = MinibatchPass(self.model_passes, Trained(params), base, microbatches).pull(slopes, slopes)
         return float((slopes["logp"] * np.asarray(view["logp"])).sum()), grads.params
 
 

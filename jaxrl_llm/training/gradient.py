@@ -54,7 +54,7 @@ class Gradient:
         self.whole = sharding(mesh)
         self.measure = jax.jit(lambda view, arrays: self._measured(view, arrays)[1], out_shardings=self.whole)
         self._slopes = jax.jit(jax.grad(self._measured, has_aux=True), out_shardings=self.whole)
-        self._one_pass_program = functools.cache(lambda reader: reader.backward(self._microbatch_slopes))
+        self._one_pass_program = functools.cache(lambda model_passes: model_passes.backward(self._microbatch_slopes))
 
     def __call__(
         self, nets: list[MinibatchPass], view: Outputs, arrays: Arrays, coupled: bool
@@ -82,7 +82,7 @@ class Gradient:
         spans = hosts.place(list(itertools.pairwise(bounds)), self.whole)
         grads = []
         for net in nets:
-            program = self._one_pass_program(net.reader)
+            program = self._one_pass_program(net.model_passes)
             summed = net.zeros()
             for microbatch, (start, stop) in zip(net.packed, spans, strict=True):
                 placement = placements._replace(start=start, stop=stop)
@@ -110,17 +110,17 @@ class Gradient:
 
         listed = []
         for net in nets:
-            shared = programs(net.reader)
+            shared = programs(net.model_passes)
             onto = {"onto": net.trained}
             for microbatch in net.packed:
                 arguments = net.arguments(microbatch)
                 if one_pass:
-                    program = self._one_pass_program(net.reader)
+                    program = self._one_pass_program(net.model_passes)
                     listed.append(Program("gradient", program, (*arguments, placement, view, arrays), onto))
                 if two_passes:
                     labels = microbatch.rows.labels
                     slope = jax.ShapeDtypeStruct(labels.shape, np.float32, sharding=labels.sharding)
-                    slopes = dict.fromkeys(net.reader.names, slope)
+                    slopes = dict.fromkeys(net.model_passes.names, slope)
                     listed.append(Program("gradient", shared.pull, (*arguments, slopes), onto))
                     listed.append(Program("forward", shared.forward, arguments))
             listed.append(Program("zeros", shared.zeros, (net.trained,)))
@@ -171,5 +171,5 @@ def kernel_outputs(view: Outputs) -> Outputs:
 
 def _is_small(nets: list[MinibatchPass]) -> bool:
     """Return whether the networks are so small that they always take two passes."""
-    weights = [weight for net in nets for weight in jax.tree.leaves(net.reader.decoder.table())]
+    weights = [weight for net in nets for weight in jax.tree.leaves(net.model_passes.decoder.table())]
     return sum(math.prod(weight.shape) for weight in weights) < SMALL_MODEL

@@ -33,7 +33,7 @@ class AuxiliaryModel(Protocol):
     def attach(self, state: TrainedState) -> None:
         """Work on `state` from now on, and change it in place."""
 
-    def learn(self, sampled: Batch, occasion: ScoringContext) -> dict[str, float]:
+    def learn(self, sampled: Batch, context: ScoringContext) -> dict[str, float]:
         """Learn from all that a step sampled, and return metrics."""
 
     def model(self) -> Model:

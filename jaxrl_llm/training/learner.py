@@ -49,7 +49,7 @@ class Learner:
 
     Attributes:
         limit: The most tokens of a microbatch on one device.
-        ahead: The models' outputs that need a forward pass before the updates.
+        outputs_before_updates: The models' outputs that need a forward pass before the updates.
         extra_losses: The losses that are added to the method's, with gradients of their own.
         before_first_update: Is given the real programs once, before the first update runs them.
         tokens: The number of tokens that the last step trained on.
@@ -76,14 +76,14 @@ class Learner:
             self.critic = CriticLearner(method.critic, decoder, critic, optimizers.critic, updates.temperature)
         self.networks = Networks(decoder, method, updates, self.limit, self.critic)
         self.gradient = Gradient(method, decoder.mesh, updates.balance, off_policy=updates.count > 1)
-        self.ahead = method.needs.before_updates(updates.count)
+        self.outputs_before_updates = method.needs.before_updates(updates.count)
         self.extra_losses: list[ExtraLoss] = [Sparsity(method.sparsity, decoder)] if method.sparsity else []
         self.before_first_update: Callable[[list[Program]], None] | None = None
         self.tokens = 0
         self.advantages: np.ndarray | None = None
 
         self._shape_rewards = jax.jit(functools.partial(selection_and_shaping.shape_rewards, method))
-        self._credit = jax.jit(functools.partial(advantages_and_targets, method))
+        self._advantages_and_targets = jax.jit(functools.partial(advantages_and_targets, method))
         self._next_kernel_state = jax.jit(functools.partial(next_state, method))
 
     def step(self, state: State, frozen: Frozen, batch: Batch, key: Array) -> dict[str, float]:
@@ -92,7 +92,7 @@ class Learner:
         check_groups(self.method, batch)
         arrays, trained = self._prepare(host, batch, key)
         minibatches = [self.networks.pack(batch, trained, span) for span in self.updates.spans(len(batch.examples))]
-        view, arrays = self._look_ahead(state, frozen, batch, minibatches, arrays)
+        view, arrays = self._forward_before_updates(state, frozen, batch, minibatches, arrays)
 
         records = []
         for number, minibatch in enumerate(self.updates.passes * minibatches):
@@ -110,7 +110,11 @@ class Learner:
 
         if self.method.advantage:
             # If the loss made the advantages itself, there was one update, and its arrays are the whole batch's.
-            used = arrays if "advantage" in arrays else self._credit(own_arrays | kernel_outputs(first_outputs))
+            used = (
+                arrays
+                if "advantage" in arrays
+                else self._advantages_and_targets(own_arrays | kernel_outputs(first_outputs))
+            )
             self.advantages = _mean_by_response(used["advantage"], arrays)
         if host.kernels:
             old_outputs = view if self.updates.count > 1 else first_outputs
@@ -138,26 +142,28 @@ class Learner:
                 trained &= (arrays["advantage"] != 0).any(-1, keepdims=True)
         return arrays, trained
 
-    def _look_ahead(
+    def _forward_before_updates(
         self, state: State, frozen: Frozen, batch: Batch, minibatches: list[Minibatch], arrays: Arrays
     ) -> tuple[Arrays, Arrays]:
         """Run the forward passes that must precede the updates.
 
-        Return the view, which has each output or a stand-in for it, and `arrays` with all that follows from the passes.
+        Returns:
+            The view: each of the models' outputs as a [P, G, T] array, with a placeholder for any that is not computed
+            yet. And `arrays`, with the old log-probs, old values and advantages that follow from these passes.
         """
         spans = [minibatch.span for minibatch in minibatches]
         view, arrays = self.networks.with_reference(frozen, batch, minibatches, arrays)
         nets_by_minibatch = [self.networks.nets(state, frozen, minibatch) for minibatch in minibatches]
         for nets_of_one_network in zip(*nets_by_minibatch, strict=True):
-            reader = nets_of_one_network[0].reader
-            if not self.ahead & set(reader.names):
+            model_passes = nets_of_one_network[0].model_passes
+            if not self.outputs_before_updates & set(model_passes.names):
                 continue
             outputs = forward(nets_of_one_network, spans, view)
             view |= outputs
             arrays |= {f"old_{name}": outputs[name] for name in ("logp", "values") if name in outputs}
             for minibatch in minibatches:
-                self.networks.count_flops(reader, minibatch)
-        if self.ahead and "advantage" not in arrays:
+                self.networks.count_flops(model_passes, minibatch)
+        if self.outputs_before_updates and "advantage" not in arrays:
             arrays |= self._advantages(arrays | kernel_outputs(view), spans)
         return view, arrays
 
@@ -176,7 +182,7 @@ class Learner:
 
         grads, view, metrics = self.gradient(nets, view, arrays, coupled)
         for net in nets:
-            self.networks.count_flops(net.reader, minibatch, backward=True)
+            self.networks.count_flops(net.model_passes, minibatch, backward=True)
         policy_grads = grads[0].params
         if trains_policy:
             for extra in self.extra_losses:
@@ -207,7 +213,7 @@ class Learner:
     def _advantages(self, arrays: Arrays, spans: list[slice]) -> Arrays:
         """Return the advantages and a critic's targets, which stay fixed through a batch's updates."""
         spans = spans if self.method.needs.advantage_per_minibatch else [slice(None)]
-        return concatenated([self._credit(slice_groups(arrays, span)) for span in spans])
+        return concatenated([self._advantages_and_targets(slice_groups(arrays, span)) for span in spans])
 
     def _trains_policy(self, host: HostState) -> bool:
         """Return whether the policy learns in this step. During a critic's warm-up, only the critic does."""
@@ -230,12 +236,12 @@ class Learner:
         """Return the programs of a step, for every length of row. All the arguments may be abstract."""
         minibatch = self.networks.pack.abstract(view["logp"].shape)
         nets = self.networks.nets(state, frozen, minibatch)
-        forward_only = [("forward", net) for net in nets if self.ahead & set(net.reader.names)]
+        forward_only = [("forward", net) for net in nets if self.outputs_before_updates & set(net.model_passes.names)]
         forward_only += self.networks.logp_nets(state, frozen, minibatch)
 
         listed = []
         for name, net in reversed(forward_only):  # These run first, so they are compiled first.
-            listed += [Program(name, programs(net.reader).forward, net.arguments(rows)) for rows in net.packed]
+            listed += [Program(name, programs(net.model_passes).forward, net.arguments(rows)) for rows in net.packed]
         listed += self.gradient.programs(nets, view, arrays, self._may_be_coupled(nets, arrays))
         listed += self.rule.programs(state, self.policy, self.gradient, nets[0])
         return [*listed, Program("norm", _global_norm, (state.params,))]

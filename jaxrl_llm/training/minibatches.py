@@ -138,7 +138,7 @@ def forward(nets: Iterable[MinibatchPass], spans: list[slice], view: Arrays) -> 
     """Return one network's outputs [P, G, T] over the whole batch, given that network at work on each span."""
     outputs = []
     for net, span in zip(nets, spans, strict=True):
-        outputs.append(net.forward({name: view[name][span] for name in net.reader.names}))
+        outputs.append(net.forward({name: view[name][span] for name in net.model_passes.names}))
     return concatenated(outputs)
 
 

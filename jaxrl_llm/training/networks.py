@@ -31,7 +31,7 @@ class Networks:
     `limit` is the most tokens of a microbatch on one device.
 
     Attributes:
-        reader: The passes of the policy.
+        model_passes: The passes of the policy.
         outputs: The names of all the outputs that carry a gradient, a critic's too.
         by_group: Whether each group is kept in one microbatch, so that a loss which compares responses takes one pass.
         pack: Packs a minibatch into rows.
@@ -44,7 +44,7 @@ class Networks:
         self.method = method
         self.updates = updates
         self.critic = critic
-        critic_has_network = bool(critic and critic.reader)
+        critic_has_network = bool(critic and critic.model_passes)
         value_head = critic.probe if critic and not critic_has_network else None
 
         names = [] if decoder.classifies else ["logp"]
@@ -53,7 +53,9 @@ class Networks:
             names.append("balance")
         if value_head or (decoder.classifies and not critic_has_network):
             names.append("values")
-        self.reader = ModelPasses(decoder, tuple(names), updates.temperature, value_head, truncation=updates.truncation)
+        self.model_passes = ModelPasses(
+            decoder, tuple(names), updates.temperature, value_head, truncation=updates.truncation
+        )
         self.outputs = list(dict.fromkeys(["logp", *names, *(["values"] if critic_has_network else [])]))
 
         self.by_group = method.needs.scope is Scope.GROUP
@@ -64,17 +66,20 @@ class Networks:
     def nets(self, state: State, frozen: Frozen, minibatch: Minibatch) -> list[MinibatchPass]:
         """Return the networks that take a gradient, at work on a minibatch: the policy, and then any critic's own."""
         critic = state.auxiliary["critic"]["params"] if self.critic else {}
-        value_head = critic["probe"] if self.reader.probe else None
-        policy = MinibatchPass(self.reader, Trained(state.params, value_head), frozen.base, minibatch.packed)
+        value_head = critic["probe"] if self.model_passes.probe else None
+        policy = MinibatchPass(self.model_passes, Trained(state.params, value_head), frozen.base, minibatch.packed)
         if "divergence" in self.method.needs.arrays and frozen.reference:
             settings = self.method.divergence or Divergence()
             reference = ComparedModel(frozen.reference.decoder, settings.mix, settings.temperature)
-            reader = dataclasses.replace(self.reader, other=reference)
-            policy = policy._replace(reader=reader, other=frozen.reference.weights)
-        if not (self.critic and self.critic.reader):
+            model_passes = dataclasses.replace(self.model_passes, other=reference)
+            policy = policy._replace(model_passes=model_passes, other=frozen.reference.weights)
+        if not (self.critic and self.critic.model_passes):
             return [policy]
         trained = Trained(critic["network"], critic["probe"])
-        return [policy, MinibatchPass(self.critic.reader, trained, frozen.critic_base, minibatch.packed.unrouted())]
+        return [
+            policy,
+            MinibatchPass(self.critic.model_passes, trained, frozen.critic_base, minibatch.packed.unrouted()),
+        ]
 
     def logp_nets(self, state: State, frozen: Frozen, minibatch: Minibatch) -> list[tuple[str, MinibatchPass]]:
         """Return the networks that a step runs for their log-probs alone, each with the name of its program."""
@@ -84,7 +89,9 @@ class Networks:
             net = self._logp_net(reference.decoder, reference.params, reference.base, minibatch.packed)
             nets.append(("reference", net))
         if self._extra_passes:
-            nets.append(("forward", self._logp_net(self.reader.decoder, state.params, frozen.base, minibatch.packed)))
+            nets.append(
+                ("forward", self._logp_net(self.model_passes.decoder, state.params, frozen.base, minibatch.packed))
+            )
         return nets
 
     def with_reference(
@@ -112,18 +119,18 @@ class Networks:
         self.flops += model_flops(decoder, packed)
         return self._logp_net(decoder, params, base, packed).forward({"logp": np.zeros(packed.shape)})["logp"]
 
-    def count_flops(self, reader: ModelPasses, minibatch: Minibatch, backward: bool = False) -> None:
+    def count_flops(self, model_passes: ModelPasses, minibatch: Minibatch, backward: bool = False) -> None:
         """Add one pass over a minibatch to `flops`."""
-        has_logits = reader.own_head or not set(reader.names) <= {"values", "balance"}
-        self.flops += model_flops(reader.decoder, minibatch.packed, logits=has_logits, backward=backward)
-        if reader.other:
-            self.flops += model_flops(reader.other.decoder, minibatch.packed)
+        has_logits = model_passes.own_head or not set(model_passes.names) <= {"values", "balance"}
+        self.flops += model_flops(model_passes.decoder, minibatch.packed, logits=has_logits, backward=backward)
+        if model_passes.other:
+            self.flops += model_flops(model_passes.other.decoder, minibatch.packed)
 
     def _logp_net(self, decoder: Network, params: Params, base: Params | None, packed: Packed) -> MinibatchPass:
         """Return a model at work on rows, for its log-probs alone. It chooses its own experts."""
         params, base = transfers.to_device((params, base))
-        reader = ModelPasses(decoder, ("logp",), self.updates.temperature, truncation=self.updates.truncation)
-        return MinibatchPass(reader, Trained(params), base, packed.unrouted())
+        model_passes = ModelPasses(decoder, ("logp",), self.updates.temperature, truncation=self.updates.truncation)
+        return MinibatchPass(model_passes, Trained(params), base, packed.unrouted())
 
 
 def _mismatched(networks: Networks, state: State, frozen: Frozen, batch: Batch, span: slice) -> np.ndarray:
@@ -133,7 +140,7 @@ def _mismatched(networks: Networks, state: State, frozen: Frozen, batch: Batch, 
     """
     reference = frozen.reference
     assert reference is not None
-    policy = networks.reader.decoder
+    policy = networks.model_passes.decoder
     prompts = [example.ids for example in batch.examples[span]]
     tokens = np.roll(batch.tokens[span], 1, 0)
     wanted = np.roll((batch.mask & batch.keep[..., None])[span], 1, 0)

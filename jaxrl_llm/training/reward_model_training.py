@@ -99,9 +99,9 @@ class RewardModelLearner:
         """Return the reward model as it is now."""
         return self.job.source.model(self.state["params"], self.base)
 
-    def learn(self, sampled: Batch, occasion: ScoringContext) -> dict[str, float]:
+    def learn(self, sampled: Batch, context: ScoringContext) -> dict[str, float]:
         """Make one update on a pair from each group that has one. If no group has, nothing changes."""
-        pairs = self._pairs(sampled, occasion)
+        pairs = self._pairs(sampled, context)
         self.steps_without_pairs = 0 if pairs else self.steps_without_pairs + 1
         if self.steps_without_pairs == _STEPS_BEFORE_WARNING:
             logging.getLogger(__name__).warning(
@@ -114,17 +114,17 @@ class RewardModelLearner:
 
         room = (2, bucket(padded_response_shape(pairs)[1], 64))
         batch = keep_first(Batch.given(padded(pairs, len(sampled.examples)), room), len(pairs))
-        state = State(self.state["params"], self.state["optimizer"], HostState(step=occasion.trainer_state.global_step))
+        state = State(self.state["params"], self.state["optimizer"], HostState(step=context.trainer_state.global_step))
         metrics = self.learner.step(state, Frozen(self.base), batch, jax.random.key(0))
         self.state["params"] = state.params
         self.state["optimizer"] = state.optimizer
         return {"rater/pairs": len(pairs), "rater/loss": metrics["loss"], "rater/accuracy": metrics["accuracy"]}
 
-    def _pairs(self, batch: Batch, occasion: ScoringContext) -> list[Example]:
+    def _pairs(self, batch: Batch, context: ScoringContext) -> list[Example]:
         """Return each group's first accepted response with a rewrite of it, where the rules reject that rewrite."""
         accepted = self._first_accepted(batch)
         pairs = []
-        for (example, text), wrong_answer in zip(accepted, self._wrong_answers(accepted, occasion), strict=True):
+        for (example, text), wrong_answer in zip(accepted, self._wrong_answers(accepted, context), strict=True):
             if wrong_answer:
                 thinking = text[: text.rfind(answer_part(text))]  # It is kept, so that it cannot tell the two apart.
                 pairs.append(_Pair(example, text, thinking + wrong_answer))
@@ -132,7 +132,7 @@ class RewardModelLearner:
         read = READS[self.job.reward.reads]
         rows = [
             (self.job.rules.record(pair.example), read(pair.accepted), read(pair.rewritten))
-            for pair in self._with_rejected_rewrite(pairs, occasion)
+            for pair in self._with_rejected_rewrite(pairs, context)
         ]
         return self.scorer.pairs(rows)
 
@@ -146,9 +146,9 @@ class RewardModelLearner:
             if group.any()
         ]
 
-    def _wrong_answers(self, responses: list[_Response], occasion: ScoringContext) -> list[str | None]:
+    def _wrong_answers(self, responses: list[_Response], context: ScoringContext) -> list[str | None]:
         """Have the judge rewrite each response so that it is wrong. A rewrite that failed is None."""
-        judge = self.job.judge.at(occasion.policy, occasion.seed)
+        judge = self.job.judge.at(context.policy, context.seed)
         rewrite = functools.partial(spoiled, judge, rule=None, max_new_tokens=self.job.max_new_tokens * 5 // 4)
 
         def rewritten(share: list[_Response]) -> list[str | None]:
@@ -158,14 +158,14 @@ class RewardModelLearner:
 
         return rewritten(responses) if self.job.judge.on_mesh else hosts.divided(rewritten, responses)
 
-    def _with_rejected_rewrite(self, pairs: list[_Pair], occasion: ScoringContext) -> list[_Pair]:
+    def _with_rejected_rewrite(self, pairs: list[_Pair], context: ScoringContext) -> list[_Pair]:
         """Return the pairs whose rewrite some rule rejects."""
-        tokenizer = occasion.policy.tokenizer
+        tokenizer = context.policy.tokenizer
         samples = []
         for number, pair in enumerate(pairs):
             ids = tokenizer.encode(pair.rewritten, add_special_tokens=False)
             samples.append(Sample(pair.example, number, pair.rewritten, ids, False, [], {}))
-        by_rule = self.job.rules(samples, occasion, None).values()
+        by_rule = self.job.rules(samples, context, None).values()
         return [
             pair
             for number, pair in enumerate(pairs)

@@ -166,9 +166,9 @@ class Stages:
         """Finish a collection: train any auxiliary model on all that was `sampled`, and take the metrics."""
         if self.method.paired:
             batch = batch.best_and_worst()
-        occasion, costs = actors.release()
+        context, costs = actors.release()
         metrics: Metrics = {}
         for model in self.models.auxiliary:
-            metrics |= model.learn(sampled, occasion)
+            metrics |= model.learn(sampled, context)
         metrics |= collection_metrics(self.job, self.host, batch, sampled, costs)
         return Collected(batch, metrics, int(sampled.lengths.sum()))

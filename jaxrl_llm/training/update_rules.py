@@ -102,7 +102,7 @@ class OwnStep:
             labels = microbatch.rows.labels
             shares = jax.ShapeDtypeStruct(labels.shape, np.float32, sharding=labels.sharding)
             arguments = (state.params, net.base, microbatch, shares, state.params)
-            listed.append(Program("curvature", curvature_program(net.reader), arguments))
+            listed.append(Program("curvature", curvature_program(net.model_passes), arguments))
         return listed
 
 
@@ -129,7 +129,7 @@ class LocalProblem:
 
     def curvature(self, direction: Params) -> Params:
         """Return the product of the KL's Hessian with `direction`."""
-        program = curvature_program(self.net.reader)
+        program = curvature_program(self.net.model_passes)
 
         def product(microbatch: Microbatch, placement: Placement) -> Params:
             labels = microbatch.rows.labels
@@ -142,10 +142,10 @@ class LocalProblem:
     def measure(self, params: Params) -> tuple[float, float]:
         """Return the loss at other weights, and their KL from the current weights."""
         net = self.net
-        current = ComparedModel(net.reader.decoder, 0.0, net.reader.temperature)
-        reader = dataclasses.replace(net.reader, names=(*net.reader.names, "exact_kl"), other=current)
+        current = ComparedModel(net.model_passes.decoder, 0.0, net.model_passes.temperature)
+        model_passes = dataclasses.replace(net.model_passes, names=(*net.model_passes.names, "exact_kl"), other=current)
         trained = net.trained._replace(params=params)
-        moved = net._replace(reader=reader, trained=trained, other=joined(self.params, net.base))
+        moved = net._replace(model_passes=model_passes, trained=trained, other=joined(self.params, net.base))
         view = moved.forward(self.view | {"exact_kl": self.shares})
         kl = float((self.shares * np.asarray(view.pop("exact_kl"))).sum())
         return self._loss(view), kl
@@ -162,7 +162,7 @@ def curvature_program(policy: ModelPasses) -> jax.stages.Wrapped:
     so it uses blockwise attention on any hardware.
     """
     decoder = dataclasses.replace(policy.decoder, attention="blockwise")
-    reader = ModelPasses(
+    model_passes = ModelPasses(
         decoder, ("exact_kl",), policy.temperature, other=ComparedModel(decoder, 0.0, policy.temperature)
     )
 
@@ -170,9 +170,9 @@ def curvature_program(policy: ModelPasses) -> jax.stages.Wrapped:
         params: Params, base: Params | None, microbatch: Microbatch, shares: Array, direction: Params
     ) -> Params:
         def kl(moved: Params) -> Array:
-            outputs = reader.outputs(Trained(moved), base, joined(params, base), microbatch)
+            outputs = model_passes.outputs(Trained(moved), base, joined(params, base), microbatch)
             return jnp.where(shares > 0, shares * outputs["exact_kl"], 0).sum()
 
         return jax.jvp(jax.grad(kl), (params,), (direction,))[1]
 
-    return jax.jit(product, out_shardings=reader.shardings()[0].params)
+    return jax.jit(product, out_shardings=model_passes.shardings()[0].params)

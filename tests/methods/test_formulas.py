@@ -218,7 +218,10 @@ def case(name, **settings):
     return name, tuple(settings.items())
 
 
-# Each gives the advantage, the term under the weights, the weights, and the terms that bring their own.
+# Each preset's formula has four items: the advantage, the per-token loss, the reduction's weights, and any further loss
+# that is already weighted. `row` builds the second item by applying a surrogate to the advantage.
+# R is the rewards, C the rewards minus their group's mean, and Z their z-scores. K2 and K3 are KL estimators.
+# SUM, TOKENS and RESPONSES weigh tokens as a sum per response, a mean over all tokens, and a mean per response.
 DEFAULTS = {
     "reinforce": row(R, plain, SUM),
     "mixer": row(np.where(SHOWN, 1, R - V_OLD), plain, SUM, 0.01 * SUM * fit(R)),

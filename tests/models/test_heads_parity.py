@@ -84,7 +84,8 @@ def assert_same_scores(model, peer, rates):
 @pytest.mark.parametrize(("family", "rates"), KINDS)
 def test_the_class_that_an_export_names_exists(family, rates):
     (name,) = with_heads({"model_type": family}, Heads(rates=rates), 0)["architectures"]
-    assert hasattr(transformers, name) == ((family, rates) not in NO_CLASS)
+    hint = f"NO_CLASS must list {(family, rates)} if, and only if, transformers has no {name}."
+    assert hasattr(transformers, name) == ((family, rates) not in NO_CLASS), hint
 
 
 @pytest.mark.parametrize(("family", "rates"), [kind for kind in KINDS if kind not in NO_CLASS])

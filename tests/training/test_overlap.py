@@ -248,7 +248,9 @@ def test_devices_of_their_own_sample_during_the_update_and_give_the_same_run(job
 def test_narrow_decoding_leaves_the_policys_own_log_probs_exact(job, folder):
     def rollout(actor, examples):
         batch = actor.generate(examples)
-        found.update(logp=actor.logp(examples, batch.tokens, batch.mask), judge=actor.occasion().policy.decoder.dtype)
+        found.update(
+            logp=actor.logp(examples, batch.tokens, batch.mask), judge=actor.scoring_context().policy.decoder.dtype
+        )
         return actor.score(batch)
 
     found, weights = {}, tiny.read(folder)
