@@ -115,15 +115,17 @@ def generate(
     print(printable(response))
 
 
-def export(run: str, folder: str, checkpoint: str | None, overwrite: bool, adapter: bool) -> None:
+def export(run: str, folder: str, checkpoint: str | None, overwrite: bool, adapter: bool, dtype: str) -> None:
     """Write a run's checkpoint in Hugging Face format."""
     from jaxrl_llm.models.model import check_export_folder
+    from jaxrl_llm.models.weights import check_export_dtype
 
     _use_only_the_cpu()
+    check_export_dtype(dtype)
     if not locate(run).exists():
         raise missing_path("The run", run)
     check_export_folder(folder, overwrite, adapter)
-    jr.load(run, checkpoint=checkpoint).save(folder, overwrite=overwrite, adapter=adapter)
+    jr.load(run, checkpoint=checkpoint).save(folder, overwrite=overwrite, adapter=adapter, dtype=dtype)
     print(printable(f"The {'adapter' if adapter else 'model'} is in {folder}."))
 
 

@@ -87,6 +87,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--checkpoint", help="a step, or 'best'; default: the newest")
     add("--overwrite", action="store_true", help="write into a folder that is not empty")
     add("--adapter", action="store_true", help="write the LoRA adapter alone, for PEFT; default: merge it")
+    add("--dtype", default="float32", help="float32, bfloat16 or float16; default: %(default)s")
 
     add = parsers["report"].add_argument
     add("runs", nargs="+", metavar="RUN", help="run folders")

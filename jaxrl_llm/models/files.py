@@ -233,10 +233,10 @@ class ModelFiles:
         distinct = dict.fromkeys(token for token in ids if token is not None)
         return with_turn_end(tuple(distinct), self.tokenizer)
 
-    def save(self, folder: Path) -> None:
-        """Write the config, the generation config and the tokenizer for an export in float32."""
+    def save(self, folder: Path, dtype: str = "float32") -> None:
+        """Write the config, the generation config and the tokenizer for an export whose weights are in `dtype`."""
         folder.mkdir(parents=True, exist_ok=True)
-        config = {key: value for key, value in self.config.items() if key not in _NOT_SAVED} | {"dtype": "float32"}
+        config = {key: value for key, value in self.config.items() if key not in _NOT_SAVED} | {"dtype": dtype}
         (folder / "config.json").write_text(json.dumps(portable_config(config), indent=2))
         self.save_text_settings(folder)
 

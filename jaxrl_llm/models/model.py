@@ -13,7 +13,7 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, Tokenizer
 from jaxrl_llm.models.network import Network, Params, joined
 from jaxrl_llm.models.peft import Address, adapter_writers
-from jaxrl_llm.models.weights import fingerprint, host_tensors, weight_writers
+from jaxrl_llm.models.weights import check_export_dtype, fingerprint, host_tensors, weight_writers
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location, locate, publish
 from jaxrl_llm.storage.compilation_cache import kept_programs
@@ -52,27 +52,33 @@ class Model(struct.PyTreeNode):
             )
 
     @kept_programs()
-    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, adapter: bool = False) -> None:
+    def save(
+        self, folder: str | os.PathLike[str], *, overwrite: bool = False, adapter: bool = False, dtype: str = "float32"
+    ) -> None:
         """Export the model in Hugging Face format, with any LoRA adapter merged into the weights.
 
         With `adapter=True`, export only the adapter, in PEFT's format. A model that is already in the folder is
         replaced whole, once every new file is written. With several hosts, every host must call this, and the first
         host writes.
+
+        `dtype` is "float32", "bfloat16" or "float16". The last two halve the size, but they round the weights, which
+        can erase the small changes of a short run.
         """
+        check_export_dtype(dtype)
         if adapter and not self.decoder.lora:
             raise ConfigError("The model has no adapter to export. Train with model.lora, or export the whole model.")
         target = hosts.agreed(lambda: check_export_folder(folder, overwrite, adapter))
         decoder = self.decoder
         table = decoder.table()
         if adapter and decoder.lora:
-            tensors = host_tensors(decoder.trained_table(), functools.partial(_layer, self.params))
+            tensors = host_tensors(decoder.trained_table(), functools.partial(_layer, self.params), dtype)
             base_fingerprint = int(fingerprint(self.base, "bfloat16"))
             writers = adapter_writers(
                 decoder.lora, decoder.heads, table, self.files, self.base_address, base_fingerprint, tensors
             )
         else:
-            tensors = host_tensors(table, self.merged)
-            writers = itertools.chain(weight_writers(table, tensors), [self.files.save])
+            tensors = host_tensors(table, self.merged, dtype)
+            writers = itertools.chain(weight_writers(tensors), [functools.partial(self.files.save, dtype=dtype)])
         hosts.lead(lambda: publish(target, writers, MODEL_FILES), meanwhile=tensors)
 
     def merged(self, path: tuple[str, ...], layer: int | Array | None = None) -> Array:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -28,6 +28,7 @@ INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
 _FLOATS = ("F64", "F32", "F16", "BF16")
 HEAD = "lm_head.weight"
+_EXPORT_DTYPES = ("float32", "bfloat16", "float16")
 
 
 class Overlay(NamedTuple):
@@ -171,8 +172,16 @@ def _list_tensors(
     return tensors
 
 
-def host_tensors(table: Table, layer: Callable[[tuple, int | None], Array]) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield the name and float32 value of each tensor to export. bfloat16 would round a short run's changes away.
+def check_export_dtype(dtype: object) -> None:
+    """Raise `ConfigError` if `dtype` is not the name of a dtype that an export can have."""
+    if not isinstance(dtype, str) or dtype not in _EXPORT_DTYPES:
+        raise ConfigError(f"The export's dtype is {dtype!r}. Use one of these names: {', '.join(_EXPORT_DTYPES)}.")
+
+
+def host_tensors(
+    table: Table, layer: Callable[[tuple, int | None], Array], dtype: str = "float32"
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the name of each tensor to export, and its value rounded to `dtype`.
 
     `layer` returns the weight at a path of the table, or one layer of a stacked weight. Only one such array is held at
     a time. Fetching it is a collective, so every host must iterate to the end.
@@ -187,22 +196,35 @@ def host_tensors(table: Table, layer: Callable[[tuple, int | None], Array]) -> I
                     "training has diverged: export an earlier checkpoint, or train with a lower learning rate."
                 )
             for tensor in array if weight.stacked > 1 else [array]:
-                yield next(names)[0], np.asarray(tensor.T if weight.transposed else tensor, order="C")
+                name = next(names)[0]
+                yield name, _rounded(name, tensor.T if weight.transposed else tensor, dtype)
 
 
-def weight_writers(table: Table, tensors: Iterator[tuple[str, np.ndarray]]) -> Iterator[Writer]:
-    """Yield a writer for each file of about `SHARD_BYTES`, and then one for the index if the model is larger."""
-    total_bytes = sum(4 * math.prod(weight.shape) for weight in jax.tree.leaves(table))
+def _rounded(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
+    """Return a finite float32 tensor as a contiguous array of `dtype`, or raise if a value is too large for that."""
+    with np.errstate(over="ignore"):
+        rounded = np.asarray(tensor, jnp.dtype(dtype), order="C")
+    if dtype != "float32" and not np.isfinite(rounded).all():
+        raise ConfigError(
+            f"The model's {name} has a value of size {np.abs(tensor).max():g}, but the largest {dtype} is "
+            f"{float(jnp.finfo(dtype).max):g}, so nothing was exported. Export in a dtype with a wider range."
+        )
+    return rounded
+
+
+def weight_writers(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[Writer]:
+    """Yield a writer for each file of about `SHARD_BYTES`, and then one for the index if there are several files."""
     weight_map: dict[str, str] = {}
 
     def writer(shard: dict[str, np.ndarray], number: int) -> Writer:
-        file = "model.safetensors" if total_bytes <= SHARD_BYTES else f"model-{number:05}.safetensors"
+        file = f"model-{number:05}.safetensors"
         weight_map.update(dict.fromkeys(shard, file))
         return functools.partial(write_tensors, shard, file)
 
     shard: dict[str, np.ndarray] = {}
     shard_number = 1
     shard_bytes = 0
+    total_bytes = 0
     for name, array in tensors:
         if shard and shard_bytes + array.nbytes > SHARD_BYTES:
             yield writer(shard, shard_number)
@@ -211,10 +233,13 @@ def weight_writers(table: Table, tensors: Iterator[tuple[str, np.ndarray]]) -> I
             shard_bytes = 0
         shard[name] = array
         shard_bytes += array.nbytes
+        total_bytes += array.nbytes
+    if shard_number == 1:
+        yield functools.partial(write_tensors, shard, "model.safetensors")
+        return
     yield writer(shard, shard_number)
-    if total_bytes > SHARD_BYTES:
-        index = json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2)
-        yield lambda folder: (folder / INDEX).write_text(index)
+    index = json.dumps({"metadata": {"total_size": total_bytes}, "weight_map": weight_map}, indent=2)
+    yield lambda folder: (folder / INDEX).write_text(index)
 
 
 def write_tensors(tensors: dict[str, np.ndarray], file: str, folder: Path, **metadata: str) -> None:

@@ -86,13 +86,15 @@ class Run:
         settings = dataclasses.replace(dataclasses.replace(self._sampling, temperature=0.0), **sampling)
         return generate(self.model, prompt, self._chat, settings, seed, self._episodes, columns, episodes)
 
-    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False, adapter: bool = False) -> None:
+    def save(
+        self, folder: str | os.PathLike[str], *, overwrite: bool = False, adapter: bool = False, dtype: str = "float32"
+    ) -> None:
         """Export the policy in Hugging Face format, with any LoRA adapter merged into the weights.
 
-        With `adapter=True`, export only the adapter.
+        With `adapter=True`, export only the adapter. `dtype` is "float32", "bfloat16" or "float16".
         """
         model = self.model.replace(files=self.model.files.with_stops(self._sampling.stop))
-        model.save(folder, overwrite=overwrite, adapter=adapter)
+        model.save(folder, overwrite=overwrite, adapter=adapter, dtype=dtype)
 
 
 def generate(
