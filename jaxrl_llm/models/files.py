@@ -20,6 +20,7 @@ from jaxrl_llm.errors import ConfigError, missing_path, summary
 from jaxrl_llm.models import hub
 from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.families import FAMILIES, Config
+from jaxrl_llm.models.fp8 import Fp8, read_fp8, without_quantisation
 from jaxrl_llm.models.heads import Heads, read_heads, with_heads
 from jaxrl_llm.models.hf_config import NNX_MODEL_TYPE, read_architecture, text_config
 from jaxrl_llm.storage import local_copy, locate
@@ -160,6 +161,7 @@ class ModelFiles:
     architecture: Dimensions
     has_vision: bool = False  # Whether the checkpoint also holds a vision tower, which is not loaded.
     stops: tuple[str | int, ...] = ()  # The stop strings and extra stop ids of the run that trained the model.
+    fp8: Fp8 | None = None  # How the checkpoint is quantised. `config` describes the dequantised model.
 
     @classmethod
     def open(
@@ -172,7 +174,9 @@ class ModelFiles:
         folder = folder or small_files(name, revision)
         if not (folder / "config.json").is_file():
             raise ConfigError(f"model {name!r} has no config.json. Name a Hugging Face model or a run folder.")
-        config = read_json(folder / "config.json")
+        published = read_json(folder / "config.json")
+        fp8 = read_fp8(published)
+        config = without_quantisation(published)
         text = text_config(config)
         has_vision = text["model_type"] != config["model_type"]
         if has_vision:
@@ -183,7 +187,8 @@ class ModelFiles:
                 )
             outer = {key: config[key] for key in ("eos_token_id", "dtype", "torch_dtype") if key in config}
             config = text | outer | {"architectures": ["Gemma3ForCausalLM"]}
-        files = cls(name, config, {}, None, read_architecture(text), has_vision).with_generation_config_in(folder)
+        files = cls(name, config, {}, None, read_architecture(text), has_vision, fp8=fp8)
+        files = files.with_generation_config_in(folder)
         return files.with_tokenizer(load_tokenizer(name, folder)) if with_tokenizer else files
 
     def with_generation_config_in(self, folder: Path) -> "ModelFiles":

@@ -7,26 +7,27 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.models.architecture import Table, Weight
 from jaxrl_llm.models.files import shard_names
+from jaxrl_llm.models.fp8 import Fp8, dequantised
 from jaxrl_llm.models.network import Params
+from jaxrl_llm.models.stored_tensors import FLOATS, StoredTensor, open_tensors
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Writer
 
 INDEX = "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
-_FLOATS = ("F64", "F32", "F16", "BF16")
 HEAD = "lm_head.weight"
 _EXPORT_DTYPES = ("float32", "bfloat16", "float16")
 
@@ -39,16 +40,6 @@ class Overlay(NamedTuple):
     unties: bool  # Whether a head that was tied to the embeddings becomes a weight of its own.
 
 
-class _StoredTensor(Protocol):
-    """A tensor in an open safetensors file. Indexing reads only the requested part."""
-
-    def get_shape(self) -> list[int]: ...
-
-    def get_dtype(self) -> str: ...
-
-    def __getitem__(self, index: slice | tuple[slice, ...], /) -> np.ndarray: ...
-
-
 def read_weights(
     folder: Path,
     table: Table,
@@ -56,15 +47,16 @@ def read_weights(
     rename: Callable[[str], str | None],
     file: str = "model.safetensors",
     overlay: Overlay | None = None,
+    fp8: Fp8 | None = None,
 ) -> Params:
     """Return the weights in `folder`, with the structure, dtypes and shardings of `abstract`.
 
     `abstract` may lack some of the table's keys. Each host reads only its own devices' shards. `rename` returns the
-    table's name for a stored tensor, or None to skip the tensor.
+    table's name for a stored tensor, or None to skip the tensor. `fp8` says how the weights are quantised, if they are.
     """
 
-    def list_checked_tensors() -> dict[str, _StoredTensor]:
-        tensors = _list_tensors(folder, file, rename, stack)
+    def list_checked_tensors() -> dict[str, StoredTensor]:
+        tensors = dequantised(folder, _list_tensors(folder, file, rename, stack), fp8)
         if overlay:
             if overlay.unties and table["embed"].stored_as in tensors:
                 tensors[HEAD] = tensors[table["embed"].stored_as]
@@ -124,7 +116,7 @@ def _stored(weight: Weight) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield weight.stored_as.format(*position), shape[::-1] if weight.transposed else shape
 
 
-def _checked(folder: Path, table: Table, tensors: dict[str, _StoredTensor]) -> dict[str, _StoredTensor]:
+def _checked(folder: Path, table: Table, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Return `tensors`, or raise if their names, shapes or dtypes are not those that the table expects."""
     expected = dict(itertools.chain(*map(_stored, jax.tree.leaves(table))))
     for name, shape in expected.items():
@@ -132,10 +124,10 @@ def _checked(folder: Path, table: Table, tensors: dict[str, _StoredTensor]) -> d
             problem = f"has shape {tuple(tensors[name].get_shape())}" if name in tensors else "is missing"
             raise ConfigError(f"In {folder}, {name} {problem}, but its config implies {shape}. Use matching files.")
         dtype = tensors[name].get_dtype()
-        if dtype not in _FLOATS:
+        if dtype not in FLOATS:
             raise ConfigError(
-                f"In {folder}, {name} is stored as {dtype}, but only {', '.join(_FLOATS)} can be loaded. "
-                "Use the model's unquantised weights."
+                f"In {folder}, {name} is stored as {dtype}, but only {', '.join(FLOATS)} can be loaded, or FP8 "
+                "that config.json describes in its quantization_config. Use the model's unquantised weights."
             )
     extra = tensors.keys() - expected.keys()
     if HEAD in extra and "embed" in table:  # Some checkpoints store a tied head as a copy of the embeddings.
@@ -152,18 +144,17 @@ def _checked(folder: Path, table: Table, tensors: dict[str, _StoredTensor]) -> d
 
 def _list_tensors(
     folder: Path, file: str, rename: Callable[[str], str | None], stack: contextlib.ExitStack
-) -> dict[str, _StoredTensor]:
+) -> dict[str, StoredTensor]:
     """Return each tensor of a checkpoint under its name in the table, unread. `stack` closes the files."""
     index = folder / f"{file}.index.json"
     names = shard_names(index) if index.exists() and not (folder / file).exists() else [file]
-    tensors: dict[str, _StoredTensor] = {}
+    tensors: dict[str, StoredTensor] = {}
     for name in names:
         try:
-            opened = stack.enter_context(safe_open(folder / name, "numpy"))
-            for key in opened.offset_keys():
+            for key, tensor in open_tensors(folder / name, stack).items():
                 table_name = rename(key)
                 if table_name:
-                    tensors[table_name] = opened.get_slice(key)
+                    tensors[table_name] = tensor
         except (OSError, SafetensorError) as error:
             raise ConfigError(
                 f"{folder / name} cannot be read ({summary(error)}). Download it again, or save the model "

@@ -18,6 +18,7 @@ from jaxrl_llm.models import peft
 from jaxrl_llm.models.architecture import canonical
 from jaxrl_llm.models.decoder import Compute, Decoder
 from jaxrl_llm.models.files import ModelFiles, has_tokenizer, holds_weights, load_tokenizer, small_files, weight_files
+from jaxrl_llm.models.fp8 import Fp8
 from jaxrl_llm.models.heads import TARGET, Heads, initial_heads, read_heads
 from jaxrl_llm.models.lora import Lora, initial_adapter
 from jaxrl_llm.models.model import Model
@@ -226,11 +227,14 @@ def _from_files(
     """Open a model in Hugging Face format, from the hub or a folder."""
     small = small or _small_files(address, compute)
     files = like.files if like else ModelFiles.open(*address, with_tokenizer, small)
-    published = "bfloat16" if "bfloat16" in (files.config.get("dtype"), files.config.get("torch_dtype")) else "float32"
-    decoder = dataclasses.replace(_network(files, compute, mesh, like), exact_in=published)
+    # The product of an FP8 weight and its scale has more bits than bfloat16 holds, whatever dtype the config names.
+    is_bfloat16 = not files.fp8 and "bfloat16" in (files.config.get("dtype"), files.config.get("torch_dtype"))
+    decoder = dataclasses.replace(
+        _network(files, compute, mesh, like), exact_in="bfloat16" if is_bfloat16 else "float32"
+    )
     rename = functools.partial(canonical, family=files.config["model_type"])
 
-    fill = _weight_reader(address.name, small, decoder, str if like else rename)
+    fill = _weight_reader(address.name, small, decoder, str if like else rename, fp8=files.fp8)
     local = Path(address.name).expanduser()
     if local.is_dir():
         address = Address(str(local.resolve()))
@@ -245,12 +249,13 @@ def _weight_reader(
     decoder: Network,
     rename: Callable[[str], str | None],
     overlay: Overlay | None = None,
+    fp8: Fp8 | None = None,
 ) -> Fill:
     """Return a function that reads the model's safetensors files. `rename` maps a stored name to ours."""
 
     def fill(abstract: Params) -> Params:
         folder = hosts.agreed(lambda: weight_files(name, small or small_files(name, None)))
-        return read_weights(folder, decoder.table(), abstract, rename, overlay=overlay)
+        return read_weights(folder, decoder.table(), abstract, rename, overlay=overlay, fp8=fp8)
 
     return fill
 
@@ -268,7 +273,8 @@ def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, w
         network = _network(files, compute, mesh, None)
         rename = functools.partial(canonical, family=files.config["model_type"])
         exact = dataclasses.replace(network, exact_in="float32")
-        base = ModelSource(files, exact, _weight_reader(base_address.name, base_small, exact, rename, overlay))
+        reader = _weight_reader(base_address.name, base_small, exact, rename, overlay, files.fp8)
+        base = ModelSource(files, exact, reader)
     if with_tokenizer:
         if has_tokenizer(small):
             files = files.with_tokenizer(load_tokenizer(address.name, small))
