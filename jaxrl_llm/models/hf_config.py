@@ -28,10 +28,6 @@ def text_config(config: Config) -> dict[str, Any]:
         )
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ConfigError(f"The model's model_type is {model_type!r}. Supported: {', '.join(FAMILIES)}.")
-    if config.get("quantization_config"):
-        raise ConfigError(
-            "The model has a quantization_config, but quantised weights cannot be loaded. Use its unquantised weights."
-        )
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # transformers would warn that PyTorch is missing.
     from transformers import CONFIG_MAPPING
 
