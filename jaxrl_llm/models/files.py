@@ -14,13 +14,14 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxrl_llm.errors import ConfigError, missing_path, summary
 from jaxrl_llm.models import hub
 from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.families import FAMILIES, Config
 from jaxrl_llm.models.fp8 import Fp8, read_fp8, without_quantisation
+from jaxrl_llm.models.heads import KEY as HEADS_KEY
 from jaxrl_llm.models.heads import Heads, read_heads, with_heads
 from jaxrl_llm.models.hf_config import NNX_MODEL_TYPE, read_architecture, text_config
 from jaxrl_llm.storage import local_copy, locate
@@ -42,9 +43,10 @@ MODEL_FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja", "chat_template.json"),
     "additional_chat_templates",
+    "video_preprocessor_config*.json",  # As a pattern, it stays out of the digests that stored runs have on record.
 )
 # An export drops these config keys. auto_map names custom code, which did not run and is not copied.
-_NOT_SAVED = ("torch_dtype", "auto_map")
+NOT_SAVED = ("torch_dtype", "auto_map")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -150,6 +152,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+class TowerAddress(NamedTuple):
+    """Where the towers of a multimodal model are stored, with its original config.json and its processor's files."""
+
+    name: str  # A hub name, or a folder on a disk or in a bucket.
+    small: Path | None = None  # The result of `small_files`, if it is known. For a hub model, it fixes the commit.
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelFiles:
     """A model's config, generation config and tokenizer, with the architecture that the config describes."""
@@ -162,6 +171,7 @@ class ModelFiles:
     has_vision: bool = False  # Whether the checkpoint also holds a vision tower, which is not loaded.
     stops: tuple[str | int, ...] = ()  # The stop strings and extra stop ids of the run that trained the model.
     fp8: Fp8 | None = None  # How the checkpoint is quantised. `config` describes the dequantised model.
+    towers: TowerAddress | None = None  # If it is set, an export is the whole multimodal model.
 
     @classmethod
     def open(
@@ -179,15 +189,20 @@ class ModelFiles:
         config = without_quantisation(published)
         text = text_config(config)
         has_vision = text["model_type"] != config["model_type"]
+        towers = None
         if has_vision:
-            if read_heads(config):
+            if _is_classifier(config):
                 raise ConfigError(
                     f"model {name!r} is a classifier with a vision tower, which is not supported. "
                     "Use a text-only classifier."
                 )
-            outer = {key: config[key] for key in ("eos_token_id", "dtype", "torch_dtype") if key in config}
-            config = text | outer | {"architectures": ["Gemma3ForCausalLM"]}
-        files = cls(name, config, {}, None, read_architecture(text), has_vision, fp8=fp8)
+            outer = {key: config[key] for key in ("eos_token_id", "dtype", "torch_dtype", HEADS_KEY) if key in config}
+            # The causal class has no "Text" in its name, even where the family's other classes do.
+            prefix = FAMILIES[text["model_type"]].class_prefix.removesuffix("Text")
+            config = text | outer | {"architectures": [f"{prefix}ForCausalLM"]}
+            is_local = Path(name).expanduser().is_dir()
+            towers = TowerAddress(str(folder.resolve())) if is_local else TowerAddress(name, folder)
+        files = cls(name, config, {}, None, read_architecture(text), has_vision, fp8=fp8, towers=towers)
         files = files.with_generation_config_in(folder)
         return files.with_tokenizer(load_tokenizer(name, folder)) if with_tokenizer else files
 
@@ -222,7 +237,11 @@ class ModelFiles:
         if self.tokenizer is not None:
             candidates += [self.tokenizer.pad_token_id, self.tokenizer.eos_token_id]
         pad = next((token for token in candidates if token is not None), None)
-        return dataclasses.replace(self, config=with_heads(self.config, heads, pad))
+        return dataclasses.replace(self, config=with_heads(self.config, heads, pad)).with_towers(self.towers)
+
+    def with_towers(self, towers: TowerAddress | None) -> "ModelFiles":
+        """Return a copy whose exports take their towers from `towers`. A reward model never has towers."""
+        return dataclasses.replace(self, towers=None if _is_classifier(self.config) else towers)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
@@ -241,7 +260,7 @@ class ModelFiles:
     def save(self, folder: Path, dtype: str = "float32") -> None:
         """Write the config, the generation config and the tokenizer for an export whose weights are in `dtype`."""
         folder.mkdir(parents=True, exist_ok=True)
-        config = {key: value for key, value in self.config.items() if key not in _NOT_SAVED} | {"dtype": dtype}
+        config = {key: value for key, value in self.config.items() if key not in NOT_SAVED} | {"dtype": dtype}
         (folder / "config.json").write_text(json.dumps(portable_config(config), indent=2))
         self.save_text_settings(folder)
 
@@ -265,6 +284,12 @@ class ModelFiles:
             settings["suppress_tokens"] = sorted({*(settings.get("suppress_tokens") or ()), *padding_ids})
         (folder / "generation_config.json").write_text(json.dumps(settings, indent=2))
         save_tokenizer(self.tokenizer, folder)
+
+
+def _is_classifier(config: Config) -> bool:
+    """Return whether a config.json has a score head in place of the language-model head."""
+    heads = read_heads(config)
+    return heads is not None and heads.classifies
 
 
 def small_files(name: str, revision: str | None) -> Path:

@@ -14,10 +14,19 @@ from jaxrl_llm.errors import ConfigError, missing_path, summary
 # A model, an adapter and a bare tokenizer each have one of these files. The first that exists is called the anchor,
 # and all other files are downloaded from the anchor's commit.
 _ANCHORS = ("config.json", "adapter_config.json", "tokenizer_config.json", "tokenizer.json")
+# A multimodal model's processor reads these files. An export of the whole model copies them.
+PROCESSOR_TEMPLATE = "chat_template.json"
+PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    PROCESSOR_TEMPLATE,
+)
 _SMALL_FILES = (
     *_ANCHORS,
     *("generation_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "merges.txt", "additional_chat_templates/tool_use.jinja"),
+    *PROCESSOR_FILES,
 )
 _THREADS = 8
 

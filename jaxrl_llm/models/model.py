@@ -1,11 +1,12 @@
 """The `Model` record, which holds loaded weights and all that is needed to run and export them."""
 
 import functools
-import itertools
 import operator
 import os
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -13,9 +14,10 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, Tokenizer
 from jaxrl_llm.models.network import Network, Params, joined
 from jaxrl_llm.models.peft import Address, adapter_writers
+from jaxrl_llm.models.towers import open_towers
 from jaxrl_llm.models.weights import check_export_dtype, fingerprint, host_tensors, weight_writers
 from jaxrl_llm.runtime import hosts
-from jaxrl_llm.storage import Location, locate, publish
+from jaxrl_llm.storage import Location, Writer, locate, publish
 from jaxrl_llm.storage.compilation_cache import kept_programs
 
 
@@ -59,7 +61,7 @@ class Model(struct.PyTreeNode):
 
         With `adapter=True`, export only the adapter, in PEFT's format. A model that is already in the folder is
         replaced whole, once every new file is written. With several hosts, every host must call this, and the first
-        host writes.
+        host writes. A multimodal model is exported whole, with the towers that were never loaded.
 
         `dtype` is "float32", "bfloat16" or "float16". The last two halve the size, but they round the weights, which
         can erase the small changes of a short run.
@@ -78,7 +80,7 @@ class Model(struct.PyTreeNode):
             )
         else:
             tensors = host_tensors(table, self.merged, dtype)
-            writers = itertools.chain(weight_writers(tensors), [functools.partial(self.files.save, dtype=dtype)])
+            writers = _model_writers(self.files, tensors, dtype)
         hosts.lead(lambda: publish(target, writers, MODEL_FILES), meanwhile=tensors)
 
     def merged(self, path: tuple[str, ...], layer: int | Array | None = None) -> Array:
@@ -93,6 +95,17 @@ class Model(struct.PyTreeNode):
             b = _layer(self.params, (path[0], f"{path[1]}_b"), layer)
             return lora.merge(weight, a, b)
         return weight
+
+
+def _model_writers(files: ModelFiles, tensors: Iterator[tuple[str, np.ndarray]], dtype: str) -> Iterator[Writer]:
+    """Yield the writers of a model's export, with its towers if it has any. Only the host that writes opens those."""
+    consequence = "Only the language model is exported. To export the whole model, put them back and export it again."
+    with open_towers(files, consequence) as towers:
+        if towers:
+            yield from towers.export_writers(files, tensors, dtype)
+        else:
+            yield from weight_writers(tensors)
+            yield functools.partial(files.save, dtype=dtype)
 
 
 def _layer(tree: Params, path: tuple[str, ...], layer: int | Array | None) -> Array:

@@ -56,13 +56,13 @@ def read_weights(
     """
 
     def list_checked_tensors() -> dict[str, StoredTensor]:
-        tensors = dequantised(folder, _list_tensors(folder, file, rename, stack), fp8)
+        tensors = dequantised(folder, list_tensors(folder, file, rename, stack), fp8)
         if overlay:
             if overlay.unties and table["embed"].stored_as in tensors:
                 tensors[HEAD] = tensors[table["embed"].stored_as]
             elif "head" not in table:
                 tensors.pop(HEAD, None)  # It duplicates the embeddings, which the overlay may replace.
-            tensors |= _list_tensors(overlay.file.parent, overlay.file.name, overlay.names.get, stack)
+            tensors |= list_tensors(overlay.file.parent, overlay.file.name, overlay.names.get, stack)
         return _checked(folder, table, tensors)
 
     with contextlib.ExitStack() as stack:
@@ -142,7 +142,7 @@ def _checked(folder: Path, table: Table, tensors: dict[str, StoredTensor]) -> di
     return tensors
 
 
-def _list_tensors(
+def list_tensors(
     folder: Path, file: str, rename: Callable[[str], str | None], stack: contextlib.ExitStack
 ) -> dict[str, StoredTensor]:
     """Return each tensor of a checkpoint under its name in the table, unread. `stack` closes the files."""

@@ -38,7 +38,8 @@ DISCARDED = "discarded"  # The folder for the lines that a resume cuts from the 
 CHECKSUMS_FILE = "checksums.json"  # The file that is written last in a checkpoint, and so commits it.
 DRAFT = ".partial"  # On a disk, the suffix of a checkpoint that is being written or removed.
 SPARE = ".spare"  # The suffix of a checkpoint that stands in for its step while the step is saved again.
-_EXPORTS = ("tokenizer", "model", "adapter", "rater", "base")
+TOWERS = "towers"  # The folder for the parts of a multimodal model that are not trained.
+_EXPORTS = ("tokenizer", "model", "adapter", "rater", "base", TOWERS)
 _RUN_FILES = (CONFIG, *LOGS, EVALUATIONS, "checkpoints", *_EXPORTS)
 _RECORD_TYPES = {"format": int, "horizon": int, "started": datetime.datetime, "data": str}
 

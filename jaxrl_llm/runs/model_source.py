@@ -17,7 +17,15 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models import peft
 from jaxrl_llm.models.architecture import canonical
 from jaxrl_llm.models.decoder import Compute, Decoder
-from jaxrl_llm.models.files import ModelFiles, has_tokenizer, holds_weights, load_tokenizer, small_files, weight_files
+from jaxrl_llm.models.files import (
+    ModelFiles,
+    TowerAddress,
+    has_tokenizer,
+    holds_weights,
+    load_tokenizer,
+    small_files,
+    weight_files,
+)
 from jaxrl_llm.models.fp8 import Fp8
 from jaxrl_llm.models.heads import TARGET, Heads, initial_heads, read_heads
 from jaxrl_llm.models.lora import Lora, initial_adapter
@@ -27,6 +35,7 @@ from jaxrl_llm.models.peft import Address
 from jaxrl_llm.models.weights import HEAD, Overlay, fingerprint, read_weights
 from jaxrl_llm.runs import model_pinning, oom
 from jaxrl_llm.runs.folder import JsonObject, saved_config
+from jaxrl_llm.runs.kept_towers import kept_towers
 from jaxrl_llm.runs.recovery import read_host
 from jaxrl_llm.runs.schedule_free import read_averaged
 from jaxrl_llm.runtime import hosts
@@ -89,9 +98,13 @@ class ModelSource:
     def with_base_in(self, folder: Location, saved: bool) -> "ModelSource":
         """Return a copy whose base has the address `folder`. If the base is `saved` there, it loads from there too."""
         address = Address(str(folder))
-        files = dataclasses.replace(self.files, has_vision=False)
+        files = dataclasses.replace(self.files, has_vision=False, towers=None)  # That copy is the language model alone.
         fill = _weight_reader(address.name, None, self.decoder, str) if saved else self.fill_base
         return dataclasses.replace(self, files=files, address=address, fill_base=fill)
+
+    def with_towers(self, towers: TowerAddress) -> "ModelSource":
+        """Return a copy whose exports take their towers from `towers`."""
+        return dataclasses.replace(self, files=self.files.with_towers(towers))
 
     def with_template(self, template: str) -> "ModelSource":
         """Return a copy that uses another chat template, which its exports then carry."""
@@ -309,6 +322,7 @@ def _from_run(
     files = like.files if like else ModelFiles.open(str(run / "tokenizer"))
     if not like:
         files = files.with_stops([*files.stops, *(config.get("rollout") or {}).get("stop", ())])
+        files = files.with_towers(kept_towers(run))
     decoder = _network(files, compute, mesh, like)
 
     def fill(abstract: Params) -> Params:
@@ -327,6 +341,7 @@ def _from_run(
 
     lora = Lora(**config["model"]["lora"]).resolved(decoder.table())
     files = dataclasses.replace(files, has_vision=base.files.has_vision)
+    files = files.with_towers(files.towers or base.files.towers)
     decoder = dataclasses.replace(base.decoder, lora=lora, heads=decoder.heads)
     return ModelSource(files, decoder, fill, fill_base, address)
 

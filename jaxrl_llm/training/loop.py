@@ -14,6 +14,7 @@ from jaxrl_llm.parts import spec_of
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runs import folder, oom
 from jaxrl_llm.runs.checkpoint import Checkpoints
+from jaxrl_llm.runs.kept_towers import keep_towers
 from jaxrl_llm.runs.logs import Logs
 from jaxrl_llm.runs.recovery import Extras, Unfinished, warn_of_other_values
 from jaxrl_llm.runs.run import Run
@@ -105,6 +106,8 @@ class Loop:
 
         self.models = RunModels(job, output, self.learner)
         self.host = self.models.state.host
+        if output and (towers := keep_towers(output, job.task.model.files, is_new=self.host.step == 0)):
+            self.models.source = self.models.source.with_towers(towers)
         if self.host.step:
             display.resumed(self.host.step)
         self.extras, history = _rewind_folder(output, self.host.step)

@@ -5,6 +5,7 @@ import http.server
 import json
 import threading
 
+import multimodal
 import numpy as np
 import pytest
 import tiny
@@ -130,6 +131,16 @@ def test_weights_come_from_the_commit_of_the_config(hub, folder, model, tmp_path
     assert_same(source.model(), model)
     assert_same(jr.load("org/tiny", mesh=ONE), jr.load(newer, mesh=ONE))
     assert_same(jr.load("org/tiny", revision=first, mesh=ONE), model)
+
+
+def test_an_export_takes_the_towers_from_the_commit_that_was_loaded_even_offline(hub, tmp_path):
+    hub.push("org/tiny", multimodal.write_multimodal(tmp_path / "original"))
+    loaded = jr.load("org/tiny", mesh=ONE)
+    hub.push("org/tiny", tiny.write_model(tmp_path / "newer"))
+    jr.load("org/tiny", mesh=ONE)
+    hub.stop()
+    loaded.save(tmp_path / "export")
+    multimodal.assert_whole(tmp_path / "export", loaded)
 
 
 def test_an_adapter_and_its_base_both_come_from_the_hub(hub, folder, tmp_path):

@@ -93,7 +93,7 @@ def test_a_cut_file_is_reported(tmp_path, name):
 
 
 def test_a_device_reads_only_its_own_share_and_in_whole_rows(folder, monkeypatch):
-    read, list_tensors = [], weights._list_tensors
+    read, list_tensors = [], weights.list_tensors
 
     class Counted:
         def __init__(self, tensor):
@@ -103,7 +103,7 @@ def test_a_device_reads_only_its_own_share_and_in_whole_rows(folder, monkeypatch
             read.append(self.tensor[index])
             return read[-1]
 
-    monkeypatch.setattr(weights, "_list_tensors", lambda *a: {n: Counted(t) for n, t in list_tensors(*a).items()})
+    monkeypatch.setattr(weights, "list_tensors", lambda *a: {n: Counted(t) for n, t in list_tensors(*a).items()})
     monkeypatch.setattr(weights, "jax", types.SimpleNamespace(**vars(jax) | {"process_count": lambda: 2}))
     params = jr.load(folder, mesh={"fsdp": 4, "tensor": 2}).params
     assert params["layers"]["up"].addressable_shards[0].data.shape == (2, 32, 8)

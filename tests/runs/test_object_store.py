@@ -9,6 +9,7 @@ from pathlib import Path
 
 import fsspec
 import jax
+import multimodal
 import numpy as np
 import pytest
 import tiny
@@ -406,3 +407,12 @@ def test_a_failed_upload_of_a_log_costs_no_step_and_no_line(job, store):
     jr.train(**job)
     assert [line["step"] for line in logged(store)] == [1, 2]
     assert {line["step"] for line in logged(store, "samples.jsonl")} == {1, 2}
+
+
+def test_a_run_in_a_bucket_keeps_its_towers_and_exports_whole(store, job, tmp_path):
+    original = multimodal.write_multimodal(tmp_path / "original")
+    jr.load(original, mesh={"fsdp": 1}).save("gs://bucket/start")
+    run = jr.train(**job | {"model": "gs://bucket/start", "steps": 1}, output=RUN)
+    bucket.remove_folder(locate("gs://bucket/start"))
+    assert main(["export", RUN, str(tmp_path / "export")]) == 0
+    multimodal.assert_whole(tmp_path / "export", run.model)
