@@ -31,6 +31,19 @@ CONFIG = {
     "eos_token_id": EOS,
 }
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
+SIGMOID_EXPERTS = {
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10}
+DEEPSEEK = SIGMOID_EXPERTS | LATENT | {"num_key_value_heads": 4}
 FEW_ANSWERS = {"top_k": 3, "stop": list(LETTERS[:36])}  # so that a group can agree
 ROWS = [{"prompt": f"say {'a' * n} {n}?", "answer": str(n)} for n in range(6)]
 
@@ -95,7 +108,7 @@ def write_family(folder, model_type, **settings):
             drawn = random.normal(
                 "norm" in weight.stored_as and "gemma" not in model_type, 0.2, weight.shape[len(place) :]
             )
-            weights[weight.stored_as.format(*place)] = drawn.astype(np.float32)
+            weights[weight.stored_name(*place)] = drawn.astype(np.float32)
     folder.mkdir(exist_ok=True)
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))

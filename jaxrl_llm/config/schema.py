@@ -14,6 +14,7 @@ from jaxrl_llm.config.names import Description, describe
 from jaxrl_llm.config.values import Name, Setting, build
 from jaxrl_llm.errors import ConfigError, at_least
 from jaxrl_llm.models.decoder import Compute
+from jaxrl_llm.models.freezing import check_patterns
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import MeshShape
@@ -37,12 +38,14 @@ class ModelConfig(Compute):
         revision: A hub branch, tag or commit.
         checkpoint: The step to read from a run folder, or `best`. The default is the newest checkpoint.
         lora: The settings of a LoRA adapter, which is then trained in place of the whole model.
+        freeze: [Patterns](models.md#freezing-weights) of the weights that are not trained, such as `embed_tokens`.
     """
 
     name: Name = None
     revision: str | None = None
     checkpoint: int | str | None = None
     lora: Lora | None = None
+    freeze: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,7 +57,11 @@ class ModelConfig(Compute):
     def open(self, mesh: Mesh, seed: int = 0, like: Model | None = None, with_tokenizer: bool = True) -> ModelSource:
         """Read the model's config and tokenizer, but not its weights. `seed` initialises a new adapter."""
         source = open_model(self.name, self, mesh, self.revision, self.checkpoint, like, with_tokenizer)
-        return source.with_lora(self.lora, seed) if self.lora else source
+        if self.lora:
+            source = source.with_lora(self.lora, seed)
+        if self.freeze:
+            check_patterns(source.decoder.trained_table(), self.freeze)
+        return dataclasses.replace(source, decoder=dataclasses.replace(source.decoder, freeze=self.freeze))
 
     def computing_like(self, policy: ModelSource) -> "ModelConfig":
         """Return a copy that takes the policy's `dtype` and `attention` wherever its own are not set."""

@@ -116,11 +116,14 @@ def bytes_in_use(mesh: Mesh) -> int:
 def token_bytes(network: Network, remat: str) -> int:
     """Return one token's activation bytes on a device: what every layer saves, and what the running layer needs."""
     dimensions = network.architecture
-    saved = dimensions.width
+    saved = dimensions.layers * dimensions.width
     if remat == "light":
         attention, mlp = _activation_widths(network)
-        saved = 2 * dimensions.width + attention + (0 if dimensions.experts else mlp)
-    return dimensions.layers * saved * jnp.dtype(network.dtype).itemsize + working_bytes(network)
+        saved = dimensions.layers * (2 * dimensions.width + attention + (0 if dimensions.experts else mlp))
+        expert_layers = dimensions.layers - dimensions.dense_layers
+        dense_units = dimensions.dense_layers * dimensions.dense_mlp + expert_layers * dimensions.shared_mlp
+        saved += 2 * dense_units // network.mesh.shape["tensor"]
+    return saved * jnp.dtype(network.dtype).itemsize + working_bytes(network)
 
 
 def working_bytes(network: Network) -> int:
@@ -130,6 +133,7 @@ def working_bytes(network: Network) -> int:
     attention, mlp = _activation_widths(network)
     if dimensions.experts:
         mlp = 2 * axes["expert"] * dimensions.width + dimensions.active_experts * (2 * dimensions.width + mlp)
+        mlp = max(mlp + 2 * dimensions.shared_mlp // axes["tensor"], 2 * dimensions.dense_mlp // axes["tensor"])
     keys_and_values = 4 * axes["sequence"] * dimensions.kv_heads * dimensions.head_size
     floats = 3 * (2 * dimensions.width + attention + mlp) + keys_and_values
     return floats * jnp.dtype(network.dtype).itemsize
@@ -151,7 +155,8 @@ def scratch_bytes(network: Network) -> int:
 
     gathered = network.abstract_gathered()
     layer_copies = 7 if experts_choice(network)[0] == TILES else 3  # Each tile has a copy of its expert's weights.
-    return max(head_loop, layer_copies * device_bytes(gathered.get("layers", gathered)) // dimensions.layers)
+    layers = dimensions.layers - dimensions.dense_layers  # The layers with experts are by far the largest.
+    return max(head_loop, layer_copies * device_bytes(gathered.get("layers", gathered)) // layers)
 
 
 def remat(network: Network, shape: tuple[int, ...]) -> str:

@@ -1,7 +1,7 @@
 """The transformer decoder that every model family shares, and the `Compute` settings that say how it runs.
 
-The decoder is a set of pure functions of a plain pytree of weights. An optional operation, such as a bias or a norm,
-runs if its weight is in the pytree. The learner calls `Decoder.hidden` and the sampler calls `Decoder.step`.
+The decoder is a set of pure functions of a plain pytree of weights. The learner calls `Decoder.hidden` and the sampler
+calls `Decoder.step`. Both run each layer with the code in `layer.py`.
 
 Axes: R rows, L tokens in a row, V vocabulary, E experts, A experts chosen per token.
 """
@@ -12,24 +12,24 @@ import logging
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.models import costs, experts
 from jaxrl_llm.models.architecture import JOINED, Architecture, Dimensions, Table, weight_table
-from jaxrl_llm.models.array_ops import MatmulLayout, contract, soft_cap, take_rows
-from jaxrl_llm.models.attention import KERNELS, group_heads, key_heads, packed_attention
+from jaxrl_llm.models.array_ops import soft_cap, take_rows
+from jaxrl_llm.models.attention import KERNELS, packed_attention
 from jaxrl_llm.models.attention_mask import NO_WINDOW
 from jaxrl_llm.models.costs import capacity
-from jaxrl_llm.models.network import Attend, ForwardResult, LayerCache, Network, Params, Run, run_now
-from jaxrl_llm.models.rope import Rotation, rotate
+from jaxrl_llm.models.freezing import without_gradient
+from jaxrl_llm.models.layer import Layer
+from jaxrl_llm.models.network import Attend, ForwardResult, Network, Params, Run, run_now
 from jaxrl_llm.models.sharding import GATHERED, constrain
 from jaxrl_llm.models.tuning import default_attention, platform, tuning
 
@@ -39,15 +39,7 @@ REMAT = {
     "light": jax.checkpoint_policies.save_only_these_names("attention", "product"),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
-_ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
 _COMPUTE_CHOICES = {"dtype": ("float32", "bfloat16"), "attention": KERNELS, "remat": tuple(REMAT)}
-
-
-class _LayerOutput(NamedTuple):
-    hidden: Array  # [R, ..., width]
-    cache: LayerCache
-    routes: Array | None = None  # [R, ..., A] the chosen experts
-    router_probabilities: Array | None = None  # [R, ..., E]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,7 +72,8 @@ class Decoder(Network):
         rotations = [rope.rotation(positions) for rope in ropes]
 
         def layer(hidden: Array, inputs: tuple) -> tuple[Array, tuple[Array | None, Array | None]]:
-            stored, window, rope_index, replay, layer_load = inputs
+            stored, masks, window, rope_index, replay, layer_load = inputs
+            stored |= {name: without_gradient(stored[name], mask) for name, mask in masks.items()}
 
             def attend(q: Array, k: Array, v: Array) -> tuple[Array, None]:
                 return attention(q, k, v, window), None
@@ -88,9 +81,9 @@ class Decoder(Network):
             rotation = None
             if ropes:
                 rotation = jax.tree.map(functools.partial(jax.lax.select_n, rope_index), *rotations)
-            output = self._layer(self._gather_layer(stored), hidden, rotation, attend, replay)
+            output = Layer(self, architecture, self._gather_layer(stored))(hidden, rotation, attend, replay)
             balance = None
-            if layer_load is not None:
+            if layer_load is not None and output.router_probabilities is not None:
                 balance = architecture.experts * (output.router_probabilities * layer_load).sum(-1)
             return output.hidden, (output.routes, balance)
 
@@ -101,10 +94,18 @@ class Decoder(Network):
         replay = None if routes is None else jnp.moveaxis(routes, -2, 0)
         checkpointed = jax.checkpoint(layer, policy=REMAT[costs.remat(self, tokens.shape)], prevent_cse=False)
         hidden = self._embed(weights, tokens, positions, self._look_up_sharded)
-        per_layer = (weights["layers"], windows, rope_indices, replay, load)
-        hidden, (chosen, balance) = jax.lax.scan(checkpointed, hidden, per_layer)
+        partly_frozen = {path[-1]: mask for path, mask in self.frozen_masks().items() if not mask.all()}
+        per_layer = (windows, rope_indices, replay, load)
+        for span in architecture.uniform_spans:  # The last span has all the layers with experts.
+            inputs = jax.tree.map(operator.itemgetter(slice(span.start, span.stop)), per_layer)
+            stacks = self._in_span(weights["layers"], span)
+            masks = self._in_span(partly_frozen, span)
+            hidden, (chosen, balance) = jax.lax.scan(checkpointed, hidden, (stacks, masks, *inputs))
+        if chosen is not None and architecture.dense_layers:
+            dense = jnp.full_like(chosen, experts.UNROUTED, shape=(architecture.dense_layers, *chosen.shape[1:]))
+            chosen = jnp.concatenate([dense, chosen])
         return ForwardResult(
-            hidden=self._norm(weights, "norm", hidden),
+            hidden=self._final_norm(weights, hidden),
             cache=None,
             routes=None if chosen is None else jnp.moveaxis(chosen, 0, -2),
             balance=None if balance is None else balance.mean(0),
@@ -119,28 +120,46 @@ class Decoder(Network):
         routes = []
         for number, (layer, attend) in enumerate(zip(weights["layers"], attends, strict=True)):
             rotation = rotations[ropes[number]] if ropes else None
-            output = self._layer(layer, hidden, rotation, attend, None)
+            output = Layer(self, self.architecture, layer)(hidden, rotation, attend, None)
             hidden = output.hidden
             caches.append(output.cache)
             if output.routes is not None:
                 routes.append(output.routes)
-        return ForwardResult(self._norm(weights, "norm", hidden), caches, jnp.stack(routes, -2) if routes else None)
+        return ForwardResult(self._final_norm(weights, hidden), caches, self._stack_routes(routes))
 
     def head(self, weights: Params) -> Params:
         """Return the output matrix, which is the embedding matrix if the two are tied."""
         return {"embed": weights.get("head", weights["embed"])}
 
     def logits(self, head: Params, hidden: Array) -> Array:
-        """Return float32 logits [..., V] for `hidden` [..., width], soft-capped if the architecture says so."""
-        return soft_cap(self.over_vocabulary(head["embed"], hidden), self.architecture.logit_cap)
+        """Return float32 logits [..., V] for `hidden` [..., width], with the architecture's scale and soft cap."""
+        logits = self.over_vocabulary(head["embed"], hidden)
+        if self.architecture.logit_scale != 1:
+            logits *= self.architecture.logit_scale
+        return soft_cap(logits, self.architecture.logit_cap)
 
     def decoding_weights(self, weights: Params, run: Run = run_now) -> Params:
         """Return the weights as a list of layers. A loop over stacked layers would copy each out for every token."""
         outer = {name: array for name, array in weights.items() if name != "layers"}
         if self.mesh.size > 1 or self.dtype != "float32":
             outer = run(Decoder._gather_outer, self, outer)
-        numbers = np.arange(self.architecture.layers, dtype=np.int32)
-        return outer | {"layers": [run(Decoder._take_layer, self, weights["layers"], number) for number in numbers]}
+        layers = []
+        for span in self.architecture.uniform_spans:
+            stacks = {name: weights["layers"][name] for name in self._layer_table(weights["layers"], span.start)}
+            layers += [run(Decoder._take_layer, self, stacks, np.int32(number)) for number in span]
+        return outer | {"layers": layers}
+
+    def _in_span(self, stacks: Params, span: range) -> Params:
+        """Return the part of each stack that covers a uniform span of layers, leaving out the stacks that do not."""
+        return {
+            name: stacks[name][span.start - weight.first_layer : span.stop - weight.first_layer]
+            for name, weight in self._layer_table(stacks, span.start).items()
+        }
+
+    def _layer_table(self, stacks: Params, number: int | None = None) -> Table:
+        """Return the table of `stacks`, which may include an adapter. With `number`, only of that layer's weights."""
+        table = self.table()["layers"] | self.trained_table()["layers"]
+        return {name: table[name] for name in stacks if number is None or number in table[name].layers}
 
     @functools.partial(jax.jit, static_argnums=0)
     def _gather_outer(self, outer: Params) -> Params:
@@ -150,16 +169,17 @@ class Decoder(Network):
     @functools.partial(jax.jit, static_argnums=0)
     def _take_layer(self, stacked: Params, number: Array) -> Params:
         """Return one layer's weights for decoding. Without tensor parallelism, they are fused into fewer matmuls."""
-        layer = self._gather_layer({name: array[number] for name, array in stacked.items()})
+        table = self._layer_table(stacked)
+        layer = self._gather_layer({name: stacked[name][number - table[name].first_layer] for name in stacked})
         if self.mesh.shape["tensor"] == 1:
             for name, parts in JOINED.items():
-                if parts[0] in layer:
+                if all(part in layer for part in parts):
                     layer[name] = jnp.concatenate([layer.pop(part) for part in parts])
         return layer
 
     def _gather_layer(self, stored: Params) -> Params:
         """Cast and all-gather one layer's weights."""
-        table = self.table()["layers"] | self.trained_table()["layers"]
+        table = self._layer_table(stored)
         layer = {name: self.gather(array, table[name]) for name, array in stored.items()}
         for name in layer:
             if name.startswith("expert_"):  # `ragged_dot` reads the layout [E, in, out] without a copy.
@@ -188,116 +208,15 @@ class Decoder(Network):
         embeddings = constrain(embeddings.astype(self.dtype), self.mesh, "copies _ embed")
         return constrain(embeddings, self.mesh, "stretches").reshape(*ids.shape, -1)
 
-    def _layer(
-        self, weights: Params, hidden: Array, rotation: Rotation | None, attend: Attend, replay: Array | None
-    ) -> _LayerOutput:
-        """Run one layer on `hidden` [R, ..., width]. The learner and the sampler differ only in `attend`."""
-        layout = MatmulLayout.of(hidden, self.mesh, self.dtype)
+    def _final_norm(self, weights: Params, hidden: Array) -> Array:
+        return Layer(self, self.architecture, weights).norm("norm", hidden)
 
-        def add_residual(name: str, residual: Array, update: Array) -> Array:
-            update = self._norm(weights, f"{name}_post_norm", checkpoint_name(update, "product"))
-            return constrain(residual + update, self.mesh, "rows length")
-
-        normed = self._norm(weights, "attention_norm", hidden)
-        update, cache = self._self_attention(weights, layout, normed, rotation, attend)
-        hidden = add_residual("attention", hidden, update)
-
-        normed = self._norm(weights, "mlp_norm", hidden)
-        if not self.architecture.experts:
-            return _LayerOutput(add_residual("mlp", hidden, self._dense_mlp(weights, layout, normed)), cache)
-        update, routes, probabilities = self._expert_mlp(weights, normed, replay)
-        return _LayerOutput(add_residual("mlp", hidden, update), cache, routes, probabilities)
-
-    def _self_attention(
-        self, weights: Params, layout: MatmulLayout, hidden: Array, rotation: Rotation | None, attend: Attend
-    ) -> tuple[Array, LayerCache]:
-        """Return the attention sublayer's output [R, ..., width], and what `attend` cached."""
-        architecture = self.architecture
-
-        def split_heads(name: str, projected: Array) -> Array:
-            normed = self._norm(weights, f"{name}_norm", layout.restore(projected))
-            return normed.reshape(*hidden.shape[:-1], -1, architecture.head_size)
-
-        qkv = checkpoint_name(self._project(weights, layout, "qkv", layout.flatten(hidden)), "product")
-        q, k, v = map(split_heads, ("q", "k", "v"), qkv)
-        if rotation:
-            q = rotate(q, rotation)
-            k = rotate(k, rotation)
-        q = (q * jnp.float32(architecture.attention_scale)).astype(self.dtype)
-        k = k.astype(self.dtype)
-        attended, cache = attend(*group_heads(q, k, v, key_heads(architecture, self.mesh)))
-        (output,) = self._project(weights, layout, "o", layout.flatten(attended))
-        return layout.restore(output), cache
-
-    def _dense_mlp(self, weights: Params, layout: MatmulLayout, hidden: Array) -> Array:
-        """Return the output [R, ..., width] of an MLP, which is gated if the layer has a gate."""
-        activation = _ACTIVATIONS[self.architecture.activation]
-        if "gate" in weights or "gate_up" in weights:
-            gate, up = checkpoint_name(self._project(weights, layout, "gate_up", layout.flatten(hidden)), "product")
-            inner = activation(gate) * up
-        else:
-            (up,) = checkpoint_name(self._project(weights, layout, "up", layout.flatten(hidden)), "product")
-            inner = activation(up)
-        (output,) = self._project(weights, layout, "down", inner)
-        return layout.restore(output)
-
-    def _expert_mlp(self, weights: Params, hidden: Array, replay: Array | None) -> tuple[Array, Array, Array]:
-        """Return the MoE output [R, ..., width], the chosen experts [R, ..., A] and the router's probabilities."""
-        architecture = self.architecture
-        hidden = constrain(hidden, self.mesh, "rows length")
-        logits = constrain(contract("...i,ei->...e", hidden, weights["router"]), self.mesh, "rows length")
-        chosen, gates, probabilities = experts.route(
-            logits, architecture.active_experts, architecture.normalise_gates, replay
-        )
-        matrices = (weights["expert_gate"], weights["expert_up"], weights["expert_down"])
-        activation = _ACTIVATIONS[architecture.activation]
-        kernel, _ = experts.experts_choice(self)
-        output = experts.mix(hidden, chosen, gates, matrices, activation, self.mesh, kernel == experts.GPU_KERNEL)
-        return output, chosen.astype(experts.route_dtype(architecture)), probabilities
-
-    def _project(self, weights: Params, layout: MatmulLayout, name: str, inputs: Array) -> list[Array]:
-        """Apply the linear layer `name`, with its bias and LoRA adapter, to inputs that are in `layout`.
-
-        A fused name such as "qkv" gives one output for each of its parts, whether or not the weights are fused.
-        """
-
-        def add_bias_and_adapter(name: str, output: Array) -> Array:
-            if f"{name}_bias" in weights:
-                output += layout.broadcastable(weights[f"{name}_bias"])
-            # The adapter is never merged into the weight here, because bfloat16 would round it away.
-            if self.lora and f"{name}_a" in weights:
-                low_rank = layout.matmul(weights[f"{name}_a"], inputs)
-                output += self.lora.scale * layout.matmul(weights[f"{name}_b"], low_rank)
-            return output
-
-        parts = JOINED.get(name, (name,))
-        if name in JOINED and name in weights:
-            query_size = self.architecture.heads * self.architecture.head_size
-            key_size = self.architecture.kv_heads * self.architecture.head_size
-            sizes = [query_size, key_size, key_size] if name == "qkv" else [self.architecture.mlp] * 2
-            fused = add_bias_and_adapter(name, layout.matmul(weights[name], inputs))
-            outputs = list(jax.lax.split(fused, sizes, layout.feature_axis % fused.ndim))
-        else:
-            outputs = [layout.matmul(weights[part], inputs) for part in parts]
-        return [
-            add_bias_and_adapter(part, output).astype(self.dtype) for part, output in zip(parts, outputs, strict=True)
-        ]
-
-    def _norm(self, weights: Params, name: str, hidden: Array) -> Array:
-        """Apply the norm `name`, if it exists, to each slice of the last axis that is as long as its scale."""
-        if name not in weights:
-            return hidden
-        kind = self.architecture.norm
-        scale = weights[name]
-        leading = () if tuning(self.mesh).flat else hidden.shape[:-1]
-        normed = hidden.astype(jnp.float32).reshape(*leading, -1, len(scale))
-        if kind == "layer":
-            normed -= normed.mean(-1, keepdims=True)
-        normed *= jax.lax.rsqrt(jnp.square(normed).mean(-1, keepdims=True) + self.architecture.norm_eps)
-        normed *= (1 + scale) if kind == "shifted" else scale
-        if kind == "layer":
-            normed += weights[f"{name}_bias"]
-        return normed.astype(self.dtype).reshape(hidden.shape)
+    def _stack_routes(self, routes: list[Array]) -> Array | None:
+        """Return routes [..., layers, A] from the expert layers' own, [..., A] each. A dense layer's are UNROUTED."""
+        if not routes:
+            return None
+        unrouted = jnp.full_like(routes[0], experts.UNROUTED)
+        return jnp.stack([unrouted] * self.architecture.dense_layers + routes, -2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The mixture-of-experts MLP: routing tokens to experts, and applying the experts by grouped matmuls.
+"""The mixture-of-experts MLP: applying each token's chosen experts by grouped matmuls.
 
 The mixture is dropless: every token goes through every expert that it chose, however uneven the choices are. With
 expert parallelism, the devices along the `expert` mesh axis see each other's tokens, apply the experts that they hold,
@@ -32,23 +32,6 @@ _HEADROOM = 1.25  # A chunk is this much larger than a device's even share, so t
 
 ExpertWeights = tuple[Array, ...]  # The gate, up and down matrices, each [E, in, out].
 _GroupedMlp = Callable[[Array, ExpertWeights, Array], Array]  # This is `grouped_mlp`, with its settings bound.
-
-
-def route(logits: Array, count: int, normalise: bool, replay: Array | None) -> tuple[Array, Array, Array]:
-    """Return the `count` chosen experts [..., A], their gates [..., A], and the router's probabilities [..., E].
-
-    `replay` [..., A] fixes only the choices. The gates still come from `logits` [..., E], so the router keeps learning.
-    """
-    probabilities = jax.nn.softmax(logits)
-    _, chosen = jax.lax.top_k(jax.lax.stop_gradient(logits), count)
-    if replay is not None:
-        chosen = jnp.where(replay == UNROUTED, chosen, replay)
-    one_hot = chosen[..., None] == jnp.arange(logits.shape[-1])
-    scores = logits if normalise else probabilities
-    gates = jnp.where(one_hot, scores[..., None, :], 0).sum(-1)
-    if normalise:
-        gates = jax.nn.softmax(gates)
-    return chosen, gates, probabilities
 
 
 def route_dtype(dimensions: Dimensions) -> np.dtype:

@@ -7,10 +7,10 @@ one entry to `FAMILIES`, at the end of this file.
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.models.rope import Rope
+from jaxrl_llm.models.rope import Rope, yarn_magnitude
 
 Config = Mapping[str, Any]  # The contents of a config.json.
 Fields = Mapping[str, Any]  # Keyword arguments of `Architecture`.
@@ -30,6 +30,26 @@ LLAMA_PROJECTIONS = {
     "up": "mlp.up_proj",
     "down": "mlp.down_proj",
 }
+QkNorm = Literal["per_head", "all_heads"] | None
+
+
+class LatentAttention(NamedTuple):
+    """The sizes of multi-head latent attention, in which all heads' keys and values come from one short vector."""
+
+    rank: int  # The size of that vector.
+    query_rank: int | None  # The size of a like vector for the queries, or None if they are projected directly.
+    key_size: int  # The features of a head's key that come from the vector.
+    rope_size: int  # The further features of a key, which RoPE rotates and all heads share.
+    value_size: int
+    interleaved_rope: bool  # Whether RoPE pairs neighbouring features, and not the two halves.
+
+
+class SigmoidRouting(NamedTuple):
+    """DeepSeek-V3's router (arXiv:2412.19437), which scores experts by a sigmoid and chooses in the best groups."""
+
+    groups: int
+    chosen_groups: int
+    scale: float  # A factor on the gates.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,8 +61,10 @@ class WeightNames:
         positions: The learned position embeddings. A family that has them does not use RoPE.
         final_norm: The norm after the last layer.
         layer: One layer, with {} for its index.
-        projections: The module of each of a layer's projections. "qkv" stands for "q", "k" and "v" in one matrix.
-            An MLP without "gate" is not gated.
+        projections: The module of each of a layer's projections. "qkv" stands for "q", "k" and "v" in one matrix,
+            and "gate_up" for "gate" and "up". An MLP with no gate is not gated.
+        router: The router of a mixture of experts.
+        experts: The modules of an expert's gate, up and down projections, with {} for the expert's index.
         transposed: Whether the projections are stored as [in, out], and not as [out, in].
         token_classifier: The head of the family's `ForTokenClassification` class.
         optional_prefix: A first part of the names above that some checkpoints leave out.
@@ -53,6 +75,8 @@ class WeightNames:
     final_norm: str = "model.norm"
     layer: str = "model.layers.{}"
     projections: Mapping[str, str] = dataclasses.field(default_factory=LLAMA_PROJECTIONS.copy)
+    router: str = "mlp.gate"
+    experts: tuple[str, ...] = ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj", "mlp.experts.{}.down_proj")
     transposed: bool = False
     token_classifier: str = "score"
     optional_prefix: str | None = None
@@ -69,6 +93,7 @@ class Family:
         activation_key: The config key that names the MLP's activation function.
         must_be_off: The config keys that the decoder does not implement. A model that sets one is refused.
         sliding_window: Whether the family obeys the config key `sliding_window`.
+        partial_rope: Whether the family obeys the config key `partial_rotary_factor`.
         norms: The norms of a layer, such as `PRE_NORMS`.
         qk_norm: Whether queries and keys are normalised, and if so, each head by itself or all heads together.
         weights: The names of the family's weights.
@@ -82,8 +107,9 @@ class Family:
     activation_key: str = "hidden_act"
     must_be_off: tuple[str, ...] = ()
     sliding_window: bool = False
+    partial_rope: bool = False
     norms: Mapping[str, str] = dataclasses.field(default_factory=PRE_NORMS.copy)
-    qk_norm: Literal["per_head", "all_heads"] | None = None
+    qk_norm: QkNorm = None
     weights: WeightNames = dataclasses.field(default_factory=WeightNames)
     fields: Callable[[Config, Fields], Fields] = lambda config, common: {}
 
@@ -105,6 +131,81 @@ def _qwen3_moe_fields(config: Config, common: Fields) -> Fields:
         "experts": config["num_local_experts"],
         "active_experts": config["num_experts_per_tok"],
         "normalise_gates": config["norm_topk_prob"],
+    }
+
+
+def _mixtral_fields(config: Config, common: Fields) -> Fields:
+    return {
+        "experts": config["num_local_experts"],
+        "active_experts": config["num_experts_per_tok"],
+        "normalise_gates": True,
+        "biased": (),
+    }
+
+
+def _ministral3_fields(config: Config, common: Fields) -> Fields:
+    settings = config["rope_parameters"]
+    growth = (float(settings["llama_4_scaling_beta"]), int(settings["original_max_position_embeddings"]))
+    return {"ropes": tuple(rope._replace(query_growth=growth) for rope in common["ropes"]), "biased": ()}
+
+
+def _granite_fields(config: Config, common: Fields) -> Fields:
+    return {
+        "embed_scale": config["embedding_multiplier"],
+        "attention_scale": config["attention_multiplier"],
+        "residual_scale": config["residual_multiplier"],
+        "logit_scale": 1 / config["logits_scaling"],
+    }
+
+
+def _deepseek_experts(config: Config, common: Fields) -> Fields:
+    """Return the fields for dense first layers, and then layers of shared and sigmoid-routed experts."""
+    dense_layers = config["first_k_dense_replace"] or 0
+    if dense_layers >= config["num_hidden_layers"]:
+        return {}
+    routing = SigmoidRouting(config["n_group"] or 1, config["topk_group"] or 1, config["routed_scaling_factor"])
+    if config["n_routed_experts"] % routing.groups:
+        raise ValueError(f"its {config['n_routed_experts']} experts cannot form n_group={routing.groups} equal groups")
+    return {
+        "mlp": config["moe_intermediate_size"],
+        "experts": config["n_routed_experts"],
+        "active_experts": config["num_experts_per_tok"],
+        "shared_mlp": config["n_shared_experts"] * config["moe_intermediate_size"],
+        "dense_layers": dense_layers,
+        "dense_mlp": common["mlp"],
+        "normalise_gates": bool(config["norm_topk_prob"]),
+        "sigmoid_routing": routing,
+    }
+
+
+def _glm4_moe_fields(config: Config, common: Fields) -> Fields:
+    return {
+        **_deepseek_experts(config, common),
+        "biased": ("q", "k", "v") if config["attention_bias"] else (),
+        "qk_norm": "per_head" if config["use_qk_norm"] else None,
+    }
+
+
+def _deepseek_v3_fields(config: Config, common: Fields) -> Fields:
+    latent = LatentAttention(
+        rank=config["kv_lora_rank"],
+        query_rank=config["q_lora_rank"],
+        key_size=config["qk_nope_head_dim"],
+        rope_size=config["qk_rope_head_dim"],
+        value_size=config["v_head_dim"],
+        interleaved_rope=bool(config["rope_interleave"]),
+    )
+    scale = (latent.key_size + latent.rope_size) ** -0.5
+    rope = config["rope_parameters"]
+    if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
+        scale *= yarn_magnitude(rope["factor"], rope["mscale_all_dim"]) ** 2
+    return {
+        **_deepseek_experts(config, common),
+        "latent": latent,
+        "kv_heads": 1,
+        "head_size": latent.rank + latent.rope_size,
+        "attention_scale": scale,
+        "biased": ("q_down", "kv_down", "o") if config["attention_bias"] else (),
     }
 
 
@@ -138,6 +239,24 @@ FAMILIES: Mapping[str, Family] = {
         must_be_off=("layer_types",),
         sliding_window=True,
         fields=lambda config, common: {"biased": ()},
+    ),
+    # This is a Mistral with a vision tower. Its language model is a "mistral" or a "ministral3".
+    "mistral3": Family(class_prefix="Mistral3"),
+    "ministral3": Family(
+        class_prefix="Ministral3",
+        must_be_off=("layer_types",),
+        sliding_window=True,
+        fields=_ministral3_fields,
+    ),
+    "mixtral": Family(
+        class_prefix="Mixtral",
+        must_be_off=("layer_types",),
+        sliding_window=True,
+        weights=WeightNames(
+            router="block_sparse_moe.gate",
+            experts=tuple(f"block_sparse_moe.experts.{{}}.{name}" for name in ("w1", "w3", "w2")),
+        ),
+        fields=_mixtral_fields,
     ),
     "qwen2": Family(
         class_prefix="Qwen2",
@@ -173,6 +292,38 @@ FAMILIES: Mapping[str, Family] = {
         fields=_gemma_fields,
     ),
     "olmo2": Family(class_prefix="Olmo2", norms=POST_NORMS, qk_norm="all_heads"),
+    "olmo3": Family(class_prefix="Olmo3", sliding_window=True, norms=POST_NORMS, qk_norm="all_heads"),
+    "phi3": Family(
+        class_prefix="Phi3",
+        must_be_off=("layer_types",),
+        sliding_window=True,
+        partial_rope=True,
+        weights=WeightNames(
+            projections={
+                "qkv": "self_attn.qkv_proj",
+                "o": "self_attn.o_proj",
+                "gate_up": "mlp.gate_up_proj",
+                "down": "mlp.down_proj",
+            }
+        ),
+        fields=lambda config, common: {"biased": ()},
+    ),
+    "granite": Family(class_prefix="Granite", fields=_granite_fields),
+    "glm4_moe": Family(class_prefix="Glm4Moe", partial_rope=True, fields=_glm4_moe_fields),
+    "deepseek_v3": Family(
+        class_prefix="DeepseekV3",
+        weights=WeightNames(
+            projections={
+                "q": "self_attn.q_proj",
+                "q_down": "self_attn.q_a_proj",
+                "q_up": "self_attn.q_b_proj",
+                "kv_down": "self_attn.kv_a_proj_with_mqa",
+                "kv_up": "self_attn.kv_b_proj",
+                **{name: LLAMA_PROJECTIONS[name] for name in ("o", "gate", "up", "down")},
+            }
+        ),
+        fields=_deepseek_v3_fields,
+    ),
     "gpt2": Family(
         class_prefix="GPT2",
         renamed_keys={

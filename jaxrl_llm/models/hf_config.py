@@ -5,6 +5,7 @@ A setting that the decoder would compute wrongly is refused by name.
 """
 
 import copy
+import difflib
 import os
 from typing import Any
 
@@ -27,7 +28,11 @@ def text_config(config: Config) -> dict[str, Any]:
             "Build the module again, and pass it to jr.load as `like`."
         )
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ConfigError(f"The model's model_type is {model_type!r}. Supported: {', '.join(FAMILIES)}.")
+        nearest = difflib.get_close_matches(str(model_type), FAMILIES, n=1)
+        hint = f" The nearest family that works is {nearest[0]}." if nearest else ""
+        raise ConfigError(
+            f"The model's model_type is {model_type!r}, which is not supported.{hint} Supported: {', '.join(FAMILIES)}."
+        )
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # transformers would warn that PyTorch is missing.
     from transformers import CONFIG_MAPPING
 
@@ -62,6 +67,11 @@ def read_architecture(config: Config) -> Architecture:
             f"The model's config.json has sizes that are not positive, or heads that do not divide evenly among the "
             f"KV heads ({sizes}). Correct the file, or save it again with transformers."
         )
+    if architecture.experts and not 0 < architecture.active_experts <= architecture.experts:
+        raise ConfigError(
+            f"The model's num_experts_per_tok is {architecture.active_experts}, but it has {architecture.experts} "
+            "experts. Correct its config.json, or save it again with transformers."
+        )
     return architecture
 
 
@@ -83,12 +93,11 @@ def _common_fields(config: Config, family: Family) -> Fields:
 
     head_size = config.get("head_dim") or width // heads
     context = config["max_position_embeddings"]
-    rope: Config = config.get("rope_parameters") or {}  # In Gemma 3, this has an entry for each type of layer.
     ropes: tuple[Rope, ...] = ()
     if not family.weights.positions:
-        ropes = tuple(Rope.from_config(rope.get(layer_type, rope), head_size) for layer_type in layer_types)
-    if rope.get("rope_type") == "yarn":
-        context = max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
+        settings = [_rope_settings(config, family, layer_type) for layer_type in layer_types]
+        ropes = tuple(Rope.from_config(rope, head_size) for rope in settings)
+        context = min(_context(rope, context) for rope in settings)
 
     window = config.get("sliding_window") if family.sliding_window else None
     windows = tuple(
@@ -116,4 +125,29 @@ def _common_fields(config: Config, family: Family) -> Fields:
         "tied": config["tie_word_embeddings"],
         "ropes": ropes,
         "biased": biased,
+        "qk_norm": family.qk_norm,
     }
+
+
+def _rope_settings(config: Config, family: Family, layer_type: str) -> Config:
+    """Return the RoPE settings of one type of layer, with the scaling factor filled in if the config implies it."""
+    parameters = config.get("rope_parameters") or {}  # Gemma 3 and OLMo 3 have an entry for each type of layer.
+    rope = dict(parameters.get(layer_type, parameters))
+    if rope.get("partial_rotary_factor", 1) != 1 and not family.partial_rope:
+        raise ConfigError(
+            f"The model's partial_rotary_factor is {rope['partial_rotary_factor']}, but {config['model_type']} applies "
+            "RoPE to whole heads. Use a model whose factor is 1."
+        )
+    if rope["rope_type"] in ("yarn", "longrope") and not rope.get("factor"):
+        rope["factor"] = config["max_position_embeddings"] / rope["original_max_position_embeddings"]
+    return rope
+
+
+def _context(rope: Config, declared: int) -> int:
+    """Return the most tokens that a layer with these RoPE settings can read, given max_position_embeddings."""
+    if rope["rope_type"] == "yarn":
+        return max(declared, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    if rope["rope_type"] == "longrope":
+        # Past this length transformers changes the frequencies of every token, including those already sampled.
+        return min(declared, rope["original_max_position_embeddings"])
+    return declared

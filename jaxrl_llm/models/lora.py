@@ -5,6 +5,7 @@ writes adapters.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -18,7 +19,10 @@ from jaxrl_llm.models.array_ops import contract
 
 Adapter = dict[str, Any]  # A pytree whose "layers" has NAME_a [layers, rank, in] and NAME_b [layers, out, rank].
 
-_PROJECTIONS = ("q", "k", "v", "qkv", "o", "gate", "up", "down")
+_PROJECTIONS = (
+    *("q", "k", "v", "qkv", "q_down", "q_up", "kv_down", "kv_up", "o"),
+    *("gate", "up", "gate_up", "down", "shared_gate", "shared_up", "shared_down"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +33,8 @@ class Lora:
         rank: A frozen `W` acts as `W + alpha / rank * B A`, where `A` has `rank` rows.
         alpha: The numerator of the adapter's scale. By default it is twice the rank.
         targets: The projections to adapt, from `q`, `k`, `v`, `o`, `gate`, `up` and `down`, or PEFT's names such as
-            `q_proj`. GPT-2 has `qkv`. By default all are adapted. Experts and routers cannot be adapted.
+            `q_proj`. Some families have [others](models.md#lora). By default all are adapted. Routed experts and
+            routers cannot be adapted.
     """
 
     rank: int = 16
@@ -75,8 +80,9 @@ class Lora:
             count, outputs, inputs = weight.shape
             _, out_axis, in_axis = weight.axes.split()
             stem = f"base_model.model.{weight.stored_as.removesuffix('.weight')}"
-            layers[f"{name}_a"] = Weight(f"{stem}.lora_A.weight", (count, self.rank, inputs), f"_ _ {in_axis}")
-            layers[f"{name}_b"] = Weight(f"{stem}.lora_B.weight", (count, outputs, self.rank), f"_ {out_axis} _")
+            factor = functools.partial(Weight, first_layer=weight.first_layer)
+            layers[f"{name}_a"] = factor(f"{stem}.lora_A.weight", (count, self.rank, inputs), f"_ _ {in_axis}")
+            layers[f"{name}_b"] = factor(f"{stem}.lora_B.weight", (count, outputs, self.rank), f"_ {out_axis} _")
         return {"layers": layers}
 
     def merge(self, weight: Array, a: Array, b: Array) -> Array:

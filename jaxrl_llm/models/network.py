@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.models.architecture import Dimensions, Table, Weight
 from jaxrl_llm.models.array_ops import MatmulLayout
+from jaxrl_llm.models.freezing import Masks, frozen_masks, path_names
 from jaxrl_llm.models.heads import NAMES, Heads
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.sharding import GATHERED, STORED, Rules, constrain, sharding, shardings_of
@@ -62,6 +63,7 @@ class Network(abc.ABC):
     remat: str | None = None  # the activation checkpointing policy, or None to choose by the row's length
     lora: Lora | None = None
     heads: Heads | None = None
+    freeze: tuple[str, ...] = ()  # the patterns of the weights that are not trained
     exact_in: str = "float32"  # the lowest precision that is known to hold the model's own weights without rounding
     tokens: int | None = None  # the number of the tokenizer's ids, if the model's vocabulary is padded beyond them
 
@@ -154,6 +156,19 @@ class Network(abc.ABC):
         if self.lora:
             return self.lora.table(self.table()) | self.head_table()
         return self.table()
+
+    def frozen_masks(self) -> Masks:
+        """Return which parts of the trained table's weights are frozen."""
+        return frozen_masks(self.trained_table(), self.freeze)
+
+    def stop_frozen(self, params: Params) -> Params:
+        """Return `params` with no gradient for any weight that is frozen whole. `hidden` sees to the partly frozen."""
+        stopped = {path for path, mask in self.frozen_masks().items() if mask.all()}
+
+        def stop(keys: jax.tree_util.KeyPath, array: Array) -> Array:
+            return jax.lax.stop_gradient(array) if path_names(keys) in stopped else array
+
+        return jax.tree.map_with_path(stop, params)
 
     def head_table(self) -> Table:
         """Return the extra heads' part of the table. These weights are trained in full even with LoRA."""

@@ -70,7 +70,7 @@ class ModelPasses:
 
     def outputs(self, trained: Trained, base: Params | None, other: Params | None, microbatch: Microbatch) -> Outputs:
         """Return the outputs [R, M] at the microbatch's targets. `other` holds the compared model's weights."""
-        weights = joined(trained.params, base)
+        weights = joined(self.decoder.stop_frozen(trained.params), base)
         if self.own_head:
             return {"values": token_outputs(self.decoder, weights, microbatch, ("logp",), self.temperature)["logp"]}
         probe = functools.partial(self.probe, trained.probe or {}) if self.probe else None

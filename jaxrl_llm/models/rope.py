@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), with the linear, Llama 3 and YaRN scalings that extend a model's context."""
+"""Rotary position embeddings (RoPE), with the linear, Llama 3, YaRN and LongRoPE scalings that extend a context."""
 
 import math
 from collections.abc import Mapping
@@ -11,17 +11,25 @@ from jax import Array
 
 from jaxrl_llm.errors import ConfigError
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
 
-Rotation = tuple[Array, Array]  # The cosines and the sines, each [..., 1, head_size / 2].
 _RopeConfig = Mapping[str, Any]  # The JSON under `rope_parameters` in a Hugging Face config.
+
+
+class Rotation(NamedTuple):
+    """What RoPE does to the tokens at some positions [...]."""
+
+    cos: Array  # [..., 1, rotated features / 2]
+    sin: Array  # [..., 1, rotated features / 2]
+    query_scale: Array | None = None  # [..., 1, 1] a factor on the queries
 
 
 class Rope(NamedTuple):
     """One layer's rotary embedding."""
 
-    frequencies: tuple[float, ...]  # radians per position, for each pair of features in a head
-    magnitude: float = 1.0  # YaRN's factor on the cosines and sines
+    frequencies: tuple[float, ...]  # radians per position, for each rotated pair of features in a head
+    magnitude: float = 1.0  # a factor on the cosines and sines
+    query_growth: tuple[float, int] | None = None  # (b, n): queries are scaled by 1 + b * log(1 + position // n)
 
     @classmethod
     def from_config(cls, rope: _RopeConfig, head_size: int) -> Self:
@@ -32,15 +40,15 @@ class Rope(NamedTuple):
                 f"The model's RoPE type is {rope_type!r}, which the decoder does not implement. "
                 f"Use a model with one of these types: {', '.join(_ROPE_TYPES)}."
             )
-        if rope.get("partial_rotary_factor", 1) != 1:
-            raise ConfigError(
-                f"The model's partial_rotary_factor is {rope['partial_rotary_factor']}, but the decoder applies RoPE "
-                "only to whole heads. Use a model whose factor is 1."
-            )
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+        size = int(head_size * rope.get("partial_rotary_factor", 1))
+        exponents = np.arange(0, size, 2, dtype=np.float32) / size
         frequencies = 1 / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
         if rope_type == "default":
             return cls(tuple(frequencies.tolist()))
+        if rope_type == "longrope":  # These factors hold within the original context, to which the model is limited.
+            stretch = math.log(max(rope["factor"], 1)) / math.log(rope["original_max_position_embeddings"])
+            magnitude = rope.get("attention_factor") or math.sqrt(1 + stretch)
+            return cls(tuple((frequencies / np.array(rope["short_factor"], np.float32)).tolist()), magnitude)
 
         # A frequency is kept where `kept` is 1, divided by the factor where it is 0, and blended in between.
         kept = np.zeros_like(frequencies)
@@ -50,7 +58,7 @@ class Rope(NamedTuple):
             low = rope["low_freq_factor"]
             kept = np.clip((rotations - low) / (rope["high_freq_factor"] - low), 0, 1)
         elif rope_type == "yarn":
-            kept, magnitude = _yarn(rope, head_size)
+            kept, magnitude = _yarn(rope, size)
         return cls(tuple((frequencies * (kept + (1 - kept) / rope["factor"])).tolist()), magnitude)
 
     def rotation(self, positions: Array) -> Rotation:
@@ -58,14 +66,27 @@ class Rope(NamedTuple):
         angles = positions[..., None, None] * jnp.array(self.frequencies, jnp.float32)
         # Without one array behind a barrier, the CPU compiler recomputes these for every head of every unrolled layer.
         both = jax.lax.optimization_barrier(self.magnitude * jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1))
-        return both[..., : len(self.frequencies)], both[..., len(self.frequencies) :]
+        query_scale = None
+        if self.query_growth:
+            rate, period = self.query_growth
+            query_scale = 1 + rate * jnp.log1p((positions[..., None, None] // period).astype(jnp.float32))
+        return Rotation(both[..., : len(self.frequencies)], both[..., len(self.frequencies) :], query_scale)
 
 
 def rotate(heads: Array, rotation: Rotation) -> Array:
-    """Rotate queries or keys [..., heads, head_size], pairing each feature of a head's first half with its second."""
-    cos, sin = rotation
-    first, second = jnp.split(heads, 2, -1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+    """Rotate the first features of queries or keys [..., heads, head_size], which are usually all the features.
+
+    Each feature in the first half of those is paired with the same feature in the second half.
+    """
+    cos, sin, _ = rotation
+    pairs = cos.shape[-1]
+    first, second, unrotated = jnp.split(heads, [pairs, 2 * pairs], -1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, unrotated], -1)
+
+
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    """Return the factor by which YaRN scales queries and keys when it stretches the context by `factor`."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _yarn(rope: _RopeConfig, head_size: int) -> tuple[np.ndarray, float]:
@@ -73,11 +94,6 @@ def _yarn(rope: _RopeConfig, head_size: int) -> tuple[np.ndarray, float]:
 
     This follows Peng et al. 2023 (arXiv:2309.00071). As in their code, the blend is linear in the frequency's index.
     """
-    if rope.get("mscale") or not rope["factor"]:
-        raise ConfigError(
-            f"The model's YaRN settings have mscale={rope.get('mscale')} and factor={rope['factor']}, but the decoder "
-            "implements only a plain factor. Use a model that has a factor and no mscale."
-        )
 
     def index_of(rotations: float) -> float:
         """Return the index of the frequency that makes so many rotations over the original context."""
@@ -92,5 +108,8 @@ def _yarn(rope: _RopeConfig, head_size: int) -> tuple[np.ndarray, float]:
     fast = max(fast, 0)
     slow = min(slow, head_size - 1)
     interpolated = np.clip((np.arange(head_size // 2, dtype=np.float32) - fast) / ((slow - fast) or 1e-3), 0, 1)
-    magnitude = rope.get("attention_factor") or 1 + 0.1 * math.log(max(rope["factor"], 1))
-    return 1 - interpolated, magnitude
+    magnitude = yarn_magnitude(rope["factor"])
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        magnitude = yarn_magnitude(rope["factor"], rope["mscale"])
+        magnitude /= yarn_magnitude(rope["factor"], rope["mscale_all_dim"])
+    return 1 - interpolated, rope.get("attention_factor") or magnitude

@@ -138,8 +138,7 @@ def _open(files: ModelFiles, name: str, small: Path | None, stack: contextlib.Ex
         raise ConfigError("its config.json now describes another model")
 
     folder = weight_files(name, small)
-    family = text["model_type"]
-    skipped = list_tensors(folder, "model.safetensors", lambda key: None if canonical(key, family) else key, stack)
+    skipped = list_tensors(folder, "model.safetensors", lambda key: None if canonical(key, text) else key, stack)
     if not skipped:
         raise ConfigError("it holds only the language model's tensors")
     return Towers(small, config, dequantised(folder, skipped, read_fp8(published)))

@@ -76,7 +76,7 @@ def read_weights(
                 block = np.empty([len(span) for span in spans], leaf.dtype)
                 for position in np.ndindex(block.shape[: weight.stacked]):
                     layer_and_expert = [span[offset] for span, offset in zip(spans, position, strict=False)]
-                    tensor = tensors[weight.stored_as.format(*layer_and_expert)]
+                    tensor = tensors[weight.stored_name(*layer_and_expert)]
                     block[position] = tensor[inner[::-1]].T if weight.transposed else tensor[inner]
                 return block
 
@@ -113,7 +113,7 @@ def _stored(weight: Weight) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Yield the name and shape of each tensor that a weight is stored as."""
     shape = weight.shape[weight.stacked :]
     for position in np.ndindex(weight.shape[: weight.stacked]):
-        yield weight.stored_as.format(*position), shape[::-1] if weight.transposed else shape
+        yield weight.stored_name(*position), shape[::-1] if weight.transposed else shape
 
 
 def _checked(folder: Path, table: Table, tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:

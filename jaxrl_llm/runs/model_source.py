@@ -245,7 +245,7 @@ def _from_files(
     decoder = dataclasses.replace(
         _network(files, compute, mesh, like), exact_in="bfloat16" if is_bfloat16 else "float32"
     )
-    rename = functools.partial(canonical, family=files.config["model_type"])
+    rename = functools.partial(canonical, config=files.config)
 
     fill = _weight_reader(address.name, small, decoder, str if like else rename, fp8=files.fp8)
     local = Path(address.name).expanduser()
@@ -284,7 +284,7 @@ def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, w
     overlay, files = peft.read_whole_modules(small, header, base.files)
     if overlay:
         network = _network(files, compute, mesh, None)
-        rename = functools.partial(canonical, family=files.config["model_type"])
+        rename = functools.partial(canonical, config=files.config)
         exact = dataclasses.replace(network, exact_in="float32")
         reader = _weight_reader(base_address.name, base_small, exact, rename, overlay, files.fp8)
         base = ModelSource(files, exact, reader)

@@ -31,7 +31,8 @@ class CriticLearner:
             self.model_passes = ModelPasses(
                 own, ("values",), temperature if settings.reads == "logp" else 1.0, self.probe
             )
-        self.trainee = Trainee(optimizer, abstract_critic(settings, policy, own), policy.mesh)
+        frozen = {("network", *path): mask for path, mask in own.frozen_masks().items()} if own else {}
+        self.trainee = Trainee(optimizer, abstract_critic(settings, policy, own), policy.mesh, frozen)
 
     def abstract(self) -> TrainedState:
         """Return the shapes and shardings of the critic's weights and optimizer state."""

@@ -70,7 +70,8 @@ class Learner:
         fitting = min(microbatch_tokens(decoder) // self.rule.activation_copies, microbatch_tokens(critic or decoder))
         self.limit = updates.microbatch_tokens or max(fitting, 1)
 
-        self.policy = Trainee(self.rule.optimizer(optimizers.policy), decoder.abstract_params(), decoder.mesh)
+        optimizer = self.rule.optimizer(optimizers.policy)
+        self.policy = Trainee(optimizer, decoder.abstract_params(), decoder.mesh, decoder.frozen_masks())
         self.critic: CriticLearner | None = None
         if method.critic and optimizers.critic:
             self.critic = CriticLearner(method.critic, decoder, critic, optimizers.critic, updates.temperature)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from optax import OptState
 
 from jaxrl_llm.models import transfers
+from jaxrl_llm.models.freezing import Masks, restore_frozen
 from jaxrl_llm.models.heads import TARGET
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.sharding import sharding, shardings_of
@@ -40,6 +41,7 @@ class Optimizer:
         scale: Multiplies every update.
         target_rate: The rate at which the target copies of Q heads follow those heads. No gradient moves the copies.
         offloaded: Whether the state is in host memory, except inside `apply`.
+        frozen: The weights that stay as they are. They have no gradient, but weight decay or noise would move them.
     """
 
     transformation: optax.GradientTransformation
@@ -48,6 +50,7 @@ class Optimizer:
     scale: float = 1.0
     target_rate: float | None = None
     offloaded: bool = False
+    frozen: Masks = dataclasses.field(default_factory=dict, compare=False)
 
     def abstract_state(self, params: Params, mesh: Mesh) -> OptState:
         """Return the state's shapes. An array that mirrors a weight is sharded like it, and any other is replicated."""
@@ -82,6 +85,9 @@ class Optimizer:
             updates, after = _scaled(self.scale, updates, before, after)
 
         moved = cast(Params, optax.apply_updates(trained, updates))
+        if self.frozen:
+            moved = restore_frozen(moved, trained, self.frozen)
+            after = self._with_frozen_iterate(after, trained)
         for name in params.keys() - trained.keys():
             head = moved[name.removeprefix(TARGET)]
             moved[name] = optax.incremental_update(head, params[name], self.target_rate or 0)
@@ -95,6 +101,14 @@ class Optimizer:
 
         fresh = self.init(params)
         return jax.tree.map(lambda old, new: old if is_schedule(old) else new, state, fresh, is_leaf=is_schedule)
+
+    def _with_frozen_iterate(self, state: OptState, params: Params) -> OptState:
+        """Return the state with the frozen weights put back in a schedule-free optimizer's iterate, if it has one."""
+        old = schedule_free_state(state)
+        if old is None:
+            return state
+        new = old._replace(z=restore_frozen(cast(Params, old.z), params, self.frozen))
+        return jax.tree.map(lambda node: new if node is old else node, state, is_leaf=lambda node: node is old)
 
     def _without_targets(self, params: Params) -> Params:
         return {name: value for name, value in params.items() if not (self.target_rate and name.startswith(TARGET))}
@@ -114,7 +128,8 @@ class Trainee:
         abstract: The shapes and shardings of the weights and of the optimizer's state.
     """
 
-    def __init__(self, optimizer: Optimizer, params: Params, mesh: Mesh) -> None:
+    def __init__(self, optimizer: Optimizer, params: Params, mesh: Mesh, frozen: Masks) -> None:
+        optimizer = dataclasses.replace(optimizer, frozen=frozen)
         self.optimizer = optimizer
         self.abstract = (params, optimizer.abstract_state(params, mesh))
         params_sharding, state_sharding = shardings_of(self.abstract)

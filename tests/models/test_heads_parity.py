@@ -25,9 +25,18 @@ AUTO = {
     "token": transformers.AutoModelForCausalLM,
 }
 LABELS = {"response": {"num_labels": 1, "pad_token_id": tiny.EOS}, "step": {"num_labels": 2}}
-SETTINGS = {"qwen3_moe": tiny.EXPERTS, "smollm3": {"pad_token_id": 0}, "qwen2": {"vocab_size": 49}}
-NO_CLASS = {("gemma3_text", "step"), ("olmo2", "step")}  # docs/explanation/peers.md names them
-KINDS = [(family, rates) for family in FAMILIES if family != "gemma3" for rates in LABELS]
+SETTINGS = {
+    "qwen3_moe": tiny.EXPERTS,
+    "smollm3": {"pad_token_id": 0},
+    "phi3": {"pad_token_id": 0},
+    "qwen2": {"vocab_size": 49},
+    "glm4_moe": tiny.SIGMOID_EXPERTS,
+    "deepseek_v3": tiny.DEEPSEEK,
+}
+# docs/explanation/peers.md names these.
+NO_CLASS = {(family, "step") for family in ("gemma3_text", "olmo2", "olmo3", "granite", "glm4_moe")}
+NO_CLASS |= {("granite", "response"), ("glm4_moe", "response")}
+KINDS = [(family, rates) for family in FAMILIES if family not in ("gemma3", "mistral3") for rates in LABELS]
 
 
 def written(folder, family="llama", rates="token", **changes):

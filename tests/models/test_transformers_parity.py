@@ -1,5 +1,6 @@
 """Every family, and LoRA, against transformers and PEFT on checkpoints that they wrote."""
 
+import copy
 import json
 
 import jax
@@ -26,6 +27,22 @@ MIXED = {"sliding_window": 10, "layer_types": ["sliding_attention", "full_attent
 GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 24}
 GEMMA3 = GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+PIXTRAL = VISION | {"model_type": "pixtral", "head_dim": 8, "patch_size": 16}
+MINISTRAL3 = {
+    "head_dim": 8,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3},
+    "sliding_window": 300,
+    "pad_token_id": 0,
+}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.5], "long_factor": [2.0, 4.0, 8.0]}
+PHI4 = {
+    "max_position_embeddings": 8192,
+    "original_max_position_embeddings": 1024,
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": LONGROPE,
+}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+LATENT_MODULES = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
 CASES = {
     "llama2": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
     "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}, "head_dim": 16}),
@@ -39,24 +56,49 @@ CASES = {
     "gemma3": ("gemma3_text", GEMMA3),
     "gemma3_with_vision": ("gemma3", {"text_config": SHAPE | GEMMA3, "vision_config": VISION}),
     "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", MIXED | {"rope_scaling": YARN}),
+    "phi3": ("phi3", {"sliding_window": 10, "pad_token_id": 0}),
+    "phi4_mini": ("phi3", PHI4 | {"pad_token_id": 0, "tie_word_embeddings": True}),
+    "ministral3": ("ministral3", MINISTRAL3),
+    "mistral3": (
+        "mistral3",
+        {"text_config": SHAPE | MINISTRAL3 | {"model_type": "ministral3"}, "vision_config": PIXTRAL},
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 10}),
+    "granite": ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "glm4_moe": ("glm4_moe", tiny.SIGMOID_EXPERTS | {"head_dim": 16, "attention_bias": True, "use_qk_norm": True}),
+    "deepseek_v3": ("deepseek_v3", tiny.DEEPSEEK | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}}),
+    "moonlight": (
+        "deepseek_v3",
+        tiny.DEEPSEEK
+        | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "attention_bias": True},
+    ),
     "gpt2": ("gpt2", {}),
 }
 
 
 def written(case, folder):
     family, settings = CASES[case]
-    shape = {k: v for k, v in SHAPE.items() if family != "gemma3" or k.endswith("id")}
+    shape = {k: v for k, v in SHAPE.items() if "text_config" not in settings or k.endswith("id")}
     torch.manual_seed(0)
-    peer = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | settings))
-    for parameter in peer.parameters():
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(shape | settings))
+    peer = auto_class(config).from_config(config)
+    router_biases = [buffer for name, buffer in peer.named_buffers() if name.endswith("correction_bias")]
+    for parameter in [*peer.parameters(), *router_biases]:
         parameter.data += 0.2 * torch.randn_like(parameter)
     peer.to(torch.bfloat16).save_pretrained(folder, max_shard_size="20KB")
     tiny.write_tokenizer(folder)
     return folder
 
 
+def auto_class(config):
+    takes_images = config.model_type == "mistral3"
+    return transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+
+
 def loaded(name):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    auto = auto_class(transformers.AutoConfig.from_pretrained(name))
+    return auto.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
 
 
 @jax.jit
@@ -97,6 +139,8 @@ def test_logits_and_greedy_decoding_match_at_long_positions_and_survive_export(c
     ("case", "settings"),
     [
         ("llama2", {"target_modules": "all-linear", "use_rslora": True}),
+        ("phi3", {"target_modules": "all-linear"}),
+        ("deepseek_v3", {"target_modules": [*LATENT_MODULES, "mlp.up_proj", "shared_experts.down_proj"]}),
         ("gpt2", {"target_modules": ["c_attn", "mlp.c_proj"], "fan_in_fan_out": True}),
         ("gemma3_with_vision", {"target_modules": r".*language_model.*\.(q|down)_proj"}),
     ],
@@ -117,6 +161,37 @@ def test_adapters_pass_to_and_from_peft(case, settings, tmp_path):
     )
     model.save(tmp_path / "merged")
     np.testing.assert_allclose(theirs(loaded(tmp_path / "merged"), ids), expected, atol=1e-4)
+
+
+ON_EIGHT_DEVICES = {
+    "olmo3": {"fsdp": 2, "sequence": 2, "tensor": 2},
+    "phi4_mini": {"data": 2, "fsdp": 2, "tensor": 2},
+    "ministral3": {"fsdp": 2, "sequence": 2, "tensor": 2},
+    "mixtral": {"fsdp": 2, "expert": 2, "tensor": 2},
+    "granite": {"fsdp": 4, "tensor": 2},
+    "glm4_moe": {"data": 2, "fsdp": 2, "expert": 2},
+    "deepseek_v3": {"fsdp": 1, "expert": 2, "sequence": 2, "tensor": 2},
+}
+
+
+@pytest.mark.parametrize(("case", "mesh"), [*ON_EIGHT_DEVICES.items(), ("deepseek_v3", ONE["mesh"])], ids=str)
+def test_a_grpo_update_has_the_gradient_that_torch_gives(case, mesh, job, tmp_path):
+    folder = written(case, tmp_path / "start")
+    run, (batch,) = observed(job | {"model": folder, "mesh": mesh}, jr.methods.grpo(beta=0))
+    run.save(tmp_path / "trained")
+    assert run.metrics[0]["sampler_gap"] < 1e-4
+
+    peer, rewards = loaded(folder), np.asarray(batch.rewards)
+    peer.get_input_embeddings().padding_idx = None  # torch would give the pad token's embedding no gradient.
+    advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-6)
+    for p, g in np.ndindex(2, 4):
+        prompt, response = batch.examples[p].ids.tolist(), batch.tokens[p, g, : batch.lengths[p, g]].tolist()
+        logits = peer(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+        (-advantages[p, g] * logits.log_softmax(-1)[range(len(response)), response].mean() / 8).backward()
+    trained = dict(loaded(tmp_path / "trained").named_parameters())
+    for name, start in peer.named_parameters():
+        change = (start - trained[name]).detach().numpy()
+        assert np.linalg.norm(change - start.grad.numpy()) <= 1e-3 * start.grad.norm() + 1e-6, name
 
 
 def test_the_balance_loss_and_its_gradient_follow_from_transformers_router(job, tmp_path):

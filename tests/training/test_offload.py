@@ -123,7 +123,7 @@ def test_it_is_refused_where_it_would_free_nothing(job, no_weights, changes, mes
 def test_the_optimizer_lowers_for_accelerators_with_its_moments_in_host_memory(model, hardware, platform):
     mesh = Hardware.named(hardware).abstract_mesh(MeshShape())
     params = dataclasses.replace(model.decoder, mesh=mesh).abstract_params()
-    trainee = Trainee(Optimizer(optax.adamw(1e-3), offloaded=True), params, mesh)
+    trainee = Trainee(Optimizer(optax.adamw(1e-3), offloaded=True), params, mesh, frozen={})
     state, scalar = trainee.abstract[1], jax.ShapeDtypeStruct((), "float32")
     moments = 2 * len(jax.tree.leaves(params))
     for program, arguments, on_host in [
