@@ -76,6 +76,7 @@ def load(
     checkpoint: int | str | None = None,
     mesh: Mapping[str, int] | None = None,
     lora: Mapping[str, object] | None = None,
+    quantize: str | None = None,
     like: Model | None = None,
 ) -> Model:
     """Load a hub model, a Hugging Face folder, a PEFT adapter or a run folder.
@@ -88,12 +89,13 @@ def load(
         checkpoint: The step to load from a run folder, or "best". The default is the newest checkpoint.
         mesh: The size of each mesh axis, as in the config. By default the weights are sharded over all devices.
         lora: The settings of a new adapter to add, as in `model.lora`.
+        quantize: The form in which to hold the base under an adapter, as in `model.quantize`.
         like: Needed for a folder that was saved from a Flax NNX module. Pass what `from_nnx` returns for a module
             that is built the same way.
     """
     process_settings.configure()
     keys = {"name": name, "dtype": dtype, "revision": revision, "checkpoint": checkpoint, "lora": lora}
-    model = build(ModelConfig, keys, "model")
+    model = build(ModelConfig, keys | {"quantize": quantize}, "model")
     return model.open(build(MeshShape, mesh, "mesh").build(), like=None if like is None else _model(like)).model()
 
 

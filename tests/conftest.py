@@ -122,7 +122,7 @@ def fed(monkeypatch):
 @pytest.fixture
 def no_weights(monkeypatch):
     """Fails the test if any weights are read."""
-    monkeypatch.setattr("jaxrl_llm.models.weights._list_tensors", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("jaxrl_llm.models.weights.list_tensors", lambda *_: pytest.fail("weights were loaded"))
 
 
 @pytest.fixture

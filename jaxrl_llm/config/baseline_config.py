@@ -31,8 +31,8 @@ class _Against(ModelConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.lora or self.remat:
-            key = "lora" if self.lora else "remat"
+        if self.training_key or self.remat:
+            key = self.training_key or "remat"
             raise ConfigError(f"{key} is set, but a baseline model is not trained. Leave it out.")
         if not isinstance(self.template_args, dict | None):
             raise ConfigError(f"template_args is {self.template_args!r}. It must be a mapping, such as {{a: b}}.")

@@ -46,7 +46,7 @@ class PolicyJudge:
 
 @dataclasses.dataclass(frozen=True)
 class ModelJudge(ModelConfig):
-    """A [local judge](judges.md#local-models). It also takes the keys of `model`, except `lora`.
+    """A [local judge](judges.md#local-models). It also takes the keys of `model`, except those for training.
 
     Attributes:
         chat: Whether to apply the model's chat template. Without it, the model continues the question as plain text.
@@ -62,8 +62,8 @@ class ModelJudge(ModelConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         at_least(self, batch_size=1)
-        if self.lora:
-            raise ConfigError("lora is set, but a judge is not trained. Leave it out.")
+        if self.training_key:
+            raise ConfigError(f"{self.training_key} is set, but a judge is not trained. Leave it out.")
 
 
 def open_judge(value: object, key: str, config: Config, mesh: Mesh) -> JudgeSource:

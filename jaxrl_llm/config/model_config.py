@@ -34,8 +34,9 @@ def open_reference(config: Config, method: Method, policy: ModelSource) -> Model
         if traits_of(method.surrogate).needs_teacher:
             raise ConfigError(f"{method.name} would copy the model that it starts from. Set reference to the teacher.")
         return policy
-    if config.reference.lora or config.reference.remat:
-        raise ConfigError("reference has lora or remat, but a reference is never trained. Leave them out.")
+    if config.reference.training_key or config.reference.remat:
+        key = config.reference.training_key or "remat"
+        raise ConfigError(f"reference has {key}, but a reference is never trained. Leave it out.")
     reference = _open_beside(policy, config.reference, "reference")
     if reference.decoder.classifies:
         raise ConfigError(f"reference {reference.files.name} is a reward model, with no log-probs. Name it as reward.")

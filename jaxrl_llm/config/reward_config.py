@@ -253,8 +253,9 @@ class _RewardBuilder:
 
     def _open_model(self, settings: ModelReward, use: Use) -> RewardModel:
         """Open a reward model, to be prompted as it was trained and not with the policy's system turn or variables."""
-        if settings.lora and not self.method.rater:
-            raise ConfigError(f"A reward model has lora, but {self.method.name} does not train it. Leave lora out.")
+        key = settings.training_key
+        if key and not self.method.rater:
+            raise ConfigError(f"A reward model has {key}, but {self.method.name} does not train it. Leave {key} out.")
         source = settings.open(self.mesh)
         prompting = trained_prompting(source.files)
         prompting = prompting.overridden(settings.chat, settings.system, settings.template_args, use.step_separator)

@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.config.names import Description, describe
 from jaxrl_llm.config.values import Name, Setting, build
-from jaxrl_llm.errors import ConfigError, at_least
+from jaxrl_llm.errors import ConfigError, at_least, suggest
+from jaxrl_llm.models import quantization
 from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.freezing import check_patterns
 from jaxrl_llm.models.lora import Lora
@@ -38,6 +39,7 @@ class ModelConfig(Compute):
         revision: A hub branch, tag or commit.
         checkpoint: The step to read from a run folder, or `best`. The default is the newest checkpoint.
         lora: The settings of a LoRA adapter, which is then trained in place of the whole model.
+        quantize: `int8` or `nf4` holds the frozen base of a LoRA run [in that form](models.md#quantised-bases).
         freeze: [Patterns](models.md#freezing-weights) of the weights that are not trained, such as `embed_tokens`.
     """
 
@@ -45,6 +47,7 @@ class ModelConfig(Compute):
     revision: str | None = None
     checkpoint: int | str | None = None
     lora: Lora | None = None
+    quantize: str | None = None
     freeze: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -53,15 +56,32 @@ class ModelConfig(Compute):
         if not isinstance(name, str | os.PathLike | Model) or name == "":
             raise ConfigError(f"name is {name!r}. Give a hub name, a folder, a loaded model or a run.")
         object.__setattr__(self, "name", name if isinstance(name, Model) else os.fspath(name))
+        if self.quantize not in (None, *quantization.KINDS):
+            raise ConfigError(f"quantize is {self.quantize!r}. {suggest(self.quantize, quantization.KINDS)}")
+
+    @property
+    def training_key(self) -> str | None:
+        """Return the first key that is set and that only a trained model can use, or None if there is none."""
+        return next((key for key in ("lora", "quantize", "freeze") if getattr(self, key)), None)
 
     def open(self, mesh: Mesh, seed: int = 0, like: Model | None = None, with_tokenizer: bool = True) -> ModelSource:
         """Read the model's config and tokenizer, but not its weights. `seed` initialises a new adapter."""
         source = open_model(self.name, self, mesh, self.revision, self.checkpoint, like, with_tokenizer)
         if self.lora:
             source = source.with_lora(self.lora, seed)
+        if self.quantize:
+            source = self._quantized(source)
         if self.freeze:
             check_patterns(source.decoder.trained_table(), self.freeze)
         return dataclasses.replace(source, decoder=dataclasses.replace(source.decoder, freeze=self.freeze))
+
+    def _quantized(self, source: ModelSource) -> ModelSource:
+        if not source.decoder.lora:
+            raise ConfigError(
+                f"model.quantize is {self.quantize!r}, but quantised weights cannot be trained. Set model.lora to "
+                "train an adapter on them, or leave model.quantize out."
+            )
+        return source.with_quantized_base(self.quantize)
 
     def computing_like(self, policy: ModelSource) -> "ModelConfig":
         """Return a copy that takes the policy's `dtype` and `attention` wherever its own are not set."""
@@ -76,6 +96,7 @@ class ModelConfig(Compute):
         lora = source.decoder.lora
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         resolved = {"name": name, "dtype": source.decoder.dtype, "lora": lora and describe(dataclasses.asdict(lora))}
+        resolved |= {"quantize": source.decoder.quantize, "freeze": list(self.freeze)}
         return {"name": name} | fields | resolved  # The name is listed first.
 
 
@@ -122,7 +143,7 @@ class Config(Settings):
     Attributes:
         model: The model to train or to evaluate.
         reference: The reference model, which is by default the starting model. It takes the keys of `model`, except
-            `lora` and `remat`. It is loaded only if the method reads it. For `distill`, it is the teacher.
+            those for training. It is loaded only if the method reads it. For `distill`, it is the teacher.
         data: The rows to train and evaluate on.
         reward: [Functions and reward models](rewards.md) that score responses.
         judge: `policy`, a model, an endpoint or a function, for the rewards that ask a [judge](judges.md).

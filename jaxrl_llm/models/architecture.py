@@ -86,6 +86,7 @@ class Weight:
     axes: str  # The logical axes, separated by spaces. `sharding.py` explains each.
     transposed: bool = False  # Whether the checkpoint stores the transpose.
     first_layer: int = 0  # The layer that a stack starts with.
+    quantize: str | None = None  # The form in which the weight is held, if it is part of a quantised base.
 
     @property
     def layers(self) -> range:

@@ -30,6 +30,7 @@ from jaxrl_llm.models.costs import capacity
 from jaxrl_llm.models.freezing import without_gradient
 from jaxrl_llm.models.layer import Layer
 from jaxrl_llm.models.network import Attend, ForwardResult, Network, Params, Run, run_now
+from jaxrl_llm.models.quantization import Quantized, dequantize, is_quantized, quantized_table
 from jaxrl_llm.models.sharding import GATHERED, constrain
 from jaxrl_llm.models.tuning import default_attention, platform, tuning
 
@@ -51,6 +52,8 @@ class Decoder(Network):
     def table(self) -> Table:
         """Return the table of the weights and any extra heads. A classifier has no language model head."""
         table = weight_table(self.architecture)
+        if self.quantize:
+            table = quantized_table(table, self.quantize)
         if self.heads is None:
             return table
         backbone = {name: weight for name, weight in table.items() if not (self.classifies and name == "head")}
@@ -81,7 +84,7 @@ class Decoder(Network):
             rotation = None
             if ropes:
                 rotation = jax.tree.map(functools.partial(jax.lax.select_n, rope_index), *rotations)
-            output = Layer(self, architecture, self._gather_layer(stored))(hidden, rotation, attend, replay)
+            output = self._layer(self._gather_layer(stored))(hidden, rotation, attend, replay)
             balance = None
             if layer_load is not None and output.router_probabilities is not None:
                 balance = architecture.experts * (output.router_probabilities * layer_load).sum(-1)
@@ -115,12 +118,12 @@ class Decoder(Network):
         """Run the sampler's tokens through the unrolled layers, each with its own attention function."""
         ropes = self.architecture.ropes
         rotations = {rope: rope.rotation(positions) for rope in dict.fromkeys(ropes)}
-        hidden = self._embed(weights, tokens, positions, operator.getitem)
+        hidden = self._embed(weights, tokens, positions, self._look_up_gathered)
         caches = []
         routes = []
         for number, (layer, attend) in enumerate(zip(weights["layers"], attends, strict=True)):
             rotation = rotations[ropes[number]] if ropes else None
-            output = Layer(self, self.architecture, layer)(hidden, rotation, attend, None)
+            output = self._layer(layer)(hidden, rotation, attend, None)
             hidden = output.hidden
             caches.append(output.cache)
             if output.routes is not None:
@@ -129,7 +132,7 @@ class Decoder(Network):
 
     def head(self, weights: Params) -> Params:
         """Return the output matrix, which is the embedding matrix if the two are tied."""
-        return {"embed": weights.get("head", weights["embed"])}
+        return {"embed": dequantize(weights.get("head", weights["embed"]), self.dtype)}
 
     def logits(self, head: Params, hidden: Array) -> Array:
         """Return float32 logits [..., V] for `hidden` [..., width], with the architecture's scale and soft cap."""
@@ -174,18 +177,27 @@ class Decoder(Network):
         if self.mesh.shape["tensor"] == 1:
             for name, parts in JOINED.items():
                 if all(part in layer for part in parts):
-                    layer[name] = jnp.concatenate([layer.pop(part) for part in parts])
+                    layer[name] = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *map(layer.pop, parts))
         return layer
 
     def _gather_layer(self, stored: Params) -> Params:
-        """Cast and all-gather one layer's weights."""
+        """Cast and all-gather one layer's weights. Those that are quantised stay so, until `_layer` needs them."""
         table = self._layer_table(stored)
         layer = {name: self.gather(array, table[name]) for name, array in stored.items()}
-        for name in layer:
-            if name.startswith("expert_"):  # `ragged_dot` reads the layout [E, in, out] without a copy.
-                _, expert_axis, out_axis, in_axis = table[name].axes.split()
-                layer[name] = constrain(layer[name].mT, self.mesh, f"{expert_axis} {in_axis} {out_axis}", GATHERED)
-        return layer
+        return {name: array if is_quantized(array) else self._for_matmul(name, array) for name, array in layer.items()}
+
+    def _layer(self, gathered: Params) -> Layer:
+        """Return the layer that has these weights, with any that are quantised dequantised."""
+        quantized = {name: array for name, array in gathered.items() if is_quantized(array)}
+        restored = {name: self._for_matmul(name, dequantize(array, self.dtype)) for name, array in quantized.items()}
+        return Layer(self, self.architecture, gathered | restored)
+
+    def _for_matmul(self, name: str, array: Array) -> Array:
+        """Return a layer's gathered weight, with experts as [E, in, out], which `ragged_dot` reads without a copy."""
+        if not name.startswith("expert_"):
+            return array
+        _, expert_axis, out_axis, in_axis = self.table()["layers"][name].axes.split()
+        return constrain(array.mT, self.mesh, f"{expert_axis} {in_axis} {out_axis}", GATHERED)
 
     def _embed(
         self, weights: Params, tokens: Array, positions: Array, look_up: Callable[[Array, Array], Array]
@@ -196,7 +208,11 @@ class Decoder(Network):
             hidden += look_up(weights["positions"], positions).astype(self.dtype)
         return constrain(hidden.astype(self.dtype), self.mesh, "rows length")
 
-    def _look_up_sharded(self, table: Array, ids: Array) -> Array:
+    def _look_up_gathered(self, table: Array | Quantized, ids: Array) -> Array:
+        """Return the embeddings [..., width] of `ids` [...]. Of a quantised table, only those rows are dequantised."""
+        return dequantize(table[ids], self.dtype)
+
+    def _look_up_sharded(self, table: Array | Quantized, ids: Array) -> Array:
         """Return the embeddings [R, L, width] of `ids` [R, L] without all-gathering the table.
 
         Each device looks up its own columns for all the rows. One exchange then gives it all columns of its own rows.
@@ -204,7 +220,7 @@ class Decoder(Network):
         row_slices = ids.reshape(len(ids) * math.gcd(ids.shape[1], self.mesh.shape["sequence"]), -1)
         # Only a GPU needs `take_rows`. Elsewhere plain indexing is better, because its gradient is added in place.
         look_up = take_rows if platform(self.mesh) == "gpu" else operator.getitem
-        embeddings = look_up(table, constrain(row_slices, self.mesh, "copies"))
+        embeddings = look_up(dequantize(table, self.dtype), constrain(row_slices, self.mesh, "copies"))
         embeddings = constrain(embeddings.astype(self.dtype), self.mesh, "copies _ embed")
         return constrain(embeddings, self.mesh, "stretches").reshape(*ids.shape, -1)
 

@@ -62,9 +62,10 @@ def portable_config(config: Config) -> dict[str, Any]:
         portable[older] = resolved[newer]
     if config.get("rope_parameters"):
         portable |= _older_rope(resolved["rope_parameters"])
-        sliding = resolved["rope_parameters"].get("sliding_attention", {})
-        if sliding.get("rope_type", "default") == "default":  # Version 4 has no key for any other type.
-            del portable["rope_parameters"]
+        older_only = {key: value for key, value in portable.items() if key != "rope_parameters"}
+        # The older keys cannot say everything, such as how a sliding layer's RoPE is scaled.
+        if read_architecture(text_config(older_only)) == read_architecture(resolved):
+            return older_only
     return portable
 
 
@@ -73,6 +74,8 @@ def _older_rope(parameters: Config) -> dict[str, Any]:
     scaling = dict(parameters.get("full_attention", parameters))
     older = {"rope_theta": scaling.pop("rope_theta")}
     older["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
+    if "partial_rotary_factor" in scaling:
+        older["partial_rotary_factor"] = scaling["partial_rotary_factor"]
     if "sliding_attention" in parameters:
         older["rope_local_base_freq"] = parameters["sliding_attention"]["rope_theta"]
     return older

@@ -41,7 +41,7 @@ def merge(
     `base` is None, the base is the frozen model under the first model's adapter.
     """
     first = models[0]
-    decoder = dataclasses.replace(first.decoder, lora=None, exact_in="float32")
+    decoder = dataclasses.replace(first.decoder, lora=None, quantize=None, exact_in="float32")
 
     def merged_weight(path: tuple, weight: Weight, leaf: jax.ShapeDtypeStruct) -> Array:
         keys = tuple(key.key for key in path)

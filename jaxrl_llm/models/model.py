@@ -14,6 +14,7 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, Tokenizer
 from jaxrl_llm.models.network import Network, Params, joined
 from jaxrl_llm.models.peft import Address, adapter_writers
+from jaxrl_llm.models.quantization import dequantize
 from jaxrl_llm.models.towers import open_towers
 from jaxrl_llm.models.weights import check_export_dtype, fingerprint, host_tensors, weight_writers
 from jaxrl_llm.runtime import hosts
@@ -88,7 +89,7 @@ class Model(struct.PyTreeNode):
 
         For a stacked weight, `layer` selects the layers to return.
         """
-        weight = _layer(self.weights, path, layer)
+        weight = dequantize(_layer(self.weights, path, layer), "float32")
         lora = self.decoder.lora
         if lora and len(path) > 1 and path[1] in lora.targets:
             a = _layer(self.params, (path[0], f"{path[1]}_a"), layer)

@@ -22,6 +22,7 @@ from jaxrl_llm.models.array_ops import MatmulLayout
 from jaxrl_llm.models.freezing import Masks, frozen_masks, path_names
 from jaxrl_llm.models.heads import NAMES, Heads
 from jaxrl_llm.models.lora import Lora
+from jaxrl_llm.models.quantization import Quantized, abstract_quantized
 from jaxrl_llm.models.sharding import GATHERED, STORED, Rules, constrain, sharding, shardings_of
 from jaxrl_llm.models.truncation import EXCLUDED
 from jaxrl_llm.runtime import hosts
@@ -63,6 +64,7 @@ class Network(abc.ABC):
     remat: str | None = None  # the activation checkpointing policy, or None to choose by the row's length
     lora: Lora | None = None
     heads: Heads | None = None
+    quantize: str | None = None  # the form in which LoRA's base is held: "int8", "nf4" or None
     freeze: tuple[str, ...] = ()  # the patterns of the weights that are not trained
     exact_in: str = "float32"  # the lowest precision that is known to hold the model's own weights without rounding
     tokens: int | None = None  # the number of the tokenizer's ids, if the model's vocabulary is padded beyond them
@@ -194,16 +196,24 @@ class Network(abc.ABC):
         """Return the shapes, dtypes and shardings that the model's weights have after `gather`."""
         return self._abstract(self.table(), self.dtype, GATHERED)
 
-    def gather(self, array: Array, weight: Weight) -> Array:
-        """Cast and all-gather a stored weight, or one layer of it. The cast comes first, to halve the traffic."""
-        array = array.astype(self.dtype if weight.is_matrix else "float32")
-        if self.mesh.size == 1:
-            return array
-        axes = weight.last_axes(array.ndim)
-        return constrain(constrain(array, self.mesh, axes), self.mesh, axes, GATHERED)
+    def gather[Stored: (Array, Quantized)](self, stored: Stored, weight: Weight) -> Stored:
+        """Cast and all-gather a stored weight, or one layer of it. The cast comes first, to halve the traffic.
+
+        A quantised weight stays quantised.
+        """
+
+        def all_gather(array: Array) -> Array:
+            axes = weight.last_axes(array.ndim)
+            return constrain(constrain(array, self.mesh, axes), self.mesh, axes, GATHERED)
+
+        if not isinstance(stored, Quantized):
+            stored = stored.astype(self.dtype if weight.is_matrix else "float32")
+        return stored if self.mesh.size == 1 else jax.tree.map(all_gather, stored)
 
     def _abstract(self, table: Table, matrix_dtype: str, rules: Rules) -> Params:
-        def describe(weight: Weight) -> jax.ShapeDtypeStruct:
+        def describe(weight: Weight) -> jax.ShapeDtypeStruct | Quantized:
+            if weight.quantize:
+                return abstract_quantized(weight, self.mesh, rules)
             dtype = jnp.dtype(matrix_dtype if weight.is_matrix else "float32")
             layout = sharding(self.mesh, weight.axes, weight.shape, rules)
             return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=layout)
@@ -231,9 +241,12 @@ def _resharding_program(network: Network, home: Mesh) -> Callable[[Params], Para
     targets = network._abstract(table, network.dtype, STORED)
 
     def move(weights: Params) -> Params:
-        return jax.tree.map(move_weight, weights, table, targets)
+        return jax.tree.map(move_weight, table, weights, targets)
 
-    def move_weight(array: Array, weight: Weight, target: jax.ShapeDtypeStruct) -> Array:
+    def move_weight(weight: Weight, stored: Array | Quantized, target: Any) -> Array | Quantized:
+        return jax.tree.map(functools.partial(move_array, weight), stored, target)
+
+    def move_array(weight: Weight, array: Array, target: jax.ShapeDtypeStruct) -> Array:
         def reshard(part: Array) -> Array:
             axes = weight.last_axes(part.ndim)
             return constrain(constrain(part.astype(target.dtype), home, axes), network.mesh, axes)

@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from jaxrl_llm.models.architecture import Table, Weight
 from jaxrl_llm.models.files import shard_names
 from jaxrl_llm.models.fp8 import Fp8, dequantised
 from jaxrl_llm.models.network import Params
+from jaxrl_llm.models.quantization import Quantized, is_quantized, quantize, unquantized_shapes
 from jaxrl_llm.models.stored_tensors import FLOATS, StoredTensor, open_tensors
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Writer
@@ -85,7 +86,13 @@ def read_weights(
                 jax.make_array_from_callback(leaf.shape, reading, read_shard, leaf.dtype), leaf.sharding
             )
 
-        return jax.tree.map(read, {name: table[name] for name in abstract}, abstract)
+        def read_as(weight: Weight, leaf: Any) -> Array | Quantized:
+            if not is_quantized(leaf):
+                return read(weight, leaf)
+            # Waiting keeps only one weight unquantised at a time.
+            return jax.block_until_ready(quantize(read(weight, unquantized_shapes(leaf)), leaf))
+
+        return jax.tree.map(read_as, {name: table[name] for name in abstract}, abstract)
 
 
 def _by_rows(weight: Weight, target: NamedSharding) -> NamedSharding:
@@ -240,9 +247,15 @@ def write_tensors(tensors: dict[str, np.ndarray], file: str, folder: Path, **met
 
 @functools.partial(jax.jit, static_argnums=1)
 def fingerprint(params: Params, dtype: str = "float32") -> Array:
-    """Return a scalar checksum of the weights' bits in `dtype`. Integer sums wrap, so every mesh gives the same."""
-    bits = jnp.uint32 if dtype == "float32" else jnp.uint16
-    leaves = jax.tree.leaves(params)
-    return jnp.stack(
-        [jax.lax.bitcast_convert_type(leaf.astype(dtype), bits).sum(dtype=jnp.uint32) for leaf in leaves]
-    ).sum()
+    """Return a scalar checksum of the weights' bits in `dtype`. Integer sums wrap, so every mesh gives the same.
+
+    A quantised weight counts as the bfloat16 bits that it was made from.
+    """
+
+    def bits(leaf: Array | Quantized) -> Array:
+        if isinstance(leaf, Quantized):
+            return leaf.checksums
+        return jax.lax.bitcast_convert_type(leaf.astype(dtype), jnp.uint32 if dtype == "float32" else jnp.uint16)
+
+    leaves = jax.tree.leaves(params, is_leaf=is_quantized)
+    return jnp.stack([bits(leaf).sum(dtype=jnp.uint32) for leaf in leaves]).sum()

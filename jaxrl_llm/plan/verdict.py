@@ -162,6 +162,8 @@ class Plan:
             options.append("move mesh.data into mesh.fsdp")
         if not decoder.lora:
             options.append("set model.lora")
+        elif not decoder.quantize:
+            options.append("set model.quantize")
         options.append("take more chips")
         return f"Weights and optimizer take over half of the memory: {', or '.join(options)}."
 

@@ -9,8 +9,10 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
+from jax import Array
 from jax.sharding import Mesh
 
 from jaxrl_llm.errors import ConfigError
@@ -32,6 +34,7 @@ from jaxrl_llm.models.lora import Lora, initial_adapter
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.peft import Address
+from jaxrl_llm.models.quantization import Quantized, dequantize, is_quantized, quantize, unquantized_shapes
 from jaxrl_llm.models.weights import HEAD, Overlay, fingerprint, read_weights
 from jaxrl_llm.runs import model_pinning, oom
 from jaxrl_llm.runs.folder import JsonObject, saved_config
@@ -122,7 +125,7 @@ class ModelSource:
             return self
         if self.decoder.lora:
             fill_base: Fill = self._fill_merged
-            decoder = dataclasses.replace(self.decoder, lora=lora, exact_in="float32")
+            decoder = dataclasses.replace(self.decoder, lora=lora, quantize=None, exact_in="float32")
             address = None
         else:
             fill_base = self.fill
@@ -136,11 +139,16 @@ class ModelSource:
 
         return ModelSource(self.files, decoder, fill_adapter, fill_base, address, untrained=True)
 
+    def with_quantized_base(self, kind: str | None) -> "ModelSource":
+        """Return a source whose base under the adapter is held in the form `kind`, or unquantised if that is None."""
+        return dataclasses.replace(self, decoder=dataclasses.replace(self.decoder, quantize=kind))
+
     def _fill_merged(self, abstract: Params) -> Params:
         """Load the weights with the adapter merged into the base."""
 
         def merge(model: Model) -> Params:
-            return jax.tree.map_with_path(lambda path, _: model.merged(tuple(entry.key for entry in path)), abstract)
+            shapes = unquantized_shapes(abstract)
+            return jax.tree.map_with_path(lambda path, _: model.merged(tuple(entry.key for entry in path)), shapes)
 
         return _place_like(jax.jit(merge)(self.model()), abstract)
 
@@ -326,8 +334,8 @@ def _from_run(
     decoder = _network(files, compute, mesh, like)
 
     def fill(abstract: Params) -> Params:
-        params = read_averaged(run, step(), decoder.abstract_params() | abstract)
-        return {name: params[name] for name in abstract}
+        params = read_averaged(run, step(), decoder.abstract_params() | unquantized_shapes(abstract))
+        return _place_like(params, abstract)
 
     if not config["model"].get("lora"):
         return ModelSource(files, decoder, fill)
@@ -343,7 +351,7 @@ def _from_run(
     files = dataclasses.replace(files, has_vision=base.files.has_vision)
     files = files.with_towers(files.towers or base.files.towers)
     decoder = dataclasses.replace(base.decoder, lora=lora, heads=decoder.heads)
-    return ModelSource(files, decoder, fill, fill_base, address)
+    return ModelSource(files, decoder, fill, fill_base, address).with_quantized_base(config["model"].get("quantize"))
 
 
 def _in_memory(model: Model, decoder: Network) -> ModelSource:
@@ -358,9 +366,19 @@ def _in_memory(model: Model, decoder: Network) -> ModelSource:
 
 
 def _place_like(arrays: Params, abstract: Params) -> Params:
-    """Return the arrays that `abstract` names, with its shardings and dtypes."""
-    wanted = {name: arrays[name] for name in abstract}
-    return jax.tree.map(lambda array, leaf: hosts.place(array, leaf.sharding).astype(leaf.dtype), wanted, abstract)
+    """Return the arrays that `abstract` names, with its shardings and dtypes, and quantised where it is."""
+
+    def place(array: Array, leaf: jax.ShapeDtypeStruct) -> Array:
+        return hosts.place(array, leaf.sharding).astype(leaf.dtype)
+
+    def convert(stored: Any, like: Any) -> Array | Quantized:
+        if not is_quantized(like):
+            return place(dequantize(stored, "float32"), like)
+        if is_quantized(stored) and stored.is_nf4 == like.is_nf4:
+            return jax.tree.map(place, stored, like)
+        return quantize(place(dequantize(stored, "float32"), unquantized_shapes(like)), like)
+
+    return jax.tree.map(convert, {name: arrays[name] for name in abstract}, abstract, is_leaf=is_quantized)
 
 
 def check_base(base: Params, expected: int | None, name: str) -> int:

@@ -31,8 +31,8 @@ class Evaluating:
             the one reward that has a weight. Several are summed without weights, which suits rewards that each score
             their own rows.
         pick: The reward that chooses the best of a row's `samples`.
-        against: A baseline model that answers each row too, for a win rate. It takes `model`'s keys except `lora` and
-            `remat`, and its own `chat`, `system` and `template_args` in place of those of `data`.
+        against: A baseline model that answers each row too, for a win rate. It takes `model`'s keys except those
+            for training, and its own `chat`, `system` and `template_args` in place of those of `data`.
         results: Whether to keep each row's result. A run writes `evaluations.jsonl`, and the command writes a file in
             `evals/`.
     """

@@ -129,9 +129,13 @@ def _load_base(source: ModelSource, output: Location | None, state: State) -> tu
     own_copy = output / "base" if output and not source.address else None
     if own_copy:
         source = source.with_base_in(own_copy, saved=host.step > 0)
+    if own_copy and host.step == 0:
+        original = source.with_quantized_base(None)
+        with_heads = (original.read_base() or {}) | {name: state.params[name] for name in source.decoder.head_table()}
+        Model(with_heads, dataclasses.replace(original.decoder, lora=None), source.files).save(own_copy, overwrite=True)
+        del with_heads
+        if source.decoder.quantize:  # A resume quantises the saved copy, so this launch must too.
+            source = source.with_base_in(own_copy, saved=True)
     base = source.read_base() or {}
     host.base = check_base(base, host.base, source.files.name)
-    if own_copy and host.step == 0:
-        with_heads = base | {name: state.params[name] for name in source.decoder.head_table()}
-        Model(with_heads, dataclasses.replace(source.decoder, lora=None), source.files).save(own_copy, overwrite=True)
     return source, base

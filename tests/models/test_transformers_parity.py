@@ -34,6 +34,7 @@ MINISTRAL3 = {
     "sliding_window": 300,
     "pad_token_id": 0,
 }
+PLAIN_ROPE = {"rope_type": "default", "rope_theta": 100.0}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.5], "long_factor": [2.0, 4.0, 8.0]}
 PHI4 = {
     "max_position_embeddings": 8192,
@@ -57,6 +58,7 @@ CASES = {
     "gemma3_with_vision": ("gemma3", {"text_config": SHAPE | GEMMA3, "vision_config": VISION}),
     "olmo2": ("olmo2", {}),
     "olmo3": ("olmo3", MIXED | {"rope_scaling": YARN}),
+    "olmo3_own_theta": ("olmo3", MIXED | {"rope_parameters": dict.fromkeys(MIXED["layer_types"], PLAIN_ROPE)}),
     "phi3": ("phi3", {"sliding_window": 10, "pad_token_id": 0}),
     "phi4_mini": ("phi3", PHI4 | {"pad_token_id": 0, "tie_word_embeddings": True}),
     "ministral3": ("ministral3", MINISTRAL3),

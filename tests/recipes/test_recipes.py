@@ -123,7 +123,7 @@ def test_it_ends_with_each_stage_from_the_weights_that_it_names_and_reruns_none(
         return {path: path.stat().st_mtime_ns for path in (seen.root / name).glob("*/**/*")}
 
     before = written()
-    monkeypatch.setattr("jaxrl_llm.models.weights._list_tensors", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("jaxrl_llm.models.weights.list_tensors", lambda *_: pytest.fail("weights were loaded"))
     assert run_file(name, "small", seen.overrides(name)) == made
     assert written() == before
 
