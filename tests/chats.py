@@ -1,13 +1,23 @@
-"""A tokenizer with a token for each byte, and what an example trains on, as text."""
+"""A tokenizer with a token for each byte, what an example trains on as text, and episodes of a scripted policy."""
 
+import copy
 import itertools
+import re
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 
 from jaxrl_llm.config.data_config import DataConfig
+from jaxrl_llm.config.episode_config import check_template, offering, open_episodes
 from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.models.files import with_turn_end
+from jaxrl_llm.rewards.scoring import Scorer, TrainerState
+from jaxrl_llm.rollouts.actor import Actor
+from jaxrl_llm.rollouts.environment_pool import Limits
+from jaxrl_llm.sampler.programs import Samples
+from jaxrl_llm.sampler.sampling import Sampling
 
 CHATML = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -16,6 +26,7 @@ CHATML = (
     "</call>{% endfor %}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 SPECIALS = ("<|im_start|>", "<|im_end|>")
+MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<[^<>\s]+\|>|<(?:start|end)_of_\w+>|\[\|\w+\|\]|\[/?[A-Z_]{3,}\]")
 
 
 def byte_tokenizer(template=CHATML, specials=SPECIALS, merges=()):
@@ -38,9 +49,9 @@ def turns(*said):
     return [{"role": next(roles)} | (each if isinstance(each, dict) else {"content": each}) for each in said]
 
 
-def examples_of(tokenizer, source, form="demonstrations", limit=10**6, **settings):
+def examples_of(tokenizer, source, form="demonstrations", limit=10**6, stops=None, **settings):
     data = DataConfig(source, **settings)
-    stops = with_turn_end((tokenizer.eos_token_id,), tokenizer)
+    stops = stops or with_turn_end((tokenizer.eos_token_id,), tokenizer)
     render = Renderer(tokenizer, Chat(system=data.system, template_args=data.template_args), stops)
     return data.examples(data.sets(source, "data.train", "train"), Encoder(render, form, limit=limit), limit)[0]
 
@@ -64,3 +75,43 @@ def trained_runs(example, response=0):
 
 def trained_texts(tokenizer, example, response=0):
     return [tuple(map(tokenizer.decode, run)) for run in trained_runs(example, response)]
+
+
+class Scripted:
+    """A sampler that writes the pieces of a script, and stops where the device would."""
+
+    def __init__(self, tokenizer, pieces, stop_ids=None):
+        self.stop_ids = stop_ids or (tokenizer.eos_token_id,)
+        self.sampling = Sampling(max_new_tokens=2000)
+        decoder = SimpleNamespace(architecture=SimpleNamespace(context=99999))
+        self.model = SimpleNamespace(tokenizer=tokenizer, files=self, decoder=decoder)
+        self.script = [token for piece in pieces for token in tokenizer.encode(piece)]
+        self.weights = None
+
+    def cache(self, prompts):
+        return None
+
+    def _with_sampling(self, sampling):
+        twin = copy.copy(self)
+        twin.sampling = sampling
+        return twin
+
+    def extend(self, cache, tokens, lengths, keys, budgets):
+        ids = [self.script.pop(0)]
+        decode = self.model.tokenizer.decode
+        while ids[-1] not in self.stop_ids and not any(stop in decode(ids) for stop in self.sampling.stop):
+            ids.append(self.script.pop(0))
+        tokens = np.array([[ids]])
+        one = np.ones((1, 1), int)
+        return Samples(tokens, 0.0 * tokens, 0.0 * tokens, one * len(ids), one == 1)
+
+
+def scripted_episode(tokenizer, pieces, tools, stop_ids=None, environment=None, **template_args):
+    """The batch of one episode whose prompt is "Well?" and whose policy writes `pieces`, and the run's renderer."""
+    episodes = open_episodes(tools, environment, Limits())
+    chat = offering(Chat(template_args=template_args), episodes)
+    sampler = Scripted(tokenizer, pieces, stop_ids)
+    render = Renderer(tokenizer, chat, sampler.stop_ids)
+    check_template(episodes, render)
+    actor = Actor(sampler, Scorer([], [], "prompt", True), 1, jax.random.key(0), TrainerState(0, 1, 0.0), chat=chat)
+    return episodes.play(actor, [actor.example({"prompt": "Well?"})]), render

@@ -7,6 +7,7 @@ During an episode, `reply_ids` and `inline_ids` give the tokens that append an o
 changing any earlier token.
 """
 
+import contextlib
 import dataclasses
 import re
 import reprlib
@@ -15,16 +16,17 @@ from collections.abc import Mapping
 from jaxrl_llm.data.cells import common_prefix_length
 from jaxrl_llm.data.chat_templates import (
     BREAK,
-    CALL_ID,
     PLACEHOLDER,
     Omission,
     Renderer,
+    call_id,
     continuing_ids,
     escaped,
     marker_pattern,
 )
 from jaxrl_llm.data.conversations import REASONING, Message
 from jaxrl_llm.data.readers import Tokenizer
+from jaxrl_llm.data.thinking_formats import GEMMA_CLOSE, GEMMA_OPEN
 from jaxrl_llm.errors import ConfigError
 
 _ELLIPSIS = " [...] "
@@ -33,6 +35,7 @@ _THINK_OPEN = "<think>"
 _THINK_CLOSE = "</think>"
 _INLINE_THINKING = re.compile(rf".*?{_THINK_CLOSE}\s*", re.DOTALL)
 _HALF_MARKER = re.compile(r"[<\[][^<>\[\]\s]{0,64}\Z")  # Two renderings may diverge inside a special token.
+_VALID_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates reject any other id.
 _MAX_OPENING_CHARS = 64  # A generation prompt is assumed to be no longer than this.
 _TEMPLATE_ADVICE = "Change that turn, or set data.template."
 
@@ -92,6 +95,8 @@ class Conversation:
             lost = self.render.lost(self.messages[: turn + 1], self.arguments, opening=False)
             if Omission(turn, is_call=True) in lost:
                 raise self._error(turn, "leaves out one of its calls", _TEMPLATE_ADVICE)
+            if not any(end in written for end in self.render.ends):  # GLM's calls end with the opening of the results.
+                written += _stop_before_results(self.render, self.arguments)
         return self._cut_at_stop_token(written, message)
 
     def completion(self, prompt: str, text: str) -> str:
@@ -150,6 +155,11 @@ class Conversation:
             if not inline and answer.lstrip().startswith(_THINK_OPEN):  # The turn never closes its thinking.
                 return _after_opening(body, prompt)
             return (closed_reasoning if reasoning or not inline else "") + _after_opening(inline, prompt) + body
+        if prompt.rstrip().endswith(GEMMA_OPEN):
+            return (f"{reasoning}\n" if reasoning else "") + GEMMA_CLOSE + inline + body
+        is_gemma = GEMMA_CLOSE in self.render.template(self.arguments).text
+        if reasoning and is_gemma and not prompt.rstrip().endswith(GEMMA_CLOSE):
+            return f"{GEMMA_OPEN}\n{reasoning}\n{GEMMA_CLOSE}{inline}{body}"
         if reasoning and self.render.has_own_reasoning(self.arguments):
             raise self._thinking_error(turn)
         space = head[len(head.rstrip()) :] if prompt.endswith(head.rstrip()[-8:]) else ""
@@ -235,32 +245,31 @@ def inline_ids(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def reply_ids(
-    render: Renderer, messages: list[Message], ended: bool, arguments: Mapping[str, object] | None = None
+    render: Renderer,
+    messages: list[Message],
+    ended: bool,
+    arguments: Mapping[str, object] | None = None,
+    last_token: int | None = None,
 ) -> list[int]:
     """Return the token ids from the end of the policy's turn, through `messages`, to the start of its next turn.
 
-    `ended` says that the policy generated its own stop token, which is then not repeated.
+    `ended` says that the policy generated its own stop token, which is then not repeated. In GLM and Gemma 4, a stop
+    token of its own opens a tool's result. It is still inserted if the policy's `last_token` is another stop token.
     """
     tokenizer = render.tokenizer
     if not render.wraps:
         return inline_ids(tokenizer, "".join(f"\n{message['content']}" for message in messages) + "\n")
 
-    # Render the replies after a placeholder exchange, and keep the text that follows the placeholder.
-    policy_turn: Message = {"role": "assistant", "content": PLACEHOLDER}
     replies = [message | {"content": _escaped_observation(tokenizer, message["content"])} for message in messages]
     writes_calls = render.template({**render.settings.template_args, **(arguments or {})}).call_style is not None
     results = [reply for reply in replies if reply["role"] == "tool" and writes_calls]
-    for result in results:  # A template that writes tool calls may reject a result that follows no call.
-        function = {
-            "name": _escaped_observation(tokenizer, result.get("name") or "tool"),
-            "arguments": {PLACEHOLDER: 0},
-        }
-        result |= {"name": function["name"], "tool_call_id": CALL_ID}
-        policy_turn["tool_calls"] = [{"type": "function", "id": CALL_ID, "function": function}]
-    user_turn = {"role": "user", "content": PLACEHOLDER}
-    text = render.apply([user_turn, policy_turn, *replies], arguments, opening=True).rpartition(PLACEHOLDER)[2]
+    for number, result in enumerate(results):
+        result["name"] = _escaped_observation(tokenizer, result.get("name") or "tool")
+        if not _VALID_CALL_ID.fullmatch(str(result.get("tool_call_id"))):
+            result["tool_call_id"] = call_id(number)
+    text = _after_policy_turn(render, replies, results, arguments)
 
-    start, stop_token = min(((text.find(end), end) for end in render.ends if end in text), default=(0, ""))
+    start, stop_token = _first_stop(render, text)
     if results and not stop_token:
         raise ConfigError(
             "The chat template does not mark where a turn ends, so a tool result cannot follow it. Set data.template."
@@ -268,8 +277,59 @@ def reply_ids(
     first, *rest = text[start:].split(BREAK)
     ids = tokenizer.encode(first, add_special_tokens=False) if stop_token else continuing_ids(tokenizer, first)
     if ended and stop_token:
-        ids = ids[1:]
+        stopped_otherwise = bool(results) and last_token not in (None, ids[0])
+        if not stopped_otherwise or stop_token == _stop_before_user(render, arguments):
+            ids = ids[1:]
     return ids + [token for piece in rest for token in continuing_ids(tokenizer, piece)]
+
+
+def _after_policy_turn(
+    render: Renderer, replies: list[Message], results: list[Message], arguments: Mapping[str, object] | None
+) -> str:
+    """Render the replies after a placeholder exchange, and return the text that follows the placeholder.
+
+    The placeholder turn has a call for each of the `results`, since a template may name a result after its call.
+    """
+
+    def after(policy_turn: Message) -> str:
+        exchange = [{"role": "user", "content": PLACEHOLDER}, {"role": "assistant"} | policy_turn]
+        return render.apply([*exchange, *replies], arguments, opening=True).rpartition(PLACEHOLDER)[2]
+
+    if not results:
+        return after({"content": PLACEHOLDER})
+    calls = [
+        {
+            "type": "function",
+            "id": result["tool_call_id"],
+            "function": {"name": result["name"], "arguments": {PLACEHOLDER: 0}},
+        }
+        for result in results
+    ]
+    # The turn has no text, because Gemma 4's template would write the text after the results.
+    with contextlib.suppress(ConfigError):
+        return after({"content": "", "tool_calls": calls})
+    return after({"content": PLACEHOLDER, "tool_calls": calls[-1:]})  # Llama's template allows only one call.
+
+
+def _first_stop(render: Renderer, text: str) -> tuple[int, str]:
+    """Return the position and the text of the first stop token, or 0 and "" if there is none."""
+    return min(((text.find(end), end) for end in render.ends if end in text), default=(0, ""))
+
+
+def _stop_before_user(render: Renderer, arguments: Mapping[str, object] | None) -> str:
+    """Return the stop token that ends an assistant turn when a user turn follows it."""
+    _, stop_token = _first_stop(render, _after_policy_turn(render, [{"role": "user", "content": "?"}], [], arguments))
+    return stop_token
+
+
+def _stop_before_results(render: Renderer, arguments: Mapping[str, object]) -> str:
+    """Return the stop token that the template writes between a turn's calls and their results, or ""."""
+    if render.template({**render.settings.template_args, **arguments}).call_style is None:
+        return ""
+    results = [{"role": "tool", "name": "tool", "tool_call_id": call_id(0), "content": PLACEHOLDER[0]}]
+    before_result = _after_policy_turn(render, results, results, arguments).partition(PLACEHOLDER[0])[0]
+    _, stop_token = _first_stop(render, before_result)
+    return stop_token
 
 
 def truncate_middle(tokenizer: Tokenizer, text: str, tokens: int) -> str:

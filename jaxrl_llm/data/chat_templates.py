@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 from jaxrl_llm.data.conversations import REASONING, JsonText, Message, tool_schemas
 from jaxrl_llm.data.readers import Tokenizer
+from jaxrl_llm.data.thinking_formats import MISTRAL_OPEN
 from jaxrl_llm.errors import ConfigError, summary
 
 Prompt = str | list[Message]
@@ -25,9 +26,9 @@ CallStyle = Literal["mapping", "text"]  # A template takes a tool call's argumen
 # Text is split at this Unicode noncharacter before tokenising, so no token spans it and it yields no token itself.
 BREAK = "\ufdd0"
 PLACEHOLDER = "\ue000turn\ue000"  # This replaces a turn's text, to show where a template puts the text.
-CALL_ID = "call00000"  # Some templates require a tool call's id to have nine letters and digits.
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")  # Their turns may spell special tokens on purpose.
+_CALL_LIST_TOKENS = ("<|tool_call|>", "<|/tool_call|>")  # Phi-4-mini has both tokens, and Granite 3 has the first.
 _TAG_TOKEN = re.compile(r"<.+>|\[.+\]")
 _ROLE_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 _MENTIONS_REASONING = re.compile("reasoning|thinking")
@@ -42,6 +43,11 @@ _PROBE_TOOL = {
     "type": "function",
     "function": {"name": "probe", "description": _PROBE_TEXT, "parameters": _PROBE_SCHEMA},
 }
+
+
+def call_id(number: int) -> str:
+    """Return an id for a tool call that has none. Some templates require nine letters and digits."""
+    return f"call{number:05}"
 
 
 def escaped(tokenizer: Tokenizer, text: str, tags: bool = True) -> str:
@@ -120,7 +126,8 @@ class Template:
         open.
         """
         if arguments.get("tools") and not self._shows_tools:
-            messages = _with_tools_as_text(messages, arguments["tools"])
+            with_tools = _with_tools_as_field if self._shows_tools_field else _with_tools_as_text
+            messages = with_tools(messages, arguments["tools"])
             arguments = {name: value for name, value in arguments.items() if name != "tools"}
         return self._render(self._adapted(messages), arguments, opening, unfinished)
 
@@ -161,6 +168,36 @@ class Template:
         return "probe" in text or _PROBE_TEXT in text
 
     @functools.cached_property
+    def _shows_tools_field(self) -> bool:
+        """Return whether the template takes the tools as text in the system turn's `tools`, as Phi-4-mini's does."""
+        return _PROBE_TEXT in self._probe([{"role": "system", "content": "", "tools": _PROBE_TEXT}, _PROBE_QUESTION])
+
+    @functools.cached_property
+    def _call_list_tokens(self) -> list[str]:
+        """Return the tokens that the model writes around a JSON list of calls, if it has such tokens."""
+        added = self.tokenizer.get_added_vocab()
+        return list(itertools.takewhile(added.__contains__, _CALL_LIST_TOKENS))
+
+    @functools.cached_property
+    def _needs_call_ids(self) -> bool:
+        """Return whether the template rejects calls without ids, or then names a result after the wrong call."""
+        if not self.call_style:
+            return False
+        calls = [{"type": "function", "function": {"name": name, "arguments": {}}} for name in (_PROBE_TEXT, "probe")]
+        calling = _with_call_style({"role": "assistant", "content": "", "tool_calls": calls}, self.call_style)
+        messages = [_PROBE_QUESTION, calling, {"role": "tool", "content": "1"}, {"role": "tool", "content": "2"}]
+        return self._probe(messages).count(_PROBE_TEXT) < self._probe(_with_call_ids(messages)).count(_PROBE_TEXT)
+
+    @functools.cached_property
+    def _takes_thinking_parts(self) -> bool:
+        """Return whether the template shows reasoning only if it is a part of the content, as Ministral 3's does."""
+        if MISTRAL_OPEN not in self.text:
+            return False
+        answer = {"role": "assistant", "content": "1", REASONING: _PROBE_TEXT}
+        shows_field = _PROBE_TEXT in self._probe([_PROBE_QUESTION, answer])
+        return not shows_field and _PROBE_TEXT in self._probe([_PROBE_QUESTION, _with_thinking_part(answer)])
+
+    @functools.cached_property
     def _shows_developer(self) -> bool:
         return _PROBE_TEXT in self._probe([{"role": "developer", "content": _PROBE_TEXT}, _PROBE_QUESTION])
 
@@ -170,7 +207,7 @@ class Template:
         calling = _with_call_style(_probe_call(), self.call_style)
         result = {"role": "tool", "content": _PROBE_TEXT}
         if self.call_style:
-            results = [result | {"name": "probe", "tool_call_id": CALL_ID}]
+            results = [result | {"name": "probe", "tool_call_id": call_id(0)}]
         else:  # A template that requires alternating roles fails on two results in a row.
             results = [result, result | {"content": "1"}]
         return _PROBE_TEXT in self._probe([_PROBE_QUESTION, calling, *results])
@@ -178,7 +215,7 @@ class Template:
     @functools.cached_property
     def _encodes_results(self) -> bool:
         """Return whether the template JSON-encodes every tool result, so that text is put in quotes."""
-        result = {"role": "tool", "content": f'"{_PROBE_TEXT}"', "name": "probe", "tool_call_id": CALL_ID}
+        result = {"role": "tool", "content": f'"{_PROBE_TEXT}"', "name": "probe", "tool_call_id": call_id(0)}
         calling = _with_call_style(_probe_call(), self.call_style)
         return f'\\"{_PROBE_TEXT}' in self._probe([_PROBE_QUESTION, calling, result])
 
@@ -193,9 +230,22 @@ class Template:
             messages = [
                 turn | {"content": json.loads(turn["content"])} if _has_json_result(turn) else turn for turn in messages
             ]
-        return [
-            _with_call_style(message, self.call_style) if message.get("tool_calls") else message for message in messages
-        ]
+        if any(message.get("tool_calls") for message in messages):
+            if self._needs_call_ids:
+                messages = _with_call_ids(messages)
+            messages = [self._with_own_calls(turn) if turn.get("tool_calls") else turn for turn in messages]
+        if self._takes_thinking_parts:
+            messages = [_with_thinking_part(turn) if turn.get(REASONING) else turn for turn in messages]
+        return messages
+
+    def _with_own_calls(self, message: Message) -> Message:
+        """Return a turn with its tool calls in the form that the template, or else the model, expects."""
+        if self.call_style or not self._call_list_tokens:
+            return _with_call_style(message, self.call_style)
+        opening, *closing = self._call_list_tokens
+        calls = json.dumps([call["function"] for call in message["tool_calls"]], ensure_ascii=False)
+        without_calls = {key: value for key, value in message.items() if key != "tool_calls"}
+        return without_calls | {"content": "".join([message["content"], opening, calls, *closing])}
 
     def _render(self, messages: list[Message], arguments: Mapping[str, object], opening: bool, unfinished: bool) -> str:
         return self.tokenizer.apply_chat_template(
@@ -225,7 +275,7 @@ def _probe_call() -> Message:
     return {
         "role": "assistant",
         "content": "",
-        "tool_calls": [{"type": "function", "id": CALL_ID, "function": function}],
+        "tool_calls": [{"type": "function", "id": call_id(0), "function": function}],
     }
 
 
@@ -257,6 +307,29 @@ def _with_call_style(message: Message, style: CallStyle | None) -> Message:
     return message | {"tool_calls": calls}
 
 
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Return the messages with an id for each call that has none. A result without an id answers the next call."""
+    numbers = itertools.count()
+    unanswered: list[str] = []
+    identified = []
+    for message in messages:
+        ids: Message = {}
+        if message.get("tool_calls"):
+            ids["tool_calls"] = [{"id": call_id(next(numbers))} | call for call in message["tool_calls"]]
+            unanswered = [call["id"] for call in ids["tool_calls"]]
+        elif message["role"] == "tool" and unanswered:
+            ids["tool_call_id"] = message.get("tool_call_id", unanswered[0])
+            unanswered = [each for each in unanswered if each != ids["tool_call_id"]]
+        identified.append(message | ids)
+    return identified
+
+
+def _with_thinking_part(message: Message) -> Message:
+    """Return a turn whose content is a list of its reasoning and its text."""
+    parts = [{"type": "thinking", "thinking": message[REASONING]}, {"type": "text", "text": message["content"]}]
+    return {key: value for key, value in message.items() if key != REASONING} | {"content": parts}
+
+
 def _merged_as_role(messages: list[Message], roles: tuple[str, ...], role: str, separator: str) -> list[Message]:
     """Return the messages with consecutive turns that have one of `roles` merged into a single turn of `role`."""
     merged: list[Message] = []
@@ -273,6 +346,15 @@ def _with_tools_as_text(messages: list[Message], tools: object) -> list[Message]
     if first["role"] in ("system", "developer"):
         return [first | {"content": f"{first['content']}\n\n{offer}"}, *messages[1:]]
     return [{"role": "system", "content": offer}, *messages]
+
+
+def _with_tools_as_field(messages: list[Message], tools: Any) -> list[Message]:
+    """Return the messages with the tools' bare schemas as JSON in the system turn's field `tools`."""
+    schemas = json.dumps([tool.get("function", tool) for tool in tools], ensure_ascii=False, default=str)
+    first = messages[0]
+    if first["role"] in ("system", "developer"):
+        return [first | {"role": "system", "tools": schemas}, *messages[1:]]
+    return [{"role": "system", "content": "", "tools": schemas}, *messages]
 
 
 @dataclasses.dataclass(frozen=True)

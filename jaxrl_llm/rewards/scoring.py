@@ -83,6 +83,7 @@ class Sample(NamedTuple):
         earlier: The scores of the rewards that have already run.
         episode: The multi-turn episode, if the response is one.
         reopened: Whether `response` was prefixed with the `<think>` that its prompt opened and it never closed.
+        decoded: The response's text before any `<think>` tags were restored, if it is known.
         failures: The notes of the earlier rewards that could not score the response.
     """
 
@@ -95,11 +96,14 @@ class Sample(NamedTuple):
     earlier: dict[str, float | None]
     episode: Episode | None = None
     reopened: bool = False
+    decoded: str | None = None
     failures: Mapping[str, str] = types.MappingProxyType({})
 
     @property
     def written(self) -> str:
         """Return the response as it was sampled."""
+        if self.decoded is not None:
+            return self.decoded
         return self.response.removeprefix(THINK) if self.reopened else self.response
 
 
@@ -230,7 +234,7 @@ class Scorer:
     def _score_pairwise(self, context: ScoringContext, reward: Reward, samples: list[Sample]) -> list[RewardResult]:
         """Return each sample's win rate under a pairwise reward."""
         groups = _split_groups(samples)
-        templates = [group[0]._replace(episode=None, reopened=False) for group in groups]
+        templates = [group[0]._replace(episode=None, reopened=False, decoded=None) for group in groups]
 
         def compare(group_indices: list[int], firsts: list[str], seconds: list[str]) -> list[RewardResult]:
             pairs = [

@@ -1,7 +1,7 @@
 """This module holds the `Actor`, through which a rollout generates and scores responses as often as it needs.
 
-It also restores the `<think>` tag of a response that never finishes thinking, so that rewards do not mistake the
-thinking for an answer. In shapes, `P` is prompts, `G` is responses per prompt and `T` is tokens.
+It also restores the `<think>` tags that a response's text lacks, so that rewards do not mistake the thinking for an
+answer. In shapes, `P` is prompts, `G` is responses per prompt and `T` is tokens.
 """
 
 import dataclasses
@@ -20,6 +20,7 @@ from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.passages import prompt_ids
 from jaxrl_llm.data.readers import Row, Tokenizer
 from jaxrl_llm.data.row_formats import read_record
+from jaxrl_llm.data.thinking_formats import decode_with_think_tags, ends_in_opening, thinking_format
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.packing import Routes
@@ -237,7 +238,7 @@ class Actor:
         for (p, g), length in np.ndenumerate(batch.lengths):
             ids = batch.tokens[p, g, :length].tolist()
             sample = Sample(batch.examples[p], p, texts[p][g], ids, bool(batch.truncated[p, g]), rivals[p], {})
-            samples.append(sample._replace(reopened=texts[p][g] != batch.responses[p][g]))
+            samples.append(sample._replace(decoded=batch.responses[p][g]))
         if batch.episodes:
             episodes = itertools.chain(*batch.episodes)
             samples = [sample._replace(episode=episode) for sample, episode in zip(samples, episodes, strict=True)]
@@ -276,20 +277,31 @@ def opens_thinking(tokenizer: Tokenizer, example: Example) -> bool:
         if last_message.get("role") == "assistant" and is_still_thinking(str(last_message.get("content"))):
             return True
     ending = tokenizer.decode(list(example.ids[-PROMPT_TAIL_TOKENS:]), skip_special_tokens=False)
-    return bool(ending.rstrip().endswith(THINK))
+    return ends_in_opening(ending)
 
 
 def reopened(tokenizer: Tokenizer, response: str, ids: Sequence[int], opened: bool) -> str:
     """Return the response with `<think>` in front if it ends inside a think block and its text does not show that.
 
     `opened` says whether the prompt opened the block. The tags are looked for in `ids` for two reasons: a tokenizer
-    leaves them out of the text if they are special tokens, and an episode's text is only its last turn.
+    leaves them out of the text if they are special tokens, and an episode's text is only its last turn. Thinking
+    that a family marks with its own special tokens is put between `<think>` tags.
     """
+    own_format = thinking_format(tokenizer)
+    if own_format and _is_text_of(tokenizer, response, ids):
+        response = decode_with_think_tags(tokenizer, ids)
     if THINK in response or "</think>" in response:
         return response
-    if not opened and THINK not in tokenizer.all_special_tokens:
+    if not opened and not own_format and THINK not in tokenizer.all_special_tokens:
         return response
     with_tags = tokenizer.decode(list(ids), skip_special_tokens=False)
+    if own_format:
+        with_tags = own_format.translate(with_tags)
     if opened:
         with_tags = THINK + with_tags
     return THINK + response if is_still_thinking(with_tags) else response
+
+
+def _is_text_of(tokenizer: Tokenizer, response: str, ids: Sequence[int]) -> bool:
+    """Return whether `response` is the text of all the `ids`, and not only of an episode's last message."""
+    return response == tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -18,11 +18,12 @@ from jaxrl_llm.data.chat_templates import Renderer
 from jaxrl_llm.data.conversations import Message
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.readers import Row, Tokenizer
+from jaxrl_llm.data.thinking_formats import closes_thinking, decode_with_think_tags, ends_in_opening
 from jaxrl_llm.data.transcripts import Environment, Episode, Observation, Step, Stop, Turn
 from jaxrl_llm.errors import ConfigError, TrainingError, printable
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.parts import spec_of, traits
-from jaxrl_llm.rollouts.actor import Actor
+from jaxrl_llm.rollouts.actor import PROMPT_TAIL_TOKENS, Actor
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.environment_pool import EnvironmentPool, Limits, environment_spec
 from jaxrl_llm.sampler.generate import Sampler
@@ -207,7 +208,7 @@ class Dialogues:
                 messages.append({"role": "assistant", "content": ""})
                 self._policy_text[index] = ""
             messages[-1]["content"] += text
-            self._policy_text[index] += self._decode(index, starts[index], skip_special_tokens=True)
+            self._policy_text[index] += decode_with_think_tags(self.render.tokenizer, self._ids(index, starts[index]))
             self.turns_taken[index] += 1
         return {index: self._with_open_think_tag(index, starts[index], text) for index, text in texts.items()}
 
@@ -218,14 +219,15 @@ class Dialogues:
         the policy has ended that message.
         """
         for index, observation in observations.items():
-            closed = self.ended(index) and self.tokens[index][self.lengths[index] - 1] in self.render.stop_ids
+            last_token = int(self.tokens[index][self.lengths[index] - 1])
+            closed = self.ended(index) and last_token in self.render.stop_ids
             is_inline = index in inline and isinstance(observation, str) and not closed
             replies = [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
             if is_inline:
                 ids = inline_ids(self.render.tokenizer, str(observation))
             else:
                 template_args = self.actor.scorer.record(self.examples[index[0]]).template_args
-                ids = reply_ids(self.render, replies, closed, template_args)
+                ids = reply_ids(self.render, replies, closed, template_args, last_token)
             self.truncated[index] |= self.lengths[index] + len(ids) >= self.tokens.shape[-1]
             if self.truncated[index]:
                 continue
@@ -264,17 +266,19 @@ class Dialogues:
         self.lengths[index] += len(ids)
         return span
 
-    def _decode(self, index: ResponseIndex, start: int, skip_special_tokens: bool = False) -> str:
+    def _ids(self, index: ResponseIndex, start: int) -> list[int]:
+        """Return a response's ids from `start`, without its end token."""
+        return self.tokens[index][start : self.lengths[index] - self.ended(index)].tolist()
+
+    def _decode(self, index: ResponseIndex, start: int) -> str:
         """Return a response's text from `start`, without its end token. Other special tokens may mark a tool call."""
-        ids = self.tokens[index][start : self.lengths[index] - self.ended(index)].tolist()
-        return self.render.tokenizer.decode(
-            ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-        )
+        ids = self._ids(index, start)
+        return self.render.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def _with_open_think_tag(self, index: ResponseIndex, start: int, text: str) -> str:
         """Prepend the template's `<think>` to a turn that never closed it, so thinking cannot pass for an answer."""
-        preceding = [*self.examples[index[0]].ids[-8:], *self.tokens[index][:start][-8:]]
-        if "</think>" not in text and self.render.tokenizer.decode(preceding).rstrip().endswith("<think>"):
+        preceding = [*self.examples[index[0]].ids[-PROMPT_TAIL_TOKENS:], *self.tokens[index][:start]]
+        if not closes_thinking(text) and ends_in_opening(self.render.tokenizer.decode(preceding[-PROMPT_TAIL_TOKENS:])):
             return "<think>" + text
         return text
 

@@ -1,11 +1,11 @@
-"""This module holds the environments in which the policy calls tools, and parses and runs those calls.
+"""This module holds the environments in which the policy calls tools, and runs those calls.
 
-`ToolCalls` uses the chat template's format for calls. `Tagged` and `InlineCalculator` find calls inside the policy's
-own text. The model reads the error texts of failed calls, so rewording one changes what a run trains on.
+`ToolCalls` uses the chat template's format for calls, which `call_formats` reads. `Tagged` and `InlineCalculator` find
+calls inside the policy's own text. The model reads the error texts of failed calls, so rewording one changes what a run
+trains on.
 """
 
 import asyncio
-import contextlib
 import contextvars
 import inspect
 import json
@@ -13,7 +13,7 @@ import logging
 import re
 import time
 import types
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jaxrl_llm.data.conversations import schema, tool_parameters
@@ -21,17 +21,12 @@ from jaxrl_llm.data.transcripts import Call, Step
 from jaxrl_llm.errors import ConfigError, Error, summary
 from jaxrl_llm.parts import Part, name_of, spec_of, traits
 from jaxrl_llm.rewards.calling import event_loop
+from jaxrl_llm.rollouts.call_formats import TextArguments, written_calls
 
 type JsonSchema = dict[str, Any]
 type ParsedCall = tuple[str, object]  # This is a tool's name, and the arguments that the model wrote.
 
-_CALL_MARKER = re.compile(r"<tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>")
-_CALL_START = re.compile(r"""\{\s*["']?name["']?\s*:\s*["']?([\w.-]*)""")
-_FUNCTION_TAG = re.compile(r"<function=([\w.-]+)>(.*?)(</function>|(?=<function=)|\Z)", re.DOTALL)
-_PARAMETER_TAG = re.compile(r"<parameter=([\w.-]+)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
 _CODE_FENCE = re.compile(r"\A```\w*\n(.*?)\n?```\Z", re.DOTALL)
-_CALL_FORMAT = 'write a call as {"name": "TOOL", "arguments": {"NAME": VALUE}}'
-_JSON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
 _JSON_TYPES: dict[str, type | types.UnionType] = {
     "string": str,
     "integer": int,
@@ -65,9 +60,14 @@ class ToolCalls:
 
     def step(self, action: str) -> Step:
         """Run every call in the turn, and return one message with each result."""
-        parsed_calls = read_calls(action, self.box.functions)
-        calls = [self.box(*parsed) if parsed else _failed_call(_CALL_FORMAT) for parsed in parsed_calls]
-        results = [{"role": "tool", "name": call.name, "content": call.result} for call in calls]
+        attempts, example = written_calls(action, self.box.functions)
+        calls = []
+        results = []
+        for attempt in attempts:
+            call = self.box(attempt.name, attempt.arguments) if attempt else _failed_call(f"write a call as {example}")
+            call_id = {"tool_call_id": attempt.id} if attempt and attempt.id else {}
+            calls.append(call)
+            results.append({"role": "tool", "name": call.name, "content": call.result} | call_id)
         return Step(results or None, calls=calls)
 
 
@@ -167,19 +167,6 @@ class Toolbox:
         return _run_tool(self.functions[name], arguments)
 
 
-class TextArguments(dict[str, str]):
-    """Arguments that were parsed from XML, where only the tool's schema tells the number 1 from the text "1"."""
-
-    def typed(self, parameters: JsonSchema) -> dict[str, object]:
-        """Return the arguments, each parsed as JSON if possible, unless the schema says that it is a string."""
-        arguments: dict[str, object] = dict(self)
-        for name, text in self.items():
-            if parameters["properties"].get(name, {}).get("type") != "string":
-                with contextlib.suppress(ValueError, RecursionError):
-                    arguments[name] = json.loads(_JSON_SPELLINGS.get(text, text))
-        return arguments
-
-
 class _SingleTool:
     """The only tool of an environment that passes it one piece of text."""
 
@@ -200,39 +187,13 @@ class _SingleTool:
 def read_calls(text: str, names: Collection[str]) -> list[ParsedCall | None]:
     """Return the name and arguments of each call in a turn, and None for each attempt that cannot be parsed.
 
-    A call is a JSON object, whatever surrounds it: the templates of Qwen, Llama and Mistral differ only in that. A call
-    can also be a `<function=name>` tag with a `<parameter=name>` tag for each argument, as Qwen3-Coder writes it. Calls
-    inside a think block are ignored.
+    Calls inside a think block are ignored.
 
     >>> read_calls('So: {"name": "add", "arguments": {"a": 1}} {"name": "add", "argum', ["add"])
     [('add', {'a': 1}), None]
     """
-    text = text.rpartition("</think>")[2].partition("<think>")[0]
-    calls: list[ParsedCall | None] = []
-    json_spans = [(start, end) for start, end, parsed in _json_objects(text) if parsed is not None]
-    without_tags = text
-    for tag in _FUNCTION_TAG.finditer(text):
-        if any(start < tag.start() < end for start, end in json_spans):  # A JSON call's argument may spell the tag.
-            continue
-        tool, body, closing_tag = tag.groups()
-        calls.append((tool, _tagged_arguments(body)) if closing_tag else None)
-        without_tags = without_tags.replace(tag[0], "", 1)
-    for start, _, parsed in _json_objects(without_tags):
-        if parsed is None:
-            attempt = _CALL_START.match(without_tags, start)
-            if attempt and attempt[1] in names:
-                calls.append(None)
-            continue
-        call = parsed["function"] if isinstance(parsed.get("function"), dict) else parsed
-        name = call.get("name")
-        arguments = call.get("arguments", call.get("parameters"))
-        if isinstance(name, str) and (arguments is not None or name in names):
-            if isinstance(arguments, str):  # In OpenAI's format, the arguments are a string of JSON.
-                with contextlib.suppress(ValueError, RecursionError):
-                    arguments = json.loads(arguments)
-            calls.append((name, {} if arguments is None else arguments))
-    markers_without_call = len(_CALL_MARKER.findall(text)) - len(calls)
-    return calls + [None] * markers_without_call
+    calls, _ = written_calls(text, names)
+    return [(call.name, call.arguments) if call else None for call in calls]
 
 
 def awaited(result: object) -> Any:
@@ -266,27 +227,6 @@ def _run_tool(tool: Part, arguments: dict[str, object]) -> Call:
 
 def _failed_call(reason: str, name: str = "") -> Call:
     return Call(name, {}, f"Error: {reason}", failed=True)
-
-
-def _tagged_arguments(body: str) -> dict[str, Any]:
-    """Return the arguments inside `<function=name>`: its parameters' tags or, as Llama writes them, a JSON object."""
-    if "<parameter=" in body:
-        return TextArguments((name, value) for name, value, _ in _PARAMETER_TAG.findall(body))
-    return next((parsed for _, _, parsed in _json_objects(body) if parsed is not None), {})
-
-
-def _json_objects(text: str) -> Iterator[tuple[int, int, dict[str, Any] | None]]:
-    """Yield the start, end and value of each outermost JSON object. The value is None if a brace opens no object."""
-    decoder = json.JSONDecoder(strict=False)
-    start = text.find("{")
-    while start >= 0:
-        try:
-            parsed, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError):
-            parsed = None
-            end = start + 1
-        yield start, end, parsed
-        start = text.find("{", end)
 
 
 def _schema_violation(parameters: JsonSchema, arguments: object) -> str | None:

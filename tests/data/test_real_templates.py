@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from chats import byte_tokenizer, examples_of, trained_texts
+from chats import MARKER, byte_tokenizer, examples_of, trained_texts
 
 import jaxrl_llm as jr
 
@@ -21,7 +21,6 @@ OF_TRL = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja"))
 TEMPLATES = {f"trl {path.stem}": path for path in OF_TRL if not path.stem.endswith("_training")}
 TEMPLATES |= {f"axolotl {path.stem}": path for path in sorted(AXOLOTL.glob("*.jinja"))}
 NEED_PARTS = {"trl idefics2", "trl idefics3", "trl smolvlm", "trl llava_next"}  # They cannot show a plain text at all.
-MARKER = re.compile(r"<[|\uff5c][^<>\s]+>|<[^<>\s]+\|>|<(?:start|end)_of_\w+>|\[\|\w+\|\]|\[/?[A-Z_]{3,}\]")
 WORD = re.compile(r"(?:said|thought|argued)\d+x")
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}, "required": ["port"]}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "The tide's height.", "parameters": PORT}}]

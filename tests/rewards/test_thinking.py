@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from chats import byte_tokenizer
 from transformers import AutoTokenizer
 
 from jaxrl_llm.data.examples import Example
@@ -10,7 +11,7 @@ from jaxrl_llm.kernels import Origin
 from jaxrl_llm.rewards import math_answer
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rewards.specification import Reward
-from jaxrl_llm.rollouts.actor import Actor
+from jaxrl_llm.rollouts.actor import Actor, opens_thinking, reopened
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.sampler.sampling import Sampling
@@ -65,3 +66,30 @@ def test_each_way_to_read_a_response_knows_that_it_is_still_thinking(model, fold
     rewards += [Reward("trl", as_sampled), Reward("longer", longer, reads="answer")]
     found = scores(model, folder, rewards, "sum?", "<user>sum?<bot><think>")
     assert found == {"answer": [0, 4], "thinking": [7, 2], "trl": [1, 1], "longer": [0.25, 0.75]}
+
+
+HARMONY = "<|channel|>analysis<|message|>maybe 3"
+
+
+@pytest.mark.parametrize(
+    ("rendered", "written", "expected"),
+    [
+        ("?", "[THINK]maybe 3[/THINK]4<eos>", "<think>maybe 3</think>4"),
+        ("?", "[THINK]maybe 3", "<think>maybe 3"),
+        ("?", "<|channel>thought\nmaybe 3<channel|>4<eos>", "<think>\nmaybe 3</think>4"),
+        ("<|channel>thought\n", "maybe 3<channel|>4", "maybe 3</think>4"),
+        ("<|channel>thought\n", "maybe 3", "<think>maybe 3"),
+        ("<|channel>thought\n<channel|>", "4", "4"),
+        ("?", HARMONY + "<|end|><|start|>assistant<|channel|>final<|message|>4<eos>", "<think>maybe 3</think>4"),
+        ("?", HARMONY + "<|end|><|start|>assistant<|channel|>fin", "<think>maybe 3</think>"),
+        ("?", HARMONY, "<think>maybe 3"),
+    ],
+)
+def test_rewards_read_a_familys_own_thinking_between_think_tags(rendered, written, expected):
+    families = (["[THINK]", "[/THINK]"], ["<|channel>", "<channel|>"], ["<|channel|>", "<|message|>", "<|start|>"])
+    specials = next(tokens for tokens in families if tokens[0] in rendered + written)
+    tokenizer = byte_tokenizer(specials=[*specials, "<|end|>"])
+    example = Example(0, "?", tokenizer.encode(rendered), {}, "")
+    ids = tokenizer.encode(written)
+    response = tokenizer.decode(ids, skip_special_tokens=True)
+    assert reopened(tokenizer, response, ids, opens_thinking(tokenizer, example)) == expected

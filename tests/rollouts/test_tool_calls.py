@@ -1,30 +1,21 @@
 """Tools and templates, with a scripted policy on a byte-level tokenizer."""
 
-import copy
 import json
-from types import SimpleNamespace
 from typing import Literal
 
-import jax
-import numpy as np
 import pytest
+from chats import scripted_episode
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import jaxrl_llm as jr
-from jaxrl_llm.config.episode_config import check_template, offering, open_episodes
 from jaxrl_llm.data.assistant_turns import inline_ids
 from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.dataset import build_examples
 from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.environments import Call, Episode, InlineCalculator, Tagged, ToolCalls, Turn
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.rewards.scoring import Scorer, TrainerState
-from jaxrl_llm.rollouts.actor import Actor
-from jaxrl_llm.rollouts.environment_pool import Limits
 from jaxrl_llm.rollouts.tool_calls import read_calls
-from jaxrl_llm.sampler.programs import Samples
-from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.tools import calculator
 
 pytestmark = pytest.mark.quick
@@ -54,39 +45,9 @@ def tokenizer_with(template):
     return PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<|end|>", chat_template=template + OPENING)
 
 
-class Scripted:
-    """A sampler that writes the pieces of a script, and stops where the device would."""
-
-    def __init__(self, tokenizer, pieces):
-        self.stop_ids, self.sampling = (tokenizer.eos_token_id,), Sampling(max_new_tokens=1000)
-        decoder = SimpleNamespace(architecture=SimpleNamespace(context=9999))
-        self.model = SimpleNamespace(tokenizer=tokenizer, files=self, decoder=decoder)
-        self.script, self.weights = [token for piece in pieces for token in tokenizer.encode(piece)], None
-
-    def cache(self, prompts):
-        return None
-
-    def _with_sampling(self, sampling):
-        twin = copy.copy(self)
-        twin.sampling = sampling
-        return twin
-
-    def extend(self, cache, tokens, lengths, keys, budgets):
-        ids, stops = [], (*self.sampling.stop, "<|end|>")
-        while not any(stop in self.model.tokenizer.decode(ids) for stop in stops):
-            ids.append(self.script.pop(0))
-        tokens, one = np.array([[ids]]), np.ones((1, 1), int)
-        return Samples(tokens, 0.0 * tokens, 0.0 * tokens, one * len(ids), one == 1)
-
-
 def played(pieces, tools, environment=None, template="without tools"):
     """The batch of one episode, and the renderer of its run."""
-    tokenizer, episodes = tokenizer_with(TEMPLATES[template]), open_episodes(tools, environment, Limits())
-    chat, sampler = offering(Chat(), episodes), Scripted(tokenizer, pieces)
-    render = Renderer(tokenizer, chat, sampler.stop_ids)
-    check_template(episodes, render)
-    actor = Actor(sampler, Scorer([], [], "prompt", True), 1, jax.random.key(0), TrainerState(0, 1, 0.0), chat=chat)
-    return episodes.play(actor, [actor.example({"prompt": "Well?"})]), render
+    return scripted_episode(tokenizer_with(TEMPLATES[template]), pieces, tools, environment=environment)
 
 
 def text_of(batch, render, origin=None):
