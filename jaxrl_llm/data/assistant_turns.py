@@ -157,7 +157,7 @@ class Conversation:
             return (closed_reasoning if reasoning or not inline else "") + _after_opening(inline, prompt) + body
         if prompt.rstrip().endswith(GEMMA_OPEN):
             return (f"{reasoning}\n" if reasoning else "") + GEMMA_CLOSE + inline + body
-        is_gemma = GEMMA_CLOSE in self.render.template(self.arguments).text
+        is_gemma = GEMMA_CLOSE in self.render.template_for(self.arguments).text
         if reasoning and is_gemma and not prompt.rstrip().endswith(GEMMA_CLOSE):
             return f"{GEMMA_OPEN}\n{reasoning}\n{GEMMA_CLOSE}{inline}{body}"
         if reasoning and self.render.has_own_reasoning(self.arguments):
@@ -261,7 +261,7 @@ def reply_ids(
         return inline_ids(tokenizer, "".join(f"\n{message['content']}" for message in messages) + "\n")
 
     replies = [message | {"content": _escaped_observation(tokenizer, message["content"])} for message in messages]
-    writes_calls = render.template({**render.settings.template_args, **(arguments or {})}).call_style is not None
+    writes_calls = render.template_for(arguments).call_style is not None
     results = [reply for reply in replies if reply["role"] == "tool" and writes_calls]
     for number, result in enumerate(results):
         result["name"] = _escaped_observation(tokenizer, result.get("name") or "tool")
@@ -305,10 +305,10 @@ def _after_policy_turn(
         }
         for result in results
     ]
-    # The turn has no text, because Gemma 4's template would write the text after the results.
+    content = "" if render.template_for(arguments).writes_text_after_results else PLACEHOLDER
     with contextlib.suppress(ConfigError):
-        return after({"content": "", "tool_calls": calls})
-    return after({"content": PLACEHOLDER, "tool_calls": calls[-1:]})  # Llama's template allows only one call.
+        return after({"content": content, "tool_calls": calls})
+    return after({"content": content, "tool_calls": calls[-1:]})  # Llama's template allows only one call.
 
 
 def _first_stop(render: Renderer, text: str) -> tuple[int, str]:
@@ -324,7 +324,7 @@ def _stop_before_user(render: Renderer, arguments: Mapping[str, object] | None) 
 
 def _stop_before_results(render: Renderer, arguments: Mapping[str, object]) -> str:
     """Return the stop token that the template writes between a turn's calls and their results, or ""."""
-    if render.template({**render.settings.template_args, **arguments}).call_style is None:
+    if render.template_for(arguments).call_style is None:
         return ""
     results = [{"role": "tool", "name": "tool", "tool_call_id": call_id(0), "content": PLACEHOLDER[0]}]
     before_result = _after_policy_turn(render, results, results, arguments).partition(PLACEHOLDER[0])[0]

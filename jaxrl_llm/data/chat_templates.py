@@ -163,6 +163,13 @@ class Template:
         return None
 
     @functools.cached_property
+    def writes_text_after_results(self) -> bool:
+        """Return whether the template puts a turn's text after the results of its calls, as Gemma 4's does."""
+        calling = _with_call_style(_probe_call(), self.call_style) | {"content": _SENTINEL.format(2)}
+        result = {"role": "tool", "content": _PROBE_TEXT, "name": "probe", "tool_call_id": call_id(0)}
+        return _SENTINEL.format(2) in self._probe([_PROBE_QUESTION, calling, result]).partition(_PROBE_TEXT)[2]
+
+    @functools.cached_property
     def _shows_tools(self) -> bool:
         text = self._probe([_PROBE_QUESTION], tools=[_PROBE_TOOL])
         return "probe" in text or _PROBE_TEXT in text
@@ -480,6 +487,10 @@ class Renderer:
                 "The prompt is a list of messages, but the model has no chat template. Set data.template."
             )
         return self._templates[bool(arguments.get("tools"))]
+
+    def template_for(self, arguments: Mapping[str, object] | None) -> Template:
+        """Return the template for a row's `arguments`, together with the run's `template_args`."""
+        return self.template({**self.settings.template_args, **(arguments or {})})
 
     def _load_template(self, tools: list[Message] | None) -> Template:
         """Return the template with its date fixed, so that a run resumed on another day sees the same prompts."""

@@ -246,10 +246,9 @@ def written_calls(turn: str, names: Collection[str]) -> tuple[list[WrittenCall |
     `names` are the tools' names, which tell a broken call in JSON from other text.
     """
     text = without_thinking(turn)
-    headers = [(header.start(), name) for name, each in FORMATS.items() if (header := each.header.search(text))]
-    if headers and not _is_inside_common_call(text, min(headers)[0]):
-        call_format = FORMATS[min(headers)[1]]
-        return call_format.read(text), call_format.example
+    own_format = _format_of(text, names)
+    if own_format:
+        return own_format.read(text), own_format.example
     calls = _common_calls(text, names)
     if calls:
         return calls, _JSON_EXAMPLE
@@ -257,6 +256,19 @@ def written_calls(turn: str, names: Collection[str]) -> tuple[list[WrittenCall |
         if call_format.marker.search(text):
             return [None], call_format.example
     return [None] if _LIST_MARKER.search(text) else [], _JSON_EXAMPLE
+
+
+def _format_of(text: str, names: Collection[str]) -> CallFormat | None:
+    """Return the entry of `FORMATS` whose header comes first in the text, or None if no header starts a call."""
+    headers = [(header, each) for each in FORMATS.values() if (header := each.header.search(text))]
+    if not headers:
+        return None
+    header, call_format = min(headers, key=lambda pair: pair[0].start())
+    if _is_inside_common_call(text, header.start()):
+        return None
+    if call_format is FORMATS["glm"] and "<arg_key>" not in text:  # Qwen puts its JSON between the same tags.
+        return call_format if header["name"] in names and not any(_common_calls(text, names)) else None
+    return call_format
 
 
 def _is_inside_common_call(text: str, position: int) -> bool:

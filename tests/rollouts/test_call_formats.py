@@ -96,6 +96,12 @@ def test_an_argument_may_spell_a_call_in_another_format(name):
     assert results(f"[TOOL_CALLS]echo[ARGS]{json.dumps({'text': text}, ensure_ascii=False)}") == [text]
 
 
+def test_a_bare_name_between_tags_is_a_call_only_if_it_names_a_tool_and_no_call_is_in_json():
+    assert read_calls("<tool_call>f</tool_call>", ["f"]) == [("f", {})]
+    assert read_calls("<tool_call>so</tool_call>", ["f"]) == [None]
+    assert read_calls('<tool_call>f</tool_call>{"name": "g", "arguments": {}}', ["f"]) == [("g", {})]
+
+
 def test_olmos_arguments_may_be_python_literals_but_are_never_evaluated():
     written = """<function_calls>f(a='it\\'s "x"', b=[True, None,], c={'d': -1e3})\ng()</function_calls>"""
     assert read_calls(written, []) == [("f", {"a": 'it\'s "x"', "b": [True, None], "c": {"d": -1000}}), ("g", {})]

@@ -133,7 +133,7 @@ def test_an_episode_runs_the_calls_that_sft_trains_on_and_gets_the_templates_res
     assert next_prompt.endswith(inserted)
     assert name.startswith("olmo") or before.endswith(calling[-10:])  # Olmo ends the last turn with another token.
     assert before.endswith(tuple(TEMPLATES[name][1]))
-    assert tokenizer.decode(tokenizer.encode(calling)[-40:-1]) in before
+    assert tokenizer.decode(tokenizer.encode(calling)[:-1])[-40:] in before
 
 
 @pytest.mark.parametrize("name", [name for name in TEMPLATES if name.startswith(("gemma", "glm", "gptoss", "mistral"))])
