@@ -124,8 +124,8 @@ def check_template(episodes: Episodes | None, render: Renderer) -> None:
     text = render.apply([{"role": "user", "content": "?"}, turn])
     if traits_of(episodes.make).parses_tool_calls and ("probe", {"x": "a"}) not in read_calls(text, ["probe"]):
         raise ConfigError(
-            "The chat template writes calls neither as JSON nor as <function=...>, so they cannot be read. "
-            "Set data.template."
+            "The chat template writes tool calls in a format that cannot be read. Set data.template to a template "
+            "that writes them as JSON."
         )
 
 

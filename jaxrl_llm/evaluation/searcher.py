@@ -140,7 +140,7 @@ class Searcher:
         """Return the sample with the `<think>` that its prompt opened, if the response has not closed it."""
         tokenizer = self.sampler.model.tokenizer
         text = reopened(tokenizer, sample.response, sample.ids, opens_thinking(tokenizer, sample.example))
-        return sample._replace(response=text, reopened=text != sample.response)
+        return sample._replace(response=text, decoded=sample.response)
 
     def _scores(self, scorer: Scorer | None, samples: list[Sample]) -> list[float]:
         """Return each sample's score. With a reward that scores every step, that is the last step's score."""

@@ -25,7 +25,7 @@ from jaxrl_llm.errors import ConfigError, RewardError
 from jaxrl_llm.rewards.calling import RewardResult, call_reward
 from jaxrl_llm.rewards.failures import IDENTICAL, OutageMonitor, is_responses_fault, with_worst_scores
 from jaxrl_llm.rewards.reporting import numeric_means
-from jaxrl_llm.rewards.response_text import THINK, split_steps
+from jaxrl_llm.rewards.response_text import split_steps
 from jaxrl_llm.rewards.specification import (
     READS,
     SUPPLIED,
@@ -82,7 +82,6 @@ class Sample(NamedTuple):
         rivals: The opponents: the texts with which a pairwise reward compares the response.
         earlier: The scores of the rewards that have already run.
         episode: The multi-turn episode, if the response is one.
-        reopened: Whether `response` was prefixed with the `<think>` that its prompt opened and it never closed.
         decoded: The response's text before any `<think>` tags were restored, if it is known.
         failures: The notes of the earlier rewards that could not score the response.
     """
@@ -95,16 +94,13 @@ class Sample(NamedTuple):
     rivals: list[str]
     earlier: dict[str, float | None]
     episode: Episode | None = None
-    reopened: bool = False
     decoded: str | None = None
     failures: Mapping[str, str] = types.MappingProxyType({})
 
     @property
     def written(self) -> str:
         """Return the response as it was sampled."""
-        if self.decoded is not None:
-            return self.decoded
-        return self.response.removeprefix(THINK) if self.reopened else self.response
+        return self.response if self.decoded is None else self.decoded
 
 
 class Scorer:
@@ -234,7 +230,7 @@ class Scorer:
     def _score_pairwise(self, context: ScoringContext, reward: Reward, samples: list[Sample]) -> list[RewardResult]:
         """Return each sample's win rate under a pairwise reward."""
         groups = _split_groups(samples)
-        templates = [group[0]._replace(episode=None, reopened=False, decoded=None) for group in groups]
+        templates = [group[0]._replace(episode=None, decoded=None) for group in groups]
 
         def compare(group_indices: list[int], firsts: list[str], seconds: list[str]) -> list[RewardResult]:
             pairs = [

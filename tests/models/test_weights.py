@@ -79,6 +79,19 @@ def test_a_model_that_would_compute_something_else_is_refused(tmp_path, changes,
         jr.load(tiny.write_model(tmp_path, **changes), **ONE)
 
 
+def test_a_multi_token_prediction_layer_is_skipped_only_if_the_config_has_one(tmp_path):
+    def written(name, **settings):
+        folder = tiny.write_family(tmp_path / name, "glm4_moe", **tiny.SIGMOID_EXPERTS | settings)
+        extra = {"model.layers.3.eh_proj.weight": np.ones((32, 64), np.float32)}
+        save_file(load_file(folder / "model.safetensors") | extra, folder / "model.safetensors")
+        return folder
+
+    layers = jr.load(written("with", num_nextn_predict_layers=1), **ONE).params["layers"]
+    assert [len(layers[name]) for name in ("q", "up", "expert_up")] == [3, 1, 2]
+    with pytest.raises(jr.ConfigError, match=r"holds model\.layers\.3"):
+        jr.load(written("without"), **ONE)
+
+
 def test_a_head_that_differs_from_its_tied_embeddings_is_refused(tmp_path):
     file = tiny.write_model(tmp_path) / "model.safetensors"
     save_file(load_file(file) | {"lm_head.weight": np.ones((48, 32), np.float32)}, file)

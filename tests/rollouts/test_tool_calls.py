@@ -149,7 +149,7 @@ def test_a_template_whose_calls_cannot_be_read_is_refused(monkeypatch):
     monkeypatch.setitem(
         TEMPLATES, "bare", TEMPLATES["with tools"].replace("c.function | tojson", "c.function.arguments.x")
     )
-    with pytest.raises(jr.ConfigError, match="writes calls neither as JSON nor"):
+    with pytest.raises(jr.ConfigError, match="writes tool calls in a format that cannot be read"):
         played([], ["calculator"], template="bare")
 
 
