@@ -10,27 +10,33 @@ TUNIX ?= $(VENV)-tunix
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 PYTEST_ARGS ?=
+PARALLEL := -n 2 --dist worksteal
+IN_NO_OTHER_SUITE := not parity and not presets and not browser and not examples
 BENCHMARK_ARGS ?=
 
-.PHONY: quickstart test test-presets test-examples test-parity test-browser test-compilers test-gpu notebook docs site lint parity benchmark benchmark-uneven benchmark-scaling sentiment curves
+.PHONY: quickstart test test-slow test-presets test-examples test-parity test-browser test-compilers test-gpu notebook docs site lint parity benchmark benchmark-uneven benchmark-scaling sentiment curves
 
 quickstart: $(VENV)/.has-base
 	$(BIN)/jaxrl-llm train quickstart
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 -m "not parity and not presets and not browser and not examples" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m "not slow and $(IN_NO_OTHER_SUITE)" $(PYTEST_ARGS)
+
+# The files that mostly train, start processes or compile large programs.
+test-slow: $(VENV)/.has-test
+	$(BIN)/python -m pytest $(PARALLEL) -m "slow and $(IN_NO_OTHER_SUITE)" $(PYTEST_ARGS)
 
 # Every preset through the loop: exact resume, meshes and hosts, and a difference from its parent.
 test-presets: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 -m presets $(PYTEST_ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m presets $(PYTEST_ARGS)
 
 # The Python, YAML and commands of the README and docs/, on a tiny model.
 test-examples: $(VENV)/.has-test $(VENV)/.has-gym
-	$(BIN)/python -m pytest -n 2 -m examples $(PYTEST_ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m examples $(PYTEST_ARGS)
 
 # Against transformers, PEFT, TRL and verl, which it installs with torch.
 test-parity: $(VENV)/.has-test parity
-	$(BIN)/python -m pytest -n 2 -m parity $(PYTEST_ARGS)
+	$(BIN)/python -m pytest $(PARALLEL) -m parity $(PYTEST_ARGS)
 
 # The report, in the chromium on PATH.
 test-browser: $(VENV)/.has-test $(VENV)/.has-browser
@@ -53,7 +59,7 @@ site: $(VENV)/.has-site
 # Compiles for TPUs and GPUs without having any. The compilers, 1.4 GB, stay where JAX does not otherwise see them.
 test-compilers: $(VENV)/.has-test $(VENV)/compilers
 	PYTHONPATH=$(abspath $(VENV)/compilers) XLA_FLAGS=--xla_gpu_autotune_level=0 \
-		$(BIN)/python -m pytest -n 2 tests/accelerators $(PYTEST_ARGS)
+		$(BIN)/python -m pytest $(PARALLEL) tests/accelerators/test_*_compile.py $(PYTEST_ARGS)
 
 test-gpu: $(VENV)/.has-test $(VENV)/.has-cuda
 	JAX_PLATFORMS=cuda,cpu $(BIN)/python -m pytest -m gpu tests/accelerators $(PYTEST_ARGS)

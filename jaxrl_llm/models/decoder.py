@@ -132,7 +132,8 @@ class Decoder(Network):
 
     def head(self, weights: Params) -> Params:
         """Return the output matrix, which is the embedding matrix if the two are tied."""
-        return {"embed": dequantize(weights.get("head", weights["embed"]), self.dtype)}
+        name = "head" if "head" in weights else "embed"
+        return {"embed": dequantize(weights[name], self.dtype)}
 
     def logits(self, head: Params, hidden: Array) -> Array:
         """Return float32 logits [..., V] for `hidden` [..., width], with the architecture's scale and soft cap."""

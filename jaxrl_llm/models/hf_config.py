@@ -132,7 +132,7 @@ def _common_fields(config: Config, family: Family) -> Fields:
 def _rope_settings(config: Config, family: Family, layer_type: str) -> Config:
     """Return the RoPE settings of one type of layer, with the scaling factor filled in if the config implies it."""
     parameters = config.get("rope_parameters") or {}  # Gemma 3 and OLMo 3 have an entry for each type of layer.
-    rope = dict(parameters.get(layer_type, parameters))
+    rope = dict(parameters.get(layer_type) or parameters)
     if rope.get("partial_rotary_factor", 1) != 1 and not family.partial_rope:
         raise ConfigError(
             f"The model's partial_rotary_factor is {rope['partial_rotary_factor']}, but {config['model_type']} applies "

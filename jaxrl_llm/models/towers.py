@@ -93,7 +93,7 @@ class Towers:
 
     def _exported_config(self, files: ModelFiles, dtype: str) -> dict[str, Any]:
         """Return the original config.json with the export's dtype, and with what training or an adapter has changed."""
-        config = _with_dtype(self.config, dtype) | {"dtype": dtype}
+        config: dict[str, Any] = _with_dtype(self.config, dtype) | {"dtype": dtype}
         original = text_config(self.config)
         current = text_config(files.config)
         changes = {key: current[key] for key in ("vocab_size", "tie_word_embeddings") if current[key] != original[key]}

@@ -21,6 +21,8 @@ from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.sampler.sizes import DecodingShape, Demand
 
+pytestmark = pytest.mark.slow
+
 
 def architecture_of(name, **changes):
     family, config, _ = published.MODELS[name]

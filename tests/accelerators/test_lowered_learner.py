@@ -19,6 +19,8 @@ from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.models.token_outputs import ValueHead
 from jaxrl_llm.plan.hardware import Hardware
 
+pytestmark = pytest.mark.slow
+
 ATTENTION = {"attention", "attention_dq", "attention_dkv"}
 WIDE_ATTENTION = {"attention", "attention_dq", "attention_dk", "attention_dv"}
 GPU_EXPERTS = {"ragged_dot_sm90", "ragged_contracting_dim_dot_sm90"}

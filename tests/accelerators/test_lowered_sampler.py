@@ -15,6 +15,8 @@ from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.sampler.sizes import DecodingShape, Demand
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
 EXPERTS = tiny.EXPERTS | {"moe_intermediate_size": 256}
 DEMAND = Demand(groups=16, group_size=8, prompt_tokens=300, new_tokens=512)

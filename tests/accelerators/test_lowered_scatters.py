@@ -11,6 +11,8 @@ from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.training.abstract_inputs import update_programs
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
 EXPERTS = tiny.EXPERTS | {"moe_intermediate_size": 128}
 SCATTER = re.compile(r'"stablehlo.scatter".*?unique_indices = (\w+).*?\n(.*?)\}\) : \((tensor<.*?>)', re.DOTALL)

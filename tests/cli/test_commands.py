@@ -13,6 +13,8 @@ import yaml
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def workspace(job, tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ from jaxrl_llm.data.cells import as_number
 from jaxrl_llm.data.sources import read_rows
 from jaxrl_llm.runs.folder import saved_config
 
+pytestmark = pytest.mark.slow
+
 DEEP = "nested over 64 levels deep"
 
 

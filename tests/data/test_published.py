@@ -12,6 +12,8 @@ from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.encoding import Encoder
 
+pytestmark = pytest.mark.slow
+
 MAPS = Path(__file__).parents[2] / "examples/published.py"
 
 

@@ -22,6 +22,8 @@ from jaxrl_llm.sampler import generate
 from jaxrl_llm.sampler.paged import choice
 from jaxrl_llm.sampler.sizes import Demand
 
+pytestmark = pytest.mark.slow
+
 MODEL = sizes.CPU.checked_model | {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8}
 ROLLOUT = Demand(2, 2, 12, 8)
 TINY = sizes.CheckSizes(MODEL, 256, ROLLOUT, "tiny", MODEL, (64,), ROLLOUT)

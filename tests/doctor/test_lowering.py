@@ -18,6 +18,8 @@ from jaxrl_llm.runs.model_source import open_model
 from jaxrl_llm.runtime.compilation import abstract
 from jaxrl_llm.training.abstract_inputs import update_programs
 
+pytestmark = pytest.mark.slow
+
 # The timed programs below have the plain forms of attention.
 KERNELS = ["attention, window and cap", "experts", "paged feed, window and cap", "paged decode, 8-bit cache"]
 

@@ -16,6 +16,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
 from jaxrl_llm.evaluation.held_out_rewards import HeldOutGenerator
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [row["prompt"] for row in tiny.ROWS]
 TEMPLATE = "{% for m in messages %}q: {{ m.content }}\n{% endfor %}a:"
 

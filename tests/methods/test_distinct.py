@@ -17,6 +17,8 @@ from jaxrl_llm.methods.derived import advantages_and_targets
 from jaxrl_llm.methods.loss import loss_of
 from jaxrl_llm.training.minibatches import Updates, slice_groups
 
+pytestmark = pytest.mark.slow
+
 DEFAULTS = parse({"model": "unused"})
 # What decides a batch's rows and scores, or acts between steps, and so is no part of the update.
 OUTSIDE = ("form", "prompts", "rollout", "reward", "reads", "paired", "rater", "resets")

@@ -15,6 +15,8 @@ from jaxrl_llm.methods.derived import advantages_and_targets
 from jaxrl_llm.methods.loss import loss_of
 from jaxrl_llm.parts import Scope
 
+pytestmark = pytest.mark.slow
+
 RANDOM, SHAPE = np.random.default_rng(0), (3, 4, 6)
 MASK = np.arange(6) < RANDOM.integers(1, 7, (3, 4, 1))
 MASK[0, 0] = [1, 0, 0, 1, 1, 0]

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 import jaxrl_llm as jr
 from jaxrl_llm import methods as m
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.slow]
 P, G, T = SHAPE = (8, 4, 5)
 NAN, LOG2, KEY, rng = np.nan, np.log(2), jax.random.key(0), np.random.default_rng(0)
 SAMPLED, GIVEN = jr.kernels.Origin.SAMPLED, jr.kernels.Origin.DEMONSTRATION

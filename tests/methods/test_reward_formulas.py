@@ -17,7 +17,7 @@ from jaxrl_llm.methods import selection_and_shaping
 from jaxrl_llm.methods.derived import derive_arrays
 from jaxrl_llm.methods.loss import loss_of
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.slow]
 P, G, T = SHAPE = (6, 6, 10)
 LIMIT, PROGRESS, EVERY = 12, 0.3, list(np.ndindex(P, G))
 rng = np.random.default_rng(0)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import jaxrl_llm as jr
 from jaxrl_llm.methods import selection_and_shaping
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.slow]
 NAN, HALF = float("nan"), 0.5**0.5
 LENGTHS = np.array([[4, 1, 2, 3]])
 MASK, LOGP = np.arange(4) < LENGTHS[..., None], -np.random.default_rng(0).random((1, 4, 4))

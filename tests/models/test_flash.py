@@ -16,6 +16,8 @@ from jaxrl_llm.models.flash_tpu import flash_attention
 from jaxrl_llm.models.packing import pack
 from jaxrl_llm.models.sharding import MeshShape
 
+pytestmark = pytest.mark.slow
+
 KERNELS = {
     "tpu": partial(flash_attention, blocks=(128, 256), interpret=True),
     "gpu": partial(flash_gpu.flash_attention, interpret=mosaic_gpu.InterpretGPUParams(detect_races=True)),

@@ -4,12 +4,15 @@ import jax
 import jax.numpy as jnp
 import lowered
 import numpy as np
+import pytest
 import tiny
 from jax.experimental.pallas import mosaic_gpu
 
 from jaxrl_llm.models.experts import grouped_mlp
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
+
+pytestmark = pytest.mark.slow
 
 
 def test_values_and_gradients_match_with_an_empty_expert_and_rows_in_no_group():

@@ -13,6 +13,8 @@ from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.models.tuning import tuning
 
+pytestmark = pytest.mark.slow
+
 WIDTH = SIZES["hidden_size"]
 
 

@@ -16,6 +16,8 @@ from jaxrl_llm.models import weights
 from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.runs.model_source import open_model
 
+pytestmark = pytest.mark.slow
+
 ONE = {"fsdp": 1}
 
 

@@ -15,6 +15,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
 from jaxrl_llm.sampler.sampling import Sampling
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/nnx_model.py"))
 ONE = {"mesh": {"fsdp": 1}}
 

@@ -16,6 +16,8 @@ from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.models.token_outputs import token_outputs
 from jaxrl_llm.runs.model_source import open_model
 
+pytestmark = pytest.mark.slow
+
 
 def random_batch(seed=0, prompts=3, group=4, tokens=90):
     random = np.random.default_rng(seed)

@@ -13,6 +13,8 @@ from jaxrl_llm.models.array_ops import contract
 from jaxrl_llm.models.packing import Microbatch, Rows
 from jaxrl_llm.models.token_outputs import token_outputs
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_backward_products_round_the_gradient_and_sum_in_float32():
     """1 + 2**-10 rounds to 1 in bfloat16, and a running sum of ones in bfloat16 would stop at 256."""

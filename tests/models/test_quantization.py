@@ -14,6 +14,8 @@ from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.quantization import NF4_LEVELS, abstract_quantized, dequantize, quantize
 from jaxrl_llm.models.sharding import STORED, MeshShape, device_bytes
 
+pytestmark = pytest.mark.slow
+
 ONE = {"mesh": {"fsdp": 1}}
 LORA = {"rank": 2}
 # Appendix E of arXiv:2305.14314, to seven places.

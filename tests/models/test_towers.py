@@ -18,6 +18,8 @@ from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.runs.model_source import open_model
 
+pytestmark = pytest.mark.slow
+
 ONE = {"mesh": {"fsdp": 1}}
 
 

@@ -10,7 +10,7 @@ import yaml
 
 from jaxrl_llm.cli.main import main
 
-pytestmark = pytest.mark.usefixtures("no_weights")
+pytestmark = [pytest.mark.usefixtures("no_weights"), pytest.mark.slow]
 QWEN3_8B = {"model_type": "qwen3", "vocab_size": 151_936, "hidden_size": 4096, "intermediate_size": 12_288}
 QWEN3_8B |= {
     "num_hidden_layers": 36,

@@ -13,6 +13,8 @@ from jaxrl_llm.cli.main import main
 from jaxrl_llm.recipes.running import run_file
 from jaxrl_llm.recipes.sections import Section
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = {"train": [{"prompt": f"say {n}"} for n in range(5)], "shuffle": False}
 CALLS, FAILING = [], set()
 

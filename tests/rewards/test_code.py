@@ -13,6 +13,8 @@ from jaxrl_llm.rewards import io_tests, unit_tests
 from jaxrl_llm.rewards.verifiers.code import same_output
 from jaxrl_llm.rewards.verifiers.code_tests import program
 
+pytestmark = pytest.mark.slow
+
 isolated = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 DOUBLE = {
     "prompt": 'import math\n\ndef half(x):\n    return x / 2\n\ndef double(x):\n    """Twice x."""\n',

@@ -20,6 +20,8 @@ from jaxrl_llm.config.judge_config import describe_judge, open_judge
 from jaxrl_llm.judges import Endpoint
 from jaxrl_llm.recipes.ledger import StageRecord
 
+pytestmark = pytest.mark.slow
+
 KEY = "made-up-7Qx2Lm9Zr4Tv8Wb1Nc6Hd3"
 
 

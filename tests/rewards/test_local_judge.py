@@ -12,6 +12,8 @@ from jaxrl_llm.config.schema import parse
 from jaxrl_llm.judges import Function, Local
 from jaxrl_llm.rewards.judges import local
 
+pytestmark = pytest.mark.slow
+
 
 def user(*texts):
     return [[{"role": "user", "content": text}] for text in texts]

@@ -8,6 +8,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.models.files import ModelFiles
 from jaxrl_llm.rewards.reward_model import Prompting, trained_prompting
 
+pytestmark = pytest.mark.slow
+
 TRAINED = {"system": "be fair", "template_args": {"opening": "zz"}}
 PAIRS = [{"prompt": f"say {n}?", "chosen": "a", "rejected": "b"} for n in range(4)]
 

@@ -20,6 +20,8 @@ from jaxrl_llm.rewards import io_tests
 from jaxrl_llm.rewards.sandbox import box
 from jaxrl_llm.rewards.sandbox.box import Box, Limits
 
+pytestmark = pytest.mark.slow
+
 isolated = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 ONE_CASE = {"inputs": [[""]], "outputs": [["1"]]}

@@ -19,6 +19,8 @@ from jaxrl_llm.prompts import Epochs
 from jaxrl_llm.rollouts.environment_pool import Limits, run_in_threads
 from jaxrl_llm.rollouts.tool_calls import awaited
 
+pytestmark = pytest.mark.slow
+
 
 class Echo:
     """It answers inline and in a message by turns, and pays 1, 2, 4."""

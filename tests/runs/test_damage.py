@@ -13,6 +13,8 @@ from jaxrl_llm.runs import checkpoint, commits
 from jaxrl_llm.runs.folder import rewind, saved_steps
 from jaxrl_llm.storage import checksums
 
+pytestmark = pytest.mark.slow
+
 KEYS = {"steps": 3, "checkpoint": {"every": 1, "keep": 2}}
 _MADE = []
 

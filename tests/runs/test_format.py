@@ -12,6 +12,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
 from jaxrl_llm.runs.folder import saved_config
 
+pytestmark = pytest.mark.slow
+
 FIXTURE = Path(__file__).parents[1] / "fixtures/format-1"
 ABOUT = json.loads((FIXTURE / "about.json").read_text())
 

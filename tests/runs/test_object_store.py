@@ -22,6 +22,8 @@ from jaxrl_llm.runs import checkpoint
 from jaxrl_llm.runs import folder as run_folder
 from jaxrl_llm.storage import bucket, downloads, lease, local_copy, locate, publish
 
+pytestmark = pytest.mark.slow
+
 RUN = "gs://bucket/run"
 
 

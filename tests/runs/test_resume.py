@@ -21,6 +21,8 @@ from jaxrl_llm.config.resume import check_resume
 from jaxrl_llm.config.reward_config import describe_reward
 from jaxrl_llm.runs.folder import saved_steps
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.quick
 def test_six_steps_equal_three_and_three_bit_for_bit(job, tmp_path):

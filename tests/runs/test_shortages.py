@@ -16,6 +16,8 @@ from jaxrl_llm.runs import model_source
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.training.learner import Learner
 
+pytestmark = pytest.mark.slow
+
 MOUNTED = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs -o size=4m none "$0" && exec "$@"']
 
 

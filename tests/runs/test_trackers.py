@@ -9,6 +9,8 @@ import tiny
 import jaxrl_llm as jr
 from jaxrl_llm.runs import logs
 
+pytestmark = pytest.mark.slow
+
 
 def records(path):
     """What `wandb sync` would send. The file is a LevelDB log: fragments of records, in blocks of 32 KiB."""

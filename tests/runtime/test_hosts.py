@@ -18,6 +18,8 @@ from pairs import PAIRS
 import jaxrl_llm as jr
 from jaxrl_llm.runs.folder import saved_steps
 
+pytestmark = pytest.mark.slow
+
 TOOLS = Path(__file__).parents[2] / "tools"
 TRAIN = [sys.executable, "-m", "jaxrl_llm", "train", "job.yaml"]
 PARTS = """

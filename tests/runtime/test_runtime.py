@@ -11,6 +11,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.runtime import process_settings
 
+pytestmark = pytest.mark.slow
+
 FRACTION, OLD_FRACTION = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 PINNED = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 VARIABLES = (FRACTION, OLD_FRACTION, "XLA_FLAGS", "LIBTPU_INIT_ARGS")

@@ -17,6 +17,8 @@ from jaxrl_llm.sampler.generate import Sampler, sample_keys
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.sampler.sizes import Demand
 
+pytestmark = pytest.mark.slow
+
 RANDOM = np.random.default_rng(0)
 PROMPTS = [RANDOM.integers(5, 40, length).tolist() for length in (9, 1, 17, 30, 2, 8)]
 BUDGETS = np.array([[24, 2, 5], [1, 0, 9], [3, 24, 4], [0, 0, 0], [17, 8, 24], [6, 13, 2]])

@@ -19,6 +19,8 @@ from jaxrl_llm.sampler.paged import gpu, tpu
 from jaxrl_llm.sampler.paged.choice import TPU, XLA, paged_kernel
 from jaxrl_llm.sampler.paged.ragged_batch import SPARE_PAGE, PagedBatch, PageShape
 
+pytestmark = pytest.mark.slow
+
 BF16, F32, F8 = "bfloat16", "float32", "float8_e4m3fn"
 
 

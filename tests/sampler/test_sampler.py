@@ -13,6 +13,8 @@ from jaxrl_llm.sampler.programs import draw, truncated
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.sampler.stop_strings import STOPPED, stop_table
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [[1, 9, 10, 11, 12, 13, 14], [1]]
 KEYS = sample_keys(jax.random.key(0), np.arange(2), 4)
 

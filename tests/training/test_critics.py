@@ -13,6 +13,8 @@ from jaxrl_llm.models.token_outputs import ValueHead
 from jaxrl_llm.parts import Scope
 from jaxrl_llm.training.learner import Learner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def inside(monkeypatch):

@@ -19,6 +19,8 @@ from jaxrl_llm.rollouts.batch_storage import batch_from_json, batch_to_json
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.training.learner import Learner
 
+pytestmark = pytest.mark.slow
+
 IN_ORDER = {"data": {"train": tiny.ROWS, "shuffle": False}}
 THINKING = {"text": "so ", "opening": "<bot>", "closing": "z", "least": 0.25, "most": 0.75}  # the prompt opens it
 ENVIRONMENTS = [{"prompt": "x", "answer": "", "environment": name} for name in "ab"]

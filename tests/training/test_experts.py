@@ -11,6 +11,8 @@ from jaxrl_llm.models import experts as routing
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.sharding import MeshShape
 
+pytestmark = pytest.mark.slow
+
 METHOD = jr.methods.grpo(beta=0)
 
 

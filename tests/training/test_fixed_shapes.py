@@ -25,6 +25,8 @@ from jaxrl_llm.training import precompile
 from jaxrl_llm.training.abstract_inputs import update_programs
 from jaxrl_llm.training.minibatches import Packer
 
+pytestmark = pytest.mark.slow
+
 LARGE = {"feed", "decode", "gradient", "outputs", "apply"}  # Those that hold the whole model.
 RANDOM = np.random.default_rng(0)
 

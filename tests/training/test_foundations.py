@@ -17,6 +17,8 @@ from jaxrl_llm.redaction import redacted, scrubbed
 from jaxrl_llm.runs import recovery
 from jaxrl_llm.runs.folder import saved_config
 
+pytestmark = pytest.mark.slow
+
 KEY = "k3y-of-the-judge"
 RANDOM = "9f8e7d6c5b4a39281706f5e4d3c2b1a0"
 HIDDEN = "<hidden-secret>"

@@ -7,6 +7,8 @@ from observing import observed
 
 import jaxrl_llm as jr
 
+pytestmark = pytest.mark.slow
+
 PATTERNS = ["embed_tokens", "layers.0.mlp", "*norm"]
 
 

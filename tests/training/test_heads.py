@@ -8,6 +8,8 @@ from pairs import PAIRS, ids, prompt, reply
 
 import jaxrl_llm as jr
 
+pytestmark = pytest.mark.slow
+
 STEPS = [{"prompt": row["prompt"], "steps": ["a e", "bc", "i"], "labels": [1, 0, None]} for row in PAIRS]
 
 

@@ -8,6 +8,8 @@ import tiny
 import jaxrl_llm as jr
 from jaxrl_llm.training import loop
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("method", [pytest.param("grpo", marks=pytest.mark.quick), "dr_grpo", "rloo"])
 def test_each_preset_learns(job, method):

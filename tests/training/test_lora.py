@@ -11,6 +11,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
 from jaxrl_llm.training import loop
 
+pytestmark = pytest.mark.slow
+
 ONE = {"mesh": {"fsdp": 1}}
 LORA = {"rank": 4, "alpha": 6}
 

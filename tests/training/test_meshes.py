@@ -19,7 +19,7 @@ GEMMA = {"sliding_window": 10, "attn_logit_softcapping": 2.0, "query_pre_attn_sc
 FAMILIES = {"llama": {}, "qwen3_moe": tiny.EXPERTS, "gemma2": GEMMA, "olmo2": {}}
 
 
-pytestmark = pytest.mark.usefixtures("one_pass")
+pytestmark = [pytest.mark.usefixtures("one_pass"), pytest.mark.slow]
 
 
 def entropy_bonus(entropy, mean_logit):

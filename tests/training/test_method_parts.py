@@ -16,6 +16,8 @@ from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data.examples import Example, Order
 from jaxrl_llm.training.learner import Learner
 
+pytestmark = pytest.mark.slow
+
 IN_ORDER = {"data": {"train": tiny.ROWS, "shuffle": False}}
 
 

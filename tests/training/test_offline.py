@@ -10,6 +10,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.models import passes
 from jaxrl_llm.training.learner import Learner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def other(tmp_path_factory):

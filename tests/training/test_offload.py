@@ -18,6 +18,8 @@ from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.training.loop import Loop
 from jaxrl_llm.training.optimizer import Optimizer, Trainee
 
+pytestmark = pytest.mark.slow
+
 BOTH = ["optimizer", "reference"]
 
 

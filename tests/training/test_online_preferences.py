@@ -9,6 +9,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.rewards.calling import RewardResult
 from jaxrl_llm.rewards.scoring import win_rates
 
+pytestmark = pytest.mark.slow
+
 
 def biased(responses, rivals):
     """Prefers the alphabetically later, but gives whichever it sees first 0.2 more."""

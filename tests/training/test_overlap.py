@@ -22,6 +22,8 @@ from jaxrl_llm.runs import folder as run_folder
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.training.learner import Learner
 
+pytestmark = pytest.mark.slow
+
 PATIENCE = 60  # seconds, after which an event is taken never to come
 
 

@@ -26,6 +26,8 @@ from jaxrl_llm.training.display import Display
 from jaxrl_llm.training.learner import Learner
 from jaxrl_llm.training.rescue import snapshot
 
+pytestmark = pytest.mark.slow
+
 faults = {}  # what the reward does, by the steps that are finished and the number of responses
 TRAINING, EVALUATION = 8, 2  # responses
 

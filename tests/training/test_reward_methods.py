@@ -11,6 +11,8 @@ from jaxrl_llm.runs import run as inference
 from jaxrl_llm.sampler.logit_processors import sharpened
 from jaxrl_llm.training.learner import Learner
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def batches(monkeypatch):

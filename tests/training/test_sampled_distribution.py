@@ -13,6 +13,8 @@ from jaxrl_llm.models.packing import pack
 from jaxrl_llm.models.passes import MinibatchPass, ModelPasses, Trained
 from jaxrl_llm.models.truncation import Truncation, kept_tokens
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [1, 9, 10]
 
 

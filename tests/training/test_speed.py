@@ -12,6 +12,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.models.costs import model_flops, peak
 from jaxrl_llm.sampler import engine
 
+pytestmark = pytest.mark.slow
+
 ATTENTION, MLP, HEAD, PAIR = 2 * 32 * 32 + 2 * 16 * 32, 3 * 32 * 64, 32 * len(tiny.VOCAB), 4 * 32
 
 

@@ -15,6 +15,8 @@ from jaxrl_llm.models import passes
 from jaxrl_llm.training import learner, minibatches
 from jaxrl_llm.training.optimizer import Optimizer
 
+pytestmark = pytest.mark.slow
+
 
 def squared_gap(logp, advantage, mask):
     """Couples a group's responses, as GVPO does, and promises nothing."""
