@@ -1,6 +1,7 @@
 """A tiny Llama with random weights, and a plain float64 forward pass that shares no code with the package."""
 
 import json
+import os
 
 import jax
 import numpy as np
@@ -46,6 +47,11 @@ LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 6, "qk_rope
 DEEPSEEK = SIGMOID_EXPERTS | LATENT | {"num_key_value_heads": 4}
 FEW_ANSWERS = {"top_k": 3, "stop": list(LETTERS[:36])}  # so that a group can agree
 ROWS = [{"prompt": f"say {'a' * n} {n}?", "answer": str(n)} for n in range(6)]
+
+
+def every_nth(presets):
+    """All the presets, unless JAXRL_LLM_PRESET_STRIDE asks for fewer, as CI does to stay inside its time limit."""
+    return list(presets)[:: int(os.getenv("JAXRL_LLM_PRESET_STRIDE", "1"))]
 
 
 def vowels(responses):

@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+import tiny
 import yaml
 
 import jaxrl_llm as jr
@@ -77,7 +78,7 @@ def gathered(order, x):
     return np.take_along_axis(x, order, -1)
 
 
-@pytest.mark.parametrize("name", jr.methods.PRESETS)
+@pytest.mark.parametrize("name", tiny.every_nth(jr.methods.PRESETS))
 def test_the_loss_is_finite_blind_to_padding_and_keeps_its_promises(name):
     method = jr.methods.PRESETS[name]()
     compiled, (outputs, arrays) = jax.jit(functools.partial(evaluated, method)), batch_for(method)

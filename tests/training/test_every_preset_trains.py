@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib.util
-import os
 import shutil
 
 import numpy as np
@@ -16,7 +15,6 @@ from jaxrl_llm.config.method_config import describe_method
 from jaxrl_llm.parts import traits_of
 
 pytestmark = pytest.mark.presets
-NAMES = list(jr.methods.PRESETS)[:: int(os.getenv("JAXRL_LLM_PRESET_STRIDE", "1"))]  # CI has time for only some.
 QUICKER = {"warmup": 1, "target": 9.0, "rate": 0.1, "start": 4, "every": 1, "samples": 4, "target_rate": 0.3}
 STRONGER = {
     "dno": {"margin": 0.1, "teacher_margin": 0.2},
@@ -119,7 +117,7 @@ def test_with_a_lag_it_resumes_exactly(name, folder, tmp_path):
     assert whole.metrics[0].get("sampler_gap", 0) < 1e-5  # or the correction would weigh by something else
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", tiny.every_nth(jr.methods.PRESETS))
 def test_it_resumes_exactly_trains_alike_on_a_mesh_and_differs_from_its_parent(name, folder, model, tmp_path):
     job, start, preset = keys(name, folder), tiny.flat(model.params), jr.methods.PRESETS[name]
     whole = jr.train(**job, output=tmp_path)
