@@ -1,5 +1,6 @@
 import jaxrl_llm as jr
 
+PRESETS = ["adarft", "gfpo", "pods", "repo", "srpo"]
 SETTINGS = {
     "adarft": {"beta": 0.0, "rate": 200.0, "goal": 0.1},
     "srpo": {"beta": 0.04},

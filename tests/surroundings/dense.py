@@ -1,5 +1,6 @@
 import zlib
 
+PRESETS = ["cot_ro", "prime", "pure"]
 SETTINGS = {"pure": {"beta": 0.04}}
 
 

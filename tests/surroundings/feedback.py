@@ -3,6 +3,7 @@ from pathlib import Path
 
 import tiny
 
+PRESETS = ["bilevel_rlhf", "co_optimized", "rlaif", "rlmt", "safe_rlhf", "self_rewarding"]
 SETTINGS = {"co_optimized": {"beta": 0.04}, "rlmt": {"beta": 0.04}, "self_rewarding": {"judge": None}}
 REPLIES = {"rlaif": "{}", "self_rewarding": "<points>{}</points>", "co_optimized": "wrong {}"}
 

@@ -1,3 +1,6 @@
+PRESETS = ["scalerl"]
+
+
 def own(name, job):
     """A notice that fits the short limit, for a model whose prompt opens its thinking; and prompts that retire."""
     parts = {

@@ -1,5 +1,6 @@
 import zlib
 
+PRESETS = ["bread", "hpt", "luffy", "prefix_rft", "ruscarl", "srft"]
 SETTINGS = {
     "bread": {"beta": 0.04, "threshold": 1.06},  # which most groups miss
     "hpt": {"gate": 0.4},

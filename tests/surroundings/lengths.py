@@ -1,3 +1,4 @@
+PRESETS = ["ada_grpo", "grpo_lambda", "grpo_lead", "lcpo"]
 SETTINGS = {
     "ada_grpo": {"beta": 0.04, "tags": ("a", "e")},
     "grpo_lambda": {"beta": 0.04, "alpha": 2.0, "fraction": 0.5},

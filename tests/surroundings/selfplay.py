@@ -6,6 +6,8 @@ import zlib
 from jaxrl_llm.environments import Step
 from jaxrl_llm.rollouts import Puzzle, TaskLanguage
 
+PRESETS = ["absolute_zero", "debate", "spiral"]
+
 
 def bit(text):
     return zlib.crc32(text.encode()) % 2

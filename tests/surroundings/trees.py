@@ -1,3 +1,4 @@
+PRESETS = ["s_grpo", "treepo", "vineppo"]
 SETTINGS = {
     "s_grpo": {"interruption": "so:", "closing": "e"},
     "treepo": {"depth": 4},

@@ -1,5 +1,7 @@
 from jaxrl_llm.environments import Step
 
+PRESETS = ["hierarchical_tools"]
+
 
 class Echo:
     def reset(self):

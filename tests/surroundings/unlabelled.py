@@ -1,5 +1,6 @@
 import tiny
 
+PRESETS = ["em_ft", "em_rl", "empo", "intuitor", "seed_grpo", "ttrl"]
 SETTINGS = {"seed_grpo": {"alpha": 0.9}}
 
 

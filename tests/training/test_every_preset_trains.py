@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
-import importlib.util
+import importlib
+import pkgutil
 import shutil
 
 import numpy as np
 import pytest
+import surroundings
 import tiny
 import yaml
 
@@ -35,12 +37,16 @@ def vowels(responses, answer):
 
 
 def family(name):
-    """tests/surroundings has a file for each family of presets that needs more than the usual job. It may define:
+    """tests/surroundings has a file for each family of presets that needs more than the usual job.
 
+    It lists them in PRESETS, and may define:
     SETTINGS: by preset. `shared(name, job)`: keys that the preset and its parent both get. `own(name, job)`: its alone.
     """
-    module = "surroundings." + jr.methods.PRESETS[name].__module__.rpartition(".")[2]
-    return vars(importlib.import_module(module)) if importlib.util.find_spec(module) else {}
+    for found in pkgutil.iter_modules(surroundings.__path__, "surroundings."):
+        module = importlib.import_module(found.name)
+        if name in module.PRESETS:
+            return vars(module)
+    return {}
 
 
 def changes(kind, name, job):
