@@ -84,8 +84,9 @@ def sizes_for(case: Case, longest_prompt: int) -> Sizes:
     network = dataclasses.replace(network, capacity=V5E_MEMORY if hardware.is_tpu else hardware.gpu_capacity)
     demand = Demand(case.prompts, GROUP, longest_prompt, case.limit)
     sampler = network.on(decoding_mesh(network, demand, hardware.domain))
-    tokens = fitting_tokens(sampler, network, PoolLayout.of(sampler).token_bytes)
-    return sampler_sizes(sampler, [demand], demand, None, tokens)
+    layout = PoolLayout.of(sampler)
+    tokens = fitting_tokens(sampler, network, layout.token_bytes)
+    return sampler_sizes(sampler, [demand], demand, None, tokens, layout)
 
 
 def measure(case: Case, seed: int = 0) -> dict[str, float]:

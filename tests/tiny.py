@@ -45,6 +45,48 @@ SIGMOID_EXPERTS = {
 }
 LATENT = {"q_lora_rank": 24, "kv_lora_rank": 16, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10}
 DEEPSEEK = SIGMOID_EXPERTS | LATENT | {"num_key_value_heads": 4}
+RECURRENT = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 4,
+}
+HYBRID = RECURRENT | {
+    "vocab_size": len(VOCAB) + 1,  # transformers adds a token to the tokenizer of these families.
+    "head_dim": 16,
+    "num_hidden_layers": 6,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+}
+HYBRID_EXPERTS = {
+    **HYBRID,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 24,
+}
+GEMMA4_SHAPES = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 10, "vocab_size_per_layer_input": len(VOCAB)}
+# As in the E2B and E4B models, whose last layers read earlier layers' keys and values.
+GEMMA4 = GEMMA4_SHAPES | {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_kv_shared_layers": 4,
+    "hidden_size_per_layer_input": 8,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 3.0,
+}
+GEMMA4_EXPERTS = GEMMA4_SHAPES | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 16,
+}
+GPT_OSS = {"head_dim": 8, "sliding_window": 10, "num_local_experts": 8, "num_experts_per_tok": 2, "swiglu_limit": 1.5}
 FEW_ANSWERS = {"top_k": 3, "stop": list(LETTERS[:36])}  # so that a group can agree
 ROWS = [{"prompt": f"say {'a' * n} {n}?", "answer": str(n)} for n in range(6)]
 
@@ -52,6 +94,10 @@ ROWS = [{"prompt": f"say {'a' * n} {n}?", "answer": str(n)} for n in range(6)]
 def every_nth(presets):
     """All the presets, unless JAXRL_LLM_PRESET_STRIDE asks for fewer, as CI does to stay inside its time limit."""
     return list(presets)[:: int(os.getenv("JAXRL_LLM_PRESET_STRIDE", "1"))]
+
+
+def swiglu(gate, up):
+    return jax.nn.silu(gate) * up
 
 
 def vowels(responses):
@@ -109,11 +155,11 @@ def write_family(folder, model_type, **settings):
     config = {key: value for key, value in CONFIG.items() if key != "architectures"}
     config |= {"model_type": model_type, "head_dim": 8} | settings
     random, weights = np.random.default_rng(0), {}
-    for weight in jax.tree.leaves(weight_table(read_architecture(text_config(config)))):
+    architecture = read_architecture(text_config(config))
+    for weight in jax.tree.leaves(weight_table(architecture)):
+        is_scale = "norm" in weight.stored_as or "scal" in weight.stored_as
         for place in np.ndindex(weight.shape[: weight.stacked]):
-            drawn = random.normal(
-                "norm" in weight.stored_as and "gemma" not in model_type, 0.2, weight.shape[len(place) :]
-            )
+            drawn = random.normal(is_scale and architecture.norm != "shifted", 0.2, weight.shape[len(place) :])
             weights[weight.stored_name(*place)] = drawn.astype(np.float32)
     folder.mkdir(exist_ok=True)
     save_file(weights, folder / "model.safetensors")

@@ -166,10 +166,14 @@ def _stacked_matrices(params: Params) -> object:
     """Return Muon's axes for the layers' matrices, which are stacked and so have three or more axes.
 
     By default Muon would take every array with two axes, which here means the embeddings and the stacked norms.
+    The experts' biases and a recurrent layer's convolution have three axes or more too, but are no matrices.
     """
-    return jax.tree.map(
-        lambda leaf: optax.contrib.MuonDimensionNumbers(leaf.ndim - 1, leaf.ndim - 2) if leaf.ndim > 2 else None, params
-    )
+
+    def axes(path: jax.tree_util.KeyPath, leaf: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
+        is_matrix = leaf.ndim > 2 and not jax.tree_util.keystr(path, simple=True).endswith(("_bias", "_conv"))
+        return optax.contrib.MuonDimensionNumbers(leaf.ndim - 1, leaf.ndim - 2) if is_matrix else None
+
+    return jax.tree.map_with_path(axes, params)
 
 
 def _factory(name: object) -> Setting:

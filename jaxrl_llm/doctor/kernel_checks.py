@@ -23,11 +23,11 @@ from numpy.typing import ArrayLike
 
 from jaxrl_llm.doctor.report import CheckResult
 from jaxrl_llm.models.attention import attention_choice, packed_attention
-from jaxrl_llm.models.experts import GPU_KERNEL, TILES, experts_choice, mix
+from jaxrl_llm.models.experts import GPU_KERNEL, TILES, Linear, experts_choice, mix
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.tuning import tuning
-from jaxrl_llm.sampler.kv_cache import PoolLayout, paged_attention
+from jaxrl_llm.sampler.kv_cache import PoolLayout
 from jaxrl_llm.sampler.paged.choice import TPU
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages
 
@@ -121,7 +121,7 @@ def attention_comparison(network: Network, length: int, *, limited: bool) -> Com
     q, k, v = random_heads(random, network, positions.shape, network.dtype)
 
     def kernel(q: Array, k: Array, v: Array, positions: Array, end: Array, window: Array | None) -> Array:
-        return packed_attention(positions, end, network.mesh, network.attention, cap)(q, k, v, window)
+        return packed_attention(positions, end, network.mesh, network.attention, cap)(q, k, v, window=window)
 
     def reference(q: Array, k: Array, v: Array, positions: Array, end: Array, window: Array | None) -> Array:
         places = jnp.arange(length)
@@ -158,15 +158,15 @@ def random_heads(
     random: np.random.Generator, network: Network, shape: tuple[int, ...], key_dtype: str
 ) -> tuple[np.ndarray, ...]:
     """Draw scaled queries [*shape, K, Q, H], and keys and values [*shape, K, H] that `key_dtype` holds exactly."""
-    architecture = network.architecture
-    scale = _SCORE_SPREAD / architecture.head_size**0.5
+    attention = network.architecture.attentions[0]
+    scale = _SCORE_SPREAD / attention.head_size**0.5
     q = normal(
         random,
-        (*shape, architecture.kv_heads, architecture.heads // architecture.kv_heads, architecture.head_size),
+        (*shape, attention.kv_heads, attention.heads // attention.kv_heads, attention.head_size),
         network.dtype,
         scale,
     )
-    k, v = normal(random, (2, *shape, architecture.kv_heads, architecture.head_size), key_dtype).astype(q.dtype)
+    k, v = normal(random, (2, *shape, attention.kv_heads, attention.head_size), key_dtype).astype(q.dtype)
     return q, k, v
 
 
@@ -205,13 +205,13 @@ def experts_comparison(network: Network, tokens: int) -> Comparison:
     chosen = np.argsort(-preferences)[..., : architecture.active_experts].astype(np.int32)
     gates = random.dirichlet(np.ones(architecture.active_experts), (1, tokens)).astype(np.float32)
     cotangent, x = normal(random, (2, 1, tokens, architecture.width), dtype)
-    gate, up = normal(
-        random, (2, architecture.experts, architecture.width, architecture.mlp), dtype, architecture.width**-0.5
-    )
-    down = normal(random, (architecture.experts, architecture.mlp, architecture.width), dtype, architecture.mlp**-0.5)
+    size = architecture.mixtures[0].size
+    gate, up = normal(random, (2, architecture.experts, architecture.width, size), dtype, architecture.width**-0.5)
+    down = normal(random, (architecture.experts, size, architecture.width), dtype, size**-0.5)
 
     def kernel(x: Array, gates: Array, gate: Array, up: Array, down: Array, chosen: Array) -> Array:
-        return mix(x, chosen, gates, (gate, up, down), jax.nn.silu, network.mesh, name == GPU_KERNEL)
+        weights = (Linear(gate), Linear(up), Linear(down))
+        return mix(x, chosen, gates, weights, lambda gate, up: jax.nn.silu(gate) * up, network.mesh, name == GPU_KERNEL)
 
     inputs = (cotangent, x, gates, gate, up, down, chosen)
     reference = with_gradients(_dense_experts, *_EXPERT_GRADIENTS)
@@ -241,10 +241,10 @@ def paged_comparison(
     network: Network, length: int, *, decode: bool, limited: bool = False, cache_dtype: str | None = None
 ) -> Comparison:
     """Compare paged attention on sequences of up to `length` tokens, with shared pages and idle slots."""
-    layout = PoolLayout.of(network, cache_dtype)
     window, cap = window_and_cap(length, limited)
+    cache = dataclasses.replace(PoolLayout.of(network, cache_dtype).paged[0], window=window, cap=cap)
     random = np.random.default_rng(0)
-    sequences = _paged_sequences(random, length, layout.page.tokens)
+    sequences = _paged_sequences(random, length, cache.page.tokens)
     count = int(sequences[-1].tokens[-1]) + 1
     numbers, batches = _paged_calls(random, sequences, None if decode else length, count)
     places = np.argsort(numbers.ravel())[:count]  # This is each token's index among the calls' results.
@@ -258,10 +258,10 @@ def paged_comparison(
         def call(pages: Pages, call_inputs: tuple[Array, PagedBatch]) -> tuple[Pages, Array]:
             indices, batch = jax.tree.map(lambda array: array[None], call_inputs)
             new = (array.at[indices].get(mode="clip") for array in (q, k, v))
-            out, pages = paged_attention(*new, pages=pages, batch=batch, layout=layout, window=window, cap=cap)
+            out, pages = cache.mix(pages, batch, *new)
             return pages, out[0]
 
-        shapes = layout.abstract(1 + len(sequences) * len(sequences[0].table))[0]
+        shapes = cache.shapes(1 + len(sequences) * len(sequences[0].table), 0)
         stale = tuple(jnp.ones(array.shape, array.dtype) for array in shapes)  # A reused page is not blank.
         out = jax.lax.scan(call, stale, calls)[1]
         # Even the results of padding and idle slots must be finite, since they pass through the next layers.
@@ -270,10 +270,10 @@ def paged_comparison(
     def reference(q: Array, k: Array, v: Array, _: object, mask: tuple[Array, Array]) -> Results:
         return {"value": dense_attention(q, k, v, *mask, window, cap)}
 
-    inputs = (*random_heads(random, network, (count,), layout.page.dtype), (numbers, batches), (visible, positions))
-    rounds_scores = layout.kernel == TPU and network.dtype == "bfloat16"
+    inputs = (*random_heads(random, network, (count,), cache.page.dtype), (numbers, batches), (visible, positions))
+    rounds_scores = cache.kernel == TPU and network.dtype == "bfloat16"
     tolerance = _TOKAMAX_TOLERANCE if rounds_scores else TOLERANCES[network.dtype]
-    return Comparison(kernel, reference, inputs, tolerance, layout.kernel.name, layout.kernel.reason)
+    return Comparison(kernel, reference, inputs, tolerance, cache.kernel.name, cache.kernel.reason)
 
 
 def _paged_sequences(random: np.random.Generator, length: int, page: int) -> list[_Sequence]:

@@ -7,7 +7,6 @@ small.
 Axes: R rows, L tokens, K key heads, Q query heads per key head, H head size.
 """
 
-import math
 from collections.abc import Callable
 
 import jax
@@ -15,7 +14,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.blockwise_attention import blockwise_attention
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import per_device, sharding
@@ -26,40 +24,43 @@ _MAX_GPU_HEAD_SIZE = 256  # A tensor core's matmul has at most this many columns
 _FLASH_BACKENDS = {"gpu": "Mosaic GPU", "tpu": "Pallas TPU", "cpu": "Pallas TPU, interpreted"}
 
 
-def packed_attention(
-    positions: Array, end: Array, mesh: Mesh, kernel: str, cap: float | None
-) -> Callable[[Array, Array, Array, Array | None], Array]:
-    """Return a function `attend(q, k, v, window)` for the rows that `positions` and `end`, both [R, L], describe.
+def packed_attention(positions: Array, end: Array, mesh: Mesh, kernel: str, cap: float | None) -> Callable[..., Array]:
+    """Return a function `attend(q, k, v, sinks, window)` for rows with these `positions` and `end` [R, L].
 
-    The function takes scaled queries [R, L, K, Q, H] and keys and values [R, L, K, H], as `group_heads` returns them,
-    and the size of the sliding window or None. Its result has the shape of the queries.
+    The function takes scaled queries [R, L, K, Q, H] and keys and values [R, L, K, H], as `Attention.group_heads`
+    returns them. The attention sinks [K, Q] and the size of the sliding window are optional. Its result has the shape
+    of the queries.
     """
 
-    def attend_on_device(q: Array, k: Array, v: Array, window: Array | None, rows: tuple[Array, Array]) -> Array:
+    def attend_on_device(
+        q: Array, k: Array, v: Array, sinks: Array | None, window: Array | None, rows: tuple[Array, Array]
+    ) -> Array:
         positions, end = rows
         queries_are_sharded = q.shape[1] < k.shape[1]
         first_query = jax.lax.axis_index("sequence") * q.shape[1] if queries_are_sharded else jnp.int32(0)
         operands = (q, k, v, positions, end, first_query, window)
         if _why_no_flash(mesh, kernel, q.dtype.name, q.shape[-1]):
-            return blockwise_attention(*operands, cap=cap, blocks=tuning(mesh).blockwise)
+            return blockwise_attention(*operands, cap=cap, blocks=tuning(mesh).blockwise, sinks=sinks)
         # The flash kernels are imported here because Pallas is slow to import.
         if platform(mesh) == "gpu":
             from jaxrl_llm.models import flash_gpu
 
-            return flash_gpu.flash_attention(*operands, cap=cap)
+            return flash_gpu.flash_attention(*operands, cap=cap, sinks=sinks)
         from jaxrl_llm.models import flash_tpu
 
         interpret = platform(mesh) == "cpu"
-        return flash_tpu.flash_attention(*operands, cap=cap, blocks=tuning(mesh).flash, interpret=interpret)
+        return flash_tpu.flash_attention(
+            *operands, cap=cap, blocks=tuning(mesh).flash, sinks=sinks, interpret=interpret
+        )
 
-    def attend(q: Array, k: Array, v: Array, window: Array | None) -> Array:
+    def attend(q: Array, k: Array, v: Array, sinks: Array | None = None, window: Array | None = None) -> Array:
         if mesh.size == 1:
-            return attend_on_device(q, k, v, window, (positions, end))
+            return attend_on_device(q, k, v, sinks, window, (positions, end))
         query_spec = sharding(mesh, "rows length heads", k.shape).spec
         key_spec = sharding(mesh, "rows _ heads", k.shape).spec
         row_spec = sharding(mesh, "rows", k.shape).spec
-        in_specs = (query_spec, key_spec, key_spec, PartitionSpec(), row_spec)
-        return per_device(attend_on_device, mesh, in_specs, query_spec)(q, k, v, window, (positions, end))
+        in_specs = (query_spec, key_spec, key_spec, PartitionSpec(key_spec[2]), PartitionSpec(), row_spec)
+        return per_device(attend_on_device, mesh, in_specs, query_spec)(q, k, v, sinks, window, (positions, end))
 
     return attend
 
@@ -67,29 +68,11 @@ def packed_attention(
 def attention_choice(network: Network) -> tuple[str, str | None]:
     """Return the name of the learner's attention kernel and, if an accelerator gets the slow kernel, the reason."""
     mesh = network.mesh
-    reason = _why_no_flash(mesh, network.attention, network.dtype, network.architecture.head_size)
+    largest_head = max(attention.head_size for attention in network.architecture.attentions)
+    reason = _why_no_flash(mesh, network.attention, network.dtype, largest_head)
     if reason:
         return "blockwise (plain XLA)", None if platform(mesh) == "cpu" else reason
     return f"flash ({_FLASH_BACKENDS[platform(mesh)]})", None
-
-
-def key_heads(dimensions: Dimensions, mesh: Mesh) -> int:
-    """Return K, the number of key heads that attention works with on this mesh.
-
-    If the `tensor` axis does not divide the model's key heads, they are repeated so that each device gets whole heads,
-    provided that the query heads still divide evenly among them.
-    """
-    repeated = math.lcm(dimensions.kv_heads, mesh.shape["tensor"])
-    return dimensions.kv_heads if dimensions.heads % repeated else repeated
-
-
-def group_heads(q: Array, k: Array, v: Array, count: int) -> tuple[Array, Array, Array]:
-    """Return queries [..., K, Q, H] and keys and values [..., K, H], given each as [..., heads, H] and K as `count`."""
-    if k.shape[-2] != count:
-        k = k.repeat(count // k.shape[-2], -2)
-    if v.shape[-2] != count:
-        v = v.repeat(count // v.shape[-2], -2)
-    return q.reshape(*q.shape[:-2], count, -1, q.shape[-1]), k, v
 
 
 def _why_no_flash(mesh: Mesh, kernel: str, dtype: str, head_size: int) -> str | None:
@@ -105,5 +88,5 @@ def _why_no_flash(mesh: Mesh, kernel: str, dtype: str, head_size: int) -> str | 
     if on_gpu and dtype != "bfloat16":
         return f"The GPU's flash kernel computes in bfloat16, and model.dtype is {dtype}."
     if on_gpu and head_size > _MAX_GPU_HEAD_SIZE:
-        return f"The GPU's flash kernel takes heads of up to {_MAX_GPU_HEAD_SIZE}, and this model's have {head_size}."
+        return f"The GPU's flash kernel takes heads of up to {_MAX_GPU_HEAD_SIZE}, and this model has {head_size}."
     return None

@@ -21,6 +21,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxrl_llm.models.array_ops import add_rows, plain_contract, soft_cap
 from jaxrl_llm.models.attention_mask import HIDDEN, NO_WINDOW
+from jaxrl_llm.models.attention_sinks import add_sinks, sink_gradient
 
 _State = tuple[Array, Array, Array]  # What one block accumulates over its chunks of keys.
 _Update = Callable[[Array, Array, _State], _State]  # It takes key indices [R, C] and their mask [R, 1, C, B * Q].
@@ -51,25 +52,33 @@ def blockwise_attention(
     *,
     cap: float | None,
     blocks: tuple[int, int],
+    sinks: Array | None = None,
 ) -> Array:
     """Return the attention [R, Lq, K, Q, H] of scaled queries of that shape to keys and values [R, L, K, H].
 
     `attention_mask.Mask` describes the next four arguments. `cap` is the scores' soft cap, and `blocks` bounds B and C.
+    `sinks` [K, Q] holds each query head's attention sink, in float32.
     """
     sizes = _Sizes(block=math.gcd(q.shape[1], blocks[0]), chunk=min(blocks[1], k.shape[1]), heads=q.shape[3])
     mask = _BlockMask(positions, end, first_query + jnp.arange(0, q.shape[1], sizes.block), window)
     by_block = q.reshape(len(q), -1, sizes.block, *q.shape[2:]).transpose(1, 0, 3, 2, 4, 5)
-    out = _attend(sizes, cap, by_block.reshape(*by_block.shape[:3], -1, q.shape[-1]), k, v, mask)
+    if sinks is not None:
+        sinks = jnp.tile(sinks, (1, 1, 1, sizes.block))
+    out = _attend(sizes, cap, by_block.reshape(*by_block.shape[:3], -1, q.shape[-1]), k, v, sinks, mask)
     return out.reshape(by_block.shape).transpose(1, 0, 3, 2, 4, 5).reshape(q.shape)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(sizes: _Sizes, cap: float | None, q: Array, k: Array, v: Array, mask: _BlockMask) -> Array:
-    """Attend with queries in blocks, [N, R, K, B * Q, H]. The result has the same shape."""
-    return _forward(sizes, cap, q, k, v, mask)[0]
+def _attend(
+    sizes: _Sizes, cap: float | None, q: Array, k: Array, v: Array, sinks: Array | None, mask: _BlockMask
+) -> Array:
+    """Attend with queries in blocks, [N, R, K, B * Q, H], and sinks [1, 1, K, B * Q]. The result is shaped like q."""
+    return _forward(sizes, cap, q, k, v, sinks, mask)[0]
 
 
-def _forward(sizes: _Sizes, cap: float | None, q: Array, k: Array, v: Array, mask: _BlockMask) -> tuple[Array, tuple]:
+def _forward(
+    sizes: _Sizes, cap: float | None, q: Array, k: Array, v: Array, sinks: Array | None, mask: _BlockMask
+) -> tuple[Array, tuple]:
     """Return the attention output, and the residuals for `_backward`."""
 
     def attend_block(fold: _Fold, _: None, q: Array) -> tuple[None, tuple[Array, Array]]:
@@ -89,17 +98,19 @@ def _forward(sizes: _Sizes, cap: float | None, q: Array, k: Array, v: Array, mas
         return None, ((out / sum_exp[..., None]).astype(q.dtype), max_score + jnp.log(sum_exp))
 
     _, results = _scan_blocks(sizes, mask, attend_block, None, q)
+    if sinks is not None:
+        results = add_sinks(*results, sinks)
     out, logsumexp = checkpoint_name(results, "attention")
-    return out, (q, k, v, mask, out, logsumexp)
+    return out, (q, k, v, sinks, mask, out, logsumexp)
 
 
 def _backward(sizes: _Sizes, cap: float | None, residuals: tuple, d_out: Array) -> tuple[Array | None, ...]:
-    """Return the gradients of q, k and v.
+    """Return the gradients of q, k, v and the sinks.
 
     The scores have their keys first here, and the queries' gradient is accumulated transposed, so that no large operand
     has to be transposed.
     """
-    q, k, v, mask, out, logsumexp = residuals
+    q, k, v, sinks, mask, out, logsumexp = residuals
     # Delta is the mean, under the softmax, of the weights' gradient. A CPU sums it faster from plain matrices.
     flat_d_out = d_out.astype(jnp.float32).reshape(-1, q.shape[-1])
     delta = (flat_d_out * out.reshape(-1, q.shape[-1])).sum(-1).reshape(logsumexp.shape)
@@ -126,7 +137,8 @@ def _backward(sizes: _Sizes, cap: float | None, residuals: tuple, d_out: Array) 
 
     zeros = jnp.zeros(k.shape)
     (d_k, d_v), d_q = _scan_blocks(sizes, mask, differentiate_block, [zeros, zeros], (q, d_out, delta, logsumexp))
-    return d_q.astype(q.dtype), d_k.astype(q.dtype), d_v.astype(q.dtype), None
+    d_sinks = None if sinks is None else sink_gradient(sinks, logsumexp, delta)
+    return d_q.astype(q.dtype), d_k.astype(q.dtype), d_v.astype(q.dtype), d_sinks, None
 
 
 _attend.defvjp(_forward, _backward)

@@ -4,6 +4,7 @@ The estimates use a device's total capacity and not its free memory, so that a r
 same way. This file also lists the accelerators' peak speeds, against which utilisation is measured.
 """
 
+import collections
 import dataclasses
 import math
 import re
@@ -13,16 +14,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
-from jaxrl_llm.models.architecture import Table
+from jaxrl_llm.models.architecture import Architecture
 from jaxrl_llm.models.experts import TILES, experts_choice
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.models.tuning import tuning
+from jaxrl_llm.models.weight_table import Table
 
 TRAINING_COPIES = 5  # Training holds the weights, two optimizer moments, the gradient and the optimizer's temporaries.
 _CPU_MICROBATCH_BYTES = 2**30  # On a CPU, a microbatch with more bytes of activations than this is no faster.
 _CPU_ACTIVATION_BYTES = 2**33  # On a CPU, layers are recomputed if their activations would take more than this.
 _USABLE_FRACTION = 0.8  # The rest of the free memory is left for what the compiler adds.
+_LAYER_INPUT_COPIES = 6  # Per-layer inputs are kept with the steps that made them, and have gradients.
 _LONGEST_ROW = 16_384
 _SHORT_ROW = 2048  # With fewer tokens than this, gathering the weights takes longer than computing a layer twice.
 
@@ -77,8 +80,7 @@ def model_flops(network: Network, rows: Counts, *, logits: bool = True, backward
     if logits:
         model += 2 * rows.targets * dimensions.vocab * dimensions.width
     adapter = 2 * rows.tokens * active_weights(network, network.trained_table()) if network.lora else 0
-    pairs = sum(min(rows.pairs, rows.tokens * window) if window else rows.pairs for window in dimensions.windows)
-    attention = 4 * pairs * dimensions.heads * dimensions.head_size
+    attention = sum(layer.mixer.flops(rows.tokens, rows.pairs) for layer in dimensions.layers)
     if not backward:
         return model + adapter + attention
     return (2 if network.lora else 3) * model + 3 * (adapter + attention)
@@ -116,27 +118,25 @@ def bytes_in_use(mesh: Mesh) -> int:
 def token_bytes(network: Network, remat: str) -> int:
     """Return one token's activation bytes on a device: what every layer saves, and what the running layer needs."""
     dimensions = network.architecture
-    saved = dimensions.layers * dimensions.width
+    axes = network.mesh.shape
+    saved = dimensions.depth * dimensions.width
     if remat == "light":
-        attention, mlp = _activation_widths(network)
-        saved = dimensions.layers * (2 * dimensions.width + attention + (0 if dimensions.experts else mlp))
-        expert_layers = dimensions.layers - dimensions.dense_layers
-        dense_units = dimensions.dense_layers * dimensions.dense_mlp + expert_layers * dimensions.shared_mlp
-        saved += 2 * dense_units // network.mesh.shape["tensor"]
+        parts = (part for layer in dimensions.layers for part in (layer.mixer, layer.feed_forward))
+        saved = 2 * saved + sum(part.saved_numbers(axes) for part in parts)
+    if isinstance(dimensions, Architecture):
+        saved += _LAYER_INPUT_COPIES * dimensions.depth * dimensions.layer_input_size
     return saved * jnp.dtype(network.dtype).itemsize + working_bytes(network)
 
 
 def working_bytes(network: Network) -> int:
-    """Return the bytes per token that one layer needs on a device while its forward and backward passes run."""
-    dimensions = network.architecture
+    """Return the bytes per token that the largest layer needs on a device while its forward and backward passes run."""
+    width = network.architecture.width
     axes = network.mesh.shape
-    attention, mlp = _activation_widths(network)
-    if dimensions.experts:
-        mlp = 2 * axes["expert"] * dimensions.width + dimensions.active_experts * (2 * dimensions.width + mlp)
-        mlp = max(mlp + 2 * dimensions.shared_mlp // axes["tensor"], 2 * dimensions.dense_mlp // axes["tensor"])
-    keys_and_values = 4 * axes["sequence"] * dimensions.kv_heads * dimensions.head_size
-    floats = 3 * (2 * dimensions.width + attention + mlp) + keys_and_values
-    return floats * jnp.dtype(network.dtype).itemsize
+    largest = max(
+        kind.mixer.working_numbers(axes) + kind.feed_forward.working_numbers(axes, width)
+        for kind in network.architecture.kinds
+    )
+    return (6 * width + largest) * jnp.dtype(network.dtype).itemsize
 
 
 def scratch_bytes(network: Network) -> int:
@@ -153,10 +153,8 @@ def scratch_bytes(network: Network) -> int:
     per_matrix = 3 * 4 * tuning(network.mesh).head_chunk + 2 * itemsize * dimensions.width
     head_loop = local_vocab * ((1 + q_heads) * per_matrix + trained_matrices * 4 * dimensions.width)
 
-    gathered = network.abstract_gathered()
     layer_copies = 7 if experts_choice(network)[0] == TILES else 3  # Each tile has a copy of its expert's weights.
-    layers = dimensions.layers - dimensions.dense_layers  # The layers with experts are by far the largest.
-    return max(head_loop, layer_copies * device_bytes(gathered.get("layers", gathered)) // layers)
+    return max(head_loop, int(layer_copies * _largest_layer_bytes(network)))
 
 
 def remat(network: Network, shape: tuple[int, ...]) -> str:
@@ -205,12 +203,15 @@ def with_remaining_capacity(network: Network, other: Network | None, gradients: 
     return dataclasses.replace(network, capacity=max(network.capacity - taken, 1))
 
 
-def _activation_widths(network: Network) -> tuple[int, int]:
-    """Return how many numbers a device holds for one token in attention, and how many in one MLP."""
-    dimensions = network.architecture
-    tensor = network.mesh.shape["tensor"]
-    attention = 2 * (dimensions.heads + dimensions.kv_heads) * dimensions.head_size // tensor
-    return attention, 2 * dimensions.mlp // tensor
+def _largest_layer_bytes(network: Network) -> float:
+    """Return the bytes per device of the largest layer's gathered weights."""
+    gathered = network.abstract_gathered()
+    if "layers" not in gathered:  # An NNX module's table does not say which layer a weight belongs to.
+        return device_bytes(gathered) / network.architecture.depth
+    stacks = collections.Counter[tuple[int, ...]]()
+    for key, weight in network.table()["layers"].items():
+        stacks[weight.layers] += device_bytes(gathered["layers"][key])
+    return max(size / len(layers) for layers, size in stacks.items())
 
 
 def _activation_budget(network: Network) -> int:

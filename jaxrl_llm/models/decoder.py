@@ -1,7 +1,7 @@
 """The transformer decoder that every model family shares, and the `Compute` settings that say how it runs.
 
 The decoder is a set of pure functions of a plain pytree of weights. The learner calls `Decoder.hidden` and the sampler
-calls `Decoder.step`. Both run each layer with the code in `layer.py`.
+calls `Decoder.step`. Both run each layer with the code in `layers/`.
 
 Axes: R rows, L tokens in a row, V vocabulary, E experts, A experts chosen per token.
 """
@@ -12,7 +12,7 @@ import logging
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,17 +22,24 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.models import costs, experts
-from jaxrl_llm.models.architecture import JOINED, Architecture, Dimensions, Table, weight_table
-from jaxrl_llm.models.array_ops import soft_cap, take_rows
+from jaxrl_llm.models.architecture import Architecture, Dimensions, weight_table
+from jaxrl_llm.models.array_ops import MatmulLayout, soft_cap, take_rows
 from jaxrl_llm.models.attention import KERNELS, packed_attention
 from jaxrl_llm.models.attention_mask import NO_WINDOW
 from jaxrl_llm.models.costs import capacity
+from jaxrl_llm.models.delta_forest import packed_recurrence
 from jaxrl_llm.models.freezing import without_gradient
-from jaxrl_llm.models.layer import Layer
-from jaxrl_llm.models.network import Attend, ForwardResult, Network, Params, Run, run_now
+from jaxrl_llm.models.layers.layer import Layer
+from jaxrl_llm.models.layers.layer_scan import scan_layers
+from jaxrl_llm.models.layers.layer_weights import JOINED, Context, KeysAndValues, LayerWeights, Mix
+from jaxrl_llm.models.layers.self_attention import Attention
+from jaxrl_llm.models.network import ForwardResult, Network, Params, Run, run_now
 from jaxrl_llm.models.quantization import Quantized, dequantize, is_quantized, quantized_table
+from jaxrl_llm.models.rope import Rope, Rotation
+from jaxrl_llm.models.routing import Routing
 from jaxrl_llm.models.sharding import GATHERED, constrain
 from jaxrl_llm.models.tuning import default_attention, platform, tuning
+from jaxrl_llm.models.weight_table import Table, role
 
 # These are the activation checkpointing policies. Both keep each layer's input. "light" also keeps the results of the
 # matmuls and of attention, and recomputes only the cheap operations between them.
@@ -40,7 +47,25 @@ REMAT = {
     "light": jax.checkpoint_policies.save_only_these_names("attention", "product"),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
+_EXPERT_MATRIX_AXES = 3
 _COMPUTE_CHOICES = {"dtype": ("float32", "bfloat16"), "attention": KERNELS, "remat": tuple(REMAT)}
+
+
+class _Stacked(NamedTuple):
+    """What the learner scans for one kind of layer. Each array's first axis covers the layers of that kind."""
+
+    weights: Params
+    frozen: dict[str, np.ndarray]  # The masks of the weights that are frozen in part.
+    window: np.ndarray | None
+    rope: np.ndarray | None  # The index of each layer's RoPE among those of its kind.
+
+
+class _PerLayer(NamedTuple):
+    """The inputs that differ from layer to layer. Each array's first axis covers all the layers."""
+
+    replay: Array | None  # [layers, R, L, A]
+    load: Array | None  # [layers, E]
+    layer_input: Array | None  # [layers, R, L, size]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,67 +93,83 @@ class Decoder(Network):
         routes: Array | None = None,
         load: Array | None = None,
     ) -> ForwardResult:
-        """Run packed rows [R, L] through a scan over the stacked layers, with activation checkpointing."""
+        """Run packed rows [R, L] through scans over the stacked layers, with activation checkpointing."""
         architecture = self.architecture
-        attention = packed_attention(positions, end, self.mesh, self.attention, architecture.attention_cap)
-        ropes = list(dict.fromkeys(architecture.ropes))
-        rotations = [rope.rotation(positions) for rope in ropes]
+        rotations = self._rotations(positions)
+        policy = REMAT[costs.remat(self, tokens.shape)]
+        shared: dict[int | None, KeysAndValues] = {}
 
-        def layer(hidden: Array, inputs: tuple) -> tuple[Array, tuple[Array | None, Array | None]]:
-            stored, masks, window, rope_index, replay, layer_load = inputs
-            stored |= {name: without_gradient(stored[name], mask) for name, mask in masks.items()}
-
-            def attend(q: Array, k: Array, v: Array) -> tuple[Array, None]:
-                return attention(q, k, v, window), None
-
+        def context_of(kind: Layer, stacked: _Stacked, inputs: _PerLayer) -> Context:
+            mixer = kind.mixer
+            if not isinstance(mixer, Attention):
+                recur = packed_recurrence(positions, end, self.mesh, mixer.key_size)
+                return Context(recur, replay=inputs.replay, layer_input=inputs.layer_input)
+            attend = packed_attention(positions, end, self.mesh, self.attention, mixer.cap)
             rotation = None
-            if ropes:
-                rotation = jax.tree.map(functools.partial(jax.lax.select_n, rope_index), *rotations)
-            output = self._layer(self._gather_layer(stored))(hidden, rotation, attend, replay)
-            balance = None
-            if layer_load is not None and output.router_probabilities is not None:
-                balance = architecture.experts * (output.router_probabilities * layer_load).sum(-1)
-            return output.hidden, (output.routes, balance)
+            if stacked.rope is not None:
+                choices = [rotations[rope] for rope in self._ropes(kind)]
+                rotation = jax.tree.map(functools.partial(jax.lax.select_n, stacked.rope), *choices)
+            mix = functools.partial(attend, window=stacked.window)
+            return Context(mix, rotation, shared.get(mixer.source), inputs.replay, inputs.layer_input)
 
-        windows = None
-        if any(architecture.windows):
-            windows = np.array([window or NO_WINDOW for window in architecture.windows])
-        rope_indices = np.array([ropes.index(rope) for rope in architecture.ropes]) if ropes else None
-        replay = None if routes is None else jnp.moveaxis(routes, -2, 0)
-        checkpointed = jax.checkpoint(layer, policy=REMAT[costs.remat(self, tokens.shape)], prevent_cse=False)
+        def compute(kind: Layer, hidden: Array, stacked: _Stacked, inputs: _PerLayer) -> tuple:
+            partly_frozen = {key: without_gradient(stacked.weights[key], mask) for key, mask in stacked.frozen.items()}
+            gathered = self._gather_layer(stacked.weights | partly_frozen)
+            output = kind(self._layer_weights(gathered, hidden), hidden, context_of(kind, stacked, inputs))
+            balance = None if load is None else jnp.zeros(tokens.shape)
+            if inputs.load is not None and output.routing:
+                balance = architecture.experts * (output.routing.probabilities * inputs.load).sum(-1)
+            return output.hidden, (self._routes(output.routing, tokens.shape), balance), output.shared
+
+        def run(kind: Layer, in_loop: bool, hidden: Array, arrays: tuple[_Stacked, _PerLayer]) -> tuple[Array, tuple]:
+            checkpointed = jax.checkpoint(functools.partial(compute, kind), policy=policy, prevent_cse=not in_loop)
+            hidden, outputs, keys_and_values = checkpointed(hidden, *arrays)
+            if isinstance(kind.mixer, Attention) and keys_and_values:  # Such a layer is of its own kind, so in no scan.
+                shared[kind.mixer.shared_as] = keys_and_values
+            return hidden, outputs
+
         hidden = self._embed(weights, tokens, positions, self._look_up_sharded)
-        partly_frozen = {path[-1]: mask for path, mask in self.frozen_masks().items() if not mask.all()}
-        per_layer = (windows, rope_indices, replay, load)
-        for span in architecture.uniform_spans:  # The last span has all the layers with experts.
-            inputs = jax.tree.map(operator.itemgetter(slice(span.start, span.stop)), per_layer)
-            stacks = self._in_span(weights["layers"], span)
-            masks = self._in_span(partly_frozen, span)
-            hidden, (chosen, balance) = jax.lax.scan(checkpointed, hidden, (stacks, masks, *inputs))
-        if chosen is not None and architecture.dense_layers:
-            dense = jnp.full_like(chosen, experts.UNROUTED, shape=(architecture.dense_layers, *chosen.shape[1:]))
-            chosen = jnp.concatenate([dense, chosen])
+        per_layer = _PerLayer(
+            replay=None if routes is None else jnp.moveaxis(routes, -2, 0),
+            load=load,
+            layer_input=self._layer_inputs(weights, tokens, hidden, self._look_up_sharded),
+        )
+        stacks = {kind: self._stacked(weights["layers"], kind) for kind in architecture.kinds}
+        kinds = [layer.kind for layer in architecture.layers]
+        hidden, (chosen, balance) = scan_layers(run, kinds, hidden, stacks, per_layer)
         return ForwardResult(
             hidden=self._final_norm(weights, hidden),
-            cache=None,
             routes=None if chosen is None else jnp.moveaxis(chosen, 0, -2),
-            balance=None if balance is None else balance.mean(0),
+            balance=None if balance is None else balance.sum(0) / len(architecture.mixtures),
         )
 
-    def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> ForwardResult:
-        """Run the sampler's tokens through the unrolled layers, each with its own attention function."""
-        ropes = self.architecture.ropes
-        rotations = {rope: rope.rotation(positions) for rope in dict.fromkeys(ropes)}
+    def step(self, weights: Params, tokens: Array, positions: Array, mixes: Sequence[Mix]) -> ForwardResult:
+        """Run the sampler's tokens through the unrolled layers, each with its own function over the cache."""
+        rotations = self._rotations(positions)
         hidden = self._embed(weights, tokens, positions, self._look_up_gathered)
-        caches = []
+        layer_inputs = self._layer_inputs(weights, tokens, hidden, self._look_up_gathered)
+        shared: list[KeysAndValues | None] = []
         routes = []
-        for number, (layer, attend) in enumerate(zip(weights["layers"], attends, strict=True)):
-            rotation = rotations[ropes[number]] if ropes else None
-            output = self._layer(layer)(hidden, rotation, attend, None)
+        cached_layers = [number for number, layer in enumerate(self.architecture.layers) if layer.has_cache]
+        mix_of = dict(zip(cached_layers, mixes, strict=True))
+        for number, layer in enumerate(self.architecture.layers):
+            mixer = layer.mixer
+            if isinstance(mixer, Attention) and mixer.source is not None:
+                context = Context(mix_of[mixer.source], shared=shared[mixer.source])
+            else:
+                context = Context(mix_of[number])
+            if isinstance(mixer, Attention) and mixer.rope:
+                context = context._replace(rotation=rotations[mixer.rope])
+            if layer_inputs is not None:
+                context = context._replace(layer_input=layer_inputs[number])
+            output = layer(self._layer_weights(weights["layers"][number], hidden), hidden, context)
             hidden = output.hidden
-            caches.append(output.cache)
-            if output.routes is not None:
-                routes.append(output.routes)
-        return ForwardResult(self._final_norm(weights, hidden), caches, self._stack_routes(routes))
+            shared.append(output.shared)
+            chosen = self._routes(output.routing, tokens.shape)
+            if chosen is not None:
+                routes.append(chosen)
+        hidden = self._final_norm(weights, hidden)
+        return ForwardResult(hidden, jnp.stack(routes, -2) if routes else None)
 
     def head(self, weights: Params) -> Params:
         """Return the output matrix, which is the embedding matrix if the two are tied."""
@@ -147,23 +188,51 @@ class Decoder(Network):
         outer = {name: array for name, array in weights.items() if name != "layers"}
         if self.mesh.size > 1 or self.dtype != "float32":
             outer = run(Decoder._gather_outer, self, outer)
-        layers = []
-        for span in self.architecture.uniform_spans:
-            stacks = {name: weights["layers"][name] for name in self._layer_table(weights["layers"], span.start)}
-            layers += [run(Decoder._take_layer, self, stacks, np.int32(number)) for number in span]
-        return outer | {"layers": layers}
+        layers = {}
+        for kind, numbers in self.architecture.kinds.items():
+            stacks = self._of_kind(weights["layers"], kind)
+            for index, number in enumerate(numbers):
+                layers[number] = run(Decoder._take_layer, self, stacks, np.int32(index))
+        return outer | {"layers": [layers[number] for number in range(len(layers))]}
 
-    def _in_span(self, stacks: Params, span: range) -> Params:
-        """Return the part of each stack that covers a uniform span of layers, leaving out the stacks that do not."""
-        return {
-            name: stacks[name][span.start - weight.first_layer : span.stop - weight.first_layer]
-            for name, weight in self._layer_table(stacks, span.start).items()
-        }
+    def _layer_table(self) -> Table:
+        """Return the table of the layers' weights, with those of any adapter."""
+        return self.table()["layers"] | self.trained_table()["layers"]
 
-    def _layer_table(self, stacks: Params, number: int | None = None) -> Table:
-        """Return the table of `stacks`, which may include an adapter. With `number`, only of that layer's weights."""
-        table = self.table()["layers"] | self.trained_table()["layers"]
-        return {name: table[name] for name in stacks if number is None or number in table[name].layers}
+    def _of_kind(self, stacks: Params, kind: Layer) -> Params:
+        """Return those of the stacks that belong to one kind of layer."""
+        table = self._layer_table()
+        return {key: stack for key, stack in stacks.items() if table[key].layers == self.architecture.kinds[kind]}
+
+    def _attentions(self, kind: Layer) -> list[Attention]:
+        """Return the attention of each layer of one kind. The list is empty for a recurrent kind."""
+        mixers = (self.architecture.layers[number].mixer for number in self.architecture.kinds[kind])
+        return [mixer for mixer in mixers if isinstance(mixer, Attention)]
+
+    def _ropes(self, kind: Layer) -> list[Rope]:
+        """Return the different RoPEs of one kind of layer."""
+        return list(dict.fromkeys(attention.rope for attention in self._attentions(kind) if attention.rope))
+
+    def _rotations(self, positions: Array) -> dict[Rope, Rotation]:
+        """Return what each of the model's RoPEs does at `positions`."""
+        ropes = dict.fromkeys(attention.rope for attention in self.architecture.attentions if attention.rope)
+        return {rope: rope.rotation(positions) for rope in ropes}
+
+    def _stacked(self, stacks: Params, kind: Layer) -> _Stacked:
+        """Return what the learner scans for one kind of layer."""
+        partly_frozen = {path[-1]: mask for path, mask in self.frozen_masks().items() if not mask.all()}
+        attentions = self._attentions(kind)
+        windows = None
+        if any(attention.window for attention in attentions):
+            windows = np.array([attention.window or NO_WINDOW for attention in attentions])
+        ropes = self._ropes(kind)
+        rope_indices = [ropes.index(attention.rope) for attention in attentions if attention.rope]
+        return _Stacked(
+            weights=self._of_kind(stacks, kind),
+            frozen=self._of_kind(partly_frozen, kind),
+            window=windows,
+            rope=np.array(rope_indices) if ropes else None,
+        )
 
     @functools.partial(jax.jit, static_argnums=0)
     def _gather_outer(self, outer: Params) -> Params:
@@ -171,10 +240,9 @@ class Decoder(Network):
         return {name: self.gather(array, self.table()[name]) for name, array in outer.items()}
 
     @functools.partial(jax.jit, static_argnums=0)
-    def _take_layer(self, stacked: Params, number: Array) -> Params:
+    def _take_layer(self, stacks: Params, index: Array) -> Params:
         """Return one layer's weights for decoding. Without tensor parallelism, they are fused into fewer matmuls."""
-        table = self._layer_table(stacked)
-        layer = self._gather_layer({name: stacked[name][number - table[name].first_layer] for name in stacked})
+        layer = self._gather_layer({key: stack[index] for key, stack in stacks.items()})
         if self.mesh.shape["tensor"] == 1:
             for name, parts in JOINED.items():
                 if all(part in layer for part in parts):
@@ -182,22 +250,24 @@ class Decoder(Network):
         return layer
 
     def _gather_layer(self, stored: Params) -> Params:
-        """Cast and all-gather one layer's weights. Those that are quantised stay so, until `_layer` needs them."""
-        table = self._layer_table(stored)
-        layer = {name: self.gather(array, table[name]) for name, array in stored.items()}
+        """Cast and all-gather one layer's weights, and name them by role. Those that are quantised stay so."""
+        table = self._layer_table()
+        layer = {role(key): self.gather(array, table[key]) for key, array in stored.items()}
         return {name: array if is_quantized(array) else self._for_matmul(name, array) for name, array in layer.items()}
 
-    def _layer(self, gathered: Params) -> Layer:
-        """Return the layer that has these weights, with any that are quantised dequantised."""
+    def _layer_weights(self, gathered: Params, hidden: Array) -> LayerWeights:
+        """Return gathered weights, ready to run on `hidden` [R, ..., width]. Any that are quantised are dequantised."""
         quantized = {name: array for name, array in gathered.items() if is_quantized(array)}
         restored = {name: self._for_matmul(name, dequantize(array, self.dtype)) for name, array in quantized.items()}
-        return Layer(self, self.architecture, gathered | restored)
+        layout = MatmulLayout.of(hidden, self.mesh, self.dtype)
+        return LayerWeights(self, self.architecture, gathered | restored, layout)
 
     def _for_matmul(self, name: str, array: Array) -> Array:
         """Return a layer's gathered weight, with experts as [E, in, out], which `ragged_dot` reads without a copy."""
-        if not name.startswith("expert_"):
+        if not name.startswith("expert_") or array.ndim < _EXPERT_MATRIX_AXES:
             return array
-        _, expert_axis, out_axis, in_axis = self.table()["layers"][name].axes.split()
+        axes = next(weight.axes for key, weight in self._layer_table().items() if role(key) == name)
+        _, expert_axis, out_axis, in_axis = axes.split()
         return constrain(array.mT, self.mesh, f"{expert_axis} {in_axis} {out_axis}", GATHERED)
 
     def _embed(
@@ -208,6 +278,25 @@ class Decoder(Network):
         if "positions" in weights:
             hidden += look_up(weights["positions"], positions).astype(self.dtype)
         return constrain(hidden.astype(self.dtype), self.mesh, "rows length")
+
+    def _layer_inputs(
+        self, weights: Params, tokens: Array, embedded: Array, look_up: Callable[[Array, Array], Array]
+    ) -> Array | None:
+        """Return the tokens' inputs to each layer [layers, R, ..., size], or None if the model has none.
+
+        Each is the sum of an embedding of its own and a projection of the first layer's input, `embedded`.
+        """
+        size = self.architecture.layer_input_size
+        if not size:
+            return None
+        table = self.table()
+        own = self._layer_weights(
+            {name: self.gather(weights[name], table[name]) for name in ("input_projection", "input_norm")}, embedded
+        )
+        projected = own.linear("input_projection", embedded) * jnp.float32(self.architecture.width**-0.5)
+        looked_up = look_up(weights["input_embed"], tokens).astype(self.dtype) * jnp.float32(size**0.5)
+        inputs = ((own.norm("input_norm", projected) + looked_up) * 2**-0.5).astype(self.dtype)
+        return constrain(jnp.moveaxis(inputs.reshape(*tokens.shape, -1, size), -2, 0), self.mesh, "_ rows length")
 
     def _look_up_gathered(self, table: Array | Quantized, ids: Array) -> Array:
         """Return the embeddings [..., width] of `ids` [...]. Of a quantised table, only those rows are dequantised."""
@@ -221,19 +310,27 @@ class Decoder(Network):
         row_slices = ids.reshape(len(ids) * math.gcd(ids.shape[1], self.mesh.shape["sequence"]), -1)
         # Only a GPU needs `take_rows`. Elsewhere plain indexing is better, because its gradient is added in place.
         look_up = take_rows if platform(self.mesh) == "gpu" else operator.getitem
-        embeddings = look_up(dequantize(table, self.dtype), constrain(row_slices, self.mesh, "copies"))
+        row_slices = constrain(row_slices, self.mesh, "copies")
+        if isinstance(table, Quantized):  # It is frozen, so it has no gradient.
+            embeddings = dequantize(table[row_slices], self.dtype)
+        else:
+            embeddings = look_up(table, row_slices)
         embeddings = constrain(embeddings.astype(self.dtype), self.mesh, "copies _ embed")
         return constrain(embeddings, self.mesh, "stretches").reshape(*ids.shape, -1)
 
     def _final_norm(self, weights: Params, hidden: Array) -> Array:
-        return Layer(self, self.architecture, weights).norm("norm", hidden)
+        own = {name: weights[name] for name in ("norm", "norm_bias") if name in weights}
+        return self._layer_weights(own, hidden).norm("norm", hidden)
 
-    def _stack_routes(self, routes: list[Array]) -> Array | None:
-        """Return routes [..., layers, A] from the expert layers' own, [..., A] each. A dense layer's are UNROUTED."""
-        if not routes:
+    def _routes(self, routing: Routing | None, token_shape: tuple[int, ...]) -> Array | None:
+        """Return one layer's routes [..., A], which for a dense layer are UNROUTED, or None for a dense model."""
+        architecture = self.architecture
+        if not architecture.experts:
             return None
-        unrouted = jnp.full_like(routes[0], experts.UNROUTED)
-        return jnp.stack([unrouted] * self.architecture.dense_layers + routes, -2)
+        dtype = experts.route_dtype(architecture)
+        if routing is None:
+            return jnp.full((*token_shape, architecture.active_experts), experts.UNROUTED, dtype)
+        return routing.chosen.astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -302,6 +399,7 @@ def check_mesh(dimensions: Dimensions, mesh: Mesh, key: str) -> None:
             f"{key}.expert is {expert_devices}, but the model has {dimensions.experts} experts, which cannot be split "
             f"evenly over that many devices. Set {key}.expert to a divisor of {dimensions.experts}."
         )
-    if dimensions.heads % mesh.shape["tensor"]:
+    heads = math.gcd(*(layer.mixer.heads for layer in dimensions.layers))
+    if heads % mesh.shape["tensor"]:
         message = "%s.tensor is %d, which does not divide the model's %d heads, so its devices will repeat attention."
-        logging.getLogger(__name__).warning(message, key, mesh.shape["tensor"], dimensions.heads)
+        logging.getLogger(__name__).warning(message, key, mesh.shape["tensor"], heads)

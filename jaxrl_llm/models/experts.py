@@ -10,6 +10,7 @@ Axes: T tokens, A experts chosen per token, E experts, N assignments. An assignm
 import functools
 import importlib
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +18,13 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.array_ops import add_rows, contract, precision, take_rows, through_forward_rules
-from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import GATHERED, constrain, per_device, sharding
 from jaxrl_llm.models.tuning import first_device, is_hopper, platform, tuning
+
+if TYPE_CHECKING:
+    from jaxrl_llm.models.architecture import Dimensions
+    from jaxrl_llm.models.network import Network
 
 UNROUTED = -1  # In place of a token's replayed choices, this lets the router decide.
 GPU_KERNEL = "ragged_dot (Tokamax, Mosaic GPU)"
@@ -30,11 +33,22 @@ _GPU_MULTIPLE = 64  # The sides of the GPU kernel's matrices must be multiples o
 _TOKENS_GATHERED = {**GATHERED, "rows": ("data", "fsdp")}  # Under these rules, `expert` does not split the rows.
 _HEADROOM = 1.25  # A chunk is this much larger than a device's even share, so that one chunk is usually enough.
 
-ExpertWeights = tuple[Array, ...]  # The gate, up and down matrices, each [E, in, out].
+
+class Linear(NamedTuple):
+    """One projection of all the experts. The fields also serve as those arrays' partition specs."""
+
+    matrix: Any  # [E, in, out]
+    bias: Any = None  # [E, out]
+    lora_a: Any = None  # [E, in, rank]
+    lora_b: Any = None  # [E, rank, out] already multiplied by the adapter's scale
+
+
+ExpertWeights = tuple[Linear, ...]  # The gate, up and down projections.
+Activation = Callable[[Array, Array], Array]  # It takes the results of the gate and up projections.
 _GroupedMlp = Callable[[Array, ExpertWeights, Array], Array]  # This is `grouped_mlp`, with its settings bound.
 
 
-def route_dtype(dimensions: Dimensions) -> np.dtype:
+def route_dtype(dimensions: "Dimensions") -> np.dtype:
     """Return the smallest dtype that holds every expert's number. Routes take more memory than the rest of a batch."""
     return np.min_scalar_type(-dimensions.experts)
 
@@ -50,16 +64,16 @@ def mix(
     chosen: Array,
     gates: Array,
     weights: ExpertWeights,
-    activation: Callable[[Array], Array],
+    activation: Activation,
     mesh: Mesh,
     gpu_kernel: bool = False,
 ) -> Array:
     """Return the sum of the `chosen` experts' MLPs on `hidden` [..., width], weighted by `gates` [..., A]."""
     mlp = functools.partial(grouped_mlp, activation=activation, ragged=tuning(mesh).ragged_rows, gpu_kernel=gpu_kernel)
-    expert_count = len(weights[0])
+    expert_count = len(weights[0].matrix)
 
-    def mix_on_device(hidden: Array, chosen: Array, gates: Array, *local_weights: Array) -> Array:
-        local_count = len(local_weights[0])
+    def mix_on_device(hidden: Array, chosen: Array, gates: Array, *local_weights: Linear) -> Array:
+        local_count = len(local_weights[0].matrix)
         has_all_experts = local_count == expert_count
         tokens = hidden.reshape(-1, hidden.shape[-1])
         gates = gates.reshape(-1, gates.shape[-1])
@@ -80,9 +94,12 @@ def mix(
     if mesh.size == 1:
         return mix_on_device(hidden, chosen, gates, *weights)[0]
     token_spec = sharding(mesh, "rows length", hidden.shape, _TOKENS_GATHERED).spec
-    up_spec = sharding(mesh, "experts _ mlp", weights[0].shape).spec
-    expert_axis, _, mlp_axis = up_spec
-    down_spec = PartitionSpec(expert_axis, mlp_axis)
+    expert_axis, _, mlp_axis = sharding(mesh, "experts _ mlp", weights[0].matrix.shape).spec
+    whole = PartitionSpec(expert_axis)
+    split_rows = PartitionSpec(expert_axis, mlp_axis)
+    split_columns = PartitionSpec(expert_axis, None, mlp_axis)
+    up_spec = Linear(matrix=split_columns, bias=split_rows, lora_a=whole, lora_b=split_columns)
+    down_spec = Linear(matrix=split_rows, lora_a=split_rows, lora_b=whole)
     # Each device returns a partial sum, and a new first axis stacks the partial sums.
     summed_axes = tuple(axis for axis in (expert_axis, mlp_axis) if axis)
     out_spec = PartitionSpec(summed_axes or None, *token_spec)
@@ -96,7 +113,7 @@ def grouped_mlp(
     rows: Array,
     weights: ExpertWeights,
     sizes: Array,
-    activation: Callable[[Array], Array],
+    activation: Activation,
     ragged: float,
     gpu_kernel: bool,
 ) -> Array:
@@ -110,8 +127,20 @@ def grouped_mlp(
     in_group = (jnp.arange(len(rows)) < sizes.sum())[:, None]
     gate, up, down = weights
 
-    def mlp(matmul: Callable[[Array, Array], Array], inputs: Array) -> Array:
-        return matmul(activation(matmul(inputs, gate)) * matmul(inputs, up), down)
+    def mlp(matmul: Callable[[Array, Array], Array], experts: Array, inputs: Array) -> Array:
+        """Apply the MLP, given the index of the `experts` for the leading axes of `inputs`."""
+
+        def project(inputs: Array, linear: Linear) -> Array:
+            output = matmul(inputs, linear.matrix)
+            if linear.bias is not None:
+                output += take_rows(linear.bias, experts).astype(output.dtype)
+            if linear.lora_a is not None:
+                padding = -linear.lora_b.shape[1] % _GPU_MULTIPLE if gpu_kernel else 0
+                low_rank = matmul(inputs, jnp.pad(linear.lora_a, ((0, 0), (0, 0), (0, padding))))
+                output += matmul(low_rank, jnp.pad(linear.lora_b, ((0, 0), (0, padding), (0, 0))))
+            return output
+
+        return project(activation(project(inputs, gate), project(inputs, up)), down)
 
     def ragged_matmul(inputs: Array, weight: Array) -> Array:
         # Without these masks, the rows in no group would be undefined in both the result and the gradient.
@@ -123,17 +152,17 @@ def grouped_mlp(
         return jnp.where(in_group, ragged_dot(inputs, weight, sizes), 0)
 
     if gpu_kernel or len(rows) <= ragged:
-        return mlp(ragged_matmul, rows)
+        return mlp(ragged_matmul, _expert_of(jnp.arange(len(rows)), sizes), rows)
     tile_experts, slot_rows, row_slots = _tiles(sizes, len(rows))
 
     def tiled_matmul(inputs: Array, weight: Array) -> Array:
         return contract("tni,tio->tno", inputs, take_rows(weight, tile_experts)).astype(rows.dtype)
 
-    tiled = mlp(tiled_matmul, take_rows(rows, slot_rows))
+    tiled = mlp(tiled_matmul, tile_experts[:, None], take_rows(rows, slot_rows))
     return jnp.where(in_group, take_rows(tiled.reshape(-1, rows.shape[1]), row_slots), 0)
 
 
-def experts_choice(network: Network) -> tuple[str, str | None]:
+def experts_choice(network: "Network") -> tuple[str, str | None]:
     """Return the name of the experts' grouped matmul and, if an accelerator gets the slow one, the reason."""
     if not network.architecture.experts:
         return "none", None
@@ -145,11 +174,12 @@ def experts_choice(network: Network) -> tuple[str, str | None]:
     return TILES if reason else GPU_KERNEL, reason
 
 
-def _why_no_gpu_kernel(network: Network) -> str | None:
+def _why_no_gpu_kernel(network: "Network") -> str | None:
     """Return why a GPU cannot use Tokamax's kernel, or None if it can."""
     dimensions = network.architecture
     mesh = network.mesh
-    (local_mlp,) = sharding(mesh, "mlp", (dimensions.mlp,), GATHERED).shard_shape((dimensions.mlp,))
+    shape = (dimensions.mixtures[0].size,)
+    (local_mlp,) = sharding(mesh, "mlp", shape, GATHERED).shard_shape(shape)
     if not is_hopper(mesh):
         device = first_device(mesh).device_kind
         return f"Tokamax's grouped matmul has a gradient only on Hopper GPUs, and this device is {device}."
@@ -181,15 +211,16 @@ def _tiles(sizes: Array, row_count: int) -> tuple[Array, Array, Array]:
     rows = jnp.arange(row_count)
     # An expert's offset is the distance from its rows to their slots.
     offsets = tile_size * (tile_counts.cumsum() - tile_counts) - (sizes.cumsum() - sizes)
-
-    def expert_of(indices: Array, counts: Array) -> Array:
-        return (indices[:, None] >= counts.cumsum()[:-1]).sum(1)
-
-    tile_experts = expert_of(jnp.arange(row_count // tile_size + len(sizes)), tile_counts)
+    tile_experts = _expert_of(jnp.arange(row_count // tile_size + len(sizes)), tile_counts)
     slot_rows = jnp.arange(len(tile_experts) * tile_size).reshape(-1, tile_size) - offsets[tile_experts, None]
     slot_rows = jnp.clip(slot_rows, 0, row_count - 1)
-    row_slots = jnp.minimum(rows + offsets[expert_of(rows, sizes)], slot_rows.size - 1)
+    row_slots = jnp.minimum(rows + offsets[_expert_of(rows, sizes)], slot_rows.size - 1)
     return tile_experts, slot_rows, row_slots
+
+
+def _expert_of(indices: Array, counts: Array) -> Array:
+    """Return the expert [N] that owns each of `indices` [N], if the experts own `counts` [E] indices in order."""
+    return (indices[:, None] >= counts.cumsum()[:-1]).sum(1)
 
 
 def _mix_at_once(

@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jaxrl_llm.errors import ConfigError, missing_path, summary
 from jaxrl_llm.models import hub
 from jaxrl_llm.models.architecture import Dimensions
-from jaxrl_llm.models.families import FAMILIES, Config
+from jaxrl_llm.models.families import ALIASES, FAMILIES
+from jaxrl_llm.models.families.family import Config
 from jaxrl_llm.models.fp8 import Fp8, read_fp8, without_quantisation
 from jaxrl_llm.models.heads import KEY as HEADS_KEY
 from jaxrl_llm.models.heads import Heads, read_heads, with_heads
@@ -57,10 +58,11 @@ def portable_config(config: Config) -> dict[str, Any]:
         return portable
     resolved = text_config(config)
     portable["tie_word_embeddings"] = resolved["tie_word_embeddings"]
-    for newer, older in FAMILIES[config["model_type"]].version_4_keys.items():
+    family = FAMILIES[config["model_type"]]
+    for newer, older in family.version_4_keys.items():
         portable.pop(newer, None)
         portable[older] = resolved[newer]
-    if config.get("rope_parameters"):
+    if config.get("rope_parameters") and family.in_version_4:
         portable |= _older_rope(resolved["rope_parameters"])
         older_only = {key: value for key, value in portable.items() if key != "rope_parameters"}
         # The older keys cannot say everything, such as how a sliding layer's RoPE is scaled.
@@ -190,6 +192,8 @@ class ModelFiles:
         published = read_json(folder / "config.json")
         fp8 = read_fp8(published)
         config = without_quantisation(published)
+        if str(config.get("model_type")) in ALIASES:
+            config["model_type"] = ALIASES[config["model_type"]]
         text = text_config(config)
         has_vision = text["model_type"] != config["model_type"]
         towers = None

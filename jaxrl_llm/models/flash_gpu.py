@@ -27,6 +27,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxrl_llm.models.attention_mask import HIDDEN, Mask, full_blocks, live_blocks
+from jaxrl_llm.models.attention_sinks import add_sinks, sink_gradient
 
 _TILE = 64  # A warpgroup has this many tokens, and the head size is padded to a multiple of it.
 _STAGES = 2  # This many moving blocks are in shared memory at once.
@@ -88,6 +89,7 @@ def flash_attention(
     window: Array | None,
     *,
     cap: float | None,
+    sinks: Array | None = None,
     interpret: plgpu.InterpretGPUParams | None = None,
 ) -> Array:
     """Return attention [R, Lq, K, Q, H] on one device, in bfloat16 and for head sizes of up to 256.
@@ -96,16 +98,18 @@ def flash_attention(
     """
     flat_heads = q.reshape(*q.shape[:2], -1, q.shape[-1])
     mask = Mask(positions, end, first_query, window)
-    return _attend(_Options(cap, interpret), flat_heads, k, v, mask).reshape(q.shape)
+    if sinks is not None:
+        sinks = sinks.reshape(1, -1, 1)
+    return _attend(_Options(cap, interpret), flat_heads, k, v, sinks, mask).reshape(q.shape)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: _Options, q: Array, k: Array, v: Array, mask: Mask) -> Array:
-    """Attend with queries [R, Lq, K * Q, H]. The result has the same shape."""
-    return _forward(options, q, k, v, mask)[0]
+def _attend(options: _Options, q: Array, k: Array, v: Array, sinks: Array | None, mask: Mask) -> Array:
+    """Attend with queries [R, Lq, K * Q, H] and sinks [1, K * Q, 1]. The result has the queries' shape."""
+    return _forward(options, q, k, v, sinks, mask)[0]
 
 
-def _forward(options: _Options, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Array, tuple]:
+def _forward(options: _Options, q: Array, k: Array, v: Array, sinks: Array | None, mask: Mask) -> tuple[Array, tuple]:
     """Return the attention output, computed by an online softmax, and the residuals for `_backward`."""
 
     def step(state: _State, queries: _Side, keys: _Side, partly_masked: Array) -> _State:
@@ -128,14 +132,17 @@ def _forward(options: _Options, q: Array, k: Array, v: Array, mask: Mask) -> tup
     sizes = (128, 128) if q.shape[-1] <= _SMALL_HEAD else (128, 64)
     live, full = _block_tables(mask, q.shape[1], *sizes)
     queries, keys = _sides(q, k, v, mask)
-    results = _sweep(kernel, queries, keys, live, full, sizes, options.interpret)
-    out, log2_sum_exp = checkpoint_name(results, "attention")
-    return out, (q, k, v, mask, out, log2_sum_exp)
+    out, log2_sum_exp = _sweep(kernel, queries, keys, live, full, sizes, options.interpret)
+    if sinks is not None:
+        out, logsumexp = add_sinks(out, log2_sum_exp.mT / _LOG2_E, sinks.mT)
+        log2_sum_exp = logsumexp.mT * _LOG2_E
+    out, log2_sum_exp = checkpoint_name((out, log2_sum_exp), "attention")
+    return out, (q, k, v, sinks, mask, out, log2_sum_exp)
 
 
 def _backward(options: _Options, residuals: tuple, d_out: Array) -> tuple[Array | None, ...]:
-    """Return the gradients of q, k and v."""
-    q, k, v, mask, out, log2_sum_exp = residuals
+    """Return the gradients of q, k, v and the sinks."""
+    q, k, v, sinks, mask, out, log2_sum_exp = residuals
     queries, keys = _sides(q, k, v, mask)
     # This is the mean, under the softmax, of the weights' gradient.
     mean_d_weights = (d_out.astype(jnp.float32) * out).sum(-1).mT
@@ -175,7 +182,8 @@ def _backward(options: _Options, residuals: tuple, d_out: Array) -> tuple[Array 
     for names in ["kv"] if small_heads else ["k", "v"]:
         kernel = _Kernel(f"attention_d{names}", len(names), partial(key_step, names))
         gradients += sweep(kernel, keys, queries, live, full)
-    return *gradients, None
+    d_sinks = None if sinks is None else sink_gradient(sinks, log2_sum_exp / _LOG2_E, mean_d_weights)
+    return *gradients, d_sinks, None
 
 
 _attend.defvjp(_forward, _backward)

@@ -26,6 +26,7 @@ from jax.experimental.pallas import tpu
 
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.attention_mask import HIDDEN, Mask, live_blocks
+from jaxrl_llm.models.attention_sinks import add_sinks, sink_gradient
 
 _LANES = 128  # A TPU moves vectors in multiples of this length.
 _MAX_SCALARS = 2**18 - 2**12  # The int32s that fit in 1 MiB of scalar memory, less the compiler's share.
@@ -98,6 +99,7 @@ def flash_attention(
     *,
     cap: float | None,
     blocks: tuple[int, int],
+    sinks: Array | None = None,
     interpret: bool = False,
 ) -> Array:
     """Return attention on one device. Key k is visible to query q when k <= q < end[k] and k is within the window.
@@ -111,17 +113,21 @@ def flash_attention(
         window: [] if given, a key is visible only when positions[q] - positions[k] < window.
         cap: If given, scores become cap * tanh(scores / cap).
         blocks: The most queries and the most keys in a block. A TPU takes at least 128 of each.
+        sinks: [K, Q] if given, each query head's attention sink, in float32.
         interpret: Whether to emulate the kernels, as a CPU must.
     """
-    return _attend(_Options(cap, blocks, interpret), q, k, v, Mask(positions, end, first_query, window))
+    if sinks is not None:
+        sinks = sinks[None, :, :, None]
+    return _attend(_Options(cap, blocks, interpret), q, k, v, sinks, Mask(positions, end, first_query, window))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(options: _Options, q: Array, k: Array, v: Array, mask: Mask) -> Array:
-    return _forward(options, q, k, v, mask)[0]
+def _attend(options: _Options, q: Array, k: Array, v: Array, sinks: Array | None, mask: Mask) -> Array:
+    """Attend with sinks [1, K, Q, 1], which broadcast against a vector of the query side."""
+    return _forward(options, q, k, v, sinks, mask)[0]
 
 
-def _forward(options: _Options, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Array, tuple]:
+def _forward(options: _Options, q: Array, k: Array, v: Array, sinks: Array | None, mask: Mask) -> tuple[Array, tuple]:
     """Return the attention output, computed by an online softmax, and the residuals for `_backward`."""
 
     def start(size: int, width: int) -> _State:
@@ -145,13 +151,15 @@ def _forward(options: _Options, q: Array, k: Array, v: Array, mask: Mask) -> tup
     queries, keys = _sides(q, k, v, mask)
     live = partial(live_blocks, mask, q.shape[1])
     out, logsumexp = _sweep(kernel, queries, keys, live, options.blocks, options.interpret)
+    if sinks is not None:
+        out, logsumexp = add_sinks(out, logsumexp, sinks)
     out, logsumexp = checkpoint_name((jnp.moveaxis(out, 3, 1), logsumexp), "attention")
-    return out, (q, k, v, mask, out, logsumexp)
+    return out, (q, k, v, sinks, mask, out, logsumexp)
 
 
-def _backward(options: _Options, residuals: tuple, d_out: Array) -> tuple[Array, Array, Array, None]:
-    """Return the gradients of q, k and v."""
-    q, k, v, mask, out, logsumexp = residuals
+def _backward(options: _Options, residuals: tuple, d_out: Array) -> tuple[Array, Array, Array, Array | None, None]:
+    """Return the gradients of q, k, v and the sinks."""
+    q, k, v, sinks, mask, out, logsumexp = residuals
     queries, keys = _sides(q, k, v, mask)
     delta = jnp.moveaxis((d_out.astype(jnp.float32) * out).sum(-1), 1, 3)
     queries = queries._replace(d_out=jnp.moveaxis(d_out, 1, 3), logsumexp=logsumexp, delta=delta)
@@ -192,7 +200,8 @@ def _backward(options: _Options, residuals: tuple, d_out: Array) -> tuple[Array,
     sweep = partial(_sweep, interpret=options.interpret)
     (d_q,) = sweep(summing_kernel("attention_dq", 1, query_step), queries, keys, live_by_query, options.blocks)
     d_k, d_v = sweep(summing_kernel("attention_dkv", 2, key_step), keys, queries, live_by_key, options.blocks[::-1])
-    return jnp.moveaxis(d_q, 3, 1), d_k[:, :, 0].swapaxes(1, 2), d_v[:, :, 0].swapaxes(1, 2), None
+    d_sinks = None if sinks is None else sink_gradient(sinks, logsumexp, delta)
+    return jnp.moveaxis(d_q, 3, 1), d_k[:, :, 0].swapaxes(1, 2), d_v[:, :, 0].swapaxes(1, 2), d_sinks, None
 
 
 _attend.defvjp(_forward, _backward)

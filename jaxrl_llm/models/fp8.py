@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.models.families import Config
+from jaxrl_llm.models.families.family import Config
 from jaxrl_llm.models.stored_tensors import FLOATS, Index, StoredTensor
 
 KEY = "quantization_config"
@@ -38,12 +38,17 @@ class Fp8:
 
 
 def read_fp8(config: Config) -> Fp8 | None:
-    """Return how a config.json says that the weights are quantised, or None. Refuse any scheme other than FP8."""
+    """Return how a config.json says that the weights are quantised, or None.
+
+    MXFP4 also gives None, since its tensors describe themselves (see `fused_experts`). Any other scheme is refused.
+    """
     text = config.get("text_config")
     settings = config.get(KEY) or (text.get(KEY) if isinstance(text, Mapping) else None)
     if not settings:
         return None
     method = settings.get("quant_method") if isinstance(settings, Mapping) else None
+    if method == "mxfp4":
+        return None
     if method == "fp8":
         _require(settings, "expert_dtype", "fp8")
         tiles = [settings.get("weight_block_size", _DEFAULT_BLOCK)]
@@ -100,8 +105,9 @@ def _require(settings: Config, key: str, value: object) -> None:
 
 def _refuse(key: str, value: object) -> NoReturn:
     raise ConfigError(
-        f"In the model's {KEY}, {key} is {value!r}, which is not supported. Only FP8 weights can be loaded, with "
-        "quant_method 'fp8' or compressed-tensors' format 'float-quantized'. Use the model's unquantised weights."
+        f"In the model's {KEY}, {key} is {value!r}, which is not supported. Only FP8 and MXFP4 weights can be loaded, "
+        "with quant_method 'fp8' or 'mxfp4', or compressed-tensors' format 'float-quantized'. "
+        "Use the model's unquantised weights."
     )
 
 

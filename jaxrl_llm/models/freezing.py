@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.models.architecture import BUFFERS, Table, Weight
+from jaxrl_llm.models.weight_table import BUFFERS, Table, Weight, role
 
 Masks = Mapping[tuple[str, ...], np.ndarray]  # The keys are paths in a table. A weight with nothing frozen has no mask.
 
@@ -24,7 +24,7 @@ def frozen_masks(table: Table, patterns: Sequence[str]) -> Masks:
     masks = {}
     for keys, weight in jax.tree.leaves_with_path(table):
         path = path_names(keys)
-        mask = _mask(weight, ("*",) if path[-1] in BUFFERS else tuple(patterns))
+        mask = _mask(weight, ("*",) if role(path[-1]) in BUFFERS else tuple(patterns))
         if mask.any():
             masks[path] = mask
     return masks

@@ -15,10 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.models.architecture import Weight
 from jaxrl_llm.models.array_ops import through_forward_rules
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.sharding import GATHERED, constrain, sharding
+from jaxrl_llm.models.weight_table import Weight
 
 HeadWeights = dict[str, Params]  # Each head's weights, by the head's name.
 _Outputs = dict[str, Array]

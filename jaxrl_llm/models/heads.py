@@ -15,8 +15,10 @@ from jax import Array
 
 from jaxrl_llm.errors import ConfigError, suggest, summary
 from jaxrl_llm.kernels.protocol import check_settings
-from jaxrl_llm.models.architecture import Architecture, Table, Weight
-from jaxrl_llm.models.families import FAMILIES, Config
+from jaxrl_llm.models.architecture import Architecture
+from jaxrl_llm.models.families import FAMILIES
+from jaxrl_llm.models.families.family import Config
+from jaxrl_llm.models.weight_table import Table, Weight
 
 KEY = "jaxrl_llm_heads"  # The config key for the settings that transformers' own keys cannot express.
 TARGET = "target_"  # The prefix of a target network's weights.

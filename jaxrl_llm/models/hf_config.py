@@ -1,6 +1,6 @@
 """Reading a Hugging Face config into an `Architecture`, which is the first step of opening a model.
 
-This file reads the keys that all families share, and `families.py` declares what is particular to each family.
+This file reads the keys that all families share, and `families/` declares what is particular to each family.
 A setting that the decoder would compute wrongly is refused by name.
 """
 
@@ -11,12 +11,14 @@ from typing import Any
 
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.models.architecture import Architecture
-from jaxrl_llm.models.families import FAMILIES, Config, Family, Fields
+from jaxrl_llm.models.families import FAMILIES
+from jaxrl_llm.models.families.family import Config, Family, Fields
+from jaxrl_llm.models.layers.layer import Layer
+from jaxrl_llm.models.layers.self_attention import Attention
 from jaxrl_llm.models.rope import Rope
 
 NNX_MODEL_TYPE = "flax_nnx"  # The model_type in a folder that was saved from a user's Flax NNX module.
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
-_SIZES = ("vocab", "width", "mlp", "heads", "kv_heads", "head_size", "context", "layers")
 
 
 def text_config(config: Config) -> dict[str, Any]:
@@ -55,55 +57,67 @@ def read_architecture(config: Config) -> Architecture:
             )
     config = {family.renamed_keys.get(key, key): value for key, value in config.items()}
     try:
-        common = _common_fields(config, family)
-        architecture = Architecture(**{**common, **family.fields(config, common)})
+        architecture = Architecture(**{**_common_fields(config, family), **family.fields(config)})
     except ConfigError:
         raise
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
         raise ConfigError(f"The model's config.json is not valid ({summary(error)}). Save it again.") from None
-    if min(getattr(architecture, size) for size in _SIZES) < 1 or architecture.heads % architecture.kv_heads:
-        sizes = ", ".join(f"{size}={getattr(architecture, size)}" for size in _SIZES)
+    _check_sizes(architecture)
+    return architecture
+
+
+def _check_sizes(architecture: Architecture) -> None:
+    """Raise `ConfigError` if the sizes cannot describe a model."""
+    if architecture.layers and not architecture.attentions:
+        raise ConfigError(
+            "The model's layer_types has no layer of attention. Only hybrids of recurrent layers and attention are "
+            "supported. Use such a model."
+        )
+    sizes = {name: getattr(architecture, name) for name in ("vocab", "width", "context", "depth")}
+    groups_are_even = True
+    for layer in architecture.kinds:
+        sizes["mlp"] = min(layer.feed_forward.size, sizes.get("mlp", layer.feed_forward.size))
+        if isinstance(layer.mixer, Attention) and groups_are_even and min(sizes.values()) > 0:
+            sizes |= {name: getattr(layer.mixer, name) for name in ("heads", "kv_heads", "head_size")}
+            groups_are_even = layer.mixer.heads % layer.mixer.kv_heads == 0
+    if min(sizes.values()) < 1 or not groups_are_even:
+        listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
         raise ConfigError(
             f"The model's config.json has sizes that are not positive, or heads that do not divide evenly among the "
-            f"KV heads ({sizes}). Correct the file, or save it again with transformers."
+            f"KV heads ({listed}). Correct the file, or save it again with transformers."
         )
-    if architecture.experts and not 0 < architecture.active_experts <= architecture.experts:
+    if architecture.mixtures and not 0 < architecture.active_experts <= architecture.experts:
         raise ConfigError(
             f"The model's num_experts_per_tok is {architecture.active_experts}, but it has {architecture.experts} "
             "experts. Correct its config.json, or save it again with transformers."
         )
-    return architecture
 
 
 def _common_fields(config: Config, family: Family) -> Fields:
     """Return the `Architecture` fields that come from the config keys that all families share."""
-    width = config["hidden_size"]
-    heads = config["num_attention_heads"]
     activation = config[family.activation_key]
     if activation not in _ACTIVATIONS:
         raise ConfigError(
             f"The model's {family.activation_key} is {activation!r}. Supported: {', '.join(_ACTIVATIONS)}."
         )
     layer_types = config.get("layer_types") or ["sliding_attention"] * config["num_hidden_layers"]
-    unknown = set(layer_types) - {"full_attention", "sliding_attention"}
+    unknown = set(layer_types) - set(family.layer_types)
     if unknown:
         raise ConfigError(
-            f"The model's layer_types has {unknown.pop()!r}. Only full and sliding attention are supported."
+            f"The model's layer_types has {unknown.pop()!r}. Only {' and '.join(family.layer_types)} are supported "
+            f"for {config['model_type']}."
         )
 
-    head_size = config.get("head_dim") or width // heads
     context = config["max_position_embeddings"]
-    ropes: tuple[Rope, ...] = ()
     if not family.weights.positions:
-        settings = [_rope_settings(config, family, layer_type) for layer_type in layer_types]
-        ropes = tuple(Rope.from_config(rope, head_size) for rope in settings)
-        context = min(_context(rope, context) for rope in settings)
+        context = min(_context(_rope_settings(config, family, layer_type), context) for layer_type in layer_types)
+    overrides = {int(number): keys for number, keys in (config.get("per_layer_config") or {}).items()}
+    layers = []
+    for number, layer_type in enumerate(layer_types):
+        own = {**config, **overrides.get(number, {})}
+        attention = _attention(own, family, layer_type, context)
+        layers.append(Layer(family.mixer(own, number, attention), family.feed_forward(own, number)))
 
-    window = config.get("sliding_window") if family.sliding_window else None
-    windows = tuple(
-        window if layer_type == "sliding_attention" and window and window < context else None
-        for layer_type in layer_types
-    )
     biased: tuple[str, ...] = ()
     if config.get("attention_bias"):
         biased += ("q", "k", "v", "o")
@@ -112,28 +126,40 @@ def _common_fields(config: Config, family: Family) -> Fields:
     return {
         "family": config["model_type"],
         "vocab": config["vocab_size"],
-        "width": width,
-        "mlp": config.get("intermediate_size"),
-        "heads": heads,
-        "kv_heads": config.get("num_key_value_heads") or heads,
-        "head_size": head_size,
+        "width": config["hidden_size"],
         "context": context,
-        "windows": windows,
+        "layers": tuple(layers),
         "activation": _ACTIVATIONS[activation],
-        "attention_scale": head_size**-0.5,
         "norm_eps": config["rms_norm_eps"],
         "tied": config["tie_word_embeddings"],
-        "ropes": ropes,
         "biased": biased,
-        "qk_norm": family.qk_norm,
     }
+
+
+def _attention(config: Config, family: Family, layer_type: str, context: int) -> Attention:
+    """Return the attention that the config keys of all families describe for one type of layer."""
+    heads = config["num_attention_heads"]
+    head_size = config.get("head_dim") or config["hidden_size"] // heads
+    window = config.get("sliding_window") if family.sliding_window and layer_type == "sliding_attention" else None
+    rope = None
+    if not family.weights.positions:
+        rope = Rope.from_config(_rope_settings(config, family, layer_type), head_size)
+    return Attention(
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads") or heads,
+        head_size=head_size,
+        scale=head_size**-0.5,
+        window=window if window and window < context else None,
+        rope=rope,
+        qk_norm=family.qk_norm,
+    )
 
 
 def _rope_settings(config: Config, family: Family, layer_type: str) -> Config:
     """Return the RoPE settings of one type of layer, with the scaling factor filled in if the config implies it."""
     parameters = config.get("rope_parameters") or {}  # Gemma 3 and OLMo 3 have an entry for each type of layer.
     rope = dict(parameters.get(layer_type) or parameters)
-    if rope.get("partial_rotary_factor", 1) != 1 and not family.partial_rope:
+    if rope.get("partial_rotary_factor", 1) != 1 and not (family.partial_rope or rope["rope_type"] == "proportional"):
         raise ConfigError(
             f"The model's partial_rotary_factor is {rope['partial_rotary_factor']}, but {config['model_type']} applies "
             "RoPE to whole heads. Use a model whose factor is 1."

@@ -5,7 +5,6 @@ writes adapters.
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -14,15 +13,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.models.architecture import Table, Weight
 from jaxrl_llm.models.array_ops import contract
+from jaxrl_llm.models.weight_table import Table, Weight, role
 
-Adapter = dict[str, Any]  # A pytree whose "layers" has NAME_a [layers, rank, in] and NAME_b [layers, out, rank].
+# A pytree whose "layers" has NAME_a [layers, rank, in] and NAME_b [layers, out, rank]. Experts add a second axis.
+Adapter = dict[str, Any]
 
 _PROJECTIONS = (
     *("q", "k", "v", "qkv", "q_down", "q_up", "kv_down", "kv_up", "o"),
-    *("gate", "up", "gate_up", "down", "shared_gate", "shared_up", "shared_down"),
+    *("gate", "up", "gate_up", "down", "shared_gate", "shared_up", "shared_down", "shared_output_gate"),
+    *("delta_qkv", "delta_z", "delta_beta", "delta_decay", "delta_qkvz", "delta_beta_decay", "delta_out"),
+    *("input_gate", "input_out"),
 )
+# These targets adapt routed experts, and each lists the matrices that it covers. As in PEFT, those share one A.
+EXPERT_TARGETS = {"expert_gate_up": ("expert_gate", "expert_up"), "expert_down": ("expert_down",)}
+_ALL_EXPERT_TARGETS = "experts"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +38,8 @@ class Lora:
         rank: A frozen `W` acts as `W + alpha / rank * B A`, where `A` has `rank` rows.
         alpha: The numerator of the adapter's scale. By default it is twice the rank.
         targets: The projections to adapt, from `q`, `k`, `v`, `o`, `gate`, `up` and `down`, or PEFT's names such as
-            `q_proj`. Some families have [others](models.md#lora). By default all are adapted. Routed experts and
-            routers cannot be adapted.
+            `q_proj`. Some families have [others](models.md#lora). By default all are adapted, except
+            routed experts, whose target is `experts`. Routers cannot be adapted.
     """
 
     rank: int = 16
@@ -60,30 +65,62 @@ class Lora:
                 "model.lora is set, but the model is a Flax NNX module, which cannot take an adapter. "
                 "Leave model.lora out."
             )
-        available = [name for name in _PROJECTIONS if name in layers]
-        chosen = set() if self.targets else set(available)
+        stored_as = {role(key): weight.stored_as for key, weight in layers.items()}
+        dense = [name for name in _PROJECTIONS if name in stored_as]
+        routed = [name for name, parts in EXPERT_TARGETS.items() if parts[0] in stored_as]
+        chosen = set() if self.targets else set(dense)
         for target in self.targets:
-            matches = {name for name in available if target in (name, layers[name].stored_as.split(".")[-2])}
+            matches = {name for name in dense if target in (name, stored_as[name].split(".")[-2])}
+            matches |= {name for name in routed if target in (name, _ALL_EXPERT_TARGETS)}
             if not matches:
                 raise ConfigError(
                     f"model.lora.targets has {target!r}, which cannot take an adapter in this model. "
-                    f"{suggest(target, available)}"
+                    f"{suggest(target, [*dense, _ALL_EXPERT_TARGETS] if routed else dense)}"
                 )
             chosen |= matches
-        return Lora(self.rank, self.scale * self.rank, tuple(name for name in available if name in chosen))
+        return Lora(self.rank, self.scale * self.rank, tuple(name for name in dense + routed if name in chosen))
 
     def table(self, base: Table) -> Table:
         """Return the adapter's table, which has `NAME_a` and `NAME_b` for each target, stored under PEFT's names."""
         layers = {}
-        for name in self.targets:
-            weight = base["layers"][name]
-            count, outputs, inputs = weight.shape
-            _, out_axis, in_axis = weight.axes.split()
-            stem = f"base_model.model.{weight.stored_as.removesuffix('.weight')}"
-            factor = functools.partial(Weight, first_layer=weight.first_layer)
-            layers[f"{name}_a"] = factor(f"{stem}.lora_A.weight", (count, self.rank, inputs), f"_ _ {in_axis}")
-            layers[f"{name}_b"] = factor(f"{stem}.lora_B.weight", (count, outputs, self.rank), f"_ {out_axis} _")
+        for target in self.targets:
+            parts = EXPERT_TARGETS.get(target, (target,))
+            for key, weight in base["layers"].items():
+                if role(key) == parts[0]:
+                    name = key.removesuffix(parts[0]) + target
+                    layers[f"{name}_a"], layers[f"{name}_b"] = self._factors(target, weight)
         return {"layers": layers}
+
+    def _factors(self, target: str, weight: Weight) -> tuple[Weight, Weight]:
+        """Return the A and the B of a target, given the first weight that it covers."""
+        *stacked, outputs, inputs = weight.shape
+        stacked_axes, out_axis, in_axis = weight.axes.rsplit(" ", 2)
+        module = weight.stored_as.removesuffix(".weight")
+        if target in EXPERT_TARGETS:
+            # PEFT names the module as transformers does in memory, which for Mixtral is not the name in a checkpoint.
+            experts = module.rpartition(".")[0].replace("block_sparse_moe", "mlp")
+            module = f"{experts}.{target.removeprefix('expert_')}_proj"
+            outputs *= len(EXPERT_TARGETS[target])
+            out_axis = "_" if len(EXPERT_TARGETS[target]) > 1 else out_axis
+
+        def factor(letter: str, shape: tuple[int, int], axes: str) -> Weight:
+            stored_as = f"base_model.model.{module}.lora_{letter}.weight"
+            return Weight(
+                stored_as, (*stacked, *shape), f"{stacked_axes} {axes}", layers=weight.layers, fusion=weight.fusion
+            )
+
+        return factor("A", (self.rank, inputs), f"_ {in_axis}"), factor("B", (outputs, self.rank), f"{out_axis} _")
+
+    def factors_of(self, key: str, adapter: Adapter) -> tuple[Array, Array] | None:
+        """Return the stacks A and B that change the base's stack `key`, or None if the adapter leaves it as it is."""
+        name = role(key)
+        for target in self.targets:
+            parts = EXPERT_TARGETS.get(target, (target,))
+            if name in parts:
+                stem = key.removesuffix(name) + target
+                rows = jnp.split(adapter["layers"][f"{stem}_b"], len(parts), -2)
+                return adapter["layers"][f"{stem}_a"], rows[parts.index(name)]
+        return None
 
     def merge(self, weight: Array, a: Array, b: Array) -> Array:
         """Return weight [..., out, in] + scale * b [..., out, rank] @ a [..., rank, in], in float32."""
@@ -112,7 +149,7 @@ def initial_adapter(abstract: Adapter, seed: int) -> Adapter:
 
 
 def adapter_l1_norm(adapter: Adapter, lora: Any) -> Array:
-    """Return the L1 norm, a scalar, of all that the adapter adds to the weights. It holds one matrix at a time."""
+    """Return the L1 norm, a scalar, of all that the adapter adds to the weights. It holds one layer at a time."""
 
     @jax.checkpoint
     def l1_norm(factors: tuple[Array, Array]) -> Array:
@@ -120,5 +157,6 @@ def adapter_l1_norm(adapter: Adapter, lora: Any) -> Array:
         return (change * jnp.sign(change)).sum()  # This form of |x| has no gradient at 0, where an adapter starts.
 
     layers = adapter["layers"]
-    norms = [jax.lax.map(l1_norm, (layers[f"{name}_a"], layers[f"{name}_b"])).sum() for name in lora.targets]
+    stems = [key.removesuffix("_a") for target in lora.targets for key in layers if role(key) == f"{target}_a"]
+    norms = [jax.lax.map(l1_norm, (layers[f"{stem}_a"], layers[f"{stem}_b"])).sum() for stem in stems]
     return jnp.stack(norms).sum()

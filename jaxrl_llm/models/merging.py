@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.models.architecture import Weight
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.weight_table import Weight
 
 
 def ties(changes: Array, density: float) -> Array:

@@ -91,10 +91,9 @@ class Model(struct.PyTreeNode):
         """
         weight = dequantize(_layer(self.weights, path, layer), "float32")
         lora = self.decoder.lora
-        if lora and len(path) > 1 and path[1] in lora.targets:
-            a = _layer(self.params, (path[0], f"{path[1]}_a"), layer)
-            b = _layer(self.params, (path[0], f"{path[1]}_b"), layer)
-            return lora.merge(weight, a, b)
+        factors = lora.factors_of(path[1], self.params) if lora and len(path) > 1 else None
+        if lora and factors:
+            return lora.merge(weight, *(factor if layer is None else factor[layer] for factor in factors))
         return weight
 
 

@@ -17,23 +17,22 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxrl_llm.models.architecture import Dimensions, Table, Weight
+from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.array_ops import MatmulLayout
 from jaxrl_llm.models.freezing import Masks, frozen_masks, path_names
 from jaxrl_llm.models.heads import NAMES, Heads
+from jaxrl_llm.models.layers.layer_weights import Mix
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.quantization import Quantized, abstract_quantized
 from jaxrl_llm.models.sharding import GATHERED, STORED, Rules, constrain, sharding, shardings_of
 from jaxrl_llm.models.truncation import EXCLUDED
+from jaxrl_llm.models.weight_table import Table, Weight
 from jaxrl_llm.runtime import hosts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Params = dict[str, Any]  # A plain pytree of arrays, with the structure of the network's table.
-LayerCache = Any  # The pytree in which the sampler keeps keys and values. A network passes it on without reading it.
-# One layer's attention. It takes q, k and v as `group_heads` returns them, and returns its output and its new cache.
-Attend = Callable[[Array, Array, Array], tuple[Array, LayerCache]]
 # Called as run(jitted, *arguments). `run_now` runs the function, while the `plan` command only compiles it.
 Run = Callable[..., Params]
 
@@ -47,7 +46,6 @@ class ForwardResult(NamedTuple):
     """The result of a forward pass. A compiled program does not compute the fields that it does not read."""
 
     hidden: Array  # [..., width] after the last norm
-    cache: LayerCache  # from `step`, a list of each layer's cache; from `hidden`, None
     routes: Array | None = None  # [..., layers, A] the chosen experts
     balance: Array | None = None  # [...] each token's share of the load-balancing loss
 
@@ -89,8 +87,11 @@ class Network(abc.ABC):
         """
 
     @abc.abstractmethod
-    def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> ForwardResult:
-        """Run the sampler's tokens [replicas, tokens] with `decoding_weights`. Layer i attends by `attends[i]`."""
+    def step(self, weights: Params, tokens: Array, positions: Array, mixes: Sequence[Mix]) -> ForwardResult:
+        """Run the sampler's tokens [replicas, tokens] with `decoding_weights`.
+
+        `mixes` has a function for each layer that has a cache, in order.
+        """
 
     @abc.abstractmethod
     def head(self, weights: Params) -> Params:

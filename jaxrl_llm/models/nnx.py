@@ -17,10 +17,15 @@ from flax import nnx
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.models.architecture import Dimensions, Table, Weight
-from jaxrl_llm.models.attention import group_heads, key_heads, packed_attention
-from jaxrl_llm.models.network import Attend, ForwardResult, LayerCache, Network, Params, Run, run_now
+from jaxrl_llm.models.architecture import Dimensions
+from jaxrl_llm.models.attention import packed_attention
+from jaxrl_llm.models.layers.feed_forward import Dense
+from jaxrl_llm.models.layers.layer import Layer
+from jaxrl_llm.models.layers.layer_weights import Mix
+from jaxrl_llm.models.layers.self_attention import Attention
+from jaxrl_llm.models.network import ForwardResult, Network, Params, Run, run_now
 from jaxrl_llm.models.sharding import constrain
+from jaxrl_llm.models.weight_table import Table, Weight
 
 
 class _AttendCall(NamedTuple):
@@ -110,15 +115,14 @@ class Blueprint:
         used = {id(variable) for equation in logits_jaxpr.eqns for variable in equation.invars}
         inputs = zip(sorted(params), logits_jaxpr.jaxpr.invars, strict=False)
         self.head = [name for name, variable in inputs if id(variable) in used]
+        heads, head_size = first.q
+        attention = Attention(heads=heads, kv_heads=first.k[0], head_size=head_size, scale=head_size**-0.5)
+        mlp = Dense(4 * hidden.shape[-1])  # This guess is used only to estimate memory.
         return Dimensions(
             vocab=logits_jaxpr.out_avals[0].shape[-1],
             width=hidden.shape[-1],
-            mlp=4 * hidden.shape[-1],  # This guess is used only to estimate memory.
-            heads=first.q[0],
-            kv_heads=first.k[0],
-            head_size=first.q[1],
             context=context,
-            windows=tuple(call.window for call in calls),
+            layers=tuple(Layer(attention.replace(window=call.window), mlp) for call in calls),
         )
 
 
@@ -142,24 +146,21 @@ class NnxNetwork(Network):
         load: Array | None = None,
     ) -> ForwardResult:
         """Run the module on packed rows [R, L]. It has no experts, so `routes` and `load` are ignored."""
-        attention = packed_attention(positions, end, self.mesh, self.attention, None)
+        attend = packed_attention(positions, end, self.mesh, self.attention, None)
+        windows = (attention.window for attention in self.architecture.attentions)
+        mixes = [functools.partial(attend, window=None if window is None else jnp.int32(window)) for window in windows]
+        hidden = self._run(self._gathered(weights), tokens, positions, mixes, lambda heads: heads)
+        return ForwardResult(constrain(hidden, self.mesh, "rows length"))
 
-        def attend(window: int | None, q: Array, k: Array, v: Array) -> tuple[Array, None]:
-            return attention(q, k, v, None if window is None else jnp.int32(window)), None
-
-        attends = [functools.partial(attend, window) for window in self.architecture.windows]
-        hidden, _ = self._run(self._gathered(weights), tokens, positions, attends, lambda heads: heads)
-        return ForwardResult(constrain(hidden, self.mesh, "rows length"), None)
-
-    def step(self, weights: Params, tokens: Array, positions: Array, attends: Sequence[Attend]) -> ForwardResult:
+    def step(self, weights: Params, tokens: Array, positions: Array, mixes: Sequence[Mix]) -> ForwardResult:
         """Run the module on the sampler's tokens. The module sees each token as a row of length 1."""
         shape = (tokens.size, 1)
 
         def to_sampler_layout(array: Array) -> Array:
             return array.reshape(*tokens.shape, *array.shape[2:])
 
-        hidden, caches = self._run(weights, tokens.reshape(shape), positions.reshape(shape), attends, to_sampler_layout)
-        return ForwardResult(to_sampler_layout(hidden), caches)
+        hidden = self._run(weights, tokens.reshape(shape), positions.reshape(shape), mixes, to_sampler_layout)
+        return ForwardResult(to_sampler_layout(hidden))
 
     def head(self, weights: Params) -> Params:
         """Return the parameters that the module's `logits` reads."""
@@ -183,20 +184,18 @@ class NnxNetwork(Network):
         weights: Params,
         tokens: Array,
         positions: Array,
-        attends: Sequence[Attend],
+        mixes: Sequence[Mix],
         reshape: Callable[[Array], Array],
-    ) -> tuple[Array, list[LayerCache]]:
-        """Return the module's hidden states and each layer's cache. `reshape` lays q, k and v out for `attends`."""
-        caches: list[LayerCache] = []
+    ) -> Array:
+        """Return the module's hidden states. `reshape` lays q, k and v out for `mixes`."""
+        layers = zip(self.architecture.attentions, mixes, strict=True)
 
         def attend(q: Array, k: Array, v: Array, *, window: int | None = None) -> Array:
-            scaled, k, v = (reshape(heads).astype(self.dtype) for heads in (q * q.shape[-1] ** -0.5, k, v))
-            layer = len(caches)
-            attended, cache = attends[layer](*group_heads(scaled, k, v, key_heads(self.architecture, self.mesh)))
-            caches.append(cache)
-            return attended.reshape(q.shape).astype(q.dtype)
+            attention, mix = next(layers)
+            scaled, k, v = (reshape(heads).astype(self.dtype) for heads in (q * attention.scale, k, v))
+            return mix(*attention.group_heads(scaled, k, v, self.mesh), None).reshape(q.shape).astype(q.dtype)
 
-        return self.blueprint.build(weights)(tokens, positions, attend), caches
+        return self.blueprint.build(weights)(tokens, positions, attend)
 
 
 def _flatten(state: nnx.State) -> Params:

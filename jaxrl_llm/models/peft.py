@@ -14,11 +14,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.models.architecture import Architecture, Table, weight_table
+from jaxrl_llm.models.architecture import Architecture, weight_table
 from jaxrl_llm.models.files import ModelFiles, read_json
 from jaxrl_llm.models.heads import KEY, Heads, read_heads
 from jaxrl_llm.models.hf_config import read_architecture, text_config
-from jaxrl_llm.models.lora import Lora
+from jaxrl_llm.models.lora import EXPERT_TARGETS, Lora
+from jaxrl_llm.models.weight_table import Table, role
 from jaxrl_llm.models.weights import HEAD, Overlay, stored_names, write_tensors
 from jaxrl_llm.storage import Writer
 
@@ -29,7 +30,7 @@ _TASKS = {"response": "SEQ_CLS", "step": "TOKEN_CLS"}
 _BASE = "jaxrl_llm_base"  # The safetensors metadata key that holds the base model's name and fingerprint.
 _MUST_BE_OFF = (
     *("use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "lora_bias"),
-    *("layer_replication", "target_parameters", "trainable_token_indices", "alora_invocation_tokens"),
+    *("layer_replication", "trainable_token_indices", "alora_invocation_tokens"),
 )
 _REQUIRED_VALUES = {"peft_type": "LORA", "bias": "none"}
 # These values of init_lora_weights leave the base model as it is. Other initialisations subtract from its weights.
@@ -135,15 +136,20 @@ def read_whole_modules(folder: Path, header: Header, files: ModelFiles) -> tuple
     return Overlay(header.file, {name: table_name for table_name, name in stored.items()}, unties), files
 
 
-def read_targets(header: Header, base: Table) -> tuple[str, ...]:
+def read_targets(folder: Path, header: Header, base: Table) -> tuple[str, ...]:
     """Return the projections that an adapter targets. The tensors' names decide, as target_modules may be a pattern."""
     stored = {re.sub(r"\.\d+\.", ".{}.", canonical(name)) for name in header.shapes}
     possible = Lora().resolved(base).table(base)["layers"]
-    return tuple(
-        name.removesuffix("_a")
-        for name, weight in possible.items()
-        if name.endswith("_a") and weight.stored_as in stored
-    )
+    targets = [
+        role(key).removesuffix("_a") for key in possible if key.endswith("_a") and possible[key].stored_as in stored
+    ]
+    if any(".experts.base_layer.lora_A." in name for name in stored):
+        targets += EXPERT_TARGETS
+    elif any(".experts.lora_A." in name for name in stored):  # Either matrix has this name if it is the only one.
+        config = read_json(folder / CONFIG)
+        adapts_down = "down_proj" in str(config.get("target_parameters") or config.get("target_modules"))
+        targets.append("expert_down" if adapts_down else "expert_gate_up")
+    return tuple(dict.fromkeys(targets))
 
 
 def canonical(name: str) -> str:
@@ -175,7 +181,7 @@ def adapter_writers(
     metadata = {_BASE: json.dumps([address.name, base_fingerprint])} if address else {}
     yield lambda folder: write_tensors(named, WEIGHTS, folder, **metadata)
     yield files.save_text_settings
-    modules = sorted(".".join(base["layers"][name].stored_as.split(".")[-3:-1]) for name in lora.targets)
+    modules, parameters = _target_names(lora, base)
     config = {
         "peft_type": "LORA",
         "task_type": _TASKS.get(heads.rates if heads else "", "CAUSAL_LM"),
@@ -183,11 +189,28 @@ def adapter_writers(
         "revision": address and address.revision,
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
-        "target_modules": modules if inner == "model." else rf".*language_model.*\.({'|'.join(modules)})",
-        "fan_in_fan_out": base["layers"][lora.targets[0]].transposed,
+        "target_modules": modules
+        if inner == "model." or not modules
+        else rf".*language_model.*\.({'|'.join(modules)})",
+        "fan_in_fan_out": any(weight.transposed for weight in base["layers"].values()),
     }
+    if parameters:
+        config["target_parameters"] = parameters
     if heads and heads.classifies:
         config["modules_to_save"] = [base["score"].stored_as.removesuffix(".weight")]
     if heads and heads.target_rate:
         config[KEY] = dataclasses.asdict(heads)
     yield lambda folder: (folder / CONFIG).write_text(json.dumps(config, indent=2))
+
+
+def _target_names(lora: Lora, base: Table) -> tuple[list[str], list[str]]:
+    """Return an adapter's `target_modules`, and its `target_parameters`, which are the experts' fused matrices."""
+    modules = set()
+    parameters = set()
+    for weight in lora.table(base)["layers"].values():
+        within_layer = weight.stored_as.split("{}.", 1)[1].rpartition(".lora_")[0]
+        if weight.stacked == 1:
+            modules.add(within_layer)
+        else:
+            parameters.add(within_layer.replace("{}.", ""))
+    return sorted(modules), sorted(parameters)

@@ -17,13 +17,14 @@ from flax import struct
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxrl_llm.models.architecture import Table, Weight
 from jaxrl_llm.models.sharding import Rules, sharding, shardings_of
+from jaxrl_llm.models.weight_table import Table, Weight, role
 
 KINDS = ("int8", "nf4")
 _BLOCK = 64  # The most weights that share a scale.
 _INT8_LIMIT = 127
-_NEVER_QUANTIZED = ("router", "positions")  # These are small, and a router's rounding would change the experts.
+# These are small, and their rounding would change a token's experts or a whole sequence's recurrent state.
+_NEVER_QUANTIZED = ("router", "positions", "delta_conv", "delta_beta", "delta_decay", "delta_beta_decay")
 
 
 def _nf4_levels() -> np.ndarray:
@@ -67,7 +68,7 @@ def quantized_table(table: Table, kind: str) -> Table:
     """Return a model's table with its matrices marked to be held in the form `kind`."""
 
     def mark(path: jax.tree_util.KeyPath, weight: Weight) -> Weight:
-        is_exempt = jax.tree_util.keystr(path[-1:], simple=True) in _NEVER_QUANTIZED
+        is_exempt = role(jax.tree_util.keystr(path[-1:], simple=True)) in _NEVER_QUANTIZED
         is_packable = weight.is_matrix and weight.shape[-1] % 2 == 0
         return dataclasses.replace(weight, quantize=kind) if is_packable and not is_exempt else weight
 

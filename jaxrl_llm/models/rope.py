@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxrl_llm.errors import ConfigError
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 
 _RopeConfig = Mapping[str, Any]  # The JSON under `rope_parameters` in a Hugging Face config.
 
@@ -41,6 +41,10 @@ class Rope(NamedTuple):
                 f"Use a model with one of these types: {', '.join(_ROPE_TYPES)}."
             )
         size = int(head_size * rope.get("partial_rotary_factor", 1))
+        if rope_type == "proportional":  # Gemma 4 pairs all of a head's features, but rotates only the fastest pairs.
+            whole = cls.from_config({"rope_type": "default", "rope_theta": rope["rope_theta"]}, head_size)
+            fastest = np.array(whole.frequencies[: size // 2], np.float32) / rope.get("factor", 1)
+            return cls(tuple(np.pad(fastest, (0, head_size // 2 - len(fastest))).tolist()))
         exponents = np.arange(0, size, 2, dtype=np.float32) / size
         frequencies = 1 / (float(rope["rope_theta"]) ** exponents.astype(np.float64)).astype(np.float32)
         if rope_type == "default":

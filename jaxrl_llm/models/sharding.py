@@ -33,6 +33,8 @@ STORED: Rules = {
     "embed": ("fsdp", "expert", "sequence"),
     # The attention heads.
     "heads": ("tensor",),
+    # The heads of a recurrent layer, whose rows cannot be split along their length.
+    "recurrent_heads": ("tensor", "sequence"),
     # The hidden units of an MLP.
     "mlp": ("tensor",),
     # The vocabulary.

@@ -18,12 +18,14 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.models.architecture import Table, Weight
 from jaxrl_llm.models.files import shard_names
 from jaxrl_llm.models.fp8 import Fp8, dequantised
+from jaxrl_llm.models.freezing import path_names
+from jaxrl_llm.models.fused_experts import fuse_experts, split_experts
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.quantization import Quantized, is_quantized, quantize, unquantized_shapes
 from jaxrl_llm.models.stored_tensors import FLOATS, StoredTensor, open_tensors
+from jaxrl_llm.models.weight_table import Table, Weight
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Writer
 
@@ -64,7 +66,7 @@ def read_weights(
             elif "head" not in table:
                 tensors.pop(HEAD, None)  # It duplicates the embeddings, which the overlay may replace.
             tensors |= list_tensors(overlay.file.parent, overlay.file.name, overlay.names.get, stack)
-        return _checked(folder, table, tensors)
+        return _checked(folder, table, split_experts(folder, table, tensors))
 
     with contextlib.ExitStack() as stack:
         tensors = hosts.agreed(list_checked_tensors)
@@ -181,21 +183,32 @@ def host_tensors(
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yield the name of each tensor to export, and its value rounded to `dtype`.
 
-    `layer` returns the weight at a path of the table, or one layer of a stacked weight. Only one such array is held at
-    a time. Fetching it is a collective, so every host must iterate to the end.
+    `layer` returns the weight at a path of the table, or one layer of a stacked weight. At most one layer is held at a
+    time. Fetching it is a collective, so every host must iterate to the end.
     """
-    for path, weight in jax.tree.leaves_with_path(table):
-        names = _stored(weight)
-        for number in range(weight.shape[0]) if weight.stacked else [None]:
-            array = hosts.fetch(layer(tuple(key.key for key in path), number)).astype(np.float32, copy=False)
-            if not np.isfinite(array).all():
+    return fuse_experts(table, _separate_tensors(table, layer, dtype))
+
+
+def _separate_tensors(
+    table: Table, layer: Callable[[tuple, int | None], Array], dtype: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the tensors of `host_tensors` layer by layer, with each expert's by itself."""
+    parts = [
+        (weight.layers[index] if weight.stacked else -1, path_names(keys), index, weight)
+        for keys, weight in jax.tree.leaves_with_path(table)
+        for index in range(weight.shape[0] if weight.stacked else 1)
+    ]
+    for _, path, index, weight in sorted(parts, key=lambda part: part[:2]):
+        array = hosts.fetch(layer(path, index if weight.stacked else None)).astype(np.float32, copy=False)
+        for position in np.ndindex(weight.shape[1 : weight.stacked]):
+            name = weight.stored_name(index, *position) if weight.stacked else weight.stored_as
+            tensor = array[position]
+            if not np.isfinite(tensor).all():
                 raise ConfigError(
-                    f"The model's {next(names)[0]} has values that are not finite, so nothing was exported. Its "
+                    f"The model's {name} has values that are not finite, so nothing was exported. Its "
                     "training has diverged: export an earlier checkpoint, or train with a lower learning rate."
                 )
-            for tensor in array if weight.stacked > 1 else [array]:
-                name = next(names)[0]
-                yield name, _rounded(name, tensor.T if weight.transposed else tensor, dtype)
+            yield name, _rounded(name, tensor.T if weight.transposed else tensor, dtype)
 
 
 def _rounded(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:

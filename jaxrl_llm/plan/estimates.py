@@ -31,7 +31,11 @@ _FLOAT32_PASSES = 6  # A float32 product takes this many bfloat16 passes.
 
 def pool_bytes(sampler: Sampler) -> int:
     """Return the bytes per device of the KV cache."""
-    return device_bytes(sampler.layout.abstract(sampler.sizes().pages))
+    sizes = sampler.sizes()
+    decoding_states = sizes.slots * sampler.layout.recurrent_bytes  # Decoding works on a copy of its slots' states.
+    return (
+        device_bytes(sampler.layout.with_rings(sizes.ring_pages).abstract(sizes.pages, sizes.states)) + decoding_states
+    )
 
 
 def sampling_bytes(work: Workload, sampler: Sampler) -> dict[str, int]:
@@ -90,7 +94,7 @@ def _sampling_seconds(work: Workload) -> dict[str, float]:
     sequences = math.ceil(prompts / row_shards(network.mesh)) * work.group_size
     weight_bytes = math.ceil(sequences / work.sampler.sizes().slots) * device_bytes(network.abstract_gathered())
     # Each sequence reads its prompt's pages, even though its group shares them.
-    cache_bytes = sequences * (prompt_tokens + new_tokens // 2) * work.sampler.layout.token_bytes
+    cache_bytes = sequences * work.sampler.layout.bytes_read(prompt_tokens + new_tokens // 2)
     reading = new_tokens * (weight_bytes + cache_bytes) / work.hardware.chip.peak.bandwidth
     return {"prefill": prefill, "decode": max(compute, reading)}
 
@@ -128,8 +132,8 @@ def _forward_seconds(work: Workload, network: Network, tokens: float, context: f
     weights = active_weights(decoder, decoder.table()) + architecture.vocab * architecture.width
     passes = 1 if network.dtype == "bfloat16" else _FLOAT32_PASSES
     rate = decoder.mesh.size * work.hardware.chip.peak.flops / passes
-    keys = sum(min(context, window or context) for window in architecture.windows)
-    return tokens * (2 * weights + 4 * keys * architecture.heads * architecture.head_size) / rate
+    mixing = sum(layer.mixer.flops(1, context) for layer in architecture.layers)
+    return tokens * (2 * weights + mixing) / rate
 
 
 class CompiledMemory:

@@ -302,7 +302,7 @@ def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, w
         else:
             files = files.with_tokenizer(load_tokenizer(base_address.name, base_small))
     table = base.decoder.table()
-    lora = Lora(**settings, targets=peft.read_targets(header, table)).resolved(table)
+    lora = Lora(**settings, targets=peft.read_targets(small, header, table)).resolved(table)
     decoder = dataclasses.replace(base.decoder, lora=lora, heads=heads)
 
     def rename_adapter(name: str) -> str | None:

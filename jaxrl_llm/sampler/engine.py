@@ -13,7 +13,7 @@ from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.compilation import Program, abstract
 from jaxrl_llm.sampler import programs
-from jaxrl_llm.sampler.kv_cache import PoolLayout, blank_layer, copy_pages
+from jaxrl_llm.sampler.kv_cache import PoolLayout, blank_layer, copy_entries
 from jaxrl_llm.sampler.logit_processors import DecodingNetwork, DecodingWeights, Hook
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch
 from jaxrl_llm.sampler.programs import Samples, Settings, Slots
@@ -46,22 +46,32 @@ class Engine:
     ) -> None:
         self.decoder = decoder
         self.weights = weights
-        self.layout = layout
+        self.layout = layout.with_rings(sizes.ring_pages)
         self.sizes = sizes
         self.routes = routes
         self.usage = usage
         self.rows = sharding(layout.mesh, "rows", (sizes.replicas,))
         hosts.await_turn(self.rows)
-        self.pool = [blank_layer(layout, sizes.pages) for _ in range(layout.layers)]
+        self.pool = [blank_layer(shapes) for shapes in self.layout.abstract(sizes.pages, sizes.states)]
 
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        """Copy the pages `sources` [D, W] over the pages `targets` [D, W], in calls of a fixed width."""
+        """Copy the pages `sources` [D, W] over the pages `targets` [D, W]."""
+        self._copy(sources, targets, of_states=False)
+
+    def copy_states(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Copy the states `sources` [D, W] over the states `targets` [D, W]."""
+        self._copy(sources, targets, of_states=True)
+
+    def _copy(self, sources: np.ndarray, targets: np.ndarray, of_states: bool) -> None:
+        """Copy pages or states in the layers that have them, in calls of a fixed width."""
         padding = ((0, 0), (0, -sources.shape[1] % self.sizes.feed_sequences))
         pairs = np.stack([np.pad(sources, padding), np.pad(targets, padding)])
         for part in np.split(pairs, pairs.shape[-1] // self.sizes.feed_sequences, -1):
-            if part.any():  # A part that names only the spare page, number 0, is all padding.
+            if part.any():  # A part that names only the spare page or state, number 0, is all padding.
                 placed = hosts.place(tuple(part), self.rows)
-                self.pool = [copy_pages(self.layout, pages, *placed) for pages in self.pool]
+                for index, cache in enumerate(self.layout.caches):
+                    if bool(cache.state_span) == of_states:
+                        self.pool[index] = copy_entries(cache.mesh, cache.state_span or 1, self.pool[index], *placed)
 
     def feed(self, tokens: np.ndarray, batch: PagedBatch) -> np.ndarray | None:
         """Prefill `tokens` [D, T]. Return their routes [D, T, layers, active experts] if routes are recorded."""
@@ -88,13 +98,12 @@ class Engine:
     def _bytes_read(self, cached: np.ndarray, drawn: np.ndarray) -> float:
         """Return the bytes that a device read in a chunk, from the cached and drawn token counts [D, W].
 
-        The weights count once per decode step. A sequence's keys and values count once per token that it drew.
+        The weights count once per decode step. A sequence's cache counts once per token that it drew.
         """
         mean_context = cached + (drawn + 1) / 2
-        windows = self.decoder.architecture.windows
-        tokens = sum((drawn * np.minimum(mean_context, window or np.inf)).sum() for window in windows) / len(windows)
+        cache_bytes = (drawn * self.layout.bytes_read(mean_context)).sum()
         weight_bytes = sum(leaf.addressable_data(0).nbytes for leaf in jax.tree.leaves(self.weights))
-        return float(drawn.max(1).mean() * weight_bytes + tokens / len(drawn) * self.layout.token_bytes)
+        return float(drawn.max(1).mean() * weight_bytes + cache_bytes / len(drawn))
 
 
 def engine_programs(
@@ -111,18 +120,27 @@ def engine_programs(
     def zeros(*shape: int) -> np.ndarray:
         return np.zeros((sizes.replicas, *shape), np.int32)
 
-    pool = layout.abstract(sizes.pages)
+    def state_numbers(count: int) -> np.ndarray | None:
+        return zeros(count) if sizes.states else None
+
+    layout = layout.with_rings(sizes.ring_pages)
+    pool = layout.abstract(sizes.pages, sizes.states)
     sequences = sizes.feed_sequences
-    batch = PagedBatch(zeros(sequences, sizes.sequence_pages), zeros(sequences), zeros(sequences + 1))
+    batch = PagedBatch(
+        zeros(sequences, sizes.sequence_pages), zeros(sequences), zeros(sequences + 1), state_numbers(sequences)
+    )
     key = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0)))
     prefill_inputs = abstract((zeros(sizes.feed_tokens), batch), rows)
     listed = [Program("feed", programs.feed, (decoder, layout, weights, pool, *prefill_inputs))]
     settings = abstract(settings, sharding(layout.mesh))
     for width in sizes.widths:
-        slots = abstract(Slots.idle(zeros(width, sizes.sequence_pages), key), rows)
+        slots = abstract(Slots.idle(zeros(width, sizes.sequence_pages), key, state_numbers(width)), rows)
         arguments = (decoder, layout, sizes.chunk, weights, pool, slots, settings, hook)
         listed.append(Program("decode" if width == sizes.slots else "narrow decode", programs.decode, arguments))
-    listed.append(Program("pool", blank_layer, (layout, sizes.pages)))
-    page_numbers = abstract((zeros(sequences), zeros(sequences)), rows)
-    listed.append(Program("copy", copy_pages, (layout, pool[0], *page_numbers)))
+    numbers = abstract((zeros(sequences), zeros(sequences)), rows)
+    layers = dict.fromkeys((cache.state_span or 1, shapes) for cache, shapes in zip(layout.caches, pool, strict=True))
+    for index, (span, shapes) in enumerate(layers):
+        suffix = f" {index + 1}" if index else ""
+        listed.append(Program(f"pool{suffix}", blank_layer, (shapes,)))
+        listed.append(Program(f"copy{suffix}", copy_entries, (layout.mesh, span, shapes, *numbers)))
     return listed

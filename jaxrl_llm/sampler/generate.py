@@ -173,7 +173,7 @@ class Sampler:
         """Return the programs' shapes for `demand`, by default the sampler's. The pool also fits `more`."""
         demand = demand or self.demand or _one_response(self.sampling)
         demands = [*self.shared, demand, *more]
-        return sampler_sizes(self.network, demands, demand, self.sampling.slots, self.cache_tokens)
+        return sampler_sizes(self.network, demands, demand, self.sampling.slots, self.cache_tokens, self.layout)
 
     def programs(self, run: Run) -> list[Program]:
         """Return the programs for the sampler's demand. `run` lays out the weights, which may be abstract."""
@@ -187,7 +187,7 @@ class Sampler:
         if not self.routes:
             return None
         architecture = self.network.architecture
-        return np.full((architecture.layers, architecture.active_experts), UNROUTED, route_dtype(architecture))
+        return np.full((architecture.depth, architecture.active_experts), UNROUTED, route_dtype(architecture))
 
     def release(self) -> None:
         """Free the weights' decoding layout and every cache's pool. They are rebuilt when next used."""
@@ -219,7 +219,7 @@ class Sampler:
         sampler = self.dividing(2)
         sampler.weights = (self.weights, other.weights)
         sampler.decoder = Blend(self.network, other.network, mix)
-        sampler.layout = dataclasses.replace(self.layout, layers=self.layout.layers + other.layout.layers)
+        sampler.layout = dataclasses.replace(self.layout, caches=self.layout.caches + other.layout.caches)
         sampler.routes = False
         return sampler
 

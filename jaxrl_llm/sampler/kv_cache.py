@@ -1,132 +1,143 @@
-"""The paged KV cache on the devices: its arrays, attention over its pages, and copies between its pages.
+"""The sampler's pool, which holds every layer's cache on the devices, and copies within it.
 
-Each device has its own pool of pages, in the layout that its attention kernel needs. JAX sees the devices' pools joined
-along the first axis. `prefix_cache` keeps track of what each page holds.
+`layer_cache` describes one layer's arrays. On the host, `prefix_cache` keeps track of what each page holds, and
+`state_cache` of what each state holds.
 
-Axes: D replicas, T new tokens of a replica, W pages to copy, K key heads, Q query heads per key head, H head size.
+Axes: D replicas, W pages or states to copy.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
-from jaxrl_llm.models.attention import key_heads
+from jaxrl_llm.models.layers.layer import Mixer
+from jaxrl_llm.models.layers.self_attention import Attention
 from jaxrl_llm.models.network import Network
-from jaxrl_llm.models.sharding import per_device, sharding
+from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.tuning import tuning
+from jaxrl_llm.sampler.layer_cache import (
+    Arrays,
+    LayerCache,
+    PagedCache,
+    Shapes,
+    cache_sharding,
+    on_each_device,
+    shape_bytes,
+)
 from jaxrl_llm.sampler.paged.choice import PagedKernel, paged_kernel
-from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape
+from jaxrl_llm.sampler.paged.ragged_batch import PageShape
+from jaxrl_llm.sampler.recurrent_states import RecurrentCache
 
-Pool = list[Pages]  # A pool has one entry per layer.
-Specs = PartitionSpec | tuple[PartitionSpec, ...]
+Pool = list[Arrays]  # A pool has one entry for each layer that has a cache.
 CACHE_DTYPES = {"float8": "float8_e4m3fn"}
 
 
 @dataclasses.dataclass(frozen=True)
 class PoolLayout:
-    """Everything that the compiled programs must know about a pool, except its number of pages."""
+    """Everything that the compiled programs must know about a pool, except its numbers of pages and states."""
 
     mesh: Mesh
-    kernel: PagedKernel
-    page: PageShape
-    layers: int
-    dtype: str  # This is the dtype of computation. The cache's dtype is `page.dtype`.
+    caches: tuple[LayerCache, ...]  # A layer that reads an earlier layer's keys and values has no entry.
 
     @classmethod
-    def of(cls, network: Network, cache_dtype: str | None = None) -> "PoolLayout":
-        """Return the layout for a network, with the fastest paged-attention kernel that supports it."""
-        architecture = network.architecture
-        heads = key_heads(architecture, network.mesh)
-        tensor = network.mesh.shape["tensor"]
-        page = PageShape(
-            tokens=tuning(network.mesh).page,
-            heads=heads if heads % tensor else heads // tensor,
-            head_size=architecture.head_size,
-            dtype=CACHE_DTYPES[cache_dtype] if cache_dtype else network.dtype,
-        )
-        return cls(network.mesh, paged_kernel(network, page), page, architecture.layers, network.dtype)
+    def of(cls, network: Network, cache_dtype: str | None = None) -> Self:
+        """Return the layout for a network, with the fastest paged-attention kernel that supports each layer."""
+        mixers = [layer.mixer for layer in network.architecture.layers if layer.has_cache]
+        return cls(network.mesh, tuple(_layer_cache(network, mixer, cache_dtype) for mixer in mixers))
 
     @property
-    def sharding(self) -> NamedSharding:
-        """The sharding of a pool's arrays, which splits their first axis over all devices."""
-        split = tuple(axis for axis, size in self.mesh.shape.items() if size > 1)
-        return NamedSharding(self.mesh, PartitionSpec(split or None))
+    def paged(self) -> list[PagedCache]:
+        """The caches of the layers of attention."""
+        return [cache for cache in self.caches if isinstance(cache, PagedCache)]
+
+    @property
+    def kernel(self) -> PagedKernel:
+        """The paged-attention kernel to report. If only some layers fall back to a slow kernel, it is that one."""
+        return max((cache.kernel for cache in self.paged), key=lambda kernel: kernel.reason is not None)
 
     @property
     def token_bytes(self) -> int:
-        """The bytes of one token's keys and values on a device, with any padding that the kernel needs."""
-        arrays = self.kernel.page_arrays(1, self.page)
-        return self.layers * sum(array.size * array.dtype.itemsize for array in arrays) // self.page.tokens
+        """The bytes of one token in the shared pages on a device, with any padding that the kernels need."""
+        return sum(shape_bytes(cache.shapes(1, 0)) // cache.page.tokens for cache in self.paged)
 
-    def abstract(self, pages: int) -> list[tuple[jax.ShapeDtypeStruct, ...]]:
-        """Return the shapes and shardings of a pool that has `pages` pages on each device."""
-        layer = tuple(
-            jax.ShapeDtypeStruct((self.mesh.size * len(array), *array.shape[1:]), array.dtype, sharding=self.sharding)
-            for array in self.kernel.page_arrays(pages, self.page)
-        )
-        return [layer] * self.layers
+    @property
+    def state_bytes(self) -> int:
+        """The bytes of one sequence's state on a device: that of the recurrent layers, and any rings of pages."""
+        return sum(shape_bytes(cache.shapes(0, 1)) for cache in self.caches)
 
-    def placed[Tree](self, pool: Tree) -> Tree:
-        """Constrain a pool's or a layer's sharding, so that any program accepts any other's result."""
-        return jax.lax.with_sharding_constraint(pool, self.sharding)
+    @property
+    def recurrent_bytes(self) -> int:
+        """The recurrent layers' part of `state_bytes`."""
+        return self.with_rings(0).state_bytes
 
-    def on_each_device[Result](
-        self, function: Callable[..., Result], inputs: Specs, outputs: Specs
-    ) -> Callable[..., Result]:
-        """Return `function` mapped over the devices. Otherwise XLA might move whole pools between them."""
-        return per_device(function, self.mesh, inputs, outputs) if self.mesh.size > 1 else function
+    def bytes_read(self, context: np.ndarray | int) -> np.ndarray:
+        """Return the bytes that a device reads from the pool for a token of a sequence with `context` tokens."""
+        return np.asarray(sum(cache.bytes_read(context) for cache in self.caches))
+
+    def with_rings(self, ring_pages: int) -> Self:
+        """Return a copy in which each sequence has `ring_pages` pages in each sliding layer. 0 means shared pages."""
+
+        def changed(cache: LayerCache) -> LayerCache:
+            is_sliding = isinstance(cache, PagedCache) and cache.window
+            return dataclasses.replace(cache, ring_pages=ring_pages) if is_sliding else cache  # type: ignore[call-arg]
+
+        return dataclasses.replace(self, caches=tuple(map(changed, self.caches)))
+
+    def abstract(self, pages: int, states: int = 0) -> list[Shapes]:
+        """Return the shapes and shardings of a pool that has this many pages and states on each device."""
+
+        def joined(local: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            shape = (self.mesh.size * len(local), *local.shape[1:])
+            return jax.ShapeDtypeStruct(shape, local.dtype, sharding=cache_sharding(self.mesh))
+
+        return [tuple(map(joined, cache.shapes(pages, states))) for cache in self.caches]
+
+    def placed(self, pool: Pool) -> Pool:
+        """Constrain a pool's sharding, so that any program accepts any other's result."""
+        return jax.lax.with_sharding_constraint(pool, cache_sharding(self.mesh))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def blank_layer(layout: PoolLayout, pages: int) -> Pages:
+def _layer_cache(network: Network, mixer: Mixer, cache_dtype: str | None) -> LayerCache:
+    """Return the layout of the cache that one of a network's mixers needs."""
+    mesh = network.mesh
+    if not isinstance(mixer, Attention):
+        return RecurrentCache(mesh=mesh, mixer=mixer, dtype=network.dtype)
+    heads = mixer.key_heads(mesh)
+    tensor = mesh.shape["tensor"]
+    page = PageShape(
+        tokens=tuning(mesh).page,
+        heads=heads if heads % tensor else heads // tensor,
+        head_size=mixer.head_size,
+        dtype=CACHE_DTYPES[cache_dtype] if cache_dtype else network.dtype,
+    )
+    kernel = paged_kernel(network, page, mixer.heads // mixer.kv_heads)
+    return PagedCache(mesh=mesh, kernel=kernel, page=page, dtype=network.dtype, window=mixer.window, cap=mixer.cap)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def blank_layer(shapes: Shapes) -> Arrays:
     """Return one layer of a pool, filled with zeros."""
-    return layout.placed(tuple(jnp.zeros(array.shape, array.dtype) for array in layout.abstract(pages)[0]))
+    return tuple(jax.lax.with_sharding_constraint(jnp.zeros(like.shape, like.dtype), like.sharding) for like in shapes)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def copy_pages(layout: PoolLayout, pages: Pages, sources: Array, targets: Array) -> Pages:
-    """Copy one layer's pages `sources` [D, W] over its pages `targets` [D, W]."""
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+def copy_entries(mesh: Mesh, span: int, arrays: Arrays, sources: Array, targets: Array) -> Arrays:
+    """Copy one layer's pages or states `sources` [D, W] over its `targets` [D, W]. Each takes `span` entries."""
 
-    def local(pages: Pages, sources: Array, targets: Array) -> Pages:
+    def local(arrays: Arrays, sources: Array, targets: Array) -> Arrays:
+        sources, targets = (span * numbers[0, :, None] + jnp.arange(span) for numbers in (sources, targets))
         return tuple(
-            array.at[targets[0]].set(array[sources[0]], mode="promise_in_bounds", unique_indices=True)
-            for array in pages
+            array.at[targets.ravel()].set(array[sources.ravel()], mode="promise_in_bounds", unique_indices=True)
+            for array in arrays
         )
 
-    pool = layout.sharding.spec
-    rows = sharding(layout.mesh, "rows", sources.shape).spec
-    return layout.placed(layout.on_each_device(local, (pool, rows, rows), pool)(pages, sources, targets))
-
-
-@functools.partial(jax.jit, static_argnames=("layout", "window", "cap"))  # Jit saves a trace for each layer.
-def paged_attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    *,
-    pages: Pages,
-    batch: PagedBatch,
-    layout: PoolLayout,
-    window: int | None,
-    cap: float | None,
-) -> tuple[Array, Pages]:
-    """Write k and v [D, T, K, H] to one layer's pages, and attend with q [D, T, K, Q, H].
-
-    Return the result [D, T, K, Q, H] and the updated pages. The arrays of `batch` also have a leading axis D.
-    """
-
-    def local(q: Array, k: Array, v: Array, pages: Pages, batch: PagedBatch) -> tuple[Array, Pages]:
-        local_batch = jax.tree.map(lambda array: array[0], batch)
-        inputs = (array[0].astype(layout.dtype) for array in (q, k, v))
-        out, pages = layout.kernel.attend(*inputs, pages, local_batch, window=window, cap=cap)
-        return out[None].astype(q.dtype), tuple(pages)
-
-    pool = layout.sharding.spec
-    heads = sharding(layout.mesh, "rows _ heads", k.shape).spec
-    rows = sharding(layout.mesh, "rows", k.shape).spec
-    return layout.on_each_device(local, (heads, heads, heads, pool, rows), (heads, pool))(q, k, v, pages, batch)
+    cache = cache_sharding(mesh)
+    rows = sharding(mesh, "rows", sources.shape).spec
+    copied = on_each_device(local, mesh, (cache.spec, rows, rows), cache.spec)(arrays, sources, targets)
+    return jax.lax.with_sharding_constraint(copied, cache)

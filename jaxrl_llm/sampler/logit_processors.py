@@ -14,7 +14,8 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxrl_llm.models.architecture import Dimensions
-from jaxrl_llm.models.network import Attend, ForwardResult, Network, Params
+from jaxrl_llm.models.layers.layer_weights import Mix
+from jaxrl_llm.models.network import ForwardResult, Network, Params
 from jaxrl_llm.models.token_outputs import entropy
 
 WeightPair = tuple[Params, Params]
@@ -45,18 +46,15 @@ class Blend:
 
     @property
     def architecture(self) -> Dimensions:
-        """The first network's dimensions, with the layers of both networks and no experts to record."""
-        architecture = self.first.architecture
-        return dataclasses.replace(
-            architecture, windows=architecture.windows + self.second.architecture.windows, experts=0
-        )
+        """The first network's dimensions, without its layers, so that no experts are recorded."""
+        return dataclasses.replace(self.first.architecture, layers=())
 
-    def step(self, weights: WeightPair, tokens: Array, positions: Array, attends: Sequence[Attend]) -> ForwardResult:
+    def step(self, weights: WeightPair, tokens: Array, positions: Array, mixes: Sequence[Mix]) -> ForwardResult:
         """Run `tokens` at `positions`, both [D, T], through both networks."""
-        count = self.first.architecture.layers
-        first = self.first.step(weights[0], tokens, positions, attends[:count])
-        second = self.second.step(weights[1], tokens, positions, attends[count:])
-        return ForwardResult(jnp.concatenate([first.hidden, second.hidden], -1), [*first.cache, *second.cache])
+        count = len(mixes) // 2
+        first = self.first.step(weights[0], tokens, positions, mixes[:count])
+        second = self.second.step(weights[1], tokens, positions, mixes[count:])
+        return ForwardResult(jnp.concatenate([first.hidden, second.hidden], -1))
 
     def decoding_logits(self, weights: WeightPair, hidden: Array) -> Array:
         """Return the mixed logits [..., V] for the concatenated hidden states [..., both widths]."""

@@ -32,7 +32,7 @@ class Page:
     routes: list[np.ndarray] = dataclasses.field(default_factory=list)  # Each token has [layers, active experts].
     children: list[Page] = dataclasses.field(default_factory=list)
     users: int = 0  # This is the reference count. Only a page with no users can be evicted.
-    wave: int = READY  # Until the page is ready, this is the number of the `scheduler.Wave` that will fill it.
+    wave: int = READY  # Until the page is ready, this is the number of the `replica.Wave` that will fill it.
 
 
 class Match(NamedTuple):
@@ -76,7 +76,7 @@ class PrefixCache:
         partial = None
         common = 0
         for page in (child for end in ends for child in end.children if child.group == group):
-            count = _common_prefix_length(page.tokens, wanted)
+            count = common_prefix_length(page.tokens, wanted)
             if count > common or (count == common > 0 and not page.users):
                 partial = page
                 common = count
@@ -115,7 +115,8 @@ class PrefixCache:
         self._free.append(page.number)
 
 
-def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Return the number of tokens with which both sequences start."""
     pairs = zip(first, second, strict=False)
     return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 

@@ -23,7 +23,7 @@ from jaxrl_llm.models.network import ForwardResult
 from jaxrl_llm.models.sharding import constrain, per_device, row_shards, sharding
 from jaxrl_llm.models.token_outputs import entropy
 from jaxrl_llm.models.truncation import kept_tokens
-from jaxrl_llm.sampler.kv_cache import Pool, PoolLayout, paged_attention
+from jaxrl_llm.sampler.kv_cache import Pool, PoolLayout
 from jaxrl_llm.sampler.logit_processors import DecodingNetwork, DecodingWeights, Hook
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch
 from jaxrl_llm.sampler.stop_strings import STOPPED
@@ -45,6 +45,7 @@ class Slots(NamedTuple):
             and on the key, never on the slot.
         budgets: [D, W] the most tokens that the sequence may draw in this chunk.
         states: [D, W] the stop automaton's state.
+        state_numbers: [D, W] which of the pool's states is the sequence's, if the pool has states.
     """
 
     table: Any
@@ -54,12 +55,14 @@ class Slots(NamedTuple):
     numbers: Any
     budgets: Any
     states: Any
+    state_numbers: Any = None
 
     @classmethod
-    def idle(cls, table: np.ndarray, keys: np.ndarray) -> "Slots":
+    def idle(cls, table: np.ndarray, keys: np.ndarray, state_numbers: np.ndarray | None = None) -> "Slots":
         """Return idle slots on the host with this `table` [D, W, J]. Of `keys`, only the dtype and last axis count."""
         shape = table.shape[:2]
-        return cls(table, np.zeros((*shape, keys.shape[-1]), keys.dtype), *np.zeros((5, *shape), np.int32))
+        blank = cls(table, np.zeros((*shape, keys.shape[-1]), keys.dtype), *np.zeros((5, *shape), np.int32))
+        return blank._replace(state_numbers=state_numbers)
 
 
 class Settings(NamedTuple):
@@ -114,8 +117,8 @@ def feed(
 
     Return the pool, and the tokens' routes [D, T, layers, active experts] if the model has experts.
     """
-    result = _forward(decoder, layout, weights, pool, tokens, batch)
-    return layout.placed(result.cache), result.routes
+    result, pool = _forward(decoder, layout, weights, pool, tokens, batch)
+    return layout.placed(pool), result.routes
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
@@ -153,7 +156,8 @@ def decode(
         active = constrain(is_active(samples), mesh, "rows")
         lengths = jnp.where(active, slots.cached + carry.step + 1, 0)
         newest = constrain(carry.tokens, mesh, "rows")
-        result = _forward(decoder, layout, weights, layout.placed(carry.pool), newest, PagedBatch(slots.table, lengths))
+        batch = PagedBatch(slots.table, lengths, state_numbers=slots.state_numbers)
+        result, updated = _forward(decoder, layout, weights, layout.placed(carry.pool), newest, batch)
         logits = constrain(decoder.decoding_logits(weights, result.hidden), mesh, "rows _ vocab")
         logits = constrain(logits, mesh, "rows samples")  # A draw needs the whole vocabulary.
         logits = hook(logits, result.hidden) if hook else logits
@@ -172,19 +176,25 @@ def decode(
             stopped=states == STOPPED,
             routes=None if result.routes is None else recorded(samples.routes, result.routes),
         )
-        return _Carry(layout.placed(result.cache), samples, states, tokens, carry.step + 1)
+        return _Carry(layout.placed(updated), samples, states, tokens, carry.step + 1)
 
     zero = jnp.zeros_like(slots.budgets)
     history = jnp.zeros((*zero.shape, chunk))
     empty = Samples(history.astype(jnp.int32), history, history, zero, zero.astype(bool))
     if architecture.experts:
-        shape = (*history.shape, architecture.layers, architecture.active_experts)
+        shape = (*history.shape, architecture.depth, architecture.active_experts)
         empty = empty.replace(routes=jnp.zeros(shape, route_dtype(architecture)))
-    last = jax.lax.while_loop(should_continue, step, _Carry(pool, empty, slots.states, slots.tokens, jnp.int32(0)))
+    layers = list(zip(layout.caches, pool, strict=True))
+    running = [cache.before_decoding(arrays, slots.state_numbers, slots.cached) for cache, arrays in layers]
+    last = jax.lax.while_loop(should_continue, step, _Carry(running, empty, slots.states, slots.tokens, jnp.int32(0)))
+    pool = [
+        cache.after_decoding(arrays, updated, slots.state_numbers)
+        for (cache, arrays), updated in zip(layers, last.pool, strict=True)
+    ]
     # The host reads the results, so they are replicated. The routes stay sharded, and are fetched only if wanted.
     results = (last.samples.replace(routes=None), last.states)
     samples, states = jax.tree.map(lambda array: constrain(array, mesh, ""), results)
-    return layout.placed(last.pool), samples.replace(routes=last.samples.routes), states
+    return layout.placed(pool), samples.replace(routes=last.samples.routes), states
 
 
 def truncated(log_probs: Array, top_k: ArrayLike, top_p: ArrayLike) -> Array:
@@ -218,14 +228,17 @@ def _inverse_cdf(mass: Array, quantile: Array) -> Array:
 
 def _forward(
     decoder: DecodingNetwork, layout: PoolLayout, weights: DecodingWeights, pool: Pool, tokens: Array, batch: PagedBatch
-) -> ForwardResult:
-    """Run `tokens` [D, T] through the network, with paged attention in every layer."""
-    architecture = decoder.architecture
+) -> tuple[ForwardResult, Pool]:
+    """Run `tokens` [D, T] through the network, with each layer's cache. Return the result and the updated pool."""
     positions = jnp.maximum(jax.vmap(lambda local_batch: local_batch.owners(tokens.shape[1])[1])(batch), 0)
-    attend = functools.partial(paged_attention, batch=batch, layout=layout, cap=architecture.attention_cap)
-    layers = zip(pool, architecture.windows, strict=True)
-    attends = [functools.partial(attend, pages=pages, window=window) for pages, window in layers]
-    return decoder.step(weights, tokens, positions, attends)
+    updated = list(pool)
+
+    def mix(index: int, *inputs: object) -> Array:
+        output, updated[index] = layout.caches[index].mix(updated[index], batch, *inputs)
+        return output
+
+    mixes = [functools.partial(mix, index) for index in range(len(pool))]
+    return decoder.step(weights, tokens, positions, mixes), updated
 
 
 def _draw_all(mesh: Mesh, logits: Array, keys: Array, numbers: Array, settings: Settings) -> tuple[Array, ...]:

@@ -28,7 +28,8 @@ class Sampling:
         slots: The most responses that one replica of the model decodes at once, under continuous batching. The rest
             wait. The default is 64 on a CPU and 256 elsewhere.
         cache_tokens: The size of a replica's KV cache in tokens, though the cache always holds one whole sequence. By
-            default it is what fits on the device, or on a CPU the larger of 2 GiB and twice the weights.
+            default it is what fits on the device, or on a CPU the larger of 2 GiB and twice the weights. Any
+            [states](models.md#recurrent-and-sliding-layers) are taken from the same bytes.
         cache_dtype: Set `float8` to keep the KV cache in [8 bits](scale.md#decoding). By default the cache has the
             dtype of decoding.
     """

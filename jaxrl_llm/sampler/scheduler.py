@@ -11,168 +11,21 @@ Axes: P prompts, G responses to a prompt, D replicas, W slots of a replica, T to
 """
 
 import collections
-import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from jaxrl_llm.sampler.paged.ragged_batch import SPARE_PAGE, PagedBatch
-from jaxrl_llm.sampler.prefix_cache import READY, Page, PrefixCache
 from jaxrl_llm.sampler.programs import Samples, Slots
+from jaxrl_llm.sampler.replica import PageCopy, Replica, Sequence, Span, mark_forks
 from jaxrl_llm.sampler.sizes import Sizes
+from jaxrl_llm.sampler.state_cache import SPARE_STATE
 from jaxrl_llm.sampler.stop_strings import STOPPED
 
 # This decodes one chunk, and returns its samples [D, W, ...] and the stop automaton's new states [D, W].
 Decode = Callable[[Slots], tuple[Samples, np.ndarray]]
-
-
-@dataclasses.dataclass(eq=False)
-class Sequence:
-    """A prompt with its response so far. The newest token is not cached yet, because decoding starts with it."""
-
-    place: tuple[int, int]  # This is the sequence's index in [P, G]. Earlier places have priority.
-    ids: list[int]
-    prompt_length: int
-    budget: int  # This is the number of tokens that the sequence may still draw.
-    drawn: int = 0
-    state: int = 0  # This is the stop automaton's state.
-    pages: list[Page] = dataclasses.field(default_factory=list)
-
-    @property
-    def cached(self) -> int:
-        """The number of the sequence's tokens that the cache holds while the sequence runs."""
-        return len(self.ids) - 1
-
-
-class Span(NamedTuple):
-    """The tokens of a sequence from `start` to `stop`, which must be prefilled."""
-
-    sequence: Sequence
-    start: int
-    stop: int
-
-
-class PageCopy(NamedTuple):
-    """A pending copy of a page. The first `length` tokens of `source` are also the first tokens of `target`."""
-
-    source: Page
-    target: Page
-    length: int
-
-
-@dataclasses.dataclass
-class Wave:
-    """A round of page copies followed by prefills, which reads only pages that earlier rounds wrote.
-
-    For example, one wave prefills a prompt, and the next copies its last page for the prompt's other responses.
-    """
-
-    copies: list[PageCopy] = dataclasses.field(default_factory=list)
-    spans: list[Span] = dataclasses.field(default_factory=list)
-
-
-class Replica:
-    """The running sequences and the prefix cache of one replica of the model.
-
-    `waves` holds the work that must be done on the device before newly admitted sequences can decode.
-    """
-
-    def __init__(self, sizes: Sizes) -> None:
-        self.sizes = sizes
-        self.cache = PrefixCache(sizes.pages, sizes.page_size)
-        self.running: list[Sequence] = []
-        self.waves: dict[int, Wave] = collections.defaultdict(Wave)
-        self._promised_pages = 0  # The running sequences are expected to need this many more pages.
-
-    def reserve(self, growth: int) -> list[Sequence]:
-        """Give each running sequence pages for its next chunk, and return the sequences preempted for that.
-
-        Each remaining sequence is expected to draw `growth` more tokens, and `admit` leaves room for those tokens.
-        """
-        preempted = []
-        waiting = collections.deque(sorted(self.running, key=lambda sequence: sequence.place))
-        self.running = []
-        while waiting:
-            sequence = waiting[0]
-            tokens = self._tokens_after(sequence, 0)
-            if self.cache.pages_for(tokens) - len(sequence.pages) <= self.cache.available:
-                self.cache.allocate(sequence.pages, tokens, sequence.place[0])
-                self.running.append(waiting.popleft())
-            else:
-                preempted.append(waiting.pop())
-                self.release(preempted[-1])
-        self._promised_pages = sum(
-            self._expected_pages(sequence, growth) - len(sequence.pages) for sequence in self.running
-        )
-        return preempted
-
-    def admit(self, sequence: Sequence, growth: int) -> bool:
-        """Start a sequence if a slot is free and there is room for `growth` more tokens. Return whether it started."""
-        if len(self.running) == self.sizes.slots:
-            return False
-        group = sequence.place[0]
-        shared, partial, length = self.cache.match(sequence.ids[:-1], group)
-        common = length - len(shared) * self.sizes.page_size
-        if partial and not partial.users and len(partial.tokens) == common:
-            # The page is unused and all of it matches, so the sequence can continue in it without a copy.
-            shared = [*shared, partial]
-            partial = None
-        read = [*shared, partial] if partial else shared
-        needed = self._expected_pages(sequence, growth) - len(shared) + sum(not page.users for page in read)
-        if self.running and needed + self._promised_pages > self.cache.available:
-            return False
-
-        self.cache.acquire(read)
-        sequence.pages = list(shared)
-        self.cache.allocate(sequence.pages, self._tokens_after(sequence, 0), group)
-        self._promised_pages += self._expected_pages(sequence, growth) - len(sequence.pages)
-        self.running.append(sequence)
-        wave = max((page.wave for page in read), default=READY) + 1
-        if partial:
-            self.waves[wave].copies.append(PageCopy(partial, sequence.pages[len(shared)], common))
-        if length < sequence.cached:
-            self.waves[wave].spans.append(Span(sequence, length, sequence.cached))
-        for page in self.record_tokens(sequence, length - common if partial else length):
-            page.wave = wave
-        return True
-
-    def loaded(self) -> None:
-        """Record that all waves have run, so their pages are ready."""
-        for wave in self.waves.values():
-            for copy in wave.copies:
-                copy.target.wave = READY
-                self.cache.release([copy.source])
-            for span in wave.spans:
-                for page in span.sequence.pages:
-                    page.wave = READY
-        self.waves.clear()
-
-    def record_tokens(self, sequence: Sequence, start: int) -> list[Page]:
-        """Record that a sequence's pages hold its tokens from `start` on. Return the changed pages."""
-        size = self.sizes.page_size
-        ranks = range(start // size, self.cache.pages_for(sequence.cached)) if start < sequence.cached else ()
-        for rank in ranks:
-            sequence.pages[rank].tokens = sequence.ids[rank * size : min((rank + 1) * size, sequence.cached)]
-        return [sequence.pages[rank] for rank in ranks]
-
-    def record_routes(self, sequence: Sequence, start: int, routes: np.ndarray) -> None:
-        """Store `routes` [T, layers, active experts] in the pages from `start` on, for prefix reuse."""
-        for position, chosen in enumerate(routes, start):
-            sequence.pages[position // self.sizes.page_size].routes.append(chosen)
-
-    def release(self, sequence: Sequence) -> None:
-        """Release a sequence's pages. The sequence keeps its tokens."""
-        self.cache.release(sequence.pages)
-        sequence.pages = []
-
-    def _tokens_after(self, sequence: Sequence, growth: int) -> int:
-        """Return a sequence's cached length after `growth` more tokens or one chunk, within its budget."""
-        return sequence.cached + min(sequence.budget, max(growth, self.sizes.chunk))
-
-    def _expected_pages(self, sequence: Sequence, growth: int) -> int:
-        return self.cache.pages_for(self._tokens_after(sequence, growth))
 
 
 class Loader(Protocol):
@@ -180,6 +33,9 @@ class Loader(Protocol):
 
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
         """Copy the pages `sources` [D, W] over the pages `targets` [D, W]."""
+
+    def copy_states(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        """Copy the states `sources` [D, W] over the states `targets` [D, W]."""
 
     def feed(self, tokens: np.ndarray, batch: PagedBatch) -> np.ndarray | None:
         """Prefill `tokens` [D, T]. Return their routes [D, T, layers, active experts] if routes are recorded."""
@@ -222,6 +78,9 @@ class Scheduler:
             Sequence((p, g), self.prompts[p] + tokens[p, g, : lengths[p, g]].tolist(), len(self.prompts[p]), budget)
             for (p, g), budget in zip(np.argwhere(budgets).tolist(), budgets[budgets != 0].tolist(), strict=True)
         ]
+        if self.sizes.states:
+            for _, group in itertools.groupby(waiting, lambda sequence: sequence.place[0]):
+                mark_forks(list(group))
         count = len(waiting)
         while waiting or any(replica.running for replica in self.replicas):
             ended = count - len(waiting) - sum(len(replica.running) for replica in self.replicas)
@@ -254,6 +113,8 @@ class Scheduler:
             waves = [replica.waves[number] for replica in self.replicas]
             if any(wave.copies for wave in waves):
                 self._copy([wave.copies for wave in waves])
+            if any(wave.state_copies for wave in waves):
+                self._copy_states([wave.state_copies for wave in waves])
             for spans in itertools.zip_longest(
                 *(self._split_into_prefills(wave.spans) for wave in waves), fillvalue=[]
             ):
@@ -270,6 +131,13 @@ class Scheduler:
                 targets[d, w] = target.number
                 target.routes = source.routes[:length]
         self.loader.copy(sources, targets)
+
+    def _copy_states(self, copies: list[list[tuple[int, int]]]) -> None:
+        """Run one wave's copies of states, which are listed by replica."""
+        pairs = np.full((len(copies), max(map(len, copies)), 2), SPARE_STATE, np.int32)
+        for replica_pairs, replica_copies in zip(pairs, copies, strict=True):
+            replica_pairs[: len(replica_copies)] = np.reshape(replica_copies, (-1, 2))
+        self.loader.copy_states(pairs[..., 0], pairs[..., 1])
 
     def _split_into_prefills(self, spans: list[Span]) -> list[list[Span]]:
         """Pack spans end to end, and cut them into the lists that fit one prefill call each."""
@@ -301,7 +169,8 @@ class Scheduler:
                 lengths[d, s] = stop
         sequences = [[span.sequence for span in replica_spans] for replica_spans in spans]
         table = self._page_table(sequences, sizes.feed_sequences)
-        routes = self.loader.feed(tokens, PagedBatch(table, lengths, starts))
+        state_numbers = self._state_numbers(sequences, sizes.feed_sequences)
+        routes = self.loader.feed(tokens, PagedBatch(table, lengths, starts, state_numbers))
         if routes is None:
             return
         for d, replica_spans in enumerate(spans):
@@ -312,7 +181,7 @@ class Scheduler:
         """Return the running sequences as slots of the narrowest decode program that holds them."""
         running = [replica.running for replica in self.replicas]
         width = min(width for width in self.sizes.widths if width >= max(map(len, running)))
-        slots = Slots.idle(self._page_table(running, width), keys)
+        slots = Slots.idle(self._page_table(running, width), keys, self._state_numbers(running, width))
         for d, sequences in enumerate(running):
             for w, sequence in enumerate(sequences):
                 slots.tokens[d, w] = sequence.ids[-1]
@@ -330,6 +199,15 @@ class Scheduler:
             for w, sequence in enumerate(replica_sequences):
                 table[d, w, : len(sequence.pages)] = [page.number for page in sequence.pages]
         return table
+
+    def _state_numbers(self, sequences: list[list[Sequence]], width: int) -> np.ndarray | None:
+        """Return the states [D, width] of the sequences, which are listed by replica, or None if there are none."""
+        if not self.sizes.states:
+            return None
+        numbers = np.full((len(sequences), width), SPARE_STATE, np.int32)
+        for row, replica_sequences in zip(numbers, sequences, strict=True):
+            row[: len(replica_sequences)] = [sequence.state_number for sequence in replica_sequences]
+        return numbers
 
     def _record(self, result: Samples, new: Samples, states: np.ndarray) -> None:
         """Add a chunk's draws to the sequences and to `result`, and release the sequences that have ended."""

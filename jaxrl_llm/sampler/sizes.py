@@ -27,6 +27,8 @@ _KEPT_PER_SLOT = 4  # If memory allows, a pool holds this many sequences per slo
 _LOGIT_COPIES = 4  # Sampling holds this many copies of the logits at once.
 _MARGIN = 0.85  # The cache takes this share of spare memory, because the compiler needs some and arrays leave gaps.
 _MAX_PREFILL_SEQUENCES = 64
+_RING_SAVING = 2  # Rings are used where they are this many times smaller than whole sequences.
+_FEWEST_STATES = 2  # One sequence must fit beside the snapshot that it starts from.
 # Doubling the devices that a layer's collectives span costs about 16 us, in which a device reads this many bytes.
 _COLLECTIVE_BYTES = 2**24
 
@@ -57,6 +59,8 @@ class Sizes:
     chunk: int  # A slot draws up to this many tokens before the host may give it to another sequence.
     feed_tokens: int  # One prefill call takes at most this many tokens.
     feed_sequences: int  # One prefill call takes at most this many sequences.
+    states: int = 0  # The pool has this many states, if the model has recurrent layers or there are rings.
+    ring_pages: int = 0  # A state has this many pages for each sliding layer. With 0, those layers share pages.
 
     @property
     def slots(self) -> int:
@@ -97,12 +101,13 @@ def fitting_tokens(network: Network, stored: Network, token_bytes: int, reserved
 
 
 def sampler_sizes(
-    network: Network, demands: Sequence[Demand], current: Demand, slots: int | None, tokens: int
+    network: Network, demands: Sequence[Demand], current: Demand, slots: int | None, tokens: int, layout: PoolLayout
 ) -> Sizes:
     """Return the shapes for decoding `current`, with at most `slots` slots and `tokens` tokens of KV cache.
 
     `demands` are those of a whole run, training's and then evaluation's. They share every shape except the number of
-    slots, so evaluation with the same network adds at most one program.
+    slots, so evaluation with the same network adds at most one program. The pool's states and its pages together take
+    the bytes that `tokens` tokens would take in all the layers of attention.
     """
     tuned = tuning(network.mesh)
     replicas = row_shards(network.mesh)
@@ -117,19 +122,31 @@ def sampler_sizes(
     def pages(tokens: int) -> int:
         return -(-tokens // tuned.page)
 
-    def wanted_pages(demand: Demand) -> int:
+    def kept(demand: Demand) -> tuple[int, int]:
+        """Return how many prompts and how many sequences the pool should hold."""
         sequences = min(groups(demand) * demand.group_size, _KEPT_PER_SLOT * max_slots)
-        prompts = -(-sequences // demand.group_size) + 1
+        return -(-sequences // demand.group_size) + 1, sequences
+
+    def wanted_pages(demand: Demand) -> int:
+        prompts, sequences = kept(demand)
         response_pages = pages(demand.new_tokens) + 1  # A response starts in a copy of its prompt's last page.
         return prompts * pages(bucket(demand.prompt_tokens, _SHORTEST_PROMPT)) + sequences * response_pages
 
     first = demands[0]
     longest = max(pages(bucket(demand.prompt_tokens, _SHORTEST_PROMPT) + demand.new_tokens) for demand in demands)
-    affordable = min(max(map(wanted_pages, demands)), tokens // tuned.page)
+    feed_tokens = min(bucket(first.prompt_tokens * groups(first), _SHORTEST_PROMPT), tuned.feed)
+    ring_pages = _ring_pages(layout, first, feed_tokens)
+    wanted = max(map(wanted_pages, demands))
+    states = 0
+    if ring_pages or layout.state_bytes:
+        wanted_states = max(sum(kept(demand)) for demand in demands)
+        budget = tokens * layout.token_bytes
+        states, tokens = _divide(budget, layout.with_rings(ring_pages), wanted_states, wanted * tuned.page)
+        max_slots = min(max_slots, states * first.group_size // (first.group_size + 1))  # Each prompt takes a state.
+    affordable = min(wanted, tokens // tuned.page)
     usable = max(affordable, longest + 1)  # The longest sequence must fit, beside a page that it copies from.
     tail = max(width(first) // 4, tuned.fewest_slots)  # A narrower program decodes the last sequences of a batch.
     narrower = {count for count in (width(first), tail) if count <= min(width(first), width(current))}
-    feed_tokens = min(bucket(first.prompt_tokens * groups(first), _SHORTEST_PROMPT), tuned.feed)
     return Sizes(
         replicas=replicas,
         page_size=tuned.page,
@@ -139,7 +156,32 @@ def sampler_sizes(
         chunk=min(tuned.chunk, first.new_tokens),
         feed_tokens=feed_tokens,
         feed_sequences=min(max(feed_tokens // 16, 1), _MAX_PREFILL_SEQUENCES),
+        states=states + 1 if states else 0,  # The extra state is the spare state.
+        ring_pages=ring_pages,
     )
+
+
+def _ring_pages(layout: PoolLayout, demand: Demand, feed_tokens: int) -> int:
+    """Return the pages of a ring that holds a sliding window and a prefill call's tokens, or 0 if it saves too little.
+
+    Each response has a ring of its own, whereas a group shares its prompt's pages. So short responses need no rings.
+    """
+    window = max(cache.window or 0 for cache in layout.paged)
+    page_size = layout.paged[0].page.tokens
+    pages = -(-(window + feed_tokens) // page_size) + 1
+    group_tokens = (demand.group_size + 1) * pages * page_size
+    return pages if window and _RING_SAVING * group_tokens <= demand.group_tokens else 0
+
+
+def _divide(budget: int, layout: PoolLayout, states: int, tokens: int) -> tuple[int, int]:
+    """Return how many of the wanted `states` and `tokens` of pages fit together in `budget` bytes.
+
+    A sequence needs its state from the start, but on average only half of its pages, so pages give way first.
+    """
+    state_bytes = layout.state_bytes + layout.recurrent_bytes  # Decoding works on a copy of the recurrent states.
+    share = min(budget / (states * state_bytes + tokens * layout.token_bytes / 2), 1)
+    states = max(int(share * states), _FEWEST_STATES)
+    return states, max(budget - states * state_bytes, 0) // layout.token_bytes if layout.token_bytes else tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,8 +218,9 @@ def decoding_shape_of(mesh: Mesh) -> DecodingShape:
 
 def cache_bytes(network: Network, demand: Demand, cache_dtype: str | None = None) -> int:
     """Return the bytes per device of a KV cache that holds all of `demand` at once."""
-    tokens = math.ceil(demand.groups / row_shards(network.mesh)) * demand.group_tokens
-    return tokens * PoolLayout.of(network, cache_dtype).token_bytes
+    layout = PoolLayout.of(network, cache_dtype)
+    group_bytes = demand.group_tokens * layout.token_bytes + demand.group_size * layout.state_bytes
+    return math.ceil(demand.groups / row_shards(network.mesh)) * group_bytes
 
 
 def decoding_mesh(network: Network, demand: Demand, domain: int | None = None) -> Mesh:
@@ -194,10 +237,11 @@ def decoding_mesh(network: Network, demand: Demand, domain: int | None = None) -
 
     def cost(shape: DecodingShape) -> float:
         placed = network.on(shape.build(mesh))
-        collectives = architecture.layers * _COLLECTIVE_BYTES * math.log2(shape.expert * shape.tensor)
+        collectives = architecture.depth * _COLLECTIVE_BYTES * math.log2(shape.expert * shape.tensor)
         return device_bytes(placed.abstract_gathered()) + cache_bytes(placed, demand) + collectives
 
-    splits = itertools.product(_divisors(architecture.experts or 1), _divisors(architecture.heads))
+    heads = math.gcd(*(layer.mixer.heads for layer in architecture.layers))
+    splits = itertools.product(_divisors(architecture.experts or 1), _divisors(heads))
     shapes = [DecodingShape(-1, expert, tensor) for expert, tensor in splits if domain % (expert * tensor) == 0]
     return min(shapes, key=cost).build(mesh)
 

@@ -122,12 +122,12 @@ class Packer:
         """Return a minibatch of `shape` [P, G, T], with one abstract microbatch of each length, longest first."""
         mesh = self.decoder.mesh
         architecture = self.decoder.architecture
-        load = np.zeros((architecture.layers, architecture.experts), np.float32) if self.updates.balance else None
+        load = np.zeros((architecture.depth, architecture.experts), np.float32) if self.updates.balance else None
         microbatches = []
         for length in reversed(self.shapes.lengths):
             rows = blank_rows(mesh, length, self.shapes.target_room(length, 1, mesh))
             if self.updates.replay:
-                routes_shape = (*rows.end.shape, architecture.layers, architecture.active_experts)
+                routes_shape = (*rows.end.shape, architecture.depth, architecture.active_experts)
                 rows = rows.replace(routes=jax.ShapeDtypeStruct(routes_shape, route_dtype(architecture)))
             rows = abstract(rows, sharding(mesh, "rows", rows.counts.shape))
             microbatches.append(Microbatch(rows, abstract(load, sharding(mesh))))

@@ -12,7 +12,7 @@ from jax.experimental import topologies
 from learner_programs import VOCAB, gradient, network
 
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.models.experts import grouped_mlp
+from jaxrl_llm.models.experts import Linear, grouped_mlp
 from jaxrl_llm.models.flash_gpu import flash_attention
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.estimates import CompiledMemory
@@ -49,27 +49,28 @@ def mesh_of(chip, count=1):
 
 
 @pytest.mark.parametrize(
-    ("length", "width", "cap", "kernels"),
-    [(32768, 128, None, 3), (16, 80, 50.0, 3), (1536, 64, None, 3), (4096, 256, 50.0, 4)],
+    ("length", "width", "cap", "has_sinks", "kernels"),
+    [(32768, 128, None, False, 3), (16, 80, 50.0, False, 3), (1536, 64, None, True, 3), (4096, 256, 50.0, False, 4)],
 )
 def test_a_rematerialised_step_compiles_to_kernels_that_fit_in_registers(
-    length, width, cap, kernels, monkeypatch, capfd
+    length, width, cap, has_sinks, kernels, monkeypatch, capfd
 ):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
 
     @partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("attention"))
     @partial(jax.shard_map, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    def attend(q, k, v, positions, end, first, window):
+    def attend(q, k, v, sinks, positions, end, first, window):
         window = window if cap else None
-        return flash_attention(q, k, v, positions, end, first, window, cap=cap)
+        return flash_attention(q, k, v, positions, end, first, window, cap=cap, sinks=sinks)
 
     mesh = mesh_of("H100")
     array = partial(jax.ShapeDtypeStruct, sharding=jax.NamedSharding(mesh, jax.P()))
     q, k = array((2, length, 2, 3, width), "bfloat16"), array((2, length, 2, width), "bfloat16")
     row, scalar = array((2, length), "int32"), array((), "int32")
+    sinks = array((2, 3), "float32") if has_sinks else None
     with jax.set_mesh(mesh):
-        step = jax.jit(jax.value_and_grad(lambda *x: attend(*x).sum(), (0, 1, 2)))
-        program = step.lower(q, k, k, row, row, scalar, scalar).compile()
+        step = jax.jit(jax.value_and_grad(lambda *x: attend(*x).sum(), (0, 1, 2, 3)))
+        program = step.lower(q, k, k, sinks, row, row, scalar, scalar).compile()
     assert lowered.custom_calls(program.as_text()).count("mosaic_gpu_v2") == kernels
     spilled = [int(size) for size in re.findall(r"frame, (\d+) bytes spill stores", "".join(capfd.readouterr()))]
     assert len(spilled) == kernels
@@ -79,7 +80,7 @@ def test_a_rematerialised_step_compiles_to_kernels_that_fit_in_registers(
 @pytest.mark.parametrize(("rows", "width", "mlp"), [(8, 64, 64), (4096, 2048, 192)])
 def test_the_experts_kernels_compile_for_sizes_that_fill_no_whole_block(rows, width, mlp):
     def total(x, weights, sizes):
-        return grouped_mlp(x, weights, sizes, jax.nn.silu, 0, gpu_kernel=True).sum()
+        return grouped_mlp(x, tuple(map(Linear, weights)), sizes, tiny.swiglu, 0, gpu_kernel=True).sum()
 
     mesh = mesh_of("H100")
     array = partial(jax.ShapeDtypeStruct, dtype="bfloat16", sharding=jax.NamedSharding(mesh, jax.P()))

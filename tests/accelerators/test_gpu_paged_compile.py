@@ -30,23 +30,15 @@ LAYERS = 2
 )
 def test_paged_attention_compiles_and_updates_the_pool_in_place(chip, page, group, window, cap, program):
     mesh = mesh_of(chip)
-    dimensions = Dimensions(
-        vocab=8,
-        width=8,
-        mlp=8,
-        heads=page.heads * group,
-        kv_heads=page.heads,
-        head_size=page.head_size,
-        context=32_768,
-        windows=(window,) * LAYERS,
-    )
+    dimensions = Dimensions(vocab=8, width=8, context=32_768, layers=())
     network = Decoder(architecture=dimensions, dtype="bfloat16", mesh=mesh, attention="flash", capacity=None)
-    kernel = paged_kernel(network, page)
+    kernel = paged_kernel(network, page, group)
 
     def step(q, pool, batch):
         updated = []
         for pages in pool:
-            q, pages = kernel.attend(q, q[:, :, 0], q[:, :, -1], pages, batch, window=window, cap=cap)
+            sinks = q[0, :, :, 0].astype("float32") if page.head_size == 64 else None  # As in gpt-oss.
+            q, pages = kernel.attend(q, q[:, :, 0], q[:, :, -1], pages, batch, window=window, cap=cap, sinks=sinks)
             updated.append(pages)
         return q, updated, batch._replace(lengths=batch.lengths + (batch.lengths > 0))
 

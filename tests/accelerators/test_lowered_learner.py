@@ -100,8 +100,8 @@ def test_a_gpu_decodes_experts_with_the_kernel():
     tokens = jax.ShapeDtypeStruct((1, 64, 1), jnp.int32)
 
     def step(weights, tokens):
-        attends = [lambda q, k, v: (q, None)] * decoder.architecture.layers
-        return decoder.step(decoder.decoding_weights(weights), tokens, tokens, attends).hidden
+        mixes = [lambda q, k, v, sinks: q] * decoder.architecture.depth
+        return decoder.step(decoder.decoding_weights(weights), tokens, tokens, mixes).hidden
 
     text = lowered.lower(jax.jit(step), decoder.mesh, decoder.abstract_params(), tokens)
     assert set(lowered.kernel_names(text)) == {"ragged_dot_sm90"}

@@ -1,4 +1,4 @@
-"""The Pallas kernels, emulated on the CPU, against attention with a dense mask."""
+"""The learner's attention kernels against attention with a dense mask. The Pallas kernels are emulated on the CPU."""
 
 from functools import partial
 
@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 from jaxrl_llm.models import flash_gpu
 from jaxrl_llm.models.attention_mask import Mask, full_blocks, live_blocks
+from jaxrl_llm.models.blockwise_attention import blockwise_attention
 from jaxrl_llm.models.flash_tpu import flash_attention
 from jaxrl_llm.models.packing import pack
 from jaxrl_llm.models.sharding import MeshShape
@@ -22,6 +23,7 @@ KERNELS = {
     "tpu": partial(flash_attention, blocks=(128, 256), interpret=True),
     "gpu": partial(flash_gpu.flash_attention, interpret=mosaic_gpu.InterpretGPUParams(detect_races=True)),
 }
+ALL_KERNELS = KERNELS | {"blockwise": partial(blockwise_attention, blocks=(8, 16))}
 jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})  # compiling is most of the time
 
 
@@ -49,10 +51,13 @@ def visible(positions, end, window):
     return (place <= place[:, None]) & (place[:, None] < end[:, None]) & near
 
 
-def dense(q, k, v, mask, cap=None):
+def dense(q, k, v, mask, cap=None, sinks=None):
     scores = jnp.einsum("rqkgh,rskh->rkgqs", q, k)
     scores = scores if cap is None else cap * jnp.tanh(scores / cap)
-    return jnp.einsum("rkgqs,rskh->rqkgh", jax.nn.softmax(jnp.where(mask[:, None, None], scores, -jnp.inf)), v)
+    scores = jnp.where(mask[:, None, None], scores, -jnp.inf)
+    if sinks is not None:
+        scores = jnp.concatenate([scores, jnp.broadcast_to(sinks[..., None, None], (*scores.shape[:-1], 1))], -1)
+    return jnp.einsum("rkgqs,rskh->rqkgh", jax.nn.softmax(scores)[..., : k.shape[1]], v)
 
 
 def operands(rows, count, length, heads, group, width, dtype=np.float32):
@@ -62,8 +67,9 @@ def operands(rows, count, length, heads, group, width, dtype=np.float32):
     return [x.astype(dtype) for x in (2 * q / width**0.5, k, v, d_out)]
 
 
-def with_gradients(attend, q, k, v, d_out):
-    out, pull = jax.vjp(attend, q, k, v)
+def with_gradients(attend, *arrays):
+    *inputs, d_out = arrays
+    out, pull = jax.vjp(attend, *inputs)
     return out, *pull(d_out)
 
 
@@ -92,6 +98,57 @@ def test_values_and_gradients_match_a_dense_mask(platform, shape, first, window,
         assert found.dtype == dtype
         tolerance = (1e-2 if dtype == jnp.bfloat16 else 1e-5) * np.abs(wanted).max()
         assert_allclose(found.astype(np.float32), wanted, atol=tolerance)
+
+
+SINKS = np.array([[-1.0, 0.5, 2.0], [4.0, 100.0, -100.0]], np.float32)  # The exponential of 100 overflows.
+
+
+@pytest.mark.parametrize(
+    ("kernel", "rows", "window", "cap", "dtype"),
+    [
+        ("blockwise", 2, None, None, jnp.bfloat16),
+        ("tpu", 2, 5, 3.0, jnp.float32),
+        ("gpu", 1, 5, 3.0, jnp.bfloat16),
+    ],
+)
+def test_a_sink_is_one_more_column_of_the_softmax_and_has_no_value(kernel, rows, window, cap, dtype):
+    positions, end = packed(rows, 64)
+    *arrays, d_out = operands(rows, 32, 64, *SINKS.shape, 8, dtype)
+
+    def attend(q, k, v, sinks):
+        return ALL_KERNELS[kernel](q, k, v, positions, end, 16, window, cap=cap, sinks=sinks)
+
+    def reference(q, k, v, sinks):
+        return dense(q, k, v, visible(positions, end, window)[:, 16:48], cap, sinks)
+
+    arguments = (*arrays, SINKS, d_out)
+    results = jit(partial(with_gradients, attend))(*arguments)
+    expected = jit(partial(with_gradients, reference))(*(x.astype(np.float32) for x in arguments))
+    assert [x.dtype for x in results] == [dtype] * 4 + [np.float32]
+    for found, wanted in zip(results, expected, strict=True):
+        tolerance = (1e-2 if dtype == jnp.bfloat16 else 1e-5) * np.abs(wanted).max()
+        assert_allclose(found.astype(np.float32), wanted, atol=tolerance)
+
+
+def test_with_sinks_the_rematerialised_gradient_has_the_right_forward_derivative():
+    """A trust region's curvature takes this derivative, always with the blockwise kernel."""
+    positions, end = packed(2, 64)
+    *arrays, d_out = operands(2, 64, 64, *SINKS.shape, 8)
+    point = (*arrays, SINKS)
+    direction = tuple(np.cos(7 * x) for x in point)
+
+    @partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("attention"))
+    def attend(q, k, v, sinks):
+        return ALL_KERNELS["blockwise"](q, k, v, positions, end, 0, 5, cap=3.0, sinks=sinks)
+
+    def reference(q, k, v, sinks):
+        return dense(q, k, v, visible(positions, end, 5), 3.0, sinks)
+
+    def derivatives(function):
+        return jax.tree.leaves(jax.jvp(lambda *x: with_gradients(function, *x, d_out), point, direction))
+
+    for found, wanted in zip(*(jit(partial(derivatives, f))() for f in (attend, reference)), strict=True):
+        assert_allclose(found, wanted, atol=1e-5 * np.abs(wanted).max())
 
 
 @pytest.mark.parametrize("platform", KERNELS)

@@ -8,7 +8,7 @@ import pytest
 import tiny
 from jax.experimental.pallas import mosaic_gpu
 
-from jaxrl_llm.models.experts import grouped_mlp
+from jaxrl_llm.models.experts import Linear, grouped_mlp
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
 
@@ -28,7 +28,7 @@ def test_values_and_gradients_match_with_an_empty_expert_and_rows_in_no_group():
         return jnp.concatenate([*results, 0 * parts[-1]])
 
     def by_kernel(rows, weights):
-        return grouped_mlp(rows, weights, jnp.asarray(sizes), jax.nn.silu, 0, gpu_kernel=True)
+        return grouped_mlp(rows, tuple(map(Linear, weights)), jnp.asarray(sizes), tiny.swiglu, 0, gpu_kernel=True)
 
     def with_gradients(mlp, dtype):
         def run(rows, weights, d_out):

@@ -7,8 +7,8 @@ import pytest
 import tiny
 
 import jaxrl_llm as jr
+from jaxrl_llm.models.families import FAMILIES
 from jaxrl_llm.models.heads import Heads, with_heads
-from jaxrl_llm.models.hf_config import FAMILIES
 
 pytestmark = pytest.mark.parity
 torch = pytest.importorskip("torch", reason="the parity extra is not installed")
@@ -32,11 +32,18 @@ SETTINGS = {
     "qwen2": {"vocab_size": 49},
     "glm4_moe": tiny.SIGMOID_EXPERTS,
     "deepseek_v3": tiny.DEEPSEEK,
+    "qwen3_next": tiny.HYBRID_EXPERTS,
+    "qwen3_5_text": tiny.HYBRID,
+    "qwen3_5_moe_text": tiny.HYBRID_EXPERTS,
+    "gemma4_text": tiny.GEMMA4,
+    "gpt_oss": tiny.GPT_OSS,
 }
 # docs/explanation/peers.md names these.
 NO_CLASS = {(family, "step") for family in ("gemma3_text", "olmo2", "olmo3", "granite", "glm4_moe")}
 NO_CLASS |= {("granite", "response"), ("glm4_moe", "response")}
-KINDS = [(family, rates) for family in FAMILIES if family not in ("gemma3", "mistral3") for rates in LABELS]
+NO_CLASS |= {(family, rates) for family in ("qwen3_5_moe_text", "gemma4_text") for rates in LABELS}
+MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe", "gemma4")
+KINDS = [(family, rates) for family in FAMILIES if family not in MULTIMODAL for rates in LABELS]
 
 
 def written(folder, family="llama", rates="token", **changes):

@@ -96,7 +96,7 @@ def test_attention_matches_a_dense_mask_and_reads_no_hidden_key(model, window, c
         out, pull = jax.vjp(attend, q, k, v)
         return out, pull(jnp.sin(out))
 
-    ours = jax.jit(lambda *x: attention(*x, window))
+    ours = jax.jit(lambda *x: attention(*x, window=window))
     tiny.assert_close(jax.jit(with_gradients, static_argnums=0)(ours), jax.jit(with_gradients, static_argnums=0)(dense))
     block = slice(length // 2 // 64 * 64, length // 2 // 64 * 64 + 64)
     unseen = ~ancestor[block].any(0) & (np.asarray(rows.positions[0]) > 0)  # roots fill a chunk's spare slots

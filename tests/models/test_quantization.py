@@ -7,12 +7,12 @@ import tiny
 from observing import change, observed
 
 import jaxrl_llm as jr
-from jaxrl_llm.models.architecture import Weight
 from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.hf_config import read_architecture, text_config
 from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.quantization import NF4_LEVELS, abstract_quantized, dequantize, quantize
 from jaxrl_llm.models.sharding import STORED, MeshShape, device_bytes
+from jaxrl_llm.models.weight_table import Weight
 
 pytestmark = pytest.mark.slow
 

@@ -28,6 +28,9 @@ GEMMA = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 24}
 GEMMA3 = GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 PIXTRAL = VISION | {"model_type": "pixtral", "head_dim": 8, "patch_size": 16}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+GEMMA4_VISION = VISION | {"num_key_value_heads": 1, "head_dim": 8, "position_embedding_size": 4}
+FUSED_EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 MINISTRAL3 = {
     "head_dim": 8,
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3},
@@ -76,6 +79,19 @@ CASES = {
         | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "attention_bias": True},
     ),
     "gpt2": ("gpt2", {}),
+    "qwen3_moe_with_dense_layers": ("qwen3_moe", tiny.EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2}),
+    "qwen3_5": ("qwen3_5_text", tiny.HYBRID | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", tiny.HYBRID_EXPERTS),
+    "qwen3_5_with_vision": ("qwen3_5", {"text_config": SHAPE | tiny.HYBRID, "vision_config": QWEN_VISION}),
+    "qwen3_5_moe_with_vision": (
+        "qwen3_5_moe",
+        {"text_config": SHAPE | tiny.HYBRID_EXPERTS, "vision_config": QWEN_VISION},
+    ),
+    "qwen3_next": ("qwen3_next", tiny.HYBRID_EXPERTS),
+    "gemma4": ("gemma4_text", tiny.GEMMA4),
+    "gemma4_moe": ("gemma4_text", tiny.GEMMA4_EXPERTS),
+    "gemma4_with_vision": ("gemma4", {"text_config": SHAPE | tiny.GEMMA4, "vision_config": GEMMA4_VISION}),
+    "gpt_oss": ("gpt_oss", tiny.GPT_OSS),
 }
 
 
@@ -85,16 +101,19 @@ def written(case, folder):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(shape | settings))
     peer = auto_class(config).from_config(config)
-    router_biases = [buffer for name, buffer in peer.named_buffers() if name.endswith("correction_bias")]
-    for parameter in [*peer.parameters(), *router_biases]:
+    buffers = [buffer for name, buffer in peer.named_buffers() if name.endswith(("correction_bias", "layer_scalar"))]
+    for parameter in [*peer.parameters(), *buffers]:
         parameter.data += 0.2 * torch.randn_like(parameter)
+    for name, parameter in peer.named_parameters():
+        if name.endswith("A_log"):  # Some heads must remember for hundreds of tokens, or a lost state would not show.
+            parameter.data = torch.linspace(-7, 1, len(parameter))
     peer.to(torch.bfloat16).save_pretrained(folder, max_shard_size="20KB")
     tiny.write_tokenizer(folder)
     return folder
 
 
 def auto_class(config):
-    takes_images = config.model_type == "mistral3"
+    takes_images = config.model_type in ("mistral3", "qwen3_5", "qwen3_5_moe")
     return transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
 
 
@@ -143,6 +162,13 @@ def test_logits_and_greedy_decoding_match_at_long_positions_and_survive_export(c
         ("llama2", {"target_modules": "all-linear", "use_rslora": True}),
         ("phi3", {"target_modules": "all-linear"}),
         ("deepseek_v3", {"target_modules": [*LATENT_MODULES, "mlp.up_proj", "shared_experts.down_proj"]}),
+        ("qwen3_5", {"target_modules": "all-linear"}),
+        ("qwen3_5_with_vision", {"target_modules": r".*language_model.*\.(in_proj_a|in_proj_qkv|q_proj)"}),
+        ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba"], "target_parameters": FUSED_EXPERTS}),
+        ("gemma4", {"target_modules": ["q_proj", "v_proj", "up_proj", "per_layer_input_gate", "per_layer_projection"]}),
+        ("gemma4_moe", {"target_modules": ["k_proj", "up_proj"], "target_parameters": FUSED_EXPERTS[:1]}),
+        ("gpt_oss", {"target_modules": ["q_proj"], "target_parameters": FUSED_EXPERTS}),
+        ("mixtral", {"target_modules": [], "target_parameters": FUSED_EXPERTS[1:]}),
         ("gpt2", {"target_modules": ["c_attn", "mlp.c_proj"], "fan_in_fan_out": True}),
         ("gemma3_with_vision", {"target_modules": r".*language_model.*\.(q|down)_proj"}),
     ],
@@ -173,10 +199,17 @@ ON_EIGHT_DEVICES = {
     "granite": {"fsdp": 4, "tensor": 2},
     "glm4_moe": {"data": 2, "fsdp": 2, "expert": 2},
     "deepseek_v3": {"fsdp": 1, "expert": 2, "sequence": 2, "tensor": 2},
+    "qwen3_5": {"fsdp": 2, "sequence": 2, "tensor": 2},
+    "qwen3_5_moe": {"data": 2, "fsdp": 1, "expert": 2, "tensor": 2},
+    "qwen3_next": {"fsdp": 2, "expert": 2, "sequence": 2},
+    "gemma4": {"fsdp": 2, "sequence": 2, "tensor": 2},
+    "gemma4_moe": {"fsdp": 2, "expert": 2, "tensor": 2},
+    "gpt_oss": {"fsdp": 1, "expert": 2, "sequence": 2, "tensor": 2},
 }
+ON_ONE_DEVICE = [(case, ONE["mesh"]) for case in ("deepseek_v3", "qwen3_5", "gemma4", "gpt_oss")]
 
 
-@pytest.mark.parametrize(("case", "mesh"), [*ON_EIGHT_DEVICES.items(), ("deepseek_v3", ONE["mesh"])], ids=str)
+@pytest.mark.parametrize(("case", "mesh"), [*ON_EIGHT_DEVICES.items(), *ON_ONE_DEVICE], ids=str)
 def test_a_grpo_update_has_the_gradient_that_torch_gives(case, mesh, job, tmp_path):
     folder = written(case, tmp_path / "start")
     run, (batch,) = observed(job | {"model": folder, "mesh": mesh}, jr.methods.grpo(beta=0))
@@ -184,7 +217,9 @@ def test_a_grpo_update_has_the_gradient_that_torch_gives(case, mesh, job, tmp_pa
     assert run.metrics[0]["sampler_gap"] < 1e-4
 
     peer, rewards = loaded(folder), np.asarray(batch.rewards)
-    peer.get_input_embeddings().padding_idx = None  # torch would give the pad token's embedding no gradient.
+    for module in peer.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None  # torch would give the pad token's embedding no gradient.
     advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-6)
     for p, g in np.ndindex(2, 4):
         prompt, response = batch.examples[p].ids.tolist(), batch.tokens[p, g, : batch.lengths[p, g]].tolist()

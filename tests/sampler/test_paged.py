@@ -34,6 +34,13 @@ class Case:
     window: int | None = None
     cap: float | None = None
     page_size: int = 64
+    has_sinks: bool = False
+
+    @property
+    def sinks(self):
+        """Every query head has a different sink, so that a wrong order of heads shows."""
+        logits = np.linspace(0, 8, self.heads * self.group, dtype=np.float32)
+        return logits.reshape(self.heads, self.group) if self.has_sinks else None
 
     @property
     def page(self):
@@ -49,18 +56,9 @@ def mesh_of(hardware):
 
 def kernel_for(hardware, case, attention="flash"):
     mesh = MeshShape().build() if hardware == "cpu" else mesh_of(hardware)
-    dimensions = Dimensions(
-        vocab=8,
-        width=8,
-        mlp=8,
-        heads=case.heads * case.group,
-        kv_heads=case.heads,
-        head_size=case.head_size,
-        context=32_768,
-        windows=(case.window,),
-    )
+    dimensions = Dimensions(vocab=8, width=8, context=32_768, layers=())
     network = Decoder(architecture=dimensions, dtype=case.dtype, mesh=mesh, attention=attention, capacity=None)
-    return paged_kernel(network, case.page)
+    return paged_kernel(network, case.page, case.group)
 
 
 def rounded(x, dtype):
@@ -74,8 +72,11 @@ def dense_attention(q, keys, values, case):
         scores = case.cap * np.tanh(scores / case.cap)
     behind = np.arange(len(keys) - len(q), len(keys))[:, None] - np.arange(len(keys))
     scores = np.where((behind >= 0) & (behind < (case.window or len(keys))), scores, -np.inf)
+    if case.has_sinks:
+        scores = np.concatenate([scores, np.broadcast_to(case.sinks[..., None, None], (*scores.shape[:-1], 1))], -1)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.einsum("kqnl,lkh->nkqh", weights / weights.sum(-1, keepdims=True), values)
+    weights /= weights.sum(-1, keepdims=True)
+    return np.einsum("kqnl,lkh->nkqh", weights[..., : len(keys)], values)
 
 
 class Pool:
@@ -86,10 +87,12 @@ class Pool:
     LONGEST = 320
     TOKENS = 200
 
-    def __init__(self, kernel, case):
+    def __init__(self, kernel, case, ring=None):
+        """With `ring`, a sequence has only that many pages, and its table repeats them."""
         self.case = case
+        self.ring = ring
         self.random = np.random.default_rng(0)
-        self.attend = jax.jit(functools.partial(kernel.attend, window=case.window, cap=case.cap))
+        self.attend = jax.jit(functools.partial(kernel.attend, window=case.window, cap=case.cap, sinks=case.sinks))
         stale = [8 * self.random.normal(size=x.shape) for x in kernel.page_arrays(self.PAGES, case.page)]
         self.pages = tuple(jnp.asarray(x, case.cache) for x in stale)
         self.free = [page for page in self.random.permutation(self.PAGES) if page != SPARE_PAGE]
@@ -127,7 +130,8 @@ class Pool:
             self.seen[name] = np.concatenate([self.seen.get(name, new[:, :0]), rounded(new[:, own], case.cache)], 1)
             lengths[row] = self.seen[name].shape[1]
             pages = self.tables.setdefault(name, [])
-            pages += [self.free.pop() for _ in range(-(-lengths[row] // case.page_size) - len(pages))]
+            for rank in range(len(pages), -(-lengths[row] // case.page_size)):
+                pages.append(pages[rank - self.ring] if self.ring and rank >= self.ring else self.free.pop())
             table[row, : len(pages)] = pages
             expected.append((own, dense_attention(q[own], *self.seen[name], case)))
 
@@ -199,6 +203,26 @@ def test_what_we_pass_to_tokamax_gives_dense_attention(case, tpu_on_reference):
     run_a_group_and_its_neighbours(Pool(tpu_on_reference, case))
 
 
+@pytest.mark.parametrize("name", ["xla", "interpreted_gpu", "tpu_on_reference"])
+def test_sinks_and_a_window_whose_pages_are_a_ring_match_dense_attention(name, request):
+    """The window and a call's new tokens fill the two pages exactly, so one page holds both ends of the window."""
+    kernel = XLA if name == "xla" else request.getfixturevalue(name)
+    pool = Pool(kernel, Case(3, 2, 64, window=70, has_sinks=True), ring=2)
+    pool.feed(long=120, short=3)
+    pool.feed(long=59)
+    pool.decode("short", None, "long", "first_token", None)
+    pool.feed(short=2, long=59)
+    pool.feed(long=17)
+    pool.decode(None, "long", None, None, None)
+    pool.decode(None, None, None, None, None)
+
+
+def test_sinks_apply_to_a_sequence_once_when_a_gpu_decodes_it_in_parts(interpreted_gpu):
+    pool = Pool(interpreted_gpu, Case(1, 4, 64, cap=3.0, has_sinks=True))
+    pool.feed(long=140)
+    pool.decode("long", "first_token", None, None, None)
+
+
 def test_tables_too_long_for_one_call_to_tokamax_are_split_or_refused(tpu_on_reference, monkeypatch):
     monkeypatch.setattr(tpu, "_MOST_TILES", 3)  # One sequence a call when feeding.
     pool = Pool(tpu_on_reference, CASES[0])
@@ -256,6 +280,7 @@ def products(jaxpr):
     [
         ("v5e-8", Case(8, 2, 128)),
         ("v5e-8", CASES[1]),
+        ("v5e-8", Case(8, 8, 64, window=128, has_sinks=True)),
         ("v6e-8", Case(1, 7, 128)),
         ("v6e-8", Case(4, 2, 256, cache=F8, window=4096, cap=50.0)),
         ("h100-8", Case(8, 2, 128)),
@@ -268,7 +293,7 @@ def test_the_chips_kernel_is_lowered_and_multiplies_in_bfloat16(hardware, case, 
     if not on_gpu:
         pytest.importorskip("tokamax")
     kernel = kernel_for(hardware, case)
-    attend = functools.partial(kernel.attend, window=case.window, cap=case.cap)
+    attend = functools.partial(kernel.attend, window=case.window, cap=case.cap, sinks=case.sinks)
 
     @functools.partial(jax.jit, donate_argnums=3)
     @functools.partial(jax.shard_map, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)

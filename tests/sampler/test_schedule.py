@@ -31,15 +31,25 @@ def next_token(state, key):
 
 
 class Device:
-    """A place in a page holds a digest of its token and all before it, which it reads through the page table."""
+    """A place in a page holds a digest of its token and all before it, which it reads through the page table.
+
+    If there are states, each holds its sequence's latest digest, and must agree with the pages.
+    """
 
     def __init__(self, sizes):
         self.pool = np.zeros((sizes.replicas, sizes.pages, PAGE), int)
+        self.states = np.full((sizes.replicas, sizes.states), -1)
         self.fed = self.drawn = 0
 
-    def write(self, d, table, position, token):
+    def write(self, d, row, batch, position, token):
+        table = batch.table[d, row]
         held = self.pool[d, table].ravel()[:position].tolist()
         state = digest(held[-1] if held else 0, token)
+        if batch.state_numbers is not None:
+            number = batch.state_numbers[d, row]
+            assert number != 0
+            assert not held or self.states[d, number] == held[-1]
+            self.states[d, number] = state
         assert table[position // PAGE] != 0
         self.pool[d, table[position // PAGE], position % PAGE] = state
         return state, sum(held) + state
@@ -48,12 +58,17 @@ class Device:
         for pool, own_sources, own_targets in zip(self.pool, sources, targets, strict=True):
             pool[own_targets] = pool[own_sources]
 
+    def copy_states(self, sources, targets):
+        for states, own_sources, own_targets in zip(self.states, sources, targets, strict=True):
+            assert not (set(own_sources) & set(own_targets)) - {0}  # The engine may split a call's copies anywhere.
+            states[own_targets] = states[own_sources]
+
     def feed(self, tokens, batch):
         routes = np.zeros((*tokens.shape, 1, 1), int)
         for d, s in reversed(np.argwhere(batch.lengths).tolist()):  # No sequence may rely on another in one feed.
             start, stop = batch.starts[d, s : s + 2]
             for t in range(start, stop):
-                routes[d, t] = self.write(d, batch.table[d, s], batch.lengths[d, s] - stop + t, tokens[d, t])[0]
+                routes[d, t] = self.write(d, s, batch, batch.lengths[d, s] - stop + t, tokens[d, t])[0]
             self.fed += stop - start
         return routes
 
@@ -63,7 +78,7 @@ class Device:
         for (d, w), budget in np.ndenumerate(slots.budgets):
             token = slots.tokens[d, w]
             for step in range(budget):
-                routes[d, w, step], total = self.write(d, slots.table[d, w], slots.cached[d, w] + step, token)
+                routes[d, w, step], total = self.write(d, w, slots, slots.cached[d, w] + step, token)
                 token = tokens[d, w, step] = next_token(total, int(slots.keys[d, w, 0]))
                 lengths[d, w] += 1
                 if not token:
@@ -80,18 +95,20 @@ def continuation(ids, key, budget):
     return ids[start:]
 
 
-def scheduler_of(prompts, pages, replicas=1, slots=5):
-    sizes = Sizes(replicas, PAGE, pages, 12, (slots, 2), CHUNK, feed_tokens=7, feed_sequences=3)
+def scheduler_of(prompts, pages, replicas=1, slots=5, states=0):
+    sizes = Sizes(replicas, PAGE, pages, 12, (slots, 2), CHUNK, feed_tokens=7, feed_sequences=3, states=states)
     device = Device(sizes)
     return Scheduler(prompts, sizes, device, np.full((1, 1), -1)), device
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("has_states", [False, True])
 @pytest.mark.parametrize("seed", range(30))
-def test_forks_insertions_and_evictions_always_read_the_right_tokens(seed):
+def test_forks_insertions_and_evictions_always_read_the_right_tokens(seed, has_states):
     random = np.random.default_rng(seed)
     prompts = [[1] * 5 * (seed % 2) + random.integers(1, 3, random.integers(1, 13)).tolist() for _ in range(4)]
-    scheduler, device = scheduler_of(prompts, random.choice([14, 20, 200]), replicas=1 + seed % 3)
+    states = random.choice([3, 5, 8, 60]) if has_states else 0
+    scheduler, device = scheduler_of(prompts, random.choice([14, 20, 200]), replicas=1 + seed % 3, states=states)
     tokens, lengths, kept = np.zeros((4, 3, LIMIT), int), np.zeros((4, 3), int), 0
     for _ in range(4):
         keys = random.integers(0, 99, (4, 3, 2)).astype(np.uint32)
@@ -113,16 +130,25 @@ def test_forks_insertions_and_evictions_always_read_the_right_tokens(seed):
         lengths = np.minimum(lengths + 5 * inserted.any(-1), LIMIT)
     assert device.drawn == kept
     assert all(replica.cache.available == scheduler.sizes.pages - 1 for replica in scheduler.replicas)
+    assert all(replica.states.available() == max(states - 1, 0) for replica in scheduler.replicas)
 
 
-def test_a_prompt_is_prefilled_once_for_its_group_and_a_later_turn_prefills_only_what_is_new():
-    scheduler, device = scheduler_of([[1, 2] * 5, [2] * 7], 200, slots=4)
+@pytest.mark.parametrize("states", [0, 1 + 2 + 6, 50])
+def test_a_prompt_is_prefilled_once_for_its_group_and_a_later_turn_prefills_only_what_is_new(states):
+    scheduler, device = scheduler_of([[1, 2] * 5, [2] * 7], 200, slots=4, states=states)
     keys, tokens = np.arange(12, dtype=np.uint32).reshape(2, 3, 2), np.zeros((2, 3, LIMIT), int)
     first = scheduler.sample(tokens, np.zeros((2, 3), int), keys, np.full((2, 3), 6), LIMIT, device.decode)
     assert device.fed == 9 + 6  # A prompt's last token goes in with the first step of decoding.
     told = np.where(np.arange(LIMIT) < first.lengths[..., None], first.tokens, 7 + np.arange(3)[:, None])
     scheduler.sample(told, first.lengths + 5, keys, np.full((2, 3), 6), LIMIT, device.decode)
     assert device.fed == 9 + 6 + 6 * 5
+
+
+def test_with_states_a_trees_trunk_and_each_of_its_branches_are_prefilled_once():
+    scheduler, device = scheduler_of([[1] * 6], 200, states=20)
+    tokens = np.array([[[2] * 4 + [branch] * 3 + [leaf] * 2 for branch in (3, 4) for leaf in (5, 6)]])
+    scheduler.sample(tokens, np.full((1, 4), 9), np.zeros((1, 4, 2), np.uint32), np.ones((1, 4), int), 1, device.decode)
+    assert device.fed == 6 + 4 + 2 * 3 + 4 * 1
 
 
 def test_a_later_prompt_finds_the_full_pages_that_an_earlier_one_left():

@@ -30,7 +30,8 @@ def test_no_token_is_dropped_when_all_choose_the_experts_of_one_device(length):
     )
 
     def ours(x, gate, up, down, gates):
-        return experts.mix(x, np.broadcast_to([3, 2], gates.shape), gates, (gate.mT, up.mT, down.mT), jax.nn.silu, mesh)
+        weights = tuple(experts.Linear(matrix.mT) for matrix in (gate, up, down))
+        return experts.mix(x, np.broadcast_to([3, 2], gates.shape), gates, weights, tiny.swiglu, mesh)
 
     def plain(x, gate, up, down, gates):
         return sum(

@@ -19,7 +19,7 @@ class PagedKernel:
     Attributes:
         name: The name that a run prints.
         page_arrays: `(count, page)` returns the shapes of one layer's cache, with the pages on each first axis.
-        attend: `(q, k, v, pages, batch, *, window, cap)` writes the new tokens and returns `(out, pages)`.
+        attend: `(q, k, v, pages, batch, *, window, cap, sinks)` writes the new tokens and returns `(out, pages)`.
         reason: Why an accelerator falls back to this kernel, or None if this is not a fallback.
     """
 
@@ -33,8 +33,8 @@ XLA = PagedKernel("plain XLA", xla.page_arrays, xla.attend)
 TPU = PagedKernel("tokamax's ragged paged attention", tpu.page_arrays, tpu.attend)
 
 
-def paged_kernel(network: Network, page: PageShape) -> PagedKernel:
-    """Return the fastest kernel that supports this network's devices and heads."""
+def paged_kernel(network: Network, page: PageShape, group: int) -> PagedKernel:
+    """Return the fastest kernel that supports this network's devices, and `group` query heads for each key head."""
     device = first_device(network.mesh)
     if platform(network.mesh) == "cpu":
         return XLA
@@ -45,7 +45,6 @@ def paged_kernel(network: Network, page: PageShape) -> PagedKernel:
         from jaxrl_llm.sampler.paged import gpu  # Importing Mosaic GPU would slow every start on other devices.
 
         kernel = PagedKernel("Mosaic GPU paged attention", gpu.page_arrays, gpu.attend)
-        group = network.architecture.heads // network.architecture.kv_heads
         reason = gpu.why_unsupported(device, network.dtype, page, group)
     if reason is None and network.attention != "flash":
         reason = f"model.attention is {network.attention}, and the paged-attention kernel runs only with flash."

@@ -23,6 +23,7 @@ from jax.sharding import AbstractDevice
 
 from jaxrl_llm.models.array_ops import soft_cap
 from jaxrl_llm.models.attention_mask import HIDDEN
+from jaxrl_llm.models.attention_sinks import add_sinks
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape, to_cache_dtype
 
 ROWS = 64  # A tensor-core product has this many rows.
@@ -252,15 +253,26 @@ def page_arrays(count: int, page: PageShape) -> tuple[jax.ShapeDtypeStruct, ...]
 
 
 def attend(
-    q: Array, k: Array, v: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: float | None
+    q: Array,
+    k: Array,
+    v: Array,
+    pages: Pages,
+    batch: PagedBatch,
+    *,
+    window: int | None,
+    cap: float | None,
+    sinks: Array | None = None,
 ) -> tuple[Array, Pages]:
-    """Write k and v [T, K, H] to their pages, and attend with the scaled queries q [T, K, Q, H]."""
+    """Write k and v [T, K, H] to their pages, and attend with the scaled queries q [T, K, Q, H].
+
+    `sinks` [K, Q] holds each query head's attention sink, in float32.
+    """
     (cache,) = pages
     head_size = q.shape[-1]
     q, k, v = (_pad_to(array, -1, cache.shape[-1]) for array in (q, k, v))
     cache = _write(cache, to_cache_dtype(jnp.stack([k, v], axis=2), cache.dtype), batch)
     attention = _decode if batch.starts is None else _prefill
-    out = attention(q, cache, batch, window, cap)
+    out = attention(q, cache, batch, window, cap, sinks)
     return out[..., :head_size], (cache,)
 
 
@@ -275,7 +287,9 @@ def _write(cache: Array, new: Array, batch: PagedBatch) -> Array:
     return matrix.set(new.reshape(-1, width), mode="drop", unique_indices=True).reshape(cache.shape)
 
 
-def _decode(q: Array, cache: Array, batch: PagedBatch, window: int | None, cap: float | None) -> Array:
+def _decode(
+    q: Array, cache: Array, batch: PagedBatch, window: int | None, cap: float | None, sinks: Array | None
+) -> Array:
     """Attend with one query per sequence, q [S, K, Q, H], to the sequence's parts in parallel, then merge them.
 
     Where a sequence is cut depends only on its own length, so its result does not depend on the rest of the batch.
@@ -305,11 +319,17 @@ def _decode(q: Array, cache: Array, batch: PagedBatch, window: int | None, cap: 
     real = real[:, :, None, None]
     log_sums = log_sums.at[chosen, :, :group].get(mode="promise_in_bounds")
     outs = outs.at[chosen, :, :group].get(mode="promise_in_bounds")
-    shares = jax.nn.softmax(log_sums * math.log(2), axis=1, where=real)
-    return jnp.where(real[..., None], shares[..., None] * outs, 0).sum(1).astype(q.dtype)
+    logsumexps = log_sums * math.log(2)
+    shares = jax.nn.softmax(logsumexps, axis=1, where=real)
+    out = jnp.where(real[..., None], shares[..., None] * outs, 0).sum(1)
+    if sinks is not None:
+        out, _ = add_sinks(out, jax.nn.logsumexp(jnp.where(real, logsumexps, HIDDEN), axis=1), sinks)
+    return out.astype(q.dtype)
 
 
-def _prefill(q: Array, cache: Array, batch: PagedBatch, window: int | None, cap: float | None) -> Array:
+def _prefill(
+    q: Array, cache: Array, batch: PagedBatch, window: int | None, cap: float | None, sinks: Array | None
+) -> Array:
     """Attend with q [T, K, Q, H], in tiles of as many of one sequence's new tokens as fill a product's rows."""
     count, heads, group, width = q.shape
     size = ROWS // group
@@ -322,12 +342,16 @@ def _prefill(q: Array, cache: Array, batch: PagedBatch, window: int | None, cap:
     tasks = Tasks(tile_counts.sum(keepdims=True), jnp.arange(max_tasks), owner, position, first, blocks)
     tiles = q.at[start[:, None] + jnp.arange(size)].get(mode="clip")
     tiles = _pad_to(tiles.swapaxes(1, 2).reshape(max_tasks, heads, size * group, width), 2, ROWS)
-    outs, _ = run_tasks(tiles, cache, batch.table, tasks, group=group, window=window, cap=cap)
+    outs, log_sums = run_tasks(tiles, cache, batch.table, tasks, group=group, window=window, cap=cap)
 
     sequences, positions = batch.owners(count)
     tile, place = jnp.divmod(jnp.arange(count) - batch.starts[sequences], size)
     outs = outs[:, :, : size * group].reshape(max_tasks, heads, size, group, width)
-    out = outs.at[offsets[sequences] + tile, :, place].get(mode="clip")
+    task = offsets[sequences] + tile
+    out = outs.at[task, :, place].get(mode="clip")
+    if sinks is not None:
+        log_sums = log_sums[:, :, : size * group].reshape(max_tasks, heads, size, group)
+        out, _ = add_sinks(out, log_sums.at[task, :, place].get(mode="clip") * math.log(2), sinks)
     return jnp.where(positions[:, None, None, None] < 0, 0, out)
 
 

@@ -33,11 +33,13 @@ class PagedBatch(NamedTuple):
         starts: [S + 1] where each sequence's new tokens start among the T. Idle sequences come last, and tokens from
             `starts[-1]` on are padding. `starts` is None when decoding: token i then belongs to sequence i, and any
             sequence may be idle.
+        state_numbers: [S] each sequence's state, if the pool has states. The kernels do not read this.
     """
 
     table: Any
     lengths: Any
     starts: Any = None
+    state_numbers: Any = None
 
     def owners(self, count: int) -> tuple[Array, Array]:
         """Return each new token's sequence [T] and position [T], with T = `count`. Padding has position -1."""

@@ -61,9 +61,20 @@ def page_arrays(count: int, page: PageShape) -> tuple[jax.ShapeDtypeStruct, ...]
 
 
 def attend(
-    q: Array, k: Array, v: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: float | None
+    q: Array,
+    k: Array,
+    v: Array,
+    pages: Pages,
+    batch: PagedBatch,
+    *,
+    window: int | None,
+    cap: float | None,
+    sinks: Array | None = None,
 ) -> tuple[Array, Pages]:
-    """Write k and v [T, K, H] to their pages, and attend with the scaled queries q [T, K, Q, H]."""
+    """Write k and v [T, K, H] to their pages, and attend with the scaled queries q [T, K, Q, H].
+
+    `sinks` [K, Q] holds each query head's attention sink, in float32. The kernel rounds them to the queries' dtype.
+    """
     (cache,) = pages
     decoding = batch.starts is None
     if decoding:  # The kernel wants idle sequences last.
@@ -73,6 +84,9 @@ def attend(
     new = _join_heads(q, to_cache_dtype(k, cache.dtype), to_cache_dtype(v, cache.dtype))
     blocks = _block_sizes(new[0], cache)
     kernel = functools.partial(_kernel(blocks), sliding_window=window, soft_cap=cap)
+    if sinks is not None:  # Joining the key heads pads them, but keeps the query heads in order.
+        padded_sinks = _pad(sinks, 0, _heads_per_row(*k.shape[1:]))
+        kernel = functools.partial(kernel, attention_sink=padded_sinks.reshape(-1))
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
         out, cache = _call_in_parts(kernel, new, cache, batch, None if decoding else blocks["prefill_bq_sz"])
     out = _split_heads(out, q.shape)

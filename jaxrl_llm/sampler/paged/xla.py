@@ -13,6 +13,7 @@ from jax import Array
 
 from jaxrl_llm.models.array_ops import contract, soft_cap
 from jaxrl_llm.models.attention_mask import HIDDEN
+from jaxrl_llm.models.attention_sinks import add_sinks
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape, to_cache_dtype
 
 
@@ -22,22 +23,35 @@ def page_arrays(count: int, page: PageShape) -> tuple[jax.ShapeDtypeStruct, ...]
 
 
 def attend(
-    q: Array, k: Array, v: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: float | None
+    q: Array,
+    k: Array,
+    v: Array,
+    pages: Pages,
+    batch: PagedBatch,
+    *,
+    window: int | None,
+    cap: float | None,
+    sinks: Array | None = None,
 ) -> tuple[Array, Pages]:
-    """Write k and v [T, K, H] to their pages, and attend with the scaled queries q [T, K, Q, H]."""
+    """Write k and v [T, K, H] to their pages, and attend with the scaled queries q [T, K, Q, H].
+
+    `sinks` [K, Q] holds each query head's attention sink, in float32.
+    """
     page, offset = batch.addresses(len(q), pages[0].shape[2])
     pages = tuple(
         old.at[page, :, offset].set(to_cache_dtype(new, old.dtype), mode="promise_in_bounds", unique_indices=True)
         for old, new in zip(pages, (k, v), strict=True)
     )
-    return read(q, pages, batch, window=window, cap=cap), pages
+    return read(q, pages, batch, window=window, cap=cap, sinks=sinks), pages
 
 
-def read(q: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: float | None) -> Array:
+def read(
+    q: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: float | None, sinks: Array | None = None
+) -> Array:
     """Attend with q [T, K, Q, H] to pages that already hold the new tokens. Padding gets a finite, unused result."""
     sequences, positions = batch.owners(len(q))
     if batch.starts is None:
-        return _over_pages(q[:, None], positions[:, None], batch.table, pages, window, cap)[:, 0]
+        return _over_pages(q[:, None], positions[:, None], batch.table, pages, window, cap, sinks)[:, 0]
     size = -(-len(q) // len(batch.table))
     # Each sequence takes whole tiles. Together they take fewer than two tiles per sequence.
     tile_counts = -(-jnp.diff(batch.starts) // size)
@@ -48,11 +62,15 @@ def read(q: Array, pages: Pages, batch: PagedBatch, *, window: int | None, cap: 
     sources = size * tiles[:, None] + jnp.arange(size) - shifts[owners, None]
     real = sources < batch.starts[1:][owners, None]
     sources = jnp.minimum(sources, len(q) - 1)
-    out = _over_pages(q[sources], jnp.where(real, positions[sources], -1), batch.table[owners], pages, window, cap)
+    tile_queries = q[sources]
+    tile_positions = jnp.where(real, positions[sources], -1)
+    out = _over_pages(tile_queries, tile_positions, batch.table[owners], pages, window, cap, sinks)
     return out.reshape(-1, *q.shape[1:]).at[jnp.arange(len(q)) + shifts[sequences]].get(mode="clip")
 
 
-def _over_pages(q: Array, positions: Array, table: Array, pages: Pages, window: int | None, cap: float | None) -> Array:
+def _over_pages(
+    q: Array, positions: Array, table: Array, pages: Pages, window: int | None, cap: float | None, sinks: Array | None
+) -> Array:
     """Attend with tiles of queries [N, I, K, Q, H] at `positions` [N, I], each over its row of `table` [N, J]."""
     tiles, size, heads, group, head_size = q.shape
     page_size = pages[0].shape[2]
@@ -78,5 +96,8 @@ def _over_pages(q: Array, positions: Array, table: Array, pages: Pages, window: 
 
     zero = jnp.zeros(queries.shape[:-1])
     rounds = jnp.maximum((positions.max(1) // page_size - first).max() + 1, 1)
-    out, _, row_sum = jax.lax.fori_loop(0, rounds, visit, (jnp.zeros(queries.shape), zero + HIDDEN, zero))
-    return (out / row_sum[..., None]).astype(q.dtype).reshape(tiles, heads, size, group, head_size).swapaxes(1, 2)
+    out, row_max, row_sum = jax.lax.fori_loop(0, rounds, visit, (jnp.zeros(queries.shape), zero + HIDDEN, zero))
+    out /= row_sum[..., None]
+    if sinks is not None:
+        out, _ = add_sinks(out, row_max + jnp.log(row_sum), jnp.tile(sinks, (1, size)))
+    return out.astype(q.dtype).reshape(tiles, heads, size, group, head_size).swapaxes(1, 2)
