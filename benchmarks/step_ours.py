@@ -16,7 +16,7 @@ def config(work: workload.Workload, overrides: list[str]) -> dict[str, Any]:
     from jaxrl_llm.config.yaml_text import read_config
 
     keys = {
-        "model": {"name": workload.MODEL, "dtype": "float32"},
+        "model": {"name": work.model, "dtype": "float32"},
         "method": {"name": "grpo", "beta": 0.0},
         "rollout": {"group_size": workload.GROUP, "max_new_tokens": work.new_tokens},
         "optimizer": {"name": "adamw", "learning_rate": workload.LEARNING_RATE, "weight_decay": 0.0},

@@ -115,7 +115,7 @@ def main(work: workload.Workload, settings: list[str]) -> None:
             learning_rate=workload.LEARNING_RATE,
         )
         data = datasets.Dataset.from_list(workload.rows(work.data, work.steps, work.prompts))
-        trainer = Trainer(workload.MODEL, workload.checksum_reward, config, data, callbacks=[Stopwatch()])
+        trainer = Trainer(work.model, workload.checksum_reward, config, data, callbacks=[Stopwatch()])
         for name in filter(PATCHES.__contains__, settings):
             PATCHES[name](trainer.model)
         trainer.train()

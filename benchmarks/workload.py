@@ -19,6 +19,7 @@ class Workload:
     steps: int
     prompts: int = PROMPTS
     new_tokens: int = NEW_TOKENS
+    model: str = MODEL
 
     def __str__(self) -> str:
         return json.dumps(dataclasses.asdict(self))

@@ -52,7 +52,6 @@ RECURRENT = {
     "linear_value_head_dim": 4,
 }
 HYBRID = RECURRENT | {
-    "vocab_size": len(VOCAB) + 1,  # transformers adds a token to the tokenizer of these families.
     "head_dim": 16,
     "num_hidden_layers": 6,
     "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
@@ -66,6 +65,7 @@ HYBRID_EXPERTS = {
     "moe_intermediate_size": 16,
     "shared_expert_intermediate_size": 24,
 }
+EXTRA_TOKEN = {"vocab_size": len(VOCAB) + 1}  # transformers adds a token to the tokenizer of some Qwen families.
 GEMMA4_SHAPES = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 10, "vocab_size_per_layer_input": len(VOCAB)}
 # As in the E2B and E4B models, whose last layers read earlier layers' keys and values.
 GEMMA4 = GEMMA4_SHAPES | {

@@ -55,7 +55,7 @@ class _Stacked(NamedTuple):
     """What the learner scans for one kind of layer. Each array's first axis covers the layers of that kind."""
 
     weights: Params
-    frozen: dict[str, np.ndarray]  # The masks of the weights that are frozen in part.
+    frozen: Params  # The masks of the weights that are frozen in part.
     window: np.ndarray | None
     rope: np.ndarray | None  # The index of each layer's RoPE among those of its kind.
 
@@ -319,7 +319,7 @@ class Decoder(Network):
         return constrain(embeddings, self.mesh, "stretches").reshape(*ids.shape, -1)
 
     def _final_norm(self, weights: Params, hidden: Array) -> Array:
-        own = {name: weights[name] for name in ("norm", "norm_bias") if name in weights}
+        own: Params = {name: weights[name] for name in ("norm", "norm_bias") if name in weights}
         return self._layer_weights(own, hidden).norm("norm", hidden)
 
     def _routes(self, routing: Routing | None, token_shape: tuple[int, ...]) -> Array | None:

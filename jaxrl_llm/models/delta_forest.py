@@ -68,7 +68,7 @@ def _on_device(key_size: int, inputs: DeltaInputs, positions: Array, end: Array)
     """Return the outputs [R, L, K, G, Dv] of one device's rows, which are laid end to end as one forest."""
     rows, length = positions.shape
     shape = inputs.beta.shape
-    inputs = DeltaInputs(*(jax.lax.collapse(array, 0, 2) for array in inputs[:3]), inputs.filters)
+    inputs = inputs.map_tokens(lambda array: jax.lax.collapse(array, 0, 2))
     parents = _parents(positions.ravel())
     links = _links(parents, (end + length * jnp.arange(rows)[:, None]).ravel())
 
@@ -156,7 +156,7 @@ class _Link(NamedTuple):
         chunk, source = jax.tree.map(lambda array: array[self.source], (chunks, passed))
         return chunk._replace(readers=chunks.readers[self.target]), source
 
-    def __call__(self, chunk: Chunks, source: _Passed) -> _Passed:
+    def results(self, chunk: Chunks, source: _Passed) -> _Passed:
         """Return what the link adds to the target's results."""
         state = delta_rule.state_after(chunk, source.reads, source.states, self.token, self.follows)
         return _Passed(delta_rule.read(chunk.readers, state, self.entering), jnp.where(self.entering[-1], state, 0))
@@ -183,7 +183,7 @@ def _pass_states(chunks: Chunks, links: _Links) -> Array:
 def _pass_states_forward(chunks: Chunks, links: _Links) -> tuple[Array, tuple[Chunks, _Links, _Passed]]:
     def follow(number: Array, passed: _Passed) -> _Passed:
         link = _Link.at(links, number)
-        return _add_at(passed, link.target, through_forward_rules(link, *link.inputs(chunks, passed)))
+        return _add_at(passed, link.target, through_forward_rules(link.results, *link.inputs(chunks, passed)))
 
     count, heads, _, key_size = chunks.keys.shape
     value_size = chunks.writes.shape[-1]
@@ -199,7 +199,7 @@ def _pass_states_backward(residuals: tuple[Chunks, _Links, _Passed], d_reads: Ar
     def follow_back(number: Array, totals: tuple[Chunks, _Passed]) -> tuple[Chunks, _Passed]:
         d_chunks, d_passed = totals
         link = _Link.at(links, links.length - 1 - number)
-        _, vjp = jax.vjp(link, *link.inputs(chunks, passed))
+        _, vjp = jax.vjp(link.results, *link.inputs(chunks, passed))
         d_chunk, d_source = vjp(jax.tree.map(lambda array: array[link.target], d_passed))
         d_readers = _add_at(d_chunks.readers, link.target, d_chunk.readers)
         d_others = _add_at(d_chunks[1:], link.source, d_chunk[1:])

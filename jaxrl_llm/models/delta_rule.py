@@ -12,7 +12,7 @@ Axes: T tokens, K key heads, G value heads per key head, F the features of a key
 H = K * G heads, N chunks, C tokens of a chunk, Dk key size, Dv value size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,10 @@ class DeltaInputs(NamedTuple):
     beta: Any  # [..., T, K, G] how strongly each token writes, in float32
     log_decay: Any  # [..., T, K, G] in float32
     filters: Any  # [taps, K, F] the convolution's weights, with that of the newest token last
+
+    def map_tokens(self, function: Callable[[Array], Array]) -> "DeltaInputs":
+        """Return a copy with `function` applied to each array that has an entry for every token."""
+        return DeltaInputs(function(self.features), function(self.beta), function(self.log_decay), self.filters)
 
 
 class Chunks(NamedTuple):

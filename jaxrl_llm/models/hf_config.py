@@ -39,10 +39,14 @@ def text_config(config: Config) -> dict[str, Any]:
     from transformers import CONFIG_MAPPING
 
     try:
-        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(dict(config))).get_text_config().to_dict()
+        whole = CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(dict(config)))
+        text = whole.get_text_config().to_dict()
     except Exception as error:  # transformers' validators raise many types of exception.
         cause = summary(error.__cause__ or error)
         raise ConfigError(f"The model's config.json is not valid ({cause}). Save it again with transformers.") from None
+    if not getattr(whole, "tie_word_embeddings", True):  # A multimodal model's own key overrules its language model's.
+        text["tie_word_embeddings"] = False
+    return text
 
 
 def read_architecture(config: Config) -> Architecture:

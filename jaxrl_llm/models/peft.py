@@ -182,7 +182,7 @@ def adapter_writers(
     yield lambda folder: write_tensors(named, WEIGHTS, folder, **metadata)
     yield files.save_text_settings
     modules, parameters = _target_names(lora, base)
-    config = {
+    config: dict[str, object] = {
         "peft_type": "LORA",
         "task_type": _TASKS.get(heads.rates if heads else "", "CAUSAL_LM"),
         "base_model_name_or_path": address and address.name,

@@ -94,7 +94,7 @@ def _sampling_seconds(work: Workload) -> dict[str, float]:
     sequences = math.ceil(prompts / row_shards(network.mesh)) * work.group_size
     weight_bytes = math.ceil(sequences / work.sampler.sizes().slots) * device_bytes(network.abstract_gathered())
     # Each sequence reads its prompt's pages, even though its group shares them.
-    cache_bytes = sequences * work.sampler.layout.bytes_read(prompt_tokens + new_tokens // 2)
+    cache_bytes = sequences * int(work.sampler.layout.bytes_read(prompt_tokens + new_tokens // 2))
     reading = new_tokens * (weight_bytes + cache_bytes) / work.hardware.chip.peak.bandwidth
     return {"prefill": prefill, "decode": max(compute, reading)}
 

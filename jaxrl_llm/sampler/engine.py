@@ -14,6 +14,7 @@ from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.compilation import Program, abstract
 from jaxrl_llm.sampler import programs
 from jaxrl_llm.sampler.kv_cache import PoolLayout, blank_layer, copy_entries
+from jaxrl_llm.sampler.layer_cache import cache_sharding
 from jaxrl_llm.sampler.logit_processors import DecodingNetwork, DecodingWeights, Hook
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch
 from jaxrl_llm.sampler.programs import Samples, Settings, Slots
@@ -47,6 +48,7 @@ class Engine:
         self.decoder = decoder
         self.weights = weights
         self.layout = layout.with_rings(sizes.ring_pages)
+        self.sharding = cache_sharding(layout.mesh)
         self.sizes = sizes
         self.routes = routes
         self.usage = usage
@@ -71,7 +73,7 @@ class Engine:
                 placed = hosts.place(tuple(part), self.rows)
                 for index, cache in enumerate(self.layout.caches):
                     if bool(cache.state_span) == of_states:
-                        self.pool[index] = copy_entries(cache.mesh, cache.state_span or 1, self.pool[index], *placed)
+                        self.pool[index] = copy_entries(self.sharding, cache.state_span or 1, self.pool[index], *placed)
 
     def feed(self, tokens: np.ndarray, batch: PagedBatch) -> np.ndarray | None:
         """Prefill `tokens` [D, T]. Return their routes [D, T, layers, active experts] if routes are recorded."""
@@ -139,8 +141,7 @@ def engine_programs(
         listed.append(Program("decode" if width == sizes.slots else "narrow decode", programs.decode, arguments))
     numbers = abstract((zeros(sequences), zeros(sequences)), rows)
     layers = dict.fromkeys((cache.state_span or 1, shapes) for cache, shapes in zip(layout.caches, pool, strict=True))
-    for index, (span, shapes) in enumerate(layers):
-        suffix = f" {index + 1}" if index else ""
-        listed.append(Program(f"pool{suffix}", blank_layer, (shapes,)))
-        listed.append(Program(f"copy{suffix}", copy_entries, (layout.mesh, span, shapes, *numbers)))
+    for span, shapes in layers:
+        listed.append(Program("pool", blank_layer, (shapes,)))
+        listed.append(Program("copy", copy_entries, (cache_sharding(layout.mesh), span, shapes, *numbers)))
     return listed

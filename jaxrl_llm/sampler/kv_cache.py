@@ -8,13 +8,13 @@ Axes: D replicas, W pages or states to copy.
 
 import dataclasses
 import functools
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from jaxrl_llm.models.layers.layer import Mixer
 from jaxrl_llm.models.layers.self_attention import Attention
@@ -127,8 +127,11 @@ def blank_layer(shapes: Shapes) -> Arrays:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def copy_entries(mesh: Mesh, span: int, arrays: Arrays, sources: Array, targets: Array) -> Arrays:
-    """Copy one layer's pages or states `sources` [D, W] over its `targets` [D, W]. Each takes `span` entries."""
+def copy_entries(cache: NamedSharding, span: int, arrays: Arrays, sources: Array, targets: Array) -> Arrays:
+    """Copy one layer's pages or states `sources` [D, W] over its `targets` [D, W].
+
+    Each page or state takes `span` entries of the arrays, whose sharding is `cache`.
+    """
 
     def local(arrays: Arrays, sources: Array, targets: Array) -> Arrays:
         sources, targets = (span * numbers[0, :, None] + jnp.arange(span) for numbers in (sources, targets))
@@ -137,7 +140,7 @@ def copy_entries(mesh: Mesh, span: int, arrays: Arrays, sources: Array, targets:
             for array in arrays
         )
 
-    cache = cache_sharding(mesh)
+    mesh: Any = cache.mesh
     rows = sharding(mesh, "rows", sources.shape).spec
     copied = on_each_device(local, mesh, (cache.spec, rows, rows), cache.spec)(arrays, sources, targets)
     return jax.lax.with_sharding_constraint(copied, cache)

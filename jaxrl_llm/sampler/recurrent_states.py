@@ -79,7 +79,7 @@ class RecurrentCache(LayerCache):
         def local(arrays: Arrays, batch: PagedBatch, inputs: DeltaInputs) -> tuple[Array, Arrays]:
             shape = inputs.beta.shape
             batch = jax.tree.map(lambda array: array[0], batch)
-            inputs = DeltaInputs(*(array[0] for array in inputs[:3]), inputs.filters)
+            inputs = inputs.map_tokens(lambda array: array[0])
             advance = self._decode if batch.starts is None else self._prefill
             outputs, arrays = advance(arrays, batch, inputs)
             return outputs.astype(self.dtype).reshape(*shape, -1), arrays

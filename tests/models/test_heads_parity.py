@@ -33,13 +33,13 @@ SETTINGS = {
     "glm4_moe": tiny.SIGMOID_EXPERTS,
     "deepseek_v3": tiny.DEEPSEEK,
     "qwen3_next": tiny.HYBRID_EXPERTS,
-    "qwen3_5_text": tiny.HYBRID,
-    "qwen3_5_moe_text": tiny.HYBRID_EXPERTS,
+    "qwen3_5_text": tiny.RECURRENT | {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3_5_moe_text": tiny.HYBRID_EXPERTS | tiny.EXTRA_TOKEN,
     "gemma4_text": tiny.GEMMA4,
     "gpt_oss": tiny.GPT_OSS,
 }
 # docs/explanation/peers.md names these.
-NO_CLASS = {(family, "step") for family in ("gemma3_text", "olmo2", "olmo3", "granite", "glm4_moe")}
+NO_CLASS = {(family, "step") for family in ("qwen3_5_text", "gemma3_text", "olmo2", "olmo3", "granite", "glm4_moe")}
 NO_CLASS |= {("granite", "response"), ("glm4_moe", "response")}
 NO_CLASS |= {(family, rates) for family in ("qwen3_5_moe_text", "gemma4_text") for rates in LABELS}
 MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe", "gemma4")

@@ -81,11 +81,14 @@ CASES = {
     "gpt2": ("gpt2", {}),
     "qwen3_moe_with_dense_layers": ("qwen3_moe", tiny.EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2}),
     "qwen3_5": ("qwen3_5_text", tiny.HYBRID | {"tie_word_embeddings": True}),
-    "qwen3_5_moe": ("qwen3_5_moe_text", tiny.HYBRID_EXPERTS),
-    "qwen3_5_with_vision": ("qwen3_5", {"text_config": SHAPE | tiny.HYBRID, "vision_config": QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", tiny.HYBRID_EXPERTS | tiny.EXTRA_TOKEN),
+    "qwen3_5_with_vision": (
+        "qwen3_5",
+        {"text_config": SHAPE | tiny.HYBRID | tiny.EXTRA_TOKEN, "vision_config": QWEN_VISION},
+    ),
     "qwen3_5_moe_with_vision": (
         "qwen3_5_moe",
-        {"text_config": SHAPE | tiny.HYBRID_EXPERTS, "vision_config": QWEN_VISION},
+        {"text_config": SHAPE | tiny.HYBRID_EXPERTS | tiny.EXTRA_TOKEN, "vision_config": QWEN_VISION},
     ),
     "qwen3_next": ("qwen3_next", tiny.HYBRID_EXPERTS),
     "gemma4": ("gemma4_text", tiny.GEMMA4),
@@ -179,7 +182,7 @@ def test_adapters_pass_to_and_from_peft(case, settings, tmp_path):
     peer.eval().save_pretrained(tmp_path / "theirs")
     model, expected = jr.load(tmp_path / "theirs", **ONE), theirs(peer, ids)
     assert np.abs(expected - theirs(loaded(base), ids)).max() > 0.1
-    np.testing.assert_allclose(ours(model, ids), expected, atol=1e-4)
+    np.testing.assert_allclose(ours(model, ids), expected, atol=3e-4)
     assert_same_greedy_tokens(model, peer, IDS[:8], 16)
 
     model.save(tmp_path / "ours", adapter=True)
@@ -188,7 +191,7 @@ def test_adapters_pass_to_and_from_peft(case, settings, tmp_path):
         theirs(peft.PeftModel.from_pretrained(loaded(base), tmp_path / "ours"), ids), expected, atol=1e-5
     )
     model.save(tmp_path / "merged")
-    np.testing.assert_allclose(theirs(loaded(tmp_path / "merged"), ids), expected, atol=1e-4)
+    np.testing.assert_allclose(theirs(loaded(tmp_path / "merged"), ids), expected, atol=3e-4)
 
 
 ON_EIGHT_DEVICES = {

@@ -65,7 +65,7 @@ class ClampedSwiglu(NamedTuple):
     limit: float
     alpha: float  # The slope of the gate's sigmoid.
 
-    def __call__(self, gate: Array, up: Array) -> Array:
+    def hidden_units(self, gate: Array, up: Array) -> Array:
         """Return the hidden units, given the results of the gate and up projections."""
         gate = jnp.where(gate > self.limit, self.limit, gate)
         up = jnp.where(jnp.abs(up) > self.limit, jnp.sign(up) * self.limit, up)
@@ -154,7 +154,10 @@ class Experts:
     def _mix(self, weights: LayerWeights, hidden: Array, routing: Routing) -> Array:
         """Return the weighted sum [R, ..., width] of the chosen experts' outputs."""
         network = weights.network
-        activation = self.clamped or (lambda gate, up: weights.activation(gate) * up)
+
+        def activation(gate: Array, up: Array) -> Array:
+            return self.clamped.hidden_units(gate, up) if self.clamped else weights.activation(gate) * up
+
         on_gpu = experts.experts_choice(network)[0] == experts.GPU_KERNEL
         linears = self._linears(weights)
         output = experts.mix(hidden, routing.chosen, routing.gates, linears, activation, network.mesh, on_gpu)
