@@ -56,10 +56,9 @@ HYBRID = RECURRENT | {
     "num_hidden_layers": 6,
     "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
 }
+TWO_LAYER_HYBRID = HYBRID | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 HYBRID_EXPERTS = {
-    **HYBRID,
-    "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
+    **TWO_LAYER_HYBRID,
     "num_experts": 8,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 16,

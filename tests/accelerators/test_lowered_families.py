@@ -49,8 +49,8 @@ def test_the_count_of_parameters_is_exactly_that_of_transformers(name):
         peer = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(family, **copy.deepcopy(config))
         )
-    biases = [buffer for key, buffer in peer.named_buffers() if key.endswith("correction_bias")]
-    assert count(name) == sum(tensor.numel() for tensor in [*peer.parameters(), *biases])
+    buffers = [buffer for key, buffer in peer.named_buffers() if key.endswith(("correction_bias", "layer_scalar"))]
+    assert count(name) == sum(tensor.numel() for tensor in [*peer.parameters(), *buffers])
 
 
 @pytest.mark.parametrize("hardware", ["v6e-8", "h100-8"])
@@ -61,7 +61,11 @@ def test_the_learner_and_the_sampler_lower_at_full_width(name, hardware, model):
     jitted, arguments = gradient(Compute().decoder(architecture_of(name), mesh), 2048)
     texts = [lowered.lower(jitted, mesh, *arguments)]
 
-    decoder = Compute().decoder(architecture_of(name, num_hidden_layers=4), mesh)
+    four_layers = {"num_hidden_layers": 4}
+    if name.startswith("gemma"):
+        four_layers["layer_types"] = ["sliding_attention", "full_attention"] * 2
+        four_layers["num_kv_shared_layers"] = 2 if name == "gemma-4-E2B" else 0
+    decoder = Compute().decoder(architecture_of(name, **four_layers), mesh)
     files = ModelFiles(name, tiny.CONFIG, {}, model.tokenizer, decoder.architecture)
     layout = DecodingShape(tensor=8).build(mesh)
     demand = Demand(groups=4, group_size=8, prompt_tokens=300, new_tokens=512)

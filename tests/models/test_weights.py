@@ -56,12 +56,12 @@ def test_a_large_export_is_sharded_and_replaces_only_old_weights(model, tmp_path
         ({"model_type": "mamba"}, "model_type is 'mamba'"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type is 'dynamic'"),
-        ({"model_type": "qwen3_5"}, "model_type is 'qwen3_5'.* nearest family that works is qwen3\\."),
+        ({"model_type": "olmo4"}, "model_type is 'olmo4'.* nearest family that works is olmo3\\."),
         ({"model_type": "glm4_moe", "n_routed_experts": 8, "n_group": 3}, "8 experts cannot form n_group=3"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok is 9, but it has 8"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, r"mlp_only_layers is \[0\]"),
-        ({"model_type": "qwen3_moe", "decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ({"model_type": "qwen3_5_text", "layer_types": ["linear_attention"] * 2}, "no layer of attention"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention is 'all'"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "layer_types has 'linear_attention'"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
@@ -87,9 +87,29 @@ def test_a_multi_token_prediction_layer_is_skipped_only_if_the_config_has_one(tm
         return folder
 
     layers = jr.load(written("with", num_nextn_predict_layers=1), **ONE).params["layers"]
-    assert [len(layers[name]) for name in ("q", "up", "expert_up")] == [3, 1, 2]
+    assert [len(layers[name]) for name in ("q", "up", "layer1_q", "layer1_expert_up")] == [1, 1, 2, 2]
     with pytest.raises(jr.ConfigError, match=r"holds model\.layers\.3"):
         jr.load(written("without"), **ONE)
+
+
+def test_gemma_4s_stored_keys_and_values_are_skipped_in_the_layers_that_read_others(tmp_path):
+    file = tiny.write_family(tmp_path, "gemma4_text", **tiny.GEMMA4) / "model.safetensors"
+    expected = tiny.flat(jr.load(tmp_path, **ONE).params)
+    unused = {f"model.layers.4.self_attn.{name}.weight": np.ones((16, 32), np.float32) for name in ("k_proj", "v_proj")}
+    save_file(load_file(file) | unused, file)
+    np.testing.assert_array_equal(tiny.flat(jr.load(tmp_path, **ONE).params), expected)
+
+
+def test_kimi_k2_is_deepseek_v3_and_exports_without_its_own_code(tmp_path):
+    folder = tiny.write_family(tmp_path / "kimi", "deepseek_v3", **tiny.DEEPSEEK)
+    expected = tiny.flat(jr.load(folder, **ONE).params)
+    own_code = {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own_code))
+    model = jr.load(folder, **ONE)
+    np.testing.assert_array_equal(tiny.flat(model.params), expected)
+    model.save(tmp_path / "export")
+    exported = json.loads((tmp_path / "export/config.json").read_text())
+    assert (exported["model_type"], "auto_map" in exported) == ("deepseek_v3", False)
 
 
 def test_a_head_that_differs_from_its_tied_embeddings_is_refused(tmp_path):

@@ -1,7 +1,8 @@
 """Running a model's layers as few scans as their order allows, so that compiling takes no longer for a deeper model.
 
 Consecutive layers of one kind form a run, which is one scan. A pattern of runs that repeats, such as Qwen3.5's three
-recurrent layers and one of attention, is a scan over those scans.
+recurrent layers and one of attention, is one scan too. Its runs are unrolled, because a scan inside a scan would copy
+each run's weights and gradients once more.
 """
 
 import collections
@@ -91,7 +92,8 @@ def _run_once(
         run_arrays = (run_weights, _cut(inputs, start, 1, length))
         start += length
         if length > 1:
-            hidden, output = jax.lax.scan(functools.partial(function, kind, True), hidden, run_arrays)
+            run_layer = functools.partial(function, kind, True)
+            hidden, output = jax.lax.scan(run_layer, hidden, run_arrays, unroll=pattern.repeats > 1)
         else:
             only_layer = jax.tree.map(operator.itemgetter(0), run_arrays)
             hidden, output = function(kind, pattern.repeats > 1, hidden, only_layer)
