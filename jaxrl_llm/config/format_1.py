@@ -246,6 +246,9 @@ def as_recorded(
         if source is not None:
             source, saved["data"][key] = without_ignored_keys(source, saved["data"].get(key))
             stated["data"] = stated["data"] | {key: source}
+    if (config.tools or config.environment) and config.moe.replay is None:  # Format 1 replayed no episode's routing.
+        stated["moe"] = {**(stated["moe"] or {}), "replay": False}
+        saved["moe"] = saved["moe"] | {"replay": False}
     restored: dict[str, object] = {}
     filled = _with_recorded_values(stated, saved, (), restored)
     if restored:

@@ -22,11 +22,14 @@ from jaxrl_llm.data.thinking_formats import closes_thinking, decode_with_think_t
 from jaxrl_llm.data.transcripts import Environment, Episode, Observation, Step, Stop, Turn
 from jaxrl_llm.errors import ConfigError, TrainingError, printable
 from jaxrl_llm.kernels import Origin
+from jaxrl_llm.models.experts import UNROUTED
+from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.parts import spec_of, traits
 from jaxrl_llm.rollouts.actor import PROMPT_TAIL_TOKENS, Actor
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.environment_pool import EnvironmentPool, Limits, environment_spec
 from jaxrl_llm.sampler.generate import Sampler
+from jaxrl_llm.sampler.programs import Samples
 
 ResponseIndex = tuple[int, int]  # This is (p, g).
 
@@ -40,7 +43,7 @@ _EPISODE_METRICS: dict[str, Callable[[Episode], int]] = {
 }
 
 
-@traits(gives=("turns",), evaluates=True)
+@traits(gives=("turns", "routes"), evaluates=True)
 class Episodes:
     """The rollout in which each response is an episode in its own environment, which `make` creates.
 
@@ -94,7 +97,7 @@ class Episodes:
         metrics = {}
         for name, measure in _EPISODE_METRICS.items():
             metrics[name] = np.array([[measure(episode) for episode in group] for group in episodes])
-        return dialogues.batch().replace(episodes=episodes, metrics=metrics)
+        return dialogues.batch().replace(episodes=episodes, metrics=metrics, routes=dialogues.routes)
 
     def _take_turns(
         self, pool: EnvironmentPool[ResponseIndex, Environment], dialogues: "Dialogues"
@@ -178,6 +181,11 @@ class Dialogues:
         self.truncated = np.zeros(shape[:2], bool)
         self.lengths = np.zeros(shape[:2], np.int32)
         self.turns_taken = np.zeros(shape[:2], np.int32)
+        self.routes = None  # These are the experts that the sampler chose, for sampled and inserted tokens alike.
+        blank_route = self.sampler.blank_route()
+        if blank_route is not None:
+            prompt_routes = [np.tile(blank_route, (len(example.ids) - 1, 1, 1)) for example in examples]
+            self.routes = Routes(prompt_routes, np.tile(blank_route, (*shape, 1, 1)))
         self.messages: dict[ResponseIndex, list[Message]] = {index: [] for index in np.ndindex(shape[:2])}
         self._policy_text = dict.fromkeys(self.messages, "")  # This is the policy's own part of its latest message.
 
@@ -198,6 +206,7 @@ class Dialogues:
                 self.logp[span] = samples.logp[index][:count]
                 self.entropy[span] = samples.entropy[index][:count]
                 self.turns[span] = self.turns_taken[index]
+                self._keep_routes(index, samples)
                 texts[index] = self._decode(index, starts[index])
                 turn_is_over = samples.stopped[index] and (self.ended(index) or self._has_stop_string(texts[index]))
                 unfinished[index] = not turn_is_over and self.lengths[index] < limits[index]
@@ -257,6 +266,17 @@ class Dialogues:
             responses=[[self._policy_text[p, g] for g in range(group_size)] for p in range(groups)],
             extras={"turns": self.turns},
         )
+
+    def _keep_routes(self, index: ResponseIndex, samples: Samples) -> None:
+        """Record the routes of a response's new tokens, and of the earlier tokens that the sampler has now read."""
+        if self.routes is None:
+            return
+        prompt = self.routes.prompts[index[0]]
+        prompt[:] = samples.prompt_routes[index[0], : len(prompt)]
+        response = self.routes.responses[index][: self.lengths[index]]
+        start = len(response) - samples.lengths[index]
+        np.copyto(response[:start], samples.given_routes[index][:start], where=response[:start] == UNROUTED)
+        response[start:] = samples.routes[index][: samples.lengths[index]]
 
     def _append(self, index: ResponseIndex, ids: Sequence[int] | np.ndarray, origin: Origin) -> tuple[int, int, slice]:
         """Append tokens to a response, and return their index in the [P, G, T] arrays."""

@@ -110,6 +110,8 @@ class Paths:
         budgets = np.where(self.ended, 0, self.room if budgets is None else budgets)
         sampler = self.sampler.pausing(pause) if pause else self.sampler
         new = sampler.extend(self.cache, self.trail.tokens, self.lengths, keys, budgets)
+        if self.trail.routes is not None:
+            np.copyto(self.trail.routes, new.given_routes, where=self.trail.routes == UNROUTED)  # Inserted tokens.
         self._append(Trail(new.tokens, new.logp, new.entropy, True, routes=new.routes), new.lengths)
 
     def insert(self, tokens: np.ndarray, counts: np.ndarray) -> None:

@@ -88,6 +88,7 @@ class Samples(struct.PyTreeNode):
         stopped: [P, G] whether the response reached a stop before its budget ran out.
         routes: [P, G, T, layers, active experts] the experts at the position that predicted each token, if recorded.
         prompt_routes: [P, S, layers, active experts] the same for the prompts.
+        given_routes: [P, G, T, layers, active experts] the same for the given tokens of the responses that grew.
     """
 
     tokens: Any
@@ -97,6 +98,7 @@ class Samples(struct.PyTreeNode):
     stopped: Any
     routes: Any = None
     prompt_routes: Any = None
+    given_routes: Any = None
 
 
 class _Carry(NamedTuple):

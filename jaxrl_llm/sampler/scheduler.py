@@ -73,6 +73,7 @@ class Scheduler:
             lengths=np.zeros(budgets.shape, np.int32),
             stopped=np.zeros(budgets.shape, bool),
             routes=self._blank_routes(*shape),
+            given_routes=self._blank_routes(*tokens.shape),
         )
         waiting = [
             Sequence((p, g), self.prompts[p] + tokens[p, g, : lengths[p, g]].tolist(), len(self.prompts[p]), budget)
@@ -222,7 +223,7 @@ class Scheduler:
                     result.routes[span] = new.routes[d, w, :count]
                     replica.record_routes(sequence, start, result.routes[span])
                     if not sequence.drawn:
-                        self._keep_prompt_routes(sequence)
+                        self._keep_earlier_routes(sequence, result.given_routes)
                 sequence.ids += new.tokens[d, w, :count].tolist()
                 sequence.drawn += count
                 sequence.budget -= count
@@ -234,12 +235,13 @@ class Scheduler:
                     replica.release(sequence)
             replica.running = [sequence for sequence in replica.running if sequence.pages]
 
-    def _keep_prompt_routes(self, sequence: Sequence) -> None:
-        """Copy the routes of a sequence's prompt from its pages into `prompt_routes`."""
-        count = sequence.prompt_length - 1
-        if count and self.prompt_routes is not None:
-            routes = itertools.chain.from_iterable(page.routes for page in sequence.pages)
-            self.prompt_routes[sequence.place[0], :count] = list(itertools.islice(routes, count))
+    def _keep_earlier_routes(self, sequence: Sequence, given_routes: np.ndarray) -> None:
+        """Copy the routes that precede a sequence's first draw from its pages to `prompt_routes` and `given_routes`."""
+        if sequence.cached and self.prompt_routes is not None:
+            routes = np.array([route for page in sequence.pages for route in page.routes][: sequence.cached])
+            in_prompt, in_response = np.split(routes, [sequence.prompt_length - 1])
+            self.prompt_routes[sequence.place[0], : len(in_prompt)] = in_prompt
+            given_routes[sequence.place][: len(in_response)] = in_response
 
     def _blank_routes(self, *shape: int) -> np.ndarray | None:
         return None if self.blank_route is None else np.tile(self.blank_route, (*shape, 1, 1))

@@ -81,6 +81,16 @@ def test_lora_keeps_its_low_rate_and_the_run_says_so(resumed, job, caplog):
     assert "optimizer.learning_rate=1e-06" in caplog.text
 
 
+@pytest.mark.parametrize("moe", [{}, {"replay": None}], ids=str)
+def test_episodes_go_on_without_routing_replay(resumed, job, tmp_path, moe):
+    model = str(tiny.write_family(tmp_path / "moe", "qwen3_moe", **tiny.EXPERTS))
+    keys = {"model": model, "environment": "SelfCorrection", "moe": moe}
+    new_job, described = build_job(parse(job | keys), RunStart.of(parse(job | keys), None))
+    recorded = {"environment": described["environment"], "reward": described["reward"], "method": described["method"]}
+    old_job, _ = resumed(keys, **recorded, model=RELEASED["model"] | {"name": model})
+    assert (new_job.updates.replay, old_job.updates.replay) == (True, False)
+
+
 def test_a_reward_model_is_still_prompted_as_the_policy_is(resumed, job, tmp_path):
     rater = tiny.write_reward_model(tmp_path / "rater")
     keys = {"reward": rater, "data": job["data"] | {"system": "be brief"}}

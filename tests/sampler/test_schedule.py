@@ -121,6 +121,7 @@ def test_forks_insertions_and_evictions_always_read_the_right_tokens(seed, has_s
             assert samples.routes[p, g, : len(new), 0, 0].tolist() == digests(before + new)[len(before) - 1 : -1]
             if new:
                 assert samples.prompt_routes[p, : len(prompts[p]) - 1, 0, 0].tolist() == digests(prompts[p][:-1])
+                assert samples.given_routes[p, g, :length, 0, 0].tolist() == digests(before)[len(prompts[p]) - 1 : -1]
             tokens[p, g, length : length + len(new)] = new
         kept += samples.lengths.sum()
         at = np.arange(4)[:, None], random.integers(0, 3, (4, 3))

@@ -97,7 +97,8 @@ def test_interruption_keeps_the_experts_that_were_chosen(job, tmp_path):
     job |= {"model": tiny.write_family(tmp_path, "qwen3_moe", **tiny.EXPERTS)}
     run, (batch,) = observed(job, interrupting(**THINKING), moe={"balance": 0.1})
     assert (batch.origin == Origin.INSERTED).any()
-    assert ((batch.routes.responses >= 0).all((-2, -1)) == batch.mask).all()
+    before_a_draw = np.logical_or.accumulate(batch.mask[..., ::-1], -1)[..., ::-1]
+    assert ((batch.routes.responses >= 0).all((-2, -1)) == before_a_draw).all()
     assert run.metrics[0]["sampler_gap"] < 1e-5
 
 

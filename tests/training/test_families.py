@@ -8,6 +8,8 @@ from observing import change, observed, scored
 
 import jaxrl_llm as jr
 from jaxrl_llm.environments import Step
+from jaxrl_llm.kernels import Origin
+from jaxrl_llm.prompts import Epochs
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +37,7 @@ def test_episodes_replay_their_routing_and_resume_exactly_on_a_quantised_base(fa
         "environment": TwoTurns,
         "episode": {"max_turn_tokens": 3},
         "rollout": {"group_size": 4, "max_new_tokens": 32},
-        "moe": {"replay": True},
+        "moe": {"replay": True, "balance": 0.01},
     }
     whole = jr.train(**job)
     assert [line["rollout/turns"] for line in whole.metrics] == [2, 2]
@@ -48,6 +50,34 @@ def test_episodes_replay_their_routing_and_resume_exactly_on_a_quantised_base(fa
     expected = jr.logprobs(whole, ["say 1?"], [["abc"]])
     merged = jr.load(tmp_path / "run/model", **ONE)
     np.testing.assert_allclose(jr.logprobs(merged, ["say 1?"], [["abc"]]), expected, atol=1e-5)
+
+
+def test_an_episodes_routes_are_those_of_all_its_tokens(job, tmp_path):
+    folder = tiny.write_family(tmp_path, "qwen3_moe", **tiny.EXPERTS)
+    batches = []
+
+    class Watching(Epochs):
+        def observe(self, state, batch):
+            batches.append(batch)
+            return state
+
+    job |= {"model": folder, "environment": TwoTurns, "episode": {"max_turn_tokens": 3}, "steps": 1}
+    job |= {"rollout": {"group_size": 4, "max_new_tokens": 32}, "method": job["method"] | {"prompts": Watching()}}
+    jr.train(**job)
+    (batch,) = batches
+    assert (batch.origin == Origin.INSERTED).any(-1).all()
+
+    @jax.jit
+    def routes_alone(model, ids):
+        positions = np.arange(len(ids))[None]
+        return model.decoder.hidden(model.weights, ids[None], positions, np.full_like(positions, len(ids))).routes[0]
+
+    model = jr.load(folder, **ONE)
+    for (p, g), length in np.ndenumerate(batch.lengths):
+        ids = np.concatenate([batch.examples[p].ids, batch.tokens[p, g, :length]])
+        expected = routes_alone(model, np.pad(ids, (0, 64 - len(ids))))[: len(ids) - 1]
+        found = np.concatenate([batch.routes.prompts[p], batch.routes.responses[p, g, :length]])
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_an_adapter_on_experts_and_recurrent_layers_has_the_merged_models_gradient_on_a_mesh(job, tmp_path):
