@@ -14,7 +14,7 @@ PARALLEL := -n 2 --dist worksteal
 IN_NO_OTHER_SUITE := not parity and not presets and not browser and not examples
 BENCHMARK_ARGS ?=
 
-.PHONY: quickstart test test-slow test-presets test-examples test-parity test-browser test-compilers test-gpu notebook docs site lint parity benchmark benchmark-uneven benchmark-scaling sentiment curves
+.PHONY: quickstart test test-slow test-presets test-examples test-parity test-browser test-compilers test-gpu notebook docs site lint parity benchmark benchmark-uneven benchmark-scaling benchmark-hybrid sentiment curves
 
 quickstart: $(VENV)/.has-base
 	$(BIN)/jaxrl-llm train quickstart
@@ -71,7 +71,7 @@ lint: $(VENV)/.has-lint
 
 parity: $(VENV)/.has-parity $(VENV)/verl $(VENV)/axolotl
 
-# These three take GSM8K=path/to/train.jsonl, and need a C compiler.
+# These four take GSM8K=path/to/train.jsonl, and need a C compiler.
 benchmark: $(VENV)/.has-parity $(TUNIX)/.installed
 	$(BIN)/python benchmarks/step.py $(GSM8K) --tunix-python $(TUNIX)/bin/python $(BENCHMARK_ARGS)
 
@@ -80,6 +80,9 @@ benchmark-uneven: $(VENV)/.has-parity
 
 benchmark-scaling: $(VENV)/.has-parity
 	$(BIN)/python benchmarks/scaling.py $(GSM8K) $(BENCHMARK_ARGS)
+
+benchmark-hybrid: $(VENV)/.has-parity
+	$(BIN)/python benchmarks/hybrid.py $(GSM8K) $(BENCHMARK_ARGS)
 
 # The two experiments of docs/explanation/reproduction.md. The first takes SNIPPETS=path/to/movieReviewSnippets_GroundTruth.txt.
 sentiment: $(VENV)/.has-parity

@@ -22,7 +22,7 @@ from jaxrl_llm.models.tuning import tuning
 from jaxrl_llm.models.weight_table import Table
 
 TRAINING_COPIES = 5  # Training holds the weights, two optimizer moments, the gradient and the optimizer's temporaries.
-_CPU_MICROBATCH_BYTES = 2**30  # On a CPU, a microbatch with more bytes of activations than this is no faster.
+_CPU_MICROBATCH_BYTES = (2**30, 2**32)  # On a CPU, the default microbatch's activations take between these many bytes.
 _CPU_ACTIVATION_BYTES = 2**33  # On a CPU, layers are recomputed if their activations would take more than this.
 _USABLE_FRACTION = 0.8  # The rest of the free memory is left for what the compiler adds.
 _LAYER_INPUT_COPIES = 6  # Per-layer inputs are kept with the steps that made them, and have gradients.
@@ -167,7 +167,7 @@ def remat(network: Network, shape: tuple[int, ...]) -> str:
 
 def microbatch_tokens(network: Network) -> int:
     """Return the number of tokens per device whose activations fit in the memory that the weights leave."""
-    budget = _activation_budget(network) if network.capacity else _CPU_MICROBATCH_BYTES
+    budget = _activation_budget(network) if network.capacity else _cpu_microbatch_bytes(network)
     light = min(budget // token_bytes(network, "light"), _LONGEST_ROW)
     full = min(budget // token_bytes(network, "full"), _LONGEST_ROW)
     if network.remat == "full":
@@ -201,6 +201,15 @@ def with_remaining_capacity(network: Network, other: Network | None, gradients: 
     if other:
         taken += TRAINING_COPIES * device_bytes(other.abstract_params())
     return dataclasses.replace(network, capacity=max(network.capacity - taken, 1))
+
+
+def _cpu_microbatch_bytes(network: Network) -> int:
+    """Return the bytes of activations beyond which a microbatch on a CPU is no faster.
+
+    Each microbatch writes and adds up a whole gradient, so more trained weights call for a larger one.
+    """
+    least, most = _CPU_MICROBATCH_BYTES
+    return min(max(device_bytes(network.abstract_params()) // 2, least), most)
 
 
 def _largest_layer_bytes(network: Network) -> float:

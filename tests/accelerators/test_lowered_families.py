@@ -62,6 +62,8 @@ def test_the_learner_and_the_sampler_lower_at_full_width(name, hardware, model):
     texts = [lowered.lower(jitted, mesh, *arguments)]
 
     four_layers = {"num_hidden_layers": 4}
+    if name.startswith("Qwen"):  # Prefill skips the last layer's attention, whose result nothing reads.
+        four_layers["layer_types"] = ["linear_attention", "full_attention"] * 2
     if name.startswith("gemma"):
         four_layers["layer_types"] = ["sliding_attention", "full_attention"] * 2
         four_layers["num_kv_shared_layers"] = 2 if name == "gemma-4-E2B" else 0

@@ -64,6 +64,18 @@ def test_a_method_that_samples_nothing_has_no_decoding_and_a_reward_model_counts
     assert figure(text, "reward models") == pytest.approx(2 * (WEIGHTS - 151_936 * 4096) / 32 / 2**30, abs=0.01)
 
 
+def test_a_hybrids_recurrent_layers_take_no_cache_for_longer_responses(plan, tmp_path):
+    def peak_in_decode(family, new_tokens):
+        (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B | {"model_type": family}))
+        keys = ["batch_size=8", "rollout.mesh.data=8", f"rollout.max_new_tokens={new_tokens}"]
+        return figure(plan("h100-8", *keys)[1], "peak in decode")
+
+    layer_gib = 8 * 4096 * 2 * 8 * 128 * 2 / 2**30  # responses * more tokens * (key, value) * heads * size * bytes
+    for family, attention_layers in {"qwen3": 36, "qwen3_5_text": 9}.items():
+        growth = peak_in_decode(family, 8192) - peak_in_decode(family, 4096)
+        assert growth == pytest.approx(attention_layers * layer_gib, abs=0.02)
+
+
 def test_a_lag_adds_a_copy_of_the_weights(plan):
     assert figure(plan("h100-32", "rollout.lag=1")[1], "actors' copy") == pytest.approx(
         2 * WEIGHTS / 32 / 2**30, abs=0.01
