@@ -62,6 +62,8 @@ def read_fp8(config: Config) -> Fp8 | None:
 def without_quantisation(config: Config) -> dict[str, Any]:
     """Return a copy of a config.json that describes the dequantised model."""
     plain = {key: value for key, value in config.items() if key != KEY}
+    if (config.get(KEY) or {}).get("quant_method") == "mxfp4" and "torch_dtype" not in config:
+        plain.setdefault("dtype", "bfloat16")  # gpt-oss's config names no dtype. bfloat16 holds MXFP4 exactly.
     if isinstance(plain.get("text_config"), Mapping):
         plain["text_config"] = without_quantisation(plain["text_config"])
     return plain

@@ -1,6 +1,7 @@
 """Reading safetensors files into sharded arrays, and writing sharded arrays to safetensors files."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import json
@@ -89,12 +90,24 @@ def read_weights(
             )
 
         def read_as(weight: Weight, leaf: Any) -> Array | Quantized:
-            if not is_quantized(leaf):
-                return read(weight, leaf)
-            # Waiting keeps only one weight unquantised at a time.
-            return jax.block_until_ready(quantize(read(weight, unquantized_shapes(leaf)), leaf))
+            return _read_quantized(read, weight, leaf) if is_quantized(leaf) else read(weight, leaf)
 
         return jax.tree.map(read_as, {name: table[name] for name in abstract}, abstract)
+
+
+def _read_quantized(
+    read: Callable[[Weight, jax.ShapeDtypeStruct], Array], weight: Weight, like: Quantized
+) -> Quantized:
+    """Return a weight in the form of the abstract `like`, with only one layer of it unquantised at a time.
+
+    A whole stack of experts in float32 can be larger than the whole quantised model.
+    """
+    if len(weight.layers) <= 1:
+        return jax.block_until_ready(quantize(read(weight, unquantized_shapes(like)), like))
+    one_layer = jax.tree.map(lambda leaf: leaf.update(shape=(1, *leaf.shape[1:])), like)
+    layers = [dataclasses.replace(weight, shape=(1, *weight.shape[1:]), layers=(number,)) for number in weight.layers]
+    parts = [_read_quantized(read, layer, one_layer) for layer in layers]
+    return jax.tree.map(lambda leaf, *arrays: jax.device_put(jnp.concatenate(arrays), leaf.sharding), like, *parts)
 
 
 def _by_rows(weight: Weight, target: NamedSharding) -> NamedSharding:

@@ -26,6 +26,7 @@ def folder(tmp_path):
         tensors[f"{name}_scales"] = random.integers(120, 126, (experts, outputs, inputs // 32), np.uint8)
     save_file(tensors, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
+    config = {key: value for key, value in config.items() if not key.endswith("dtype")}  # as published
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
     return folder
 
@@ -45,6 +46,12 @@ def test_each_weight_is_its_4_bit_value_times_its_blocks_power_of_two(folder, me
     np.testing.assert_array_equal(layers["expert_gate"][1], gate_up[:, 0::2])
     np.testing.assert_array_equal(layers["expert_up"][1], gate_up[:, 1::2])
     np.testing.assert_array_equal(layers["expert_down"][1], decoded(tensors, DOWN))
+
+
+def test_a_lora_base_is_held_in_bfloat16_without_rounding_the_experts(folder):
+    down = jr.load(folder, lora={"rank": 2}, dtype="bfloat16", **ONE).base["layers"]["expert_down"]
+    assert down.dtype.name == "bfloat16"
+    np.testing.assert_array_equal(np.float32(down[1]), decoded(load_file(folder / "model.safetensors"), DOWN))
 
 
 @pytest.mark.parametrize("scales", [None, np.zeros((8, 32, 1), np.uint8), np.zeros((8, 32, 2), np.float32)])

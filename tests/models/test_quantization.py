@@ -72,6 +72,18 @@ def test_a_step_equals_that_on_a_plain_base_with_the_rounded_weights(job, tmp_pa
     assert run.metrics[0]["sampler_gap"] < 1e-5
 
 
+def test_only_one_layer_of_a_weight_is_unquantised_while_it_loads(folder, monkeypatch):
+    shapes = []
+
+    def watched(array, like):
+        shapes.append(array.shape)
+        return quantize(array, like)
+
+    monkeypatch.setattr("jaxrl_llm.models.weights.quantize", watched)
+    assert jr.load(folder, lora=LORA, quantize="nf4", **ONE).base["layers"]["up"].shape == (2, 64, 32)
+    assert [shape[0] for shape in shapes if len(shape) == 3] == [1] * 2 * 7
+
+
 @pytest.mark.parametrize("in_memory", [False, True])
 def test_a_run_resumes_exactly_and_its_folder_and_exports_load(job, folder, model, tmp_path, in_memory):
     job |= {"model": {"name": model if in_memory else folder, "lora": LORA, "quantize": "nf4"}}
