@@ -91,6 +91,9 @@ class Scripted:
     def cache(self, prompts):
         return None
 
+    def blank_route(self):
+        return None
+
     def _with_sampling(self, sampling):
         twin = copy.copy(self)
         twin.sampling = sampling
