@@ -114,7 +114,7 @@ def test_a_gpu_decodes_experts_with_the_kernel():
         ("b200", {}, {"attention": "flash"}, "needs a Hopper GPU.*B200", "only on Hopper.*B200"),
         ("h200", {}, {"dtype": "float32"}, "model.dtype is float32", "dtype is float32"),
         ("h100", {}, {"attention": "blockwise"}, "is set to blockwise", "is set to blockwise"),
-        ("h100", {"head_dim": 512}, {}, "this model's have 512", None),
+        ("h100", {"head_dim": 512}, {}, "this model has 512", None),
         ("h100", {"moe_intermediate_size": 96}, {}, None, "256 by 96"),
         ("v5e-8", {}, {"attention": "blockwise"}, "is set to blockwise", None),
     ],

@@ -80,8 +80,8 @@ def test_shares_are_of_the_chips_peaks(doctor, monkeypatch):
 
 
 def test_a_window_that_is_one_token_too_long_fails_only_that_check(doctor, monkeypatch):
-    def attend(*arguments, window, cap):
-        return right(*arguments, window=window and window + 1, cap=cap)
+    def attend(*arguments, window, **options):
+        return right(*arguments, window=window and window + 1, **options)
 
     right = choice.XLA.attend
     monkeypatch.setattr(choice, "XLA", dataclasses.replace(choice.XLA, attend=attend))

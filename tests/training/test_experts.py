@@ -7,7 +7,6 @@ from observing import change, observed
 
 import jaxrl_llm as jr
 from jaxrl_llm.models import experts, routing
-from jaxrl_llm.models.hf_config import read_architecture, text_config
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.sharding import MeshShape
 
@@ -50,12 +49,11 @@ def test_no_token_is_dropped_when_all_choose_the_experts_of_one_device(length):
 )
 def test_replay_fixes_the_choices_and_leaves_the_gates_to_the_router(normalise, gates):
     logits, replay = jnp.log(jnp.array([[0.1, 0.2, 0.3, 0.4]] * 2)), jnp.array([[experts.UNROUTED] * 2, [0, 3]])
-    config = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": normalise}
-    architecture = read_architecture(text_config(config))
-    chosen, found, _ = routing.route(logits, None, architecture, replay)
+    router = routing.Router(normalise)
+    chosen, found, _ = router.route(logits, 2, None, replay)
     assert chosen.tolist() == [[3, 2], [0, 3]]
     np.testing.assert_allclose(found, gates, rtol=1e-6)
-    slope = jax.grad(lambda z: routing.route(z, None, architecture, replay)[1][1, 0])(logits)[1]
+    slope = jax.grad(lambda z: router.route(z, 2, None, replay)[1][1, 0])(logits)[1]
     np.testing.assert_allclose(slope, [0.16, 0, 0, -0.16] if normalise else [0.09, -0.02, -0.03, -0.04], atol=1e-6)
 
 
