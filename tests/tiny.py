@@ -167,6 +167,13 @@ def write_family(folder, model_type, **settings):
     return folder
 
 
+@jax.jit
+def run_alone(model, ids):
+    """The package's own forward pass, on one sequence that has a row to itself."""
+    positions = np.arange(len(ids))[None]
+    return model.decoder.hidden(model.weights, ids[None], positions, np.full_like(positions, len(ids)))
+
+
 def read(folder):
     return {name: w.astype(np.float64) for name, w in load_file(folder / "model.safetensors").items()}
 

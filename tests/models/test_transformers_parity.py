@@ -127,8 +127,7 @@ def loaded(name):
 
 @jax.jit
 def ours(model, ids):
-    positions = np.arange(len(ids))[None]
-    hidden = model.decoder.hidden(model.weights, ids[None], positions, np.full_like(positions, len(ids))).hidden
+    hidden = tiny.run_alone(model, ids).hidden
     return model.decoder.logits(model.decoder.head(model.weights), hidden)[0]
 
 

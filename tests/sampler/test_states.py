@@ -43,8 +43,7 @@ def model(request, tmp_path_factory):
 
 @jax.jit
 def all_log_probs(model, ids):
-    positions = np.arange(len(ids))[None]
-    hidden = model.decoder.hidden(model.weights, ids[None], positions, np.full_like(positions, len(ids))).hidden
+    hidden = tiny.run_alone(model, ids).hidden
     return jax.nn.log_softmax(model.decoder.logits(model.decoder.head(model.weights), hidden)[0])
 
 

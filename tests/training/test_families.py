@@ -67,15 +67,10 @@ def test_an_episodes_routes_are_those_of_all_its_tokens(job, tmp_path):
     (batch,) = batches
     assert (batch.origin == Origin.INSERTED).any(-1).all()
 
-    @jax.jit
-    def routes_alone(model, ids):
-        positions = np.arange(len(ids))[None]
-        return model.decoder.hidden(model.weights, ids[None], positions, np.full_like(positions, len(ids))).routes[0]
-
     model = jr.load(folder, **ONE)
     for (p, g), length in np.ndenumerate(batch.lengths):
         ids = np.concatenate([batch.examples[p].ids, batch.tokens[p, g, :length]])
-        expected = routes_alone(model, np.pad(ids, (0, 64 - len(ids))))[: len(ids) - 1]
+        expected = tiny.run_alone(model, np.pad(ids, (0, 64 - len(ids)))).routes[0, : len(ids) - 1]
         found = np.concatenate([batch.routes.prompts[p], batch.routes.responses[p, g, :length]])
         np.testing.assert_array_equal(found, expected)
 
