@@ -22,6 +22,7 @@ LAYERS = [
     ["models"],
     ["sampler"],
     ["data"],
+    ["serving"],
     ["rewards", "judges"],
     ["rollouts", "prompts", "environments", "tools"],
     ["methods"],

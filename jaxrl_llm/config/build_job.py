@@ -310,7 +310,8 @@ def _rollouts(config: Config, policy: Network, sampler_mesh: Mesh | None, layout
     if sampler_mesh:
         sampler = dataclasses.replace(policy.on(sampler_mesh), dtype=config.rollout.dtype or policy.dtype)
         layout = chosen_layout(config, sampler) or decoding_mesh(sampler, needed)
-    return Rollouts(config.rollout.lag, config.rollout.dtype, sampler_mesh, layout, needed)
+    rollout = config.rollout
+    return Rollouts(rollout.lag, rollout.dtype, sampler_mesh, layout, needed, rollout.staleness)
 
 
 def _sampler_demands(method: Method, task: Task, step_demand: Demand) -> tuple[Demand, ...]:
@@ -362,6 +363,7 @@ def _describe_config(
         "method": method,
         "tools": describe(config.tools),
         "environment": describe(config.environment),
+        "agent": describe(config.agent),
         "rollout": describe(dataclasses.asdict(config.rollout) | {"group_size": group_size}),
         "optimizer": optimizer,
         **counts._asdict(),

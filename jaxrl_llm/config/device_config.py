@@ -1,6 +1,6 @@
 """The keys that say where and in what precision the work runs.
 
-`rollout.lag`, `rollout.devices` and `rollout.dtype` make the sampler differ from the learner, and
+`rollout.lag`, `rollout.staleness`, `rollout.devices` and `rollout.dtype` make the sampler differ from the learner, and
 `rollout.correction` corrects for that. `offload` keeps the optimizer's state or the reference model in host memory.
 """
 
@@ -13,18 +13,25 @@ from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.methods import Method
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import MeshShape
+from jaxrl_llm.parts import name_of
+from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.training.optimizer import Optimizer
 
 
 def check_rollout(config: Config, method: Method) -> None:
-    """Raise `ConfigError` if the method cannot use `rollout.lag` or `rollout.dtype`."""
+    """Raise `ConfigError` if the method cannot use `rollout.lag`, `rollout.staleness` or `rollout.dtype`."""
     rollout = config.rollout
-    if (rollout.lag or rollout.dtype) and not method.needs.rollout.samples:
-        key = "lag" if rollout.lag else "dtype"
+    key = next((key for key in ("lag", "staleness", "dtype") if getattr(rollout, key)), None)
+    if key and not method.needs.rollout.samples:
         raise ConfigError(f"rollout.{key} is set, but {method.name} takes its responses from the data. Leave it out.")
     if rollout.lag and (method.rater or method.needs.samples_reference):
         why = "trains its reward model between steps" if method.rater else "samples from the reference"
         raise ConfigError(f"rollout.lag is set, but {method.name} {why}, which cannot lag. Leave it out.")
+    if rollout.staleness and not (method.needs.rollout.plain_sampling or isinstance(method.rollout, Episodes)):
+        raise ConfigError(
+            f"rollout.staleness is set, but {method.name} samples in a way of its own, {name_of(method.rollout)}, "
+            "which cannot be paused. Leave it out, or choose a method whose rollout is independent, such as grpo."
+        )
 
 
 def split_devices(config: Config) -> tuple[Mesh, Mesh | None]:
@@ -62,7 +69,7 @@ def corrected(config: Config, method: Method, policy: Network) -> Method:
     rollout = config.rollout
     if (rollout.dtype, policy.dtype) == ("float32", "bfloat16"):
         raise ConfigError("rollout.dtype is float32, but the model computes in bfloat16. Set model.dtype instead.")
-    differs = rollout.lag or rollout.cache_dtype or rollout.dtype not in (None, policy.dtype)
+    differs = rollout.lag or rollout.staleness or rollout.cache_dtype or rollout.dtype not in (None, policy.dtype)
     if not (rollout.correction and differs and method.advantage) or method.needs.corrects_for_sampler:
         return method
     if method.needs.rollout.on_policy:

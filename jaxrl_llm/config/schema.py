@@ -108,23 +108,26 @@ class RolloutConfig(Sampling):
         group_size: The number of responses sampled for each prompt. The default is the method's.
         mesh: The device layout for [decoding](scale.md#decoding). The default is the one estimated to be fastest.
         lag: The number of steps to [sample ahead](async-rollouts.md#lag) of training.
+        staleness: The most steps by which a token may be out of date in
+            [partial rollouts](async-rollouts.md#partial-rollouts). With 0, every response ends in the step that began it.
         devices: The number of devices that only sample and score, and do not train. It needs a `lag`.
         dtype: The dtype of [decoding](async-rollouts.md#decode-in-lower-precision) during training. The default is
             the model's.
         correction: Whether to [correct](async-rollouts.md#the-correction) the mismatch between sampler and learner
-            that a lag or a lower precision causes.
+            that a lag, partial rollouts or a lower precision cause.
     """
 
     group_size: int | None = None
     mesh: DecodingShape | None = None
     lag: int = 0
+    staleness: int = 0
     devices: int | None = None
     dtype: str | None = None
     correction: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        at_least(self, group_size=1, lag=0, devices=1)
+        at_least(self, group_size=1, lag=0, staleness=0, devices=1)
         Compute(dtype=self.dtype)  # Building one checks the dtype.
         if self.devices and not self.lag:
             raise ConfigError(
@@ -151,7 +154,8 @@ class Config(Settings):
         tools: Functions that the policy [may call](tools.md), each with its settings.
         environment: What answers the policy's [turns](tools.md), with its settings. With `tools`, the default is
             `ToolCalls`.
-        episode: The limits of an episode with `tools` or an `environment`.
+        agent: A function that [calls the policy through OpenAI's API](agents.md), with its settings.
+        episode: The limits of an episode with `tools`, an `environment` or an `agent`.
         rollout: How responses are sampled.
         optimizer: Any Optax optimizer, with its arguments.
         mesh: How the devices [divide the work](scale.md#the-mesh).
@@ -167,6 +171,7 @@ class Config(Settings):
     method: Name = "grpo"
     tools: tuple[Name, ...] = ()
     environment: Name = None
+    agent: Name = None
     episode: Limits = dataclasses.field(default_factory=Limits)
     rollout: RolloutConfig = dataclasses.field(default_factory=RolloutConfig)
     optimizer: Name = "adamw"

@@ -16,12 +16,12 @@ import types
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from jaxrl_llm.data.call_formats import TextArguments, written_calls
 from jaxrl_llm.data.conversations import schema, tool_parameters
 from jaxrl_llm.data.transcripts import Call, Step
 from jaxrl_llm.errors import ConfigError, Error, summary
 from jaxrl_llm.parts import Part, name_of, spec_of, traits
 from jaxrl_llm.rewards.calling import event_loop
-from jaxrl_llm.rollouts.call_formats import TextArguments, written_calls
 
 type JsonSchema = dict[str, Any]
 type ParsedCall = tuple[str, object]  # This is a tool's name, and the arguments that the model wrote.

@@ -32,6 +32,7 @@ class HostState:
     prompts: JsonValue = None  # The prompt source's state.
     memory: JsonObject = dataclasses.field(default_factory=dict)  # The rollout's state.
     surplus: JsonValue = None  # The groups that dynamic sampling carries over to the next step.
+    in_flight: JsonValue = None  # The partial rollouts that no step has taken yet.
     queue: list[str] = dataclasses.field(default_factory=list)  # The batches sampled ahead, as of the last save.
     kernels: JsonObject = dataclasses.field(default_factory=dict)  # The state of each stateful kernel, by name.
     step: int = 0  # The number of finished steps.

@@ -50,6 +50,7 @@ class Rollouts:
         apart: The devices that only generate, if the run has any.
         decoding: The layout for decoding, of those devices or else of the learner's.
         demand: How many sequences the sampler must expect, and how long.
+        staleness: The most steps for which a partial rollout may stay unfinished or unused.
     """
 
     lag: int
@@ -57,6 +58,7 @@ class Rollouts:
     apart: Mesh | None
     decoding: Mesh
     demand: Demand
+    staleness: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -86,11 +86,11 @@ class LaggedSteps:
         """Collect the batch of `step`. If that fails, put back what it drew from the prompt source."""
         host = self.host
         steps = self.stages.settings.steps
-        before = snapshot((host.prompts, host.memory, host.surplus, host.drawn))
+        before = snapshot((host.prompts, host.memory, host.surplus, host.in_flight, host.drawn))
         try:
             self.queue.append(self.stages.collect(policy, step, update))
         except BaseException as error:
-            host.prompts, host.memory, host.surplus, host.drawn = before()
+            host.prompts, host.memory, host.surplus, host.in_flight, host.drawn = before()
             if step <= steps or not isinstance(error, Error):
                 raise
             # Only a longer run would use this batch, so its failure must not cost this run its last step.

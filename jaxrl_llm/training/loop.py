@@ -1,5 +1,6 @@
 """The training loop. It repeats the step of `step.py`, and evaluates, calls back, logs and saves after each."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -61,12 +62,14 @@ def run_job(job: Job, output: Location | None, code: dict[str, str]) -> Run:
             if not hosts.agreed(lambda: settings.steps in folder.saved_steps(output)):
                 checkpoints.try_writing()
         loop = Loop(job, output, display, logs, checkpoints, signals, compiler, compilations)
-        if output and checkpoints:
-            with signals, abandon_waits_when(lambda: signals.received is not None), checkpoints:
-                _train_or_rescue(loop, checkpoints)
+        with contextlib.closing(loop.stages.rollouts):
+            if output and checkpoints:
+                with signals, abandon_waits_when(lambda: signals.received is not None), checkpoints:
+                    _train_or_rescue(loop, checkpoints)
+            else:
+                loop.train()
+        if output:
             _export(loop, output)
-        else:
-            loop.train()
         display.finished(loop.run.metrics)
 
     run = loop.run

@@ -11,13 +11,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from jax import Array
 from jax.profiler import TraceAnnotation
 
 from jaxrl_llm.data.examples import Example, Order
-from jaxrl_llm.errors import TrainingError
-from jaxrl_llm.kernels import Origin
 from jaxrl_llm.methods.selection_and_shaping import select_responses
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rollouts.batch import Batch
@@ -34,6 +31,7 @@ from jaxrl_llm.training.job import Job
 from jaxrl_llm.training.learner import Learner
 from jaxrl_llm.training.metrics import Metrics, collection_metrics, sample_records, speed_metrics, step_metrics
 from jaxrl_llm.training.reference import ReferenceCache
+from jaxrl_llm.training.rollout_sources import rollout_source
 from jaxrl_llm.training.run_models import RunModels
 
 
@@ -78,6 +76,7 @@ class Stages:
         self.run = run
         self.signals = signals
         self.actors = ActorFactory(job, learner, models)
+        self.rollouts = rollout_source(job, self.host)
         self.dynamic_sampling = DynamicSampling(job.method, order.examples)
         self.unscored = UnscoredBatches(job.method)
         self.reference_cache = ReferenceCache(learner, order, self.settings.batch_size)
@@ -100,8 +99,8 @@ class Stages:
 
     def _sample_round(self, actors: Actors, key: Array) -> Batch:
         """Return one batch of scored responses. Dynamic sampling asks for more rounds if too few groups are useful."""
-        examples = self._draw_prompts(actors)
-        batch = self._generate_and_score(actors, examples)
+        draw = functools.partial(self._draw_prompts, actors)
+        batch = self.rollouts.take(actors, draw)
         batch = self._select(actors, batch, key)
         self.host.prompts = self.method.prompts.observe(self.host.prompts, without_replayed(batch))
         return batch
@@ -141,21 +140,6 @@ class Stages:
         self.host.prompts, examples = self.method.prompts.draw(self.host.prompts, self.order, size, **optional)
         self.host.drawn += len(examples)
         return examples
-
-    def _generate_and_score(self, actors: Actors, examples: Sequence[Example]) -> Batch:
-        """Run the method's rollout, which samples responses and calls the rewards through the actor."""
-        optional: dict[str, object] = {}
-        if self.method.needs.samples_reference:
-            optional["reference"] = actors.reference
-        if self.method.needs.rollout_memory:
-            optional["memory"] = self.host.memory
-        batch = self.method.rollout(actors.policy, examples, **optional)
-        if not np.isfinite(batch.sampler_logp[batch.origin == Origin.SAMPLED]).all():
-            raise TrainingError(
-                f"The model's log-probs are not finite in step {actors.policy.version + 1}: its weights have diverged. "
-                "Start again from an earlier checkpoint, with a lower optimizer.learning_rate."
-            )
-        return batch.replace(progress=actors.policy.progress)
 
     def _select(self, actors: Actors, batch: Batch, key: Array) -> Batch:
         """Mark which responses are correct, and which the method's `select` kernels keep."""

@@ -7,9 +7,9 @@ import time
 import pytest
 from chats import MARKER, byte_tokenizer, examples_of, scripted_episode, trained_texts
 
+from jaxrl_llm.data.json_scanning import object_at
 from jaxrl_llm.environments import ToolCalls
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.rollouts.json_scanning import object_at
 from jaxrl_llm.rollouts.tool_calls import read_calls
 
 pytestmark = pytest.mark.quick

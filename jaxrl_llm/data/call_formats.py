@@ -12,8 +12,8 @@ import re
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from jaxrl_llm.data.json_scanning import JsonObject, json_objects, object_at
 from jaxrl_llm.data.thinking_formats import without_thinking
-from jaxrl_llm.rollouts.json_scanning import JsonObject, json_objects, object_at
 
 _JSON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
 _JSON_EXAMPLE = '{"name": "TOOL", "arguments": {"NAME": VALUE}}'

@@ -1,0 +1,60 @@
+"""The records by which episodes and the chat endpoint ask the sampler for one completion at a time."""
+
+from collections.abc import AsyncGenerator
+from typing import Literal, NamedTuple, Protocol
+
+Finish = Literal["stop", "length"]
+
+
+class Request(NamedTuple):
+    """A request for one completion. A setting that is None is the sampler's own.
+
+    During training the run's temperature, top-k, top-p and seed always apply, because the loss assumes them.
+
+    Attributes:
+        ids: The tokens to continue.
+        max_tokens: The most tokens to draw.
+        stop: Strings that end the completion. The token that completes one is the last token drawn.
+        temperature: The temperature. 0 is greedy decoding.
+        top_p: The probability that the likeliest tokens must reach together.
+        top_k: How many of the likeliest tokens may be drawn.
+        seed: Equal requests with the same seed get the same completion.
+        role: The model's name in the request, which tells apart the roles of an agent.
+        streamed: Whether the caller passes tokens on as they come. If it leaves early, those tokens still count.
+    """
+
+    ids: list[int]
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    role: str = ""
+    streamed: bool = False
+
+
+class Draws(NamedTuple):
+    """The next tokens of a completion, with their log-probs. The last record of a completion has a `finish`."""
+
+    tokens: list[int]  # An end token is included.
+    logp: list[float]
+    finish: Finish | None = None
+
+
+class OverLimit(Exception):
+    """A request has more tokens, or its episode has more turns, than the limits allow."""
+
+
+class Overloaded(Exception):
+    """Too many requests are waiting, so the caller should try again later."""
+
+
+class Policy(Protocol):
+    """A source of completions for code that runs on an event loop."""
+
+    def generate(self, request: Request) -> AsyncGenerator[Draws]:
+        """Yield a completion's tokens as they are drawn. Closing the generator cancels the request.
+
+        `OverLimit` or `Overloaded` is raised before the first tokens, or not at all.
+        """

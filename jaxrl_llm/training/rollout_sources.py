@@ -1,0 +1,50 @@
+"""Where a step's scored responses come from."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxrl_llm.data.examples import Example
+from jaxrl_llm.errors import TrainingError
+from jaxrl_llm.kernels import Origin
+from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.runs.state import HostState
+from jaxrl_llm.training.actors import Actors
+from jaxrl_llm.training.job import Job
+
+Draw = Callable[[], Sequence[Example]]  # It returns the next `batch_size` prompts.
+
+
+class WholeRollouts:
+    """Runs the method's rollout on fresh prompts, so that every response ends in the step that began it."""
+
+    def __init__(self, job: Job, host: HostState) -> None:
+        self.method = job.method
+        self.host = host
+
+    def take(self, actors: Actors, draw: Draw) -> Batch:
+        """Return one batch of scored responses."""
+        optional: dict[str, object] = {}
+        if self.method.needs.samples_reference:
+            optional["reference"] = actors.reference
+        if self.method.needs.rollout_memory:
+            optional["memory"] = self.host.memory
+        return _checked(self.method.rollout(actors.policy, draw(), **optional), actors)
+
+    def close(self) -> None:
+        """Do nothing, since no work outlives a step."""
+
+
+def rollout_source(job: Job, host: HostState) -> WholeRollouts:
+    """Return the source of a run's batches."""
+    return WholeRollouts(job, host)
+
+
+def _checked(batch: Batch, actors: Actors) -> Batch:
+    """Return the batch with the run's progress. Raise `TrainingError` if its log-probs show diverged weights."""
+    if not np.isfinite(batch.sampler_logp[batch.origin == Origin.SAMPLED]).all():
+        raise TrainingError(
+            f"The model's log-probs are not finite in step {actors.policy.version + 1}: its weights have diverged. "
+            "Start again from an earlier checkpoint, with a lower optimizer.learning_rate."
+        )
+    return batch.replace(progress=actors.policy.progress)
