@@ -152,6 +152,7 @@ def generate(
     seed: int = 0,
     tools: object = (),
     environment: object = None,
+    agent: object = None,
     episode: Mapping[str, object] | None = None,
     columns: Mapping[str, object] | None = None,
     episodes: bool = False,
@@ -168,9 +169,11 @@ def generate(
         seed: The seed of sampling.
         tools: Functions that the model may call, as in the config.
         environment: What answers the model's turns, as in the config.
+        agent: A function that calls the model through OpenAI's API, as in the config.
         episode: The limits of an episode, as in the config.
-        columns: The columns that the environment would read from a row of data.
-        episodes: Whether to return each whole `Episode` in place of its text. It needs tools or an environment.
+        columns: The columns that the environment or the agent would read from a row of data.
+        episodes: Whether to return each whole `Episode` in place of its text. It needs tools, an environment or an
+            agent.
         **sampling: `temperature`, `max_new_tokens`, `top_k`, `top_p`, `stop`, `sharpen`, `entropy_floor` and, for a
             model with Q heads, `steer`. By default `stop` is that of the run that trained the model.
 
@@ -179,7 +182,7 @@ def generate(
     """
     settings = build(Sampling, {"temperature": 0.0, "stop": _model(model).files.stops} | sampling, "")
     episode_rollout = open_episodes(
-        convert(tools, tuple[object, ...], "tools"), environment, build(Limits, episode, "episode")
+        convert(tools, tuple[object, ...], "tools"), environment, build(Limits, episode, "episode"), agent
     )
     loaded = _model(model)
     rendering = offering(Chat(chat, system, template_args or {}), episode_rollout)

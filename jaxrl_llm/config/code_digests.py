@@ -16,7 +16,8 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.parts import name_of, unbind
 from jaxrl_llm.runs.function_digests import function_digest, is_user_code
 
-KEYS = ("reward", "method", "judge", "tools", "environment")  # The keys whose code decides what a step learns.
+# The keys whose code decides what a step learns.
+KEYS = ("reward", "method", "judge", "tools", "environment", "agent")
 _MAX_DEPTH = 64
 
 

@@ -1,4 +1,4 @@
-"""The keys `tools`, `environment` and `episode`, which turn a response into an episode of several turns."""
+"""The keys `tools`, `environment`, `agent` and `episode`, which turn a response into an episode of several turns."""
 
 import dataclasses
 import itertools
@@ -35,7 +35,7 @@ def with_episodes(config: Config) -> tuple[Config, Episodes | None]:
 
     If the environment gives rewards and the run would read them, the returned config lists `turn_rewards`.
     """
-    episodes = open_episodes(config.tools, config.environment, config.episode)
+    episodes = open_episodes(config.tools, config.environment, config.episode, config.agent)
     if episodes is None or not episodes.rewarded:
         return config, episodes
     method, _ = build_method(config.method)
@@ -56,20 +56,31 @@ def in_episodes(method: Method, episodes: Episodes | None) -> Method:
         return method
     if not method.needs.rollout.plain_sampling:
         raise ConfigError(
-            f"tools or environment is set, but {method.name} samples in a way of its own, {name_of(method.rollout)}. "
-            "Choose a method whose rollout is independent, such as grpo or ppo."
+            f"agent, tools or environment is set, but {method.name} samples in a way of its own, "
+            f"{name_of(method.rollout)}. Choose a method whose rollout is independent, such as grpo or ppo."
         )
     return method.replace(rollout=episodes) if method.form == "prompts" else method
 
 
-def open_episodes(listed: Sequence[object], environment: object, limits: Limits) -> Episodes | None:
-    """Return the rollout for the `listed` tools and the environment, or None if there is neither.
+def open_episodes(
+    listed: Sequence[object], environment: object, limits: Limits, agent: object = None
+) -> Episodes | None:
+    """Return the rollout for the `listed` tools, the environment or the agent, or None if there is none of them.
 
     One environment is made and closed here, so that a fault in it is reported before any weights load.
     """
+    if agent is not None:
+        if listed or environment is not None:
+            key = "tools" if listed else "environment"
+            raise ConfigError(f"agent is set, and so is {key}, but an agent brings its own. Leave one of them out.")
+        return _agents(resolve_part(agent, "agent", {}), limits)
+    if getattr(limits, "roles", ()):
+        raise ConfigError("episode.roles is set, but only an agent has roles. Set agent, or leave episode.roles out.")
     if not listed and environment is None:
         if limits != Limits():
-            raise ConfigError("episode is set, but neither tools nor environment is. Set one, or leave episode out.")
+            raise ConfigError(
+                "episode is set, but neither tools nor environment nor agent is. Set one, or leave episode out."
+            )
         return None
     make = _environment_factory(ToolCalls if environment is None else environment)
     if listed:
@@ -133,7 +144,9 @@ def check_rows(episodes: Episodes | None, all_rewards: Sequence[Reward], sets: S
     """Raise `ConfigError` if a reward does not suit the run's episodes, or a row lacks a column that they read."""
     for reward in all_rewards:
         if episodes is None and "episodes" in reward.spec.required:
-            raise ConfigError(f"Reward {reward.name} reads episodes, and this run has none. Set tools or environment.")
+            raise ConfigError(
+                f"Reward {reward.name} reads episodes, and this run has none. Set tools or environment, or agent."
+            )
         if episodes and reward.model and reward.stepwise:
             raise ConfigError(
                 f"Reward {reward.name} has steps: each, but an episode's steps are its turns. Set steps to min."
@@ -144,8 +157,21 @@ def check_rows(episodes: Episodes | None, all_rewards: Sequence[Reward], sets: S
         for example in itertools.chain(*sets):
             if column not in example.row:
                 raise ConfigError(
-                    f"The environment takes {column!r}, which {example.where} lacks. {suggest(column, example.row)}"
+                    f"The {'agent' if _is_agent(episodes) else 'environment'} takes {column!r}, which {example.where} "
+                    f"lacks. {suggest(column, example.row)}"
                 )
+
+
+def _agents(function: Part, limits: Limits) -> Episodes:
+    """Return the rollout that runs an agent once for each episode."""
+    from jaxrl_llm.rollouts.agents import Agents
+
+    run_check(function, {})
+    return Agents(function, limits)
+
+
+def _is_agent(episodes: Episodes) -> bool:
+    return type(episodes) is not Episodes
 
 
 def _environment_factory(value: object) -> Part:
