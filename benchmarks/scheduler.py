@@ -16,10 +16,10 @@ from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.files import ModelFiles
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.plan.hardware import Hardware
+from jaxrl_llm.sampler.batch_scheduler import BatchScheduler
 from jaxrl_llm.sampler.kv_cache import PoolLayout
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch
 from jaxrl_llm.sampler.programs import Samples, Slots
-from jaxrl_llm.sampler.scheduler import Scheduler
 from jaxrl_llm.sampler.sizes import Demand, Sizes, decoding_mesh, fitting_tokens, sampler_sizes
 from jaxrl_llm.sampler.stop_strings import STOPPED
 
@@ -99,7 +99,7 @@ def measure(case: Case, seed: int = 0) -> dict[str, float]:
     keys = np.stack([np.arange(answers.size).reshape(shape), answers], -1).astype(np.uint32)
     stub = Stub(sizes_for(case, int(lengths.max())))
     nothing = np.zeros((*shape, 0), np.int32), np.zeros(shape, np.int32)
-    samples = Scheduler(prompts, stub.sizes, stub).sample(
+    samples = BatchScheduler(prompts, stub.sizes, stub).sample(
         *nothing, keys, np.full(shape, case.limit), case.limit, stub.decode
     )
     if (samples.lengths != answers.clip(max=case.limit)).any():

@@ -109,7 +109,7 @@ class RolloutConfig(Sampling):
         mesh: The device layout for [decoding](scale.md#decoding). The default is the one estimated to be fastest.
         lag: The number of steps to [sample ahead](async-rollouts.md#lag) of training.
         staleness: The most steps by which a token may be out of date in
-            [partial rollouts](async-rollouts.md#partial-rollouts). With 0, every response ends in the step that began it.
+            [partial rollouts](async-rollouts.md#partial-rollouts). With 0, no response outlasts its step.
         devices: The number of devices that only sample and score, and do not train. It needs a `lag`.
         dtype: The dtype of [decoding](async-rollouts.md#decode-in-lower-precision) during training. The default is
             the model's.

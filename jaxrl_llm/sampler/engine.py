@@ -23,10 +23,19 @@ from jaxrl_llm.sampler.sizes import Sizes
 
 @dataclasses.dataclass
 class Usage:
-    """The time that decoding has taken so far, and the fewest bytes that an average device had to read in it."""
+    """What decoding has cost so far.
+
+    Attributes:
+        seconds: The time in the decode program.
+        bytes: The fewest bytes that an average device had to read in that time.
+        tokens: The tokens that were drawn.
+        capacity: The tokens that the same decode steps would have drawn with every slot busy.
+    """
 
     seconds: float = 0.0
     bytes: float = 0.0
+    tokens: int = 0
+    capacity: int = 0
 
 
 class Engine:
@@ -95,6 +104,9 @@ class Engine:
         samples, states = jax.device_get((drawn.replace(routes=None), states))
         self.usage.seconds += time.perf_counter() - start
         self.usage.bytes += self._bytes_read(slots.cached, samples.lengths)
+        steps = samples.lengths.max() if self.sizes.replicas == 1 else slots.budgets.max()
+        self.usage.tokens += int(samples.lengths.sum())
+        self.usage.capacity += int(steps) * self.sizes.replicas * self.sizes.slots
         return samples.replace(routes=hosts.fetch(drawn.routes) if self.routes else None), states
 
     def _bytes_read(self, cached: np.ndarray, drawn: np.ndarray) -> float:

@@ -24,13 +24,14 @@ from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.compilation import Program
+from jaxrl_llm.sampler.batch_scheduler import BatchScheduler
 from jaxrl_llm.sampler.engine import Engine, Usage, engine_programs
 from jaxrl_llm.sampler.forking import Paths
 from jaxrl_llm.sampler.kv_cache import PoolLayout
 from jaxrl_llm.sampler.logit_processors import Blend, DecodingNetwork, DecodingWeights, Hook, sharpened
 from jaxrl_llm.sampler.programs import Samples, Settings
 from jaxrl_llm.sampler.sampling import Sampling
-from jaxrl_llm.sampler.scheduler import Scheduler
+from jaxrl_llm.sampler.scheduler import Decode
 from jaxrl_llm.sampler.sizes import Demand, Sizes, decoding_mesh, fitting_tokens, sampler_sizes
 from jaxrl_llm.sampler.stop_strings import stop_table
 
@@ -65,7 +66,7 @@ class KVCache:
     prompts: list[list[int]]
     room: int  # This is the most tokens that a response may have.
     width: int  # This is the most responses to a prompt in any call, which matters if the first call has fewer.
-    scheduler: Scheduler | None = None  # The first call makes the scheduler and allocates the pool.
+    scheduler: BatchScheduler | None = None  # The first call makes the scheduler and allocates the pool.
 
 
 class Sampler:
@@ -161,9 +162,27 @@ class Sampler:
             cache.scheduler = self._scheduler(cache, budgets)
             self._caches.add(cache)
         engine: Any = cache.scheduler.loader  # This is an `Engine`. The scheduler's type for it lacks `decode`.
-        settings = hosts.place(self._settings(self.stops), sharding(self.network.mesh))
-        decode = functools.partial(engine.decode, settings=settings, hook=self._with_sharpening(hook))
-        return cache.scheduler.sample(tokens, lengths, np.asarray(jax.random.key_data(keys)), budgets, limit, decode)
+        key_data = np.asarray(jax.random.key_data(keys))
+        return cache.scheduler.sample(tokens, lengths, key_data, budgets, limit, self.decoding(engine, hook))
+
+    def engine(self, sizes: Sizes) -> Engine:
+        """Allocate a pool of KV cache pages, and return its engine."""
+        return Engine(self.decoder, self.weights, self.layout, sizes, self.routes, self.usage)
+
+    def placed_settings(self) -> Settings:
+        """Return the sampling settings as arrays on the devices."""
+        return hosts.place(self._settings(self.stops), sharding(self.network.mesh))
+
+    def decoding(self, engine: Engine, hook: Hook | None = None) -> Decode:
+        """Return the function with which a scheduler decodes a chunk under this sampler's settings."""
+        return functools.partial(engine.decode, settings=self.placed_settings(), hook=self._with_sharpening(hook))
+
+    def sizes_holding(self, demand: Demand, prompt_tokens: int, new_tokens: int) -> Sizes:
+        """Return the shapes for `demand`, made larger only if they could not hold a sequence of these lengths."""
+        sizes = self.sizes(demand)
+        if prompt_tokens + new_tokens <= sizes.sequence_pages * sizes.page_size:
+            return sizes
+        return self.sizes(demand, demand._replace(prompt_tokens=prompt_tokens, new_tokens=new_tokens))
 
     def paths(self, prompts: Sequence[Sequence[int]], room: int | None = None, width: int = 1) -> Paths:
         """Return the root of a tree for each prompt: one empty path, which may be forked into `width` paths."""
@@ -246,16 +265,13 @@ class Sampler:
         moved = self.network.moved(self.model.weights, self.model.decoder.mesh, run)
         return self.network.decoding_weights(moved, run)
 
-    def _scheduler(self, cache: KVCache, budgets: np.ndarray) -> Scheduler:
+    def _scheduler(self, cache: KVCache, budgets: np.ndarray) -> BatchScheduler:
         """Allocate a pool for `cache`, and return its scheduler. `budgets` [P, G] are the first call's."""
         longest = max(map(len, cache.prompts))
         demand = self.demand or Demand(len(budgets), budgets.shape[1], longest, cache.room)
         demand = demand._replace(group_size=max(demand.group_size, budgets.shape[1], cache.width))
-        sizes = self.sizes(demand)
-        if longest + cache.room > sizes.sequence_pages * sizes.page_size:  # A rollout has made its prompts longer.
-            sizes = self.sizes(demand, demand._replace(prompt_tokens=longest, new_tokens=cache.room))
-        engine = Engine(self.decoder, self.weights, self.layout, sizes, self.routes, self.usage)
-        return Scheduler(cache.prompts, sizes, engine, self.blank_route())
+        sizes = self.sizes_holding(demand, longest, cache.room)  # A rollout may have made its prompts longer.
+        return BatchScheduler(cache.prompts, sizes, self.engine(sizes), self.blank_route())
 
     def _settings(self, stops: np.ndarray) -> Settings:
         """Return the sampling settings as arrays, with the stop table `stops` [states, V] padded."""

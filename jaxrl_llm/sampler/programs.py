@@ -66,12 +66,12 @@ class Slots(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """The sampling settings and the number of decode steps, which are the same on every replica."""
+    """The sampling settings and the number of decode steps. The first three are scalars, or [D, W] for each slot."""
 
     temperature: ArrayLike  # At 0, decoding is greedy and reports log-probs at temperature 1.
     top_k: ArrayLike  # 0 means no limit.
     top_p: ArrayLike
-    stops: Any  # This is the table [states, V] from `stop_table`, or None where it is not needed.
+    stops: Any  # This is the table [states, V] from `stop_table`.
     steps: ArrayLike = np.int32(0)  # This is the largest of the slots' budgets.
 
 
@@ -163,7 +163,7 @@ def decode(
         logits = constrain(decoder.decoding_logits(weights, result.hidden), mesh, "rows _ vocab")
         logits = constrain(logits, mesh, "rows samples")  # A draw needs the whole vocabulary.
         logits = hook(logits, result.hidden) if hook else logits
-        drawn = _draw_all(mesh, logits, slots.keys, slots.numbers + carry.step, settings._replace(stops=None))
+        drawn = _draw_all(mesh, logits, slots.keys, slots.numbers + carry.step, settings)
         tokens, logp, entropies = (constrain(array, mesh, "rows") for array in drawn)
         states = jnp.where(active, settings.stops[carry.states, tokens], carry.states)
 
@@ -206,7 +206,7 @@ def truncated(log_probs: Array, top_k: ArrayLike, top_p: ArrayLike) -> Array:
         return jax.nn.log_softmax(jnp.where(kept_tokens(log_probs, top_k, top_p), log_probs, -jnp.inf))
 
     truncates = (jnp.asarray(top_k) > 0) | (jnp.asarray(top_p) < 1)
-    return jax.lax.cond(truncates, renormalised, lambda: log_probs)
+    return jax.lax.cond(truncates.any(), renormalised, lambda: log_probs)
 
 
 def draw(key: Array, log_probs: Array) -> Array:
@@ -248,21 +248,27 @@ def _draw_all(mesh: Mesh, logits: Array, keys: Array, numbers: Array, settings: 
 
     Each device draws for its own slots, so its loops never wait for another device.
     """
+    by_slot = jnp.ndim(settings.temperature) > 0
 
-    def local(logits: Array, keys: Array, numbers: Array, settings: Settings) -> tuple[Array, ...]:
-        greedy = settings.temperature == 0
-        log_probs = jax.nn.log_softmax(logits[0] / jnp.where(greedy, 1.0, settings.temperature))
+    def local(logits: Array, keys: Array, numbers: Array, *settings: ArrayLike) -> tuple[Array, ...]:
+        temperature, top_k, top_p = (jnp.reshape(value, (-1, 1)) if by_slot else value for value in settings)
+        greedy = jnp.asarray(temperature == 0)
+        log_probs = jax.nn.log_softmax(logits[0] / jnp.where(greedy, 1.0, temperature))
+
+        def likeliest() -> tuple[Array, Array]:
+            return log_probs.argmax(-1), log_probs.max(-1)
 
         def sampled() -> tuple[Array, Array]:
             token_keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(keys[0]), numbers[0])
-            drawn_from = truncated(log_probs, settings.top_k, settings.top_p)
+            drawn_from = truncated(log_probs, top_k, top_p)
             tokens = jax.vmap(draw)(token_keys, drawn_from)
-            return tokens, jnp.take_along_axis(drawn_from, tokens[:, None], -1)[:, 0]
+            drawn = (tokens, jnp.take_along_axis(drawn_from, tokens[:, None], -1)[:, 0])
+            return jax.tree.map(functools.partial(jnp.where, greedy[:, 0]), likeliest(), drawn) if by_slot else drawn
 
-        tokens, logp = jax.lax.cond(greedy, lambda: (log_probs.argmax(-1), log_probs.max(-1)), sampled)
+        tokens, logp = jax.lax.cond(greedy.all(), likeliest, sampled)
         return tokens[None], logp[None], entropy(log_probs)[None]
 
     split = sharding(mesh, "rows samples", numbers.shape).spec
-    sharded = per_device(local, mesh, (split, split, split, PartitionSpec()), split)
+    sharded = per_device(local, mesh, (split, split, split, *[split if by_slot else PartitionSpec()] * 3), split)
     draw_tokens = local if mesh.size == 1 else sharded
-    return draw_tokens(logits, keys, numbers, settings)
+    return draw_tokens(logits, keys, numbers, settings.temperature, settings.top_k, settings.top_p)

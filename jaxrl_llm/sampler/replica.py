@@ -6,6 +6,7 @@ Axes: P prompts, G responses to a prompt, T tokens.
 import collections
 import dataclasses
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,16 @@ import numpy as np
 from jaxrl_llm.sampler.prefix_cache import READY, Page, PrefixCache, common_prefix_length
 from jaxrl_llm.sampler.sizes import Sizes
 from jaxrl_llm.sampler.state_cache import SPARE_STATE, Snapshot, StateCache
+from jaxrl_llm.sampler.stop_strings import STOPPED
 
 
 @dataclasses.dataclass(eq=False)
 class Sequence:
     """A prompt with its response so far. The newest token is not cached yet, because decoding starts with it."""
 
-    place: tuple[int, int]  # This is the sequence's index in [P, G]. Earlier places have priority.
+    place: tuple[int, int]  # In a batch, this is the sequence's index in [P, G]. Earlier places have priority.
+    group: int  # The sequences of a group are decoded on one replica, and share even pages that are not full.
+    key: np.ndarray  # This is the data of the response's random key.
     ids: list[int]
     prompt_length: int
     budget: int  # This is the number of tokens that the sequence may still draw.
@@ -28,6 +32,13 @@ class Sequence:
     pages: list[Page] = dataclasses.field(default_factory=list)
     state_number: int = SPARE_STATE  # While the sequence runs in a pool that has states, this is its own.
     forks: frozenset[int] = frozenset()  # Other sequences need the state after each of these numbers of its tokens.
+    # Given a chunk's tokens, this returns how many of them complete a stop string that the device does not know of.
+    find_stop: Callable[[list[int]], int | None] | None = None
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the sequence has reached a stop or spent its budget."""
+        return self.state == STOPPED or not self.budget
 
     @property
     def cached(self) -> int:
@@ -89,7 +100,7 @@ class Replica:
             sequence = waiting[0]
             tokens = self._tokens_after(sequence, 0)
             if self.cache.pages_for(tokens) - len(sequence.pages) <= self.cache.available:
-                self.cache.allocate(sequence.pages, tokens, sequence.place[0])
+                self.cache.allocate(sequence.pages, tokens, sequence.group)
                 self.running.append(waiting.popleft())
             else:
                 preempted.append(waiting.pop())
@@ -103,7 +114,7 @@ class Replica:
         """Start a sequence if a slot is free and there is room for `growth` more tokens. Return whether it started."""
         if len(self.running) == self.sizes.slots:
             return False
-        group = sequence.place[0]
+        group = sequence.group
         reusable = sequence.ids[:-1]
         snapshot = None
         if self.sizes.states:
@@ -163,10 +174,15 @@ class Replica:
         for position, chosen in enumerate(routes, start):
             sequence.pages[position // self.sizes.page_size].routes.append(chosen)
 
-    def release(self, sequence: Sequence) -> None:
-        """Release a sequence's pages and its state. The sequence keeps its tokens."""
-        if self.sizes.states:
-            self.states.release(sequence.state_number, sequence.ids[:-1], sequence.place[0])
+    def release(self, sequence: Sequence, overran: bool = False) -> None:
+        """Release a sequence's pages and its state. The sequence keeps its tokens.
+
+        If the device `overran` the sequence's last token, the state stands for other tokens and is of no further use.
+        """
+        if self.sizes.states and overran:
+            self.states.discard(sequence.state_number)
+        elif self.sizes.states:
+            self.states.release(sequence.state_number, sequence.ids[:-1], sequence.group)
         self.cache.release(sequence.pages)
         sequence.pages = []
 
@@ -202,7 +218,7 @@ class Replica:
                 last_wave = wave
                 wave += 1
             if first < stop and stop in forks:
-                target = self.states.plan_snapshot(sequence.ids[:stop], sequence.place[0], wave)
+                target = self.states.plan_snapshot(sequence.ids[:stop], sequence.group, wave)
                 self.waves[wave].state_copies.append((sequence.state_number, target.number))
         return last_wave
 

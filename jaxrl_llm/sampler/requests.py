@@ -1,7 +1,11 @@
 """The records by which episodes and the chat endpoint ask the sampler for one completion at a time."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Literal, NamedTuple, Protocol
+
+from jaxrl_llm.sampler.replica import Sequence
+from jaxrl_llm.sampler.stop_strings import STOPPED
 
 Finish = Literal["stop", "length"]
 
@@ -58,3 +62,32 @@ class Policy(Protocol):
 
         `OverLimit` or `Overloaded` is raised before the first tokens, or not at all.
         """
+
+
+class Mailbox:
+    """Carries one completion from the decoding thread to the event loop on which the mailbox is made."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._items: asyncio.Queue[Draws | Exception] = asyncio.Queue()
+
+    def put(self, item: Draws | Exception) -> None:
+        """Deliver the next tokens, or an error for the reader to raise. Any thread may call this."""
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._items.put_nowait, item)
+
+    async def __aiter__(self) -> AsyncGenerator[Draws]:
+        while True:
+            item = await self._items.get()
+            if isinstance(item, Exception):
+                raise item
+            yield item
+            if item.finish:
+                return
+
+
+def finish_of(sequence: Sequence) -> Finish | None:
+    """Return why a sequence ended, or None if it goes on."""
+    if not sequence.is_over:
+        return None
+    return "stop" if sequence.state == STOPPED else "length"

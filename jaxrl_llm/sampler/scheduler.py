@@ -7,19 +7,19 @@ loses of them is prefilled again, so no token is drawn twice.
 All responses to one prompt are decoded on the same replica, so they share its KV cache. Every decision depends only on
 the tokens drawn, so all hosts make the same decisions.
 
-Axes: P prompts, G responses to a prompt, D replicas, W slots of a replica, T tokens, J pages of a sequence.
+Axes: D replicas, W slots of a replica, T tokens, J pages of a sequence.
 """
 
 import collections
 import itertools
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from jaxrl_llm.sampler.paged.ragged_batch import SPARE_PAGE, PagedBatch
 from jaxrl_llm.sampler.programs import Samples, Slots
-from jaxrl_llm.sampler.replica import PageCopy, Replica, Sequence, Span, mark_forks
+from jaxrl_llm.sampler.replica import PageCopy, Replica, Sequence, Span
 from jaxrl_llm.sampler.sizes import Sizes
 from jaxrl_llm.sampler.state_cache import SPARE_STATE
 from jaxrl_llm.sampler.stop_strings import STOPPED
@@ -41,67 +41,79 @@ class Loader(Protocol):
         """Prefill `tokens` [D, T]. Return their routes [D, T, layers, active experts] if routes are recorded."""
 
 
-class Scheduler:
-    """The continuous batching loop for a fixed list of prompts. Each call reuses what earlier calls cached.
+class Chunk(NamedTuple):
+    """The tokens that one sequence drew in one decode chunk.
 
-    Given `blank_route` [layers, active experts], the scheduler also records the experts that each token is routed to.
+    Attributes:
+        tokens: [T] the token ids.
+        logp: [T] their log-probs.
+        entropy: [T] the entropy at each draw.
+        routes: [T, layers, active experts] the experts at the position that predicted each token, if recorded.
+        earlier_routes: The same for all the positions before those. Only a sequence's first chunk has them.
     """
 
-    def __init__(
-        self, prompts: list[list[int]], sizes: Sizes, loader: Loader, blank_route: np.ndarray | None = None
-    ) -> None:
-        self.prompts = prompts
+    sequence: Sequence
+    tokens: np.ndarray
+    logp: np.ndarray
+    entropy: np.ndarray
+    routes: np.ndarray | None
+    earlier_routes: np.ndarray | None
+
+
+class Scheduler:
+    """The continuous batching loop. Sequences may be added between any two chunks, and reuse what others cached.
+
+    Given `blank_route` [layers, active experts], the scheduler also records the experts that each token is routed to.
+
+    Attributes:
+        waiting: The sequences that have no slot yet.
+        replica_of_group: Where each group is decoded. A group that is not listed goes to the least busy replica.
+    """
+
+    def __init__(self, sizes: Sizes, loader: Loader, blank_route: np.ndarray | None = None) -> None:
         self.sizes = sizes
         self.loader = loader
         self.blank_route = blank_route
-        self.prompt_routes = self._blank_routes(len(prompts), max(map(len, prompts)))
         self.replicas = [Replica(sizes) for _ in range(sizes.replicas)]
-        self._replica_of_group: dict[int, Replica] = {}
+        self.waiting: list[Sequence] = []
+        self.replica_of_group: dict[int, Replica] = {}
+        self.drawn = 0  # These two counts give the estimate of a response's length.
+        self.ended = 0
 
-    def sample(
-        self, tokens: np.ndarray, lengths: np.ndarray, keys: np.ndarray, budgets: np.ndarray, limit: int, decode: Decode
-    ) -> Samples:
-        """Continue the first `lengths` [P, G] of `tokens` [P, G, T] by at most `budgets` [P, G] tokens.
+    def __len__(self) -> int:
+        """Return the number of sequences that are waiting or running."""
+        return len(self.waiting) + sum(len(replica.running) for replica in self.replicas)
 
-        `keys` [P, G, 2] is the data of the responses' random keys. The result's arrays are [P, G, limit].
+    def advance(self, decode: Decode, limit: int, steps: int | None = None) -> list[Chunk]:
+        """Fill the free slots, decode up to `steps` tokens in each, and return what every running sequence drew.
+
+        `limit` is the most tokens that a response may have, and `steps` is by default a whole chunk.
         """
-        shape = (*budgets.shape, limit)
-        result = Samples(
-            tokens=np.zeros(shape, np.int32),
-            logp=np.zeros(shape, np.float32),
-            entropy=np.zeros(shape, np.float32),
-            lengths=np.zeros(budgets.shape, np.int32),
-            stopped=np.zeros(budgets.shape, bool),
-            routes=self._blank_routes(*shape),
-            given_routes=self._blank_routes(*tokens.shape),
-        )
-        waiting = [
-            Sequence((p, g), self.prompts[p] + tokens[p, g, : lengths[p, g]].tolist(), len(self.prompts[p]), budget)
-            for (p, g), budget in zip(np.argwhere(budgets).tolist(), budgets[budgets != 0].tolist(), strict=True)
-        ]
-        if self.sizes.states:
-            for _, group in itertools.groupby(waiting, lambda sequence: sequence.place[0]):
-                mark_forks(list(group))
-        count = len(waiting)
-        while waiting or any(replica.running for replica in self.replicas):
-            ended = count - len(waiting) - sum(len(replica.running) for replica in self.replicas)
-            growth = _expected_growth(int(result.lengths.sum()), ended, limit)
-            waiting += [sequence for replica in self.replicas for sequence in replica.reserve(growth)]
-            waiting = self._admit(sorted(waiting, key=lambda sequence: sequence.place), growth)
-            self._run_waves()
-            self._record(result, *decode(self._slots(keys)))
-        return result.replace(prompt_routes=self.prompt_routes)
+        growth = _expected_growth(self.drawn, self.ended, limit)
+        self.waiting += [sequence for replica in self.replicas for sequence in replica.reserve(growth)]
+        self.waiting = self._admit(sorted(self.waiting, key=lambda sequence: sequence.place), growth)
+        self._run_waves()
+        return self._record(*decode(self._slots(steps or self.sizes.chunk)))
+
+    def cancel(self, sequence: Sequence) -> None:
+        """Remove a sequence that is waiting or running."""
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        for replica in self.replicas:
+            if sequence in replica.running:
+                replica.running.remove(sequence)
+                replica.release(sequence)
 
     def _admit(self, waiting: list[Sequence], growth: int) -> list[Sequence]:
         """Start sequences in order until each replica has refused one, and return those that still wait."""
         accepting = list(self.replicas)
         still_waiting = []
         for sequence in waiting:
-            assigned = self._replica_of_group.get(sequence.place[0])
+            assigned = self.replica_of_group.get(sequence.group)
             while accepting and (assigned is None or assigned in accepting):
                 replica = assigned or min(accepting, key=lambda candidate: len(candidate.running))
                 if replica.admit(sequence, growth):
-                    self._replica_of_group[sequence.place[0]] = replica
+                    self.replica_of_group[sequence.group] = replica
                     break
                 accepting.remove(replica)
             if not sequence.pages:
@@ -178,18 +190,19 @@ class Scheduler:
             for s, span in enumerate(replica_spans):
                 self.replicas[d].record_routes(span.sequence, span.start, routes[d, starts[d, s] : starts[d, s + 1]])
 
-    def _slots(self, keys: np.ndarray) -> Slots:
+    def _slots(self, steps: int) -> Slots:
         """Return the running sequences as slots of the narrowest decode program that holds them."""
         running = [replica.running for replica in self.replicas]
         width = min(width for width in self.sizes.widths if width >= max(map(len, running)))
-        slots = Slots.idle(self._page_table(running, width), keys, self._state_numbers(running, width))
+        key = next(itertools.chain(*running)).key
+        slots = Slots.idle(self._page_table(running, width), key, self._state_numbers(running, width))
         for d, sequences in enumerate(running):
             for w, sequence in enumerate(sequences):
                 slots.tokens[d, w] = sequence.ids[-1]
                 slots.cached[d, w] = sequence.cached
-                slots.keys[d, w] = keys[sequence.place]
+                slots.keys[d, w] = sequence.key
                 slots.numbers[d, w] = len(sequence.ids) - sequence.prompt_length + 1
-                slots.budgets[d, w] = min(sequence.budget, self.sizes.chunk)
+                slots.budgets[d, w] = min(sequence.budget, steps)
                 slots.states[d, w] = sequence.state
         return slots
 
@@ -210,41 +223,42 @@ class Scheduler:
             row[: len(replica_sequences)] = [sequence.state_number for sequence in replica_sequences]
         return numbers
 
-    def _record(self, result: Samples, new: Samples, states: np.ndarray) -> None:
-        """Add a chunk's draws to the sequences and to `result`, and release the sequences that have ended."""
+    def _record(self, new: Samples, states: np.ndarray) -> list[Chunk]:
+        """Add a chunk's draws to the sequences, and release the sequences that have ended."""
+        chunks = []
         for d, replica in enumerate(self.replicas):
             for w, sequence in enumerate(replica.running):
-                count = int(new.lengths[d, w])
+                decoded = int(new.lengths[d, w])
+                cut = sequence.find_stop(new.tokens[d, w, :decoded].tolist()) if sequence.find_stop else None
+                count = cut or decoded
+                span = (d, w, slice(count))
                 start = sequence.cached
-                span = (*sequence.place, slice(sequence.drawn, sequence.drawn + count))
-                for name in ("tokens", "logp", "entropy"):
-                    getattr(result, name)[span] = getattr(new, name)[d, w, :count]
-                if result.routes is not None:
-                    result.routes[span] = new.routes[d, w, :count]
-                    replica.record_routes(sequence, start, result.routes[span])
-                    if not sequence.drawn:
-                        self._keep_earlier_routes(sequence, result.given_routes)
-                sequence.ids += new.tokens[d, w, :count].tolist()
+                routes = None
+                earlier_routes = None
+                if self.blank_route is not None:
+                    routes = new.routes[span]
+                    earlier_routes = None if sequence.drawn else self._cached_routes(sequence, self.blank_route)
+                    replica.record_routes(sequence, start, routes)
+                chunks.append(
+                    Chunk(sequence, new.tokens[span], new.logp[span], new.entropy[span], routes, earlier_routes)
+                )
+
+                sequence.ids += new.tokens[span].tolist()
                 sequence.drawn += count
                 sequence.budget -= count
-                sequence.state = int(states[d, w])
+                sequence.state = STOPPED if cut else int(states[d, w])
                 replica.record_tokens(sequence, start)
-                result.lengths[sequence.place] = sequence.drawn
-                result.stopped[sequence.place] = sequence.state == STOPPED
-                if sequence.state == STOPPED or not sequence.budget:
-                    replica.release(sequence)
+                self.drawn += count
+                if sequence.is_over:
+                    self.ended += 1
+                    replica.release(sequence, overran=count < decoded)
             replica.running = [sequence for sequence in replica.running if sequence.pages]
+        return chunks
 
-    def _keep_earlier_routes(self, sequence: Sequence, given_routes: np.ndarray) -> None:
-        """Copy the routes that precede a sequence's first draw from its pages to `prompt_routes` and `given_routes`."""
-        if sequence.cached and self.prompt_routes is not None:
-            routes = np.array([route for page in sequence.pages for route in page.routes][: sequence.cached])
-            in_prompt, in_response = np.split(routes, [sequence.prompt_length - 1])
-            self.prompt_routes[sequence.place[0], : len(in_prompt)] = in_prompt
-            given_routes[sequence.place][: len(in_response)] = in_response
-
-    def _blank_routes(self, *shape: int) -> np.ndarray | None:
-        return None if self.blank_route is None else np.tile(self.blank_route, (*shape, 1, 1))
+    def _cached_routes(self, sequence: Sequence, blank_route: np.ndarray) -> np.ndarray:
+        """Return the routes [T, layers, active experts] of the tokens that a sequence's pages hold."""
+        routes = [route for page in sequence.pages for route in page.routes][: sequence.cached]
+        return np.array(routes, blank_route.dtype).reshape(-1, *blank_route.shape)
 
 
 def _expected_growth(drawn: int, ended: int, limit: int) -> int:

@@ -72,6 +72,10 @@ class StateCache:
         """Keep the state of a sequence that has stopped running as a snapshot."""
         self._snapshots[Snapshot(number, group, tokens)] = None
 
+    def discard(self, number: int) -> None:
+        """Free the state of a sequence that has stopped running."""
+        self._free.append(number)
+
     def loaded(self) -> None:
         """Record that all waves have run."""
         for snapshot in self._pending:

@@ -6,6 +6,7 @@ Axes: V vocabulary.
 import functools
 import json
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -80,3 +81,28 @@ def _token_bytes(tokenizer: "PreTrainedTokenizerBase", vocab: int) -> list[bytes
 
     pieces = [piece(name) for name in names]
     return pieces[:vocab] + [b""] * (vocab - len(pieces))
+
+
+class StopFinder:
+    """Finds stop strings on the host, for a completion whose strings are not in the device's table.
+
+    `drawn` are the tokens that the completion has already.
+    """
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", strings: Sequence[str], drawn: Sequence[int] = ()) -> None:
+        self.tokenizer = tokenizer
+        self.strings = strings
+        self.reach = max(len(string.encode()) for string in strings) + 1  # A token has at least one byte.
+        self.recent = list(drawn[-self.reach :])
+
+    def __call__(self, tokens: list[int]) -> int | None:
+        """Return how many of the next `tokens` it takes to complete a stop string, or None if they complete none."""
+        before = self.recent
+        self.recent = (before + tokens)[-self.reach :]
+        if not self._has_stop(before + tokens):
+            return None
+        return next(count for count in range(1, len(tokens) + 1) if self._has_stop(before + tokens[:count]))
+
+    def _has_stop(self, tokens: list[int]) -> bool:
+        text = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return any(string in text for string in self.strings)

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxrl_llm.sampler.batch_scheduler import BatchScheduler
 from jaxrl_llm.sampler.programs import Samples
-from jaxrl_llm.sampler.scheduler import Scheduler
 from jaxrl_llm.sampler.sizes import Sizes
 from jaxrl_llm.sampler.stop_strings import STOPPED
 
@@ -98,7 +98,7 @@ def continuation(ids, key, budget):
 def scheduler_of(prompts, pages, replicas=1, slots=5, states=0):
     sizes = Sizes(replicas, PAGE, pages, 12, (slots, 2), CHUNK, feed_tokens=7, feed_sequences=3, states=states)
     device = Device(sizes)
-    return Scheduler(prompts, sizes, device, np.full((1, 1), -1)), device
+    return BatchScheduler(prompts, sizes, device, np.full((1, 1), -1)), device
 
 
 @pytest.mark.quick
