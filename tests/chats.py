@@ -18,6 +18,8 @@ from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.environment_pool import Limits
 from jaxrl_llm.sampler.programs import Samples
 from jaxrl_llm.sampler.sampling import Sampling
+from jaxrl_llm.sampler.sizes import Sizes
+from jaxrl_llm.sampler.stop_strings import STOPPED
 
 CHATML = (
     "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -88,8 +90,16 @@ class Scripted:
         self.script = [token for piece in pieces for token in tokenizer.encode(piece)]
         self.weights = None
 
-    def cache(self, prompts):
-        return None
+    demand = None
+
+    def sizes_holding(self, *demand):
+        return Sizes(1, 64, 999, 999, (1,), 2000, 999, 1)
+
+    def engine(self, sizes):
+        return SimpleNamespace(feed=lambda *_: None, copy=lambda *_: None)
+
+    def decoding(self, engine):
+        return self.decode
 
     def blank_route(self):
         return None
@@ -99,14 +109,14 @@ class Scripted:
         twin.sampling = sampling
         return twin
 
-    def extend(self, cache, tokens, lengths, keys, budgets):
+    def decode(self, slots):
         ids = [self.script.pop(0)]
         decode = self.model.tokenizer.decode
         while ids[-1] not in self.stop_ids and not any(stop in decode(ids) for stop in self.sampling.stop):
             ids.append(self.script.pop(0))
         tokens = np.array([[ids]])
         one = np.ones((1, 1), int)
-        return Samples(tokens, 0.0 * tokens, 0.0 * tokens, one * len(ids), one == 1)
+        return Samples(tokens, 0.0 * tokens, 0.0 * tokens, one * len(ids), one == 1), one * STOPPED
 
 
 def scripted_episode(tokenizer, pieces, tools, stop_ids=None, environment=None, **template_args):

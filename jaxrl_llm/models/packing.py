@@ -179,6 +179,7 @@ class _Sequence(NamedTuple):
     wanted: np.ndarray  # for each token after the context, whether it is a target; the last token always is
     context: int  # the length of the prompt and of what the branch shares with the branch before it
     offset: int  # the index in T of the first token after the context
+    routes: np.ndarray | None  # [its length - 1, layers, A] the experts to replay
 
 
 def pack(
@@ -214,7 +215,7 @@ def lay_out(
     for response in map(tuple, np.argwhere(wanted.any(-1)).tolist()):
         is_target = np.asarray(wanted[response], bool)
         response_positions = None if positions is None else positions[response]
-        sequences += _branches(prompts[response[0]], tokens[response], is_target, response, response_positions)
+        sequences += _branches(prompts[response[0]], tokens[response], is_target, response, response_positions, routes)
     if not sequences:
         return Packed([], [], wanted.shape)
     sequences.sort(key=lambda sequence: sequence.ids.tobytes())
@@ -234,7 +235,7 @@ def lay_out(
         for row, indices in enumerate(members):
             row_sequences = [sequences[index] for index in indices]
             entries += [_view_entries(sequence, wanted.shape) for sequence in row_sequences]
-            target_numbers.append(_fill_row(rows, row, row_sequences, routes))
+            target_numbers.append(_fill_row(rows, row, row_sequences))
         room = shapes.target_room(length, int(rows.counts.max()), mesh)
         rows = rows.replace(sources=rows.sources[:, :room], places=rows.places[:, :room], labels=rows.labels[:, :room])
         targets = [row * room + numbers for row, numbers in enumerate(target_numbers)]
@@ -265,22 +266,27 @@ def _branches(
     wanted: np.ndarray,
     response: tuple[int, ...],
     positions: np.ndarray | None,
+    routes: Routes | None,
 ) -> Iterator[_Sequence]:
     """Yield each branch of one response [T] that has a target, cut after its last target."""
     length = wanted.tobytes().rindex(1) + 1
     forks = [] if positions is None else (np.flatnonzero(np.diff(positions[:length]) != 1) + 1).tolist()
     ids = np.asarray(prompt)
+    by_token = None  # These are the routes that predict each token. The first token's is a placeholder.
+    if routes:
+        by_token = np.concatenate([routes.responses[response][:1], routes.prompts[response[0]]])
     for offset, stop in itertools.pairwise([0, *forks, length]):
-        context = len(prompt)
-        if offset and positions is not None:
-            context += int(positions[offset])
+        context = len(prompt) + (0 if positions is None else int(positions[offset]))
         ids = np.concatenate([ids[:context], tokens[offset:stop]], dtype=">u4", casting="unsafe")
         kept = wanted[offset:stop].tobytes().rfind(1) + 1
+        if routes and by_token is not None:
+            by_token = np.concatenate([by_token[:context], routes.responses[response][offset:stop]])
         if kept:
-            yield _Sequence(ids[: context + kept], response, wanted[offset : offset + kept], context, offset)
+            replayed = None if by_token is None else by_token[1 : context + kept]
+            yield _Sequence(ids[: context + kept], response, wanted[offset : offset + kept], context, offset, replayed)
 
 
-def _fill_row(rows: Rows, row: int, sequences: list[_Sequence], routes: Routes | None) -> np.ndarray:
+def _fill_row(rows: Rows, row: int, sequences: list[_Sequence]) -> np.ndarray:
     """Write sorted sequences into a blank row, and return the index in M of each sequence's targets, concatenated."""
     length = rows.tokens.shape[1]
     parents = np.arange(-1, length - 1)
@@ -298,10 +304,8 @@ def _fill_row(rows: Rows, row: int, sequences: list[_Sequence], routes: Routes |
         rows.end[row, path[:shared]] = used
         # A repeated sequence adds no token, so `new` may be empty.
         parents[new][:1] = path[shared - 1] if shared else 0
-        if routes:
-            in_prompt = routes.prompts[sequence.response[0]]
-            in_response = routes.responses[sequence.response][: len(path) - sequence.context]
-            rows.routes[row, path[:-1]] = np.concatenate([in_prompt, in_response])
+        if sequence.routes is not None:
+            rows.routes[row, path[:-1]] = sequence.routes
         target_indices.append(path[sequence.context :][sequence.wanted])
         is_target[target_indices[-1]] = True
 

@@ -40,6 +40,7 @@ from jaxrl_llm.runtime.waiting import in_daemon_thread, waiting_for
 
 if TYPE_CHECKING:
     from jaxrl_llm.models.model import Model
+    from jaxrl_llm.rewards.early_scores import EarlyScores
 
 RewardResults = dict[str, list[RewardResult]]  # By reward, a result for each response.
 # Takes (group indices, first texts, second texts), and returns the probability that each first text is preferred.
@@ -126,19 +127,25 @@ class Scorer:
             if examples:
                 check_dataset(rewards, examples, self.columns)
 
-    def __call__(self, samples: list[Sample], context: ScoringContext, meanwhile: DeviceWork | None) -> RewardResults:
+    def __call__(
+        self,
+        samples: list[Sample],
+        context: ScoringContext,
+        meanwhile: DeviceWork | None,
+        early: "EarlyScores | None" = None,
+    ) -> RewardResults:
         """Return every reward's result for every sample. All hosts call this together, and all get every result.
 
         `meanwhile` is device work to overlap with the rewards. It runs once if any reward runs in the background, and
-        otherwise not at all.
+        otherwise not at all. `early` has the rewards that were started on each of this host's groups as it ended.
         """
         results: RewardResults = {}
         for stage in self.stages:
             if any(reward.in_background for reward in stage):
-                results |= self._score_stage(stage, samples, context, meanwhile)
+                results |= self._score_stage(stage, samples, context, meanwhile, early)
                 meanwhile = None
             else:
-                results |= self._score_stage(stage, samples, context, None)
+                results |= self._score_stage(stage, samples, context, None, None)
             for reward in stage:
                 raw = results[reward.name]
                 called = [_result_without_call(reward, sample) is None for sample in samples]
@@ -179,16 +186,23 @@ class Scorer:
                 )
 
     def _score_stage(
-        self, stage: list[Reward], samples: list[Sample], context: ScoringContext, meanwhile: DeviceWork | None
+        self,
+        stage: list[Reward],
+        samples: list[Sample],
+        context: ScoringContext,
+        meanwhile: DeviceWork | None,
+        early: "EarlyScores | None",
     ) -> RewardResults:
         """Run one stage. A reward on the mesh scores all samples, and the other rewards split the groups by host."""
         groups = _split_groups(samples)
         host_groups = [groups[index] for index in hosts.share(len(groups))]
-        score = functools.partial(self._score, context)
+        score = functools.partial(self.score, context)
 
         pending: list[tuple[str, Future[list[RewardResult]]]] = []
         for reward in stage:
-            if reward.in_background:
+            if early and reward.name in early.futures:
+                pending += [(reward.name, early.futures[reward.name][group[0].group]) for group in host_groups]
+            elif reward.in_background:
                 for chunk in _chunks(host_groups, reward.threads or 1):
                     pending.append((reward.name, in_daemon_thread(functools.partial(score, reward, chunk), "reward")))
 
@@ -219,7 +233,7 @@ class Scorer:
                 ]
         return results
 
-    def _score(self, context: ScoringContext, reward: Reward, samples: list[Sample]) -> list[RewardResult]:
+    def score(self, context: ScoringContext, reward: Reward, samples: list[Sample]) -> list[RewardResult]:
         """Return one reward's result for each sample, calling the reward only for the samples that pass its gate."""
         decided = [_result_without_call(reward, sample) for sample in samples]
         passed = [sample for sample, result in zip(samples, decided, strict=True) if result is None]
@@ -257,6 +271,7 @@ class Scorer:
             "group_ids": lambda sample: sample.group,
             "other_scores": lambda sample: {other.name: sample.earlier[other.name] for other in earlier_rewards},
             "episodes": lambda sample: sample.episode,
+            "environments": lambda sample: _environment(reward, sample),
             "_records": lambda sample: self.record(sample.example),
         }
         by_kind = ["rivals"] if reward.pairwise else ["completion_ids", "truncated"]
@@ -387,6 +402,17 @@ def _completion(reward: Reward, sample: Sample) -> Prompt:
     if sample.episode and reads_all:
         return list(sample.episode.messages)
     return [{"role": "assistant", "content": text}]
+
+
+def _environment(reward: Reward, sample: Sample) -> object:
+    """Return an episode's environment as the user wrote it, without any adapter around it."""
+    environment = sample.episode and sample.episode.environment
+    if environment is None:
+        raise RewardError(
+            f"Reward {reward.name} takes environments, but this process does not hold the episode's environment. It "
+            "may have been played before a resume, or on another host. Let the environment return its own reward."
+        )
+    return getattr(environment, "wrapped", environment)
 
 
 def _steps(reward: Reward, sample: Sample) -> list[str]:

@@ -25,13 +25,13 @@ LOGGERS = ("log_metric", "log_extra")
 # The run supplies these arguments to a reward that names them or has `**kwargs`.
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "responses", "truncated", "rivals", *LOGGERS)
 # The run supplies these arguments only to a reward that names them.
-SUPPLIED_IF_NAMED = ("group_ids", "other_scores", "judge", "response_steps", "episodes", "_records")
+SUPPLIED_IF_NAMED = ("group_ids", "other_scores", "judge", "response_steps", "episodes", "environments", "_records")
 # For each value of `reads`, the function that returns that part of a response.
 READS: dict[str, Callable[[str], str]] = {"response": str, "answer": answer_part, "thinking": thinking_part}
 
 _RUN_ARGUMENTS = (*SUPPLIED, *SUPPLIED_IF_NAMED)
 # These arguments describe one sampled response, so a pairwise reward, which compares two texts, cannot require them.
-_SINGLE_RESPONSE_ARGUMENTS = {"completion_ids", "truncated", "other_scores", "episodes"}
+_SINGLE_RESPONSE_ARGUMENTS = {"completion_ids", "truncated", "other_scores", "episodes", "environments"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,11 +25,13 @@ from jaxrl_llm.kernels import Origin
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.passes import logp
+from jaxrl_llm.rewards.early_scores import EarlyScores
 from jaxrl_llm.rewards.judges.judge import JudgeProvider, is_still_thinking
 from jaxrl_llm.rewards.response_text import THINK
 from jaxrl_llm.rewards.scoring import Sample, Scorer, ScoringContext, TrainerState
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.reward_arrays import with_verdicts
+from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.hosts import BackgroundTask
 from jaxrl_llm.sampler.generate import Sampler, sample_keys
 
@@ -115,7 +117,7 @@ class Actor:
         sampler = sampler or self.sampler
         if greedy:
             sampler = sampler.greedy()
-        self._wait_for_update()
+        self.wait_for_update()
         with TraceAnnotation("generate"):
             samples = sampler.generate([example.ids for example in examples], keys, budgets)
         self._start_update()
@@ -140,11 +142,11 @@ class Actor:
         """Return a batch of the dataset's own responses and rewards."""
         return Batch.given(examples, self.room)
 
-    def score(self, batch: Batch, rivals: list[list[str]] | None = None) -> Batch:
+    def score(self, batch: Batch, rivals: list[list[str]] | None = None, early: EarlyScores | None = None) -> Batch:
         """Return the batch with its rewards. Each host scores a share of the groups, and every host gets every score.
 
         A pairwise reward compares each response with its group's `rivals`. By default these are the responses of the
-        group itself or, for a group of one, the row's own answer.
+        group itself or, for a group of one, the row's own answer. `early` has the scores that `score_early` began.
         """
         start = self._clock()
         self._start_update()
@@ -159,11 +161,18 @@ class Actor:
                 self.update.result()
 
         with TraceAnnotation("score"):
-            verdicts = self.scorer(samples, self.scoring_context(), use_devices_meanwhile)
+            verdicts = self.scorer(samples, self.scoring_context(), use_devices_meanwhile, early)
             batch = with_verdicts(batch, self.scorer.rewards, verdicts, self.sampler.model.tokenizer)
-        self._wait_for_update()
+        self.wait_for_update()
         self.seconds_scoring += self._clock() - start
         return batch
+
+    def score_early(self, early: EarlyScores, rows: Batch, first_row: int, total_rows: int) -> None:
+        """Start the background rewards on some rows of a batch, from `first_row`, while the others are still played."""
+        for p in range(len(rows.examples)):
+            if first_row + p in hosts.share(total_rows):
+                samples = self._samples_to_score(rows.take(np.array([p])), [[]])
+                early.start([sample._replace(group=first_row + p) for sample in samples])
 
     def texts(self, batch: Batch) -> list[list[str]]:
         """Return the [P][G] responses as rewards read them."""
@@ -254,7 +263,8 @@ class Actor:
             self.sampler.release()
             self.update.start()
 
-    def _wait_for_update(self) -> None:
+    def wait_for_update(self) -> None:
+        """Wait until the pending update, if it has started, no longer needs the devices."""
         if self.update and self.update.started:
             self.update.result()
 

@@ -16,9 +16,10 @@ import numpy as np
 
 from jaxrl_llm.data.chat_templates import Prompt
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.data.transcripts import Episode
+from jaxrl_llm.data.transcripts import Call, Episode, Turn
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.rollouts.trajectories import Outcome
 
 type Json = Any
 
@@ -36,7 +37,7 @@ def unpacked(text: str) -> np.ndarray:
 
 
 def batch_to_json(batch: Batch) -> Json:
-    """Return a batch as JSON. Examples and episodes keep only the fields that are read after scoring."""
+    """Return a batch as JSON. Examples keep only the fields that are read after scoring."""
     return _encode({name: field for name, field in vars(batch).items() if field is not None})
 
 
@@ -50,7 +51,8 @@ def batch_from_json(saved: Json, examples: Sequence[Example]) -> Batch:
             case {"example": fields}:
                 return _restore_example(examples, *fields)
             case {"episode": fields}:
-                return Episode((), *fields)
+                messages, failure, *turns = fields  # Format 1 stored no turns.
+                return _episode(turns[0] if turns else [], messages, failure)
             case {"dict": pairs}:
                 return {name: decode(item) for name, item in pairs}
             case {"routes": items}:
@@ -64,6 +66,21 @@ def batch_from_json(saved: Json, examples: Sequence[Example]) -> Batch:
     return Batch(**decode(saved))
 
 
+def outcomes_to_json(outcomes: list[Outcome]) -> Json:
+    """Return an episode's outcomes as JSON. Its messages and its calls' arguments must be JSON already."""
+    return [[response, truncated, episode and episode[:3]] for response, truncated, episode in outcomes]
+
+
+def outcomes_from_json(saved: Json) -> list[Outcome]:
+    """Return the outcomes that `outcomes_to_json` turned into `saved`."""
+    return [Outcome(response, truncated, fields and _episode(*fields)) for response, truncated, fields in saved]
+
+
+def _episode(turns: Json, messages: Json, failure: str) -> Episode:
+    restored = [Turn(*fields, calls=[Call(*call) for call in calls]) for *fields, calls in turns]
+    return Episode(restored, messages, failure)
+
+
 def _encode(value: object) -> Json:
     """Return a value as JSON. A type that JSON lacks becomes an object whose only key names the type."""
     if isinstance(value, np.ndarray | jax.Array):
@@ -71,7 +88,7 @@ def _encode(value: object) -> Json:
     if isinstance(value, Example):
         return {"example": [int(value.index), value.prompt, packed(value.ids)]}
     if isinstance(value, Episode):
-        return {"episode": [list(value.messages), value.failure]}
+        return {"episode": [list(value.messages), value.failure, value.turns]}
     if isinstance(value, dict):  # A dict is stored as pairs because the order of `scores` matters.
         return {"dict": [[name, _encode(item)] for name, item in value.items()]}
     if isinstance(value, tuple):

@@ -4,18 +4,20 @@ Each environment lives on one host, and every host receives every result. `envir
 reads an environment's optional attributes.
 """
 
+import asyncio
 import collections
+import contextlib
 import dataclasses
 import functools
 import json
 import math
 import numbers
-import queue
 import reprlib
 import threading
 import time
 import traceback
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from concurrent import futures
 from typing import Any
 
 from jaxrl_llm.data.chat_templates import is_prompt
@@ -26,6 +28,7 @@ from jaxrl_llm.parts import call
 from jaxrl_llm.rollouts.batch_storage import Json
 from jaxrl_llm.rollouts.tool_calls import JsonSchema, awaited, deadline
 from jaxrl_llm.runtime import hosts
+from jaxrl_llm.runtime.stoppable_thread import StoppableThread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +40,11 @@ class Limits:
             `rollout.max_new_tokens` is marked `truncated`, and is still scored.
         max_turn_tokens: The most tokens in one turn. A longer turn is cut off, and the episode continues.
         max_observation_tokens: The most tokens in one tool result or message. A longer one loses its middle.
-        timeout: The seconds allowed for one `reset` or `step`, counted from when the call starts.
+        timeout: The seconds allowed for one `reset` or `step`, counted from when the call starts. For an agent, they
+            are the seconds for which it may work without waiting for the policy.
         threads: How many environments step at once on each host. Set 1 for tools that are not thread-safe.
+        exact: Whether results are [kept independent of timing](tools.md#scheduling), so that a run repeats bit for bit.
+        roles: The model names by which an agent's [roles](agents.md#roles) call the policy.
     """
 
     max_turns: int = 8
@@ -46,11 +52,25 @@ class Limits:
     max_observation_tokens: int = 512
     timeout: float = 60.0
     threads: int = 16
+    exact: bool = True
+    roles: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        if len(set(self.roles)) < len(self.roles):
+            raise ConfigError(f"roles is {list(self.roles)}, which names a role twice. List each role once.")
+        for name in ("max_turns", "max_turn_tokens", "max_observation_tokens", "timeout", "threads"):
+            value = getattr(self, name)
             if value is not None and not 0 < value <= threading.TIMEOUT_MAX:
                 raise ConfigError(f"{name} is {value}. It must be above 0, and finite.")
+
+    @property
+    def role_count(self) -> int:
+        """Return the number of responses in an episode, which is one for each role."""
+        return len(self.roles) or 1
+
+
+class EpisodeFailure(Exception):
+    """Users' code raised an exception or timed out, which ends its episode. The message is the cause, in one line."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,13 +129,7 @@ class EnvironmentPool[Key: Hashable, Env: Environment]:
 
         def reset_one(key: Key) -> Observation | None:
             self.environments[key] = self.make()
-            prompt = awaited(call(self.environments[key].reset, arguments[key]))
-            if prompt is not None and not is_prompt(prompt):
-                raise ConfigError(
-                    f"The environment's reset returned {reprlib.repr(prompt)}. It must return a prompt, as text or "
-                    "messages, or None to use the dataset's prompt."
-                )
-            return prompt
+            return reset_environment(self.environments[key], arguments[key])
 
         return self.run(reset_one, arguments)
 
@@ -123,7 +137,7 @@ class EnvironmentPool[Key: Hashable, Env: Environment]:
         """Step each environment that has an action, and return the replies."""
 
         def step_one(key: Key) -> Step:
-            return _validated_step(awaited(self.environments[key].step(actions[key])))
+            return step_environment(self.environments[key], actions[key])
 
         steps = {}
         for key, (observation, reward, inline, calls) in self.run(step_one, actions).items():
@@ -140,13 +154,13 @@ class EnvironmentPool[Key: Hashable, Env: Environment]:
 
         def run_on_this_host(indices: list[int]) -> list[Json]:
             indices = [index for index in indices if self.keys[index] in keys]
-            results = run_in_threads(lambda index: _as_json(work(self.keys[index])), indices, self.limits)
+            results = run_in_threads(lambda index: as_json(work(self.keys[index])), indices, self.limits)
             outcomes: list[Json] = []
             for index, result in results.items():
                 if isinstance(result, Error):  # The package's own errors are the user's to fix, so they end the run.
                     raise result
                 if isinstance(result, BaseException):
-                    outcomes.append([index, None, _describe_failure(result)])
+                    outcomes.append([index, None, describe_failure(result)])
                 else:
                     outcomes.append([index, result, ""])
             return outcomes
@@ -162,37 +176,91 @@ def run_in_threads[Item: Hashable, Result](
 ) -> dict[Item, Result | BaseException]:
     """Run `work` on each item in a thread, and return each item's result or exception, in the order of `items`.
 
-    A thread that exceeds the timeout is abandoned, and delays neither the other items nor the exit of the process.
+    A thread that exceeds the timeout is stopped, and delays neither the other items nor the exit of the process.
     `ThreadPoolExecutor` cannot do this, because a stuck worker keeps its slot and is joined at exit.
     """
     waiting = collections.deque(items)
-    running: dict[Item, float] = {}  # This maps each running item to its deadline, oldest first.
+    running: dict[Item, tuple[StoppableThread[Result], float]] = {}  # Each has its deadline, and the oldest is first.
     results: dict[Item, Result | BaseException] = {}
-    finished: queue.SimpleQueue[tuple[Item, Result | BaseException]] = queue.SimpleQueue()
-
-    def run(item: Item) -> None:
-        # A coroutine is cancelled just after its item has timed out, so that the model never sees that as a tool error.
-        deadline.set(time.monotonic() + limits.timeout + 0.1)
-        try:
-            finished.put((item, work(item)))
-        except BaseException as error:  # This includes a tool's call of `sys.exit`.
-            finished.put((item, error))
-
     while waiting or running:
         while waiting and len(running) < limits.threads:
             item = waiting.popleft()
-            running[item] = time.monotonic() + limits.timeout
-            threading.Thread(target=functools.partial(run, item), name="environment", daemon=True).start()
-        oldest = next(iter(running))
-        try:
-            item, result = finished.get(timeout=max(running[oldest] - time.monotonic(), 0))
-        except queue.Empty:
-            item = oldest
-            result = TimeoutError(f"over episode.timeout, of {limits.timeout:g} s")
-        if item in running:  # An item that finishes after it has timed out is ignored.
-            del running[item]
-            results[item] = result
+            running[item] = (_start(functools.partial(work, item), limits), time.monotonic() + limits.timeout)
+        _, first_deadline = next(iter(running.values()))
+        pending = [thread.future for thread, _ in running.values()]
+        futures.wait(pending, max(first_deadline - time.monotonic(), 0), futures.FIRST_COMPLETED)
+        for item, (thread, due) in list(running.items()):
+            if thread.future.done():
+                results[item] = thread.future.exception() or thread.future.result()
+                del running[item]
+            elif time.monotonic() >= due:
+                thread.stop()
+                results[item] = over_timeout(limits)
+                del running[item]
     return {item: results[item] for item in items}
+
+
+async def run_in_thread[Result](work: Callable[[], Result], limits: Limits) -> Result:
+    """Return the result of users' code, which is stopped if it exceeds the timeout or if this call is cancelled.
+
+    If the code fails, this raises `EpisodeFailure`, unless the error is one of this package's, which ends the run.
+    """
+    thread = _start(work, limits)
+    try:
+        if not await finishes(thread.future, limits.timeout):
+            raise EpisodeFailure(describe_failure(over_timeout(limits)))
+        return result_of(thread.future)
+    finally:
+        thread.stop()
+
+
+async def finishes(future: futures.Future[Any], seconds: float) -> bool:
+    """Wait for up to so many seconds, and return whether the future is done. Its exception is left for the caller."""
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
+    future.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(done.wait(), seconds)
+    return future.done()
+
+
+def result_of[Result](future: futures.Future[Result]) -> Result:
+    """Return the result of users' code that has ended. Raise `EpisodeFailure` for any error but this package's."""
+    error = future.exception()
+    if error is None or isinstance(error, Error):
+        return future.result()
+    raise EpisodeFailure(describe_failure(error)) from error
+
+
+def over_timeout(limits: Limits) -> TimeoutError:
+    """Return the error of a call that exceeded the timeout."""
+    return TimeoutError(f"over episode.timeout, of {limits.timeout:g} s")
+
+
+def _start[Result](work: Callable[[], Result], limits: Limits) -> StoppableThread[Result]:
+    def run() -> Result:
+        # A coroutine is cancelled just after its call has timed out, so that the model never sees that as a tool error.
+        deadline.set(time.monotonic() + limits.timeout + 0.1)
+        return work()
+
+    return StoppableThread(run, "environment")
+
+
+def reset_environment(environment: Environment, arguments: Row) -> Observation | None:
+    """Call the environment's `reset` with the arguments that it names, and return its prompt as JSON."""
+    prompt = awaited(call(environment.reset, arguments))
+    if prompt is not None and not is_prompt(prompt):
+        raise ConfigError(
+            f"The environment's reset returned {reprlib.repr(prompt)}. It must return a prompt, as text or "
+            "messages, or None to use the dataset's prompt."
+        )
+    return as_json(prompt)
+
+
+def step_environment(environment: Environment, action: str) -> Step:
+    """Call the environment's `step`, and return its reply with JSON values."""
+    observation, reward, inline, calls = as_json(_validated_step(awaited(environment.step(action))))
+    return Step(observation, reward, inline, [Call(*fields) for fields in calls])
 
 
 def _validated_step(step: object) -> Step:
@@ -215,12 +283,12 @@ def _is_observation(value: object) -> bool:
     return value is None or isinstance(value, str)
 
 
-def _as_json(value: object) -> Json:
+def as_json(value: object) -> Json:
     """Return a value as other hosts will receive it. Lone surrogates are replaced, because tokenizers refuse them."""
     return json.loads(json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace"))
 
 
-def _describe_failure(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     """Return an exception in one line, with the file and line that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     if not frames:

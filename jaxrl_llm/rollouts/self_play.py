@@ -25,8 +25,9 @@ from jaxrl_llm.rewards.response_text import THINK, answer_part
 from jaxrl_llm.rollouts.actor import Actor, opens_thinking
 from jaxrl_llm.rollouts.batch import Batch, interleave_roles
 from jaxrl_llm.rollouts.builtin_environments import Game, KuhnPoker
+from jaxrl_llm.rollouts.dialogues import Dialogues
 from jaxrl_llm.rollouts.environment_pool import EnvironmentPool, Limits, close_environment, environment_spec
-from jaxrl_llm.rollouts.episodes import RESET_INPUTS, Dialogues, reset_arguments
+from jaxrl_llm.rollouts.episodes import RESET_INPUTS, reset_arguments
 from jaxrl_llm.runtime import hosts
 
 _BRIEF = (

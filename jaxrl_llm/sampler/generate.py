@@ -177,12 +177,13 @@ class Sampler:
         """Return the function with which a scheduler decodes a chunk under this sampler's settings."""
         return functools.partial(engine.decode, settings=self.placed_settings(), hook=self._with_sharpening(hook))
 
-    def sizes_holding(self, demand: Demand, prompt_tokens: int, new_tokens: int) -> Sizes:
+    def sizes_holding(self, demand: Demand, prompt_tokens: int, new_tokens: int, *more: Demand) -> Sizes:
         """Return the shapes for `demand`, made larger only if they could not hold a sequence of these lengths."""
-        sizes = self.sizes(demand)
+        sizes = self.sizes(demand, *more)
         if prompt_tokens + new_tokens <= sizes.sequence_pages * sizes.page_size:
             return sizes
-        return self.sizes(demand, demand._replace(prompt_tokens=prompt_tokens, new_tokens=new_tokens))
+        longer = [each._replace(prompt_tokens=prompt_tokens, new_tokens=new_tokens) for each in (demand, *more)]
+        return self.sizes(demand, *longer)
 
     def paths(self, prompts: Sequence[Sequence[int]], room: int | None = None, width: int = 1) -> Paths:
         """Return the root of a tree for each prompt: one empty path, which may be forked into `width` paths."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -107,6 +107,13 @@ class PrefixCache:
             parent = pages[-1] if pages else self._root
             pages.append(Page(self._free.pop(), parent, group, users=1))
             parent.children.append(pages[-1])
+
+    def forget_all_but(self, groups: Container[int]) -> None:
+        """Free the unused pages of other groups than these, except for those that a remaining page continues."""
+        for page in list(self._unused):
+            if page.group not in groups and not page.children:
+                del self._unused[page]
+                self._forget(page)
 
     def _forget(self, page: Page) -> None:
         """Remove a page from the tree, and mark its number as free."""

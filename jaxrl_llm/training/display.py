@@ -1,5 +1,6 @@
 """What a run shows: a progress bar on a terminal, and plain lines anywhere else."""
 
+import collections
 import contextlib
 import datetime
 import logging
@@ -92,11 +93,17 @@ class Display:
         if self.on_terminal and "reward" not in metrics:
             names.insert(0, "loss")
         figures = "".join(f"{name} {metrics[name]:z.3f}  " for name in names if name in metrics)
+        if "rollout/calls" in metrics:
+            figures += f"turns {metrics['rollout/turns']:.1f}  calls {metrics['rollout/calls']:.1f}  "
         status = f"{figures}{metrics['tokens_per_second']:.0f} tokens/s  {time_left} left"
         self.bar.update(self.task, completed=step, description=status)
         if not self.on_terminal:
             loss = f"loss {metrics['loss']:z.4f}" if "loss" in metrics else "no update"
             self.say(f"step {step}/{self.steps}  {loss}  {status}")
+        causes = collections.Counter(episode.failure for group in batch.episodes or () for episode in group)
+        for cause, count in causes.items():
+            if cause:
+                self.say(f"  {count} failed: {_excerpt(cause)}")
 
         every = self.settings.show_every
         if "reward" in metrics and every and (step == 1 or step % every == 0):

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxrl_llm.data.transcripts import Episode
 from jaxrl_llm.evaluation.results import held_out_names
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.costs import peak
+from jaxrl_llm.redaction import scrubbed
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.reward_arrays import has_reward_variance, logged_columns, mean, response_metrics
 from jaxrl_llm.runs.state import HostState
@@ -62,6 +64,8 @@ def collection_metrics(job: Job, host: HostState, batch: Batch, sampled: Batch, 
     metrics["time/score"] = costs.seconds_scoring
     if job.method.needs.rollout.samples:
         metrics["tokens_per_second/generate"] = int(sampled.lengths.sum()) / costs.seconds_generating
+        if costs.usage.capacity:
+            metrics["time/slots_busy"] = costs.usage.tokens / costs.usage.capacity
         metrics |= bandwidth_metrics(costs.usage, job.rollouts.decoding, job.task.settings.log.peak_gbps)
     return metrics
 
@@ -104,9 +108,15 @@ def bandwidth_metrics(usage: Usage, mesh: Mesh, peak_gbps: float | None) -> dict
 
 
 def sample_records(batch: Batch, advantages: np.ndarray | None, step: int, count: int) -> list[dict[str, object]]:
-    """Return the batch's first `count` groups as lines of samples.jsonl. `advantages` is [P, G]."""
+    """Return the batch's first `count` groups as lines of samples.jsonl. `advantages` is [P, G].
+
+    Unless `count` is 0, any later group in which an episode failed is included too.
+    """
     records = []
-    for row, example in enumerate(batch.examples[:count]):
+    for row, example in enumerate(batch.examples):
+        has_failure = batch.episodes and any(episode.failure for episode in batch.episodes[row])
+        if row >= count and not (count and has_failure):
+            continue
         record: dict[str, object] = {
             "step": step,
             "prompt": example.prompt,
@@ -125,8 +135,19 @@ def sample_records(batch: Batch, advantages: np.ndarray | None, step: int, count
         record |= logged_columns(batch, row)
         if batch.episodes:
             record["messages"] = [episode.messages for episode in batch.episodes[row]]
+            record |= _episode_fields(batch.episodes[row])
         records.append(record)
     return records
+
+
+def _episode_fields(episodes: list[Episode]) -> dict[str, object]:
+    """Return the number of turns, the calls and any failure of each of a group's episodes."""
+    fields: dict[str, object] = {}
+    if any(episode.failure for episode in episodes):
+        fields["failures"] = [scrubbed(episode.failure) for episode in episodes]
+    fields["turns"] = [len(episode.turns) for episode in episodes]
+    fields["calls"] = [[call._asdict() for call in episode.calls] for episode in episodes]
+    return fields
 
 
 def _batch_metrics(method: Method, batch: Batch, sampled: Batch) -> Metrics:

@@ -1,4 +1,4 @@
-"""Where a step's scored responses come from."""
+"""Where a step's scored responses come from: whole rollouts by default, or partial ones with `rollout.staleness`."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,6 +8,8 @@ from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.rollouts.episodes import Episodes
+from jaxrl_llm.rollouts.partial_rollouts import PartialRollouts
 from jaxrl_llm.runs.state import HostState
 from jaxrl_llm.training.actors import Actors
 from jaxrl_llm.training.job import Job
@@ -24,20 +26,45 @@ class WholeRollouts:
 
     def take(self, actors: Actors, draw: Draw) -> Batch:
         """Return one batch of scored responses."""
+        rollout = self.method.rollout
+        if isinstance(rollout, Episodes):
+            return _checked(rollout.play_and_score(actors.policy, draw(), rollout.limits.role_count), actors)
         optional: dict[str, object] = {}
         if self.method.needs.samples_reference:
             optional["reference"] = actors.reference
         if self.method.needs.rollout_memory:
             optional["memory"] = self.host.memory
-        return _checked(self.method.rollout(actors.policy, draw(), **optional), actors)
+        return _checked(rollout(actors.policy, draw(), **optional), actors)
 
     def close(self) -> None:
         """Do nothing, since no work outlives a step."""
 
 
-def rollout_source(job: Job, host: HostState) -> WholeRollouts:
+class ReadyRollouts:
+    """Takes the groups that are ready from partial rollouts, and keeps the others in the run's state."""
+
+    def __init__(self, job: Job, host: HostState) -> None:
+        rollout = job.method.rollout
+        episodes = rollout if isinstance(rollout, Episodes) else None
+        self.host = host
+        self.partial = PartialRollouts(episodes, job.task.settings.batch_size, job.rollouts.staleness)
+        self.partial.restore(host.in_flight, job.examples)
+        self.examples = job.examples
+
+    def take(self, actors: Actors, draw: Draw) -> Batch:
+        """Return one batch of scored responses, some of which earlier steps began."""
+        batch = self.partial.take(actors.policy, draw)
+        self.host.in_flight = self.partial.to_json(self.examples)
+        return _checked(batch, actors)
+
+    def close(self) -> None:
+        """Stop the episodes that are still running."""
+        self.partial.runner.close()
+
+
+def rollout_source(job: Job, host: HostState) -> WholeRollouts | ReadyRollouts:
     """Return the source of a run's batches."""
-    return WholeRollouts(job, host)
+    return ReadyRollouts(job, host) if job.rollouts.staleness else WholeRollouts(job, host)
 
 
 def _checked(batch: Batch, actors: Actors) -> Batch:
