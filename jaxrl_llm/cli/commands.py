@@ -11,7 +11,6 @@ from typing import Any
 
 import jaxrl_llm as jr
 from jaxrl_llm.errors import missing_path, printable
-from jaxrl_llm.parts import traits_of
 from jaxrl_llm.storage import locate
 
 
@@ -92,27 +91,49 @@ def doctor(into: str, distributed: bool, **connection: Any) -> int:
 
 
 def generate(
-    model: str, prompt: str, system: str | None, no_chat: bool, seed: int, tools: list[str], **sampling: Any
-) -> None:
-    """Print a model's response to a prompt."""
-    from jaxrl_llm.runs.folder import saved_config
+    model: str,
+    prompt: str,
+    system: str | None,
+    no_chat: bool,
+    seed: int,
+    tools: list[str],
+    environment: str | None,
+    agent: str | None,
+    columns: list[str],
+    max_turns: int | None,
+    **sampling: Any,
+) -> int:
+    """Print a model's response to a prompt, or a whole episode. The exit status is 1 if that episode fails."""
+    from jaxrl_llm.cli.episode_flags import episode_keywords, episode_text
+    from jaxrl_llm.cli.model_defaults import ModelDefaults
     from jaxrl_llm.sampler.sampling import Sampling
 
     Sampling(**sampling)  # This checks the settings before the weights load.
-    saved = saved_config(locate(model)) or {}
-    if (saved.get("tools") or saved.get("environment")) and not tools:  # A folder must not make us import code.
-        print("This run had tools or an environment, which are not loaded. Name tools with --tool.", file=sys.stderr)
+    keywords = episode_keywords(environment, agent, columns, max_turns, tools)
+    whole = environment is not None or agent is not None
+    defaults = ModelDefaults.of(model)
+    if defaults.had_episodes and not (tools or whole):  # A folder must not make us import code.
+        _remark(
+            "This run had tools or an environment or an agent, which are not loaded. "
+            "Name them with --tool, --environment or --agent."
+        )
 
-    data = saved.get("data", {})
-    chat = data.get("chat", True) and not no_chat
-    system = system or (data.get("system") if chat else None)
+    chat = defaults.chat and not no_chat
+    keywords |= {"chat": chat, "system": system or (defaults.system if chat else None)}
     loaded = jr.load(model)
-    sampling["stop"] = list(dict.fromkeys([*loaded.files.stops, *sampling["stop"], *_reward_stops(saved)]))
-    template_args = data.get("template_args")
-    response = jr.generate(
-        loaded, prompt, chat=chat, system=system, template_args=template_args, seed=seed, tools=tools, **sampling
+    sampling["stop"] = list(dict.fromkeys([*loaded.files.stops, *sampling["stop"], *defaults.reward_stops]))
+    result = jr.generate(
+        loaded, prompt, template_args=defaults.template_args, seed=seed, episodes=whole, **keywords, **sampling
     )
-    print(printable(response))
+    print(printable(episode_text(result) if whole else result))
+    return 1 if whole and result.failure else 0
+
+
+def serve(model: str, **settings: Any) -> None:
+    """Serve a model through OpenAI's API, under /v1, until Ctrl-C."""
+    from jaxrl_llm.cli.serve_command import run_server
+
+    run_server(model, **settings)
 
 
 def export(run: str, folder: str, checkpoint: str | None, overwrite: bool, adapter: bool, dtype: str) -> None:
@@ -167,12 +188,6 @@ def methods(names: list[str], as_json: bool) -> None:
         print(printable(catalogue.listing(entries)))
 
 
-def _reward_stops(saved: dict[str, Any]) -> list[str]:
-    """Return the stop strings that a run's built-in rewards ask for, to leave out text that only they read."""
-    names = [reward["name"] for reward in saved.get("reward", ()) if reward["name"] in jr.rewards.__all__]
-    return [stop for name in names for stop in traits_of(getattr(jr.rewards, name)).inference_stops]
-
-
 def _use_only_the_cpu() -> None:
     """Keep JAX off the accelerators. A run may be using them, and on a pod they would wait for the other hosts."""
     import jax
@@ -193,6 +208,7 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "plan": plan,
     "doctor": doctor,
     "generate": generate,
+    "serve": serve,
     "export": export,
     "merge": merge,
     "methods": methods,

@@ -80,6 +80,35 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add("--system", help="a system prompt; a run folder supplies its own")
     add("--tool", action="append", default=[], dest="tools", help="a name, or file.py:function; may be repeated")
     add("--no-chat", action="store_true", help="continue the text instead of answering it")
+    add("--environment", help="play an episode with this: a name, file.py:function, or a YAML mapping with a name")
+    add("--agent", help="let this call the model for an episode: file.py:function, or a YAML mapping with a name")
+    add(
+        "--column",
+        action="append",
+        default=[],
+        dest="columns",
+        metavar="KEY=VALUE",
+        help="a column that the environment or the agent reads; may be repeated",
+    )
+    add("--max-turns", type=int, metavar="N", help="the most turns in an episode")
+
+    add = parsers["serve"].add_argument
+    add("model", help="a hub name, a model folder or a run folder")
+    add("--host", default="127.0.0.1", help="the address to listen on; default: %(default)s")
+    add("--port", type=int, default=8000, metavar="N", help="0 takes any free port; default: %(default)s")
+    add(
+        "--api-key",
+        metavar="KEY",
+        help="the key that clients must send; default: $JAXRL_LLM_API_KEY, or any on loopback and a new one elsewhere",
+    )
+    add(
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="the most tokens in a prompt and its completion; default: the model's context, up to 8192",
+    )
+    add("--slots", type=int, metavar="N", help="how many completions a replica decodes at once; default: as in a run")
+    add("--max-waiting", type=int, default=512, metavar="N", help="how many may wait for a slot; default: %(default)s")
 
     add = parsers["export"].add_argument
     add("run", help="a run folder")

@@ -4,7 +4,7 @@ from typing import Any
 
 type Json = dict[str, Any]
 
-_TYPES = {429: "rate_limit_error", 500: "server_error"}
+_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
 class ApiError(Exception):

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from jaxrl_llm.data.conversations import REASONING, Message
 from jaxrl_llm.data.readers import Tokenizer
-from jaxrl_llm.serving.api_errors import Json, unsupported
+from jaxrl_llm.serving.api_errors import ApiError, Json, unsupported
 from jaxrl_llm.serving.generations import Choice, Delta, Generation
 from jaxrl_llm.serving.parameters import (
     MAX_CHOICES,
@@ -54,6 +54,8 @@ class _Message(Checked):
         """Return the message in the form that chat templates take. `param` is its path in the request."""
         if self.function_call is not None:
             raise unsupported(f"{param}.function_call", "Use tool_calls.")
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ApiError(f"{param}.content is missing. Only an assistant's message may lack it.", f"{param}.content")
         fields: Message = {"name": self.name}
         if self.role == "tool":
             fields["tool_call_id"] = self.tool_call_id

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import ipaddress
 import json
 import logging
 from collections.abc import Awaitable, Callable
@@ -19,7 +18,9 @@ from jaxrl_llm.sampler.requests import OverLimit, Overloaded
 from jaxrl_llm.serving.api_errors import ApiError, Json, too_long
 from jaxrl_llm.serving.chat_completions import create_chat_completion
 from jaxrl_llm.serving.parameters import Emit, json_object
+from jaxrl_llm.serving.responses_api import create_response
 from jaxrl_llm.serving.sessions import Session
+from jaxrl_llm.serving.text_completions import create_text_completion
 
 type Handler = Callable[[Session, Json, Emit], Awaitable[Json | None]]
 
@@ -45,20 +46,14 @@ def application(find: Callable[[Request], OpenSession]) -> Starlette:
     """Return the application. `find` returns a request's session, or raises `ApiError`."""
     routes = [
         Route("/v1/chat/completions", _Endpoint(find, create_chat_completion), methods=["POST"]),
+        Route("/v1/responses", _Endpoint(find, create_response), methods=["POST"]),
+        Route("/v1/completions", _Endpoint(find, create_text_completion), methods=["POST"]),
         Route("/v1/models", _Endpoint(find, _list_models), methods=["GET"]),
         Route("/v1/models/{model:path}", _Endpoint(find, _retrieve_model), methods=["GET"]),
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     app.router.redirect_slashes = False
     return app
-
-
-def is_loopback(host: str) -> bool:
-    """Return whether a host's name or address can mean only this machine. No name is looked up."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 class _Responder:
@@ -98,13 +93,14 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         responder = _Responder(request, send)
+        status = 200
         try:
-            await responder.finish(await self._answer(request, responder.emit))
+            body = await self._answer(request, responder.emit)
         except ClientDisconnect:
-            pass
+            return
         except Exception as error:
-            refusal = _as_api_error(error)
-            await responder.finish(refusal.body(), refusal.status)
+            body, status = _refusal(error)
+        await responder.finish(body, status)
 
     async def _answer(self, request: Request, emit: Emit) -> Json | None:
         self.find(request)  # A stranger's body is never read.
@@ -125,8 +121,9 @@ class _Endpoint:
             if not answer.done():
                 answer.cancel()
                 await asyncio.wait([answer])
-        if answer.cancelled():  # A client that has left is sent nothing.
-            raise ApiError("The key was closed while the request ran.", status=401, code="invalid_api_key")
+        if answer.cancelled():
+            self.find(request)  # This raises the error for a key that is closed, or a server that is stopping.
+            raise ClientDisconnect
         return answer.result()
 
 
@@ -150,16 +147,18 @@ async def _wait_for_disconnect(request: Request) -> None:
         pass
 
 
-def _as_api_error(error: Exception) -> ApiError:
-    """Return the response for any exception. One that is not the request's fault is logged."""
+def _refusal(error: Exception) -> tuple[Json, int]:
+    """Return the body and the status for any exception. One that is not the request's fault is logged."""
     if isinstance(error, ApiError):
-        return error
-    if isinstance(error, OverLimit):
-        return too_long(str(error))
-    if isinstance(error, Overloaded):
-        return ApiError(str(error), status=429, code="rate_limit_exceeded")
-    logging.getLogger(__name__).error("A request failed with %s", summary(error), exc_info=error)
-    return ApiError(f"The server failed with {summary(error)}", status=500)
+        refusal = error
+    elif isinstance(error, OverLimit):
+        refusal = too_long(str(error))
+    elif isinstance(error, Overloaded):
+        refusal = ApiError(str(error), status=429, code="rate_limit_exceeded")
+    else:
+        logging.getLogger(__name__).error("A request failed with %s", summary(error), exc_info=error)
+        refusal = ApiError(f"The server failed with {summary(error)}", status=500)
+    return refusal.body(), refusal.status
 
 
 def _json_response(body: Json | None, status: int) -> Response:

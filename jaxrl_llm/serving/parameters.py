@@ -168,7 +168,10 @@ class ConversationParameters(Parameters):
             raise unsupported("tool_choice", "A call cannot be forced, so set it to 'auto' or 'none'.")
         for name in self.chat_template_kwargs.keys() & _RESERVED_VARIABLES:
             raise unsupported(f"chat_template_kwargs.{name}")
-        schemas = [{key: value for key, value in function.items() if key != "strict"} for function in functions]
+        schemas = [
+            {key: value for key, value in function.items() if key != "strict" and value is not None}
+            for function in functions
+        ]
         return ChatPrompt(
             messages,
             tools=[{"type": "function", "function": schema} for schema in schemas],

@@ -112,10 +112,12 @@ class ReplyReader:
         """Return as much of an unfinished completion's reasoning and content as no later token can change."""
         raw, _ = self._raw(tokens)
         raw = raw.rstrip("\ufffd")  # The last character may lack some of its bytes.
-        tags = (*self.stop, _OPEN, _CLOSE, GEMMA_OPEN, *(_CALL_TAGS if self.tools else ()))
-        raw = raw[: _partial_start(raw, tags)]
+        raw = raw[: _partial_start(raw, self.stop)]
         if self.tools:
-            raw = raw[: self._calls_start(raw, tokens, certain=False)].rstrip()
+            raw = raw[: _partial_start(raw, _CALL_TAGS)]
+            raw = raw[: self._calls_start(raw, tokens, certain=False)]
+        raw = raw[: _partial_start(raw, (_OPEN, _CLOSE, GEMMA_OPEN))]
+        raw = raw.rstrip() if self.tools else raw  # Whitespace before a call is not content.
         reasoning, content = self._split(raw, tokens)
         return reasoning, content if content.strip() else ""  # Thinking may yet follow the whitespace.
 

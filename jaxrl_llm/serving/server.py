@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import ipaddress
 import secrets
 import socket
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from starlette.requests import Request
 
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.serving.api_errors import ApiError
-from jaxrl_llm.serving.endpoints import OpenSession, application, is_loopback
+from jaxrl_llm.serving.endpoints import OpenSession, application
 from jaxrl_llm.serving.sessions import Session
 
 ANY_KEY = ""  # A session with this key answers every program on this machine that has no other session's key.
@@ -93,6 +94,8 @@ class Server:
 
     def _find(self, request: Request) -> OpenSession:
         """Return the session that a request's key opens."""
+        if self._running is None:
+            raise ApiError("The server is stopping.", status=503)
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         key = key.strip() if scheme.lower() == "bearer" else ""
         if key and _digest(key) in self._sessions:
@@ -121,6 +124,14 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, each response's body would wait for the acknowledgement of its headers.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def is_loopback(host: str) -> bool:
+    """Return whether a host's name or address can mean only this machine. No name is looked up."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def new_key() -> str:

@@ -67,6 +67,7 @@ class Session:
         context: The model's context. A prompt far beyond it is refused before it is all tokenised.
         template_args: Variables for the chat template, which a request's own override.
         record: Whether to keep `exchanges`, and to forget no history.
+        stop: Stop strings that every request has, besides its own.
 
     Attributes:
         exchanges: Each completion that yielded tokens, in the order in which they started. A stream that its client
@@ -82,6 +83,7 @@ class Session:
         context: int,
         template_args: Mapping[str, object] | None = None,
         record: bool = False,
+        stop: Sequence[str] = (),
     ) -> None:
         max_bytes = math.inf if record else MAX_STORED_BYTES
         self.render = render
@@ -91,6 +93,7 @@ class Session:
         self._policy = policy
         self._template_args = dict(template_args or {})
         self._record = record
+        self._stop = tuple(stop)
         self._histories = Histories(render, context, max_bytes)
         self._numbers = itertools.count()
         self._recorded: list[int] = []  # This has the number of each exchange's request.
@@ -118,24 +121,30 @@ class Session:
             raise ApiError(f"The conversation cannot be rendered: {error}", "messages") from None
         functions = [tool["function"] for tool in prompt.tools if prompt.may_call]
         schemas = {function["name"]: function.get("parameters") or {} for function in functions}
-        reader = ReplyReader(self.render, ids, settings.stop, schemas, prompt.one_call)
+        request = self._request(ids, settings)
+        reader = ReplyReader(self.render, ids, request.stop, schemas, prompt.one_call)
 
         def remember(reply: Reply, tokens: list[int]) -> None:
             self._histories.add(messages, arguments, reply, ids + tokens)
 
-        return self._generation(settings._replace(ids=ids), n, reader, messages, remember)
+        return self._generation(request, n, reader, messages, remember)
 
     def complete(self, text: str, settings: Request, n: int = 1) -> Generation:
         """Return the generation of `n` continuations of plain text."""
         self.check_model(settings.role)
-        ids = self._histories.text_ids(text)
-        reader = ReplyReader(self.render, ids, settings.stop, plain=True)
-        return self._generation(settings._replace(ids=ids), n, reader, [{"role": "user", "content": text}])
+        request = self._request(self._histories.text_ids(text), settings)
+        reader = ReplyReader(self.render, request.ids, request.stop, plain=True)
+        return self._generation(request, n, reader, [{"role": "user", "content": text}])
 
     def end(self) -> None:
         """Cancel the completions in progress. When this returns, `exchanges` is complete."""
         for generation in list(self._running.values()):
             generation.end()
+
+    def _request(self, ids: list[int], settings: Request) -> Request:
+        if not ids:
+            raise ApiError("The prompt has no tokens. Give the model some text to continue.")
+        return settings._replace(ids=ids, stop=settings.stop + self._stop)
 
     def _generation(
         self,
@@ -146,8 +155,6 @@ class Session:
         remember: Callable[[Reply, list[int]], None] | None = None,
     ) -> Generation:
         """Return a generation whose replies are passed to `remember`, and recorded, when it ends."""
-        if not request.ids:
-            raise ApiError("The prompt has no tokens. Give the model some text to continue.")
         number = next(self._numbers)
 
         def on_end(choices: list[Choice]) -> None:
