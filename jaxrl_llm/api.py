@@ -21,6 +21,7 @@ from jaxrl_llm.models.hf_config import NNX_MODEL_TYPE
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
+from jaxrl_llm.rollouts.adapters.services import closing_services
 from jaxrl_llm.rollouts.environment_pool import Limits
 from jaxrl_llm.runs import run
 from jaxrl_llm.runs.model_source import open_model
@@ -32,6 +33,7 @@ from jaxrl_llm.storage.compilation_cache import kept_programs
 
 
 @reused_heap()
+@closing_services()
 def train(**keys: object) -> Run:
     """Train a model, and return the run.
 
@@ -51,6 +53,7 @@ def train(**keys: object) -> Run:
     return launch(parse_and_connect(keys), keys)
 
 
+@closing_services()
 def evaluate(*, into: str | os.PathLike[str] | None = None, **keys: object) -> dict[str, float]:
     """Score `model` on `data.eval` (docs/how-to/evaluation.md).
 
@@ -142,6 +145,7 @@ def to_nnx(model: Model | Run) -> Any:
 
 
 @kept_programs()
+@closing_services()
 def generate(
     model: Model | Run,
     prompt: Any,

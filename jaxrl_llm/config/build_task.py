@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jax.sharding import Mesh
 
+from jaxrl_llm.config.adapter_config import has_own_prompts, with_own_rows
 from jaxrl_llm.config.baseline_config import open_baseline
 from jaxrl_llm.config.data_checks import check_needed_columns, open_sets, read_held_out
 from jaxrl_llm.config.data_config import DataConfig
@@ -68,7 +69,10 @@ def build_task(
     all_rewards = (*listed_rewards, *method_rewards)
 
     # 2. The data sources, which are checked before the tokenizer's slow load.
-    train_sets, held_out_sets = open_sets(data, _columns_read(all_rewards, method, episodes), training)
+    data = with_own_rows(data, episodes, training)
+    columns = _columns_read(all_rewards, method, episodes)
+    prompts_optional = method.form == "prompts" and has_own_prompts(episodes)
+    train_sets, held_out_sets = open_sets(data, columns, training, prompts_optional)
     if data.eval is not None:
         check_evaluation(config, eval_rewards, config.rollout.top_k)
     check_needed_columns(config, method.form, all_rewards, train_sets, held_out_sets.values())

@@ -14,6 +14,7 @@ from jaxrl_llm.data.holdout import LocatedRow, split_by_prompt
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.evaluation.task import MAX_ROWS_COUNTED, RowCounts
 from jaxrl_llm.rewards.specification import SUPPLIED, SUPPLIED_IF_NAMED, Reward, check_columns
+from jaxrl_llm.rollouts.adapters.own_prompts import with_placeholder
 
 
 def check_needed_columns(
@@ -42,21 +43,31 @@ def check_needed_columns(
 
 
 def open_sets(
-    data: DataConfig, wanted: tuple[str, ...], training: bool
+    data: DataConfig, wanted: tuple[str, ...], training: bool, prompts_optional: bool = False
 ) -> tuple[list[OpenedSource], dict[str, list[OpenedSource]]]:
     """Return the training sets, which are empty unless `training`, and the held-out sets by name.
 
-    `wanted` names the columns that rewards read.
+    `wanted` names the columns that rewards read. With `prompts_optional`, a row without a prompt gets a placeholder.
     """
+
+    def opened(source: object, key: str, split: str) -> list[OpenedSource]:
+        sets = data.sets(source, key, split, wanted)
+        return [_with_placeholders(part, data.prompt) for part in sets] if prompts_optional else sets
+
     if data.eval_share and data.train is None:
         raise ConfigError(f"data.eval is {data.eval_share}, which is a share of data.train. Set that too.")
-    train = data.sets(data.train, "data.train", "train", wanted) if training or data.eval_share else []
+    train = opened(data.train, "data.train", "train") if training or data.eval_share else []
     if not data.eval_share:
         sources = data.eval_sources()
-        return train, {name: data.sets(source, "data.eval", "test", wanted) for name, source in sources.items()}
+        return train, {name: opened(source, "data.eval", "test") for name, source in sources.items()}
     kept_rows, held_out = split_by_prompt([source.rows for source in train], data.eval_share, data.prompt)
     kept = [_in_memory(source.key, rows, source.weight) for source, rows in zip(train, kept_rows, strict=True)]
     return kept if training else [], {"eval": [_in_memory("data.eval", held_out, None)]}
+
+
+def _with_placeholders(source: OpenedSource, column: str) -> OpenedSource:
+    rows = ((where, with_placeholder(row, column)) for where, row in source.rows)
+    return source._replace(rows=itertools.tee(rows, 1)[0])
 
 
 def _in_memory(key: str, rows: list[LocatedRow], weight: float | None) -> OpenedSource:

@@ -1,50 +1,65 @@
 """The keys `tools`, `environment`, `agent` and `episode`, which turn a response into an episode of several turns."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jaxrl_llm import environments, rewards, tools
+from jaxrl_llm.config.adapter_config import AdaptedEpisodes, adapter_for
 from jaxrl_llm.config.method_config import build_method
-from jaxrl_llm.config.names import exports, resolve_part
+from jaxrl_llm.config.names import describe, exports, resolve_part
 from jaxrl_llm.config.reward_config import reward_function
 from jaxrl_llm.config.schema import Config
-from jaxrl_llm.config.values import named
+from jaxrl_llm.config.values import checked, named
 from jaxrl_llm.data.assistant_turns import reply_ids
 from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.conversations import tool_parameters
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.environments import Environment, SelfCorrection, ToolCalls
+from jaxrl_llm.environments import TRL, Environment, Gymnasium, Isolated, OpenEnv, SelfCorrection, ToolCalls, Verifiers
 from jaxrl_llm.errors import ConfigError, Error, suggest, summary
 from jaxrl_llm.methods.method import Method
-from jaxrl_llm.parts import Part, bind, name_of, run_check, spec_of, traits_of
+from jaxrl_llm.parts import Part, bind, name_of, run_check, spec_of, traits, traits_of, unbind
 from jaxrl_llm.rewards.specification import Reward
+from jaxrl_llm.rollouts.adapters.own_prompts import OwnPrompts
+from jaxrl_llm.rollouts.adapters.trl_classes import get_reward
+from jaxrl_llm.rollouts.agents import Agents
 from jaxrl_llm.rollouts.environment_pool import Limits, close_environment
 from jaxrl_llm.rollouts.episodes import Episodes
-from jaxrl_llm.rollouts.tool_calls import read_calls
+from jaxrl_llm.rollouts.tool_calls import DescribedTool, read_calls
 
 _BUILT_IN = {
     name: kind
     for name, kind in exports(environments).items()
     if hasattr(kind, "step") and kind not in (Environment, environments.Game, environments.KuhnPoker)
 }
+_ADAPTERS = {adapter.__name__: adapter for adapter in (Gymnasium, Isolated, OpenEnv, TRL, Verifiers)}
 
 
 def with_episodes(config: Config) -> tuple[Config, Episodes | None]:
     """Return the config, and the rollout that plays the run's episodes if it has any.
 
-    If the environment gives rewards and the run would read them, the returned config lists `turn_rewards`.
+    If the environment gives rewards and the run would read them, the returned config lists `turn_rewards`, or
+    `get_reward` for an environment that was written for TRL.
     """
     episodes = open_episodes(config.tools, config.environment, config.episode, config.agent)
-    if episodes is None or not episodes.rewarded:
+    has_get_reward = isinstance(episodes, AdaptedEpisodes) and episodes.has_get_reward
+    if episodes is None or not (episodes.rewarded or has_get_reward):
         return config, episodes
     method, _ = build_method(config.method)
-    names = [named(entry, "reward")[0] for entry in config.reward]
-    already_listed = any(name in ("turn_rewards", rewards.turn_rewards) for name in names)
+    own = get_reward if has_get_reward else rewards.turn_rewards
+    listed = []
+    already_listed = False
+    for entry in config.reward:
+        name, settings = named(entry, "reward")
+        is_own = name in (own, own.__name__, describe(own))
+        listed.append({"name": own} | settings if is_own and has_get_reward else entry)
+        already_listed |= is_own
     unread = (method.reward or not method.needs.rollout.scores) and config.data.eval is None
-    if unread or already_listed:
-        return config, episodes
-    return dataclasses.replace(config, reward=(*config.reward, "turn_rewards")), episodes
+    if not unread and not already_listed:
+        listed.append(own if has_get_reward else own.__name__)
+    return dataclasses.replace(config, reward=tuple(listed)), episodes
 
 
 def in_episodes(method: Method, episodes: Episodes | None) -> Method:
@@ -74,7 +89,7 @@ def open_episodes(
             key = "tools" if listed else "environment"
             raise ConfigError(f"agent is set, and so is {key}, but an agent brings its own. Leave one of them out.")
         return _agents(resolve_part(agent, "agent", {}), limits)
-    if getattr(limits, "roles", ()):
+    if limits.roles:
         raise ConfigError("episode.roles is set, but only an agent has roles. Set agent, or leave episode.roles out.")
     if not listed and environment is None:
         if limits != Limits():
@@ -82,28 +97,19 @@ def open_episodes(
                 "episode is set, but neither tools nor environment nor agent is. Set one, or leave episode out."
             )
         return None
-    make = _environment_factory(ToolCalls if environment is None else environment)
-    if listed:
-        if "tools" not in spec_of(make).parameters:
-            raise ConfigError(
-                f"tools is set, but the environment {name_of(make)} takes none. Give it a parameter `tools`."
-            )
-        make = bind(make, tools=[_tool(tool) for tool in listed])
-    if missing := spec_of(make).required:
-        key = "tools" if missing[0] == "tools" else f"environment.{missing[0]}"
-        raise ConfigError(f"The environment {name_of(make)} takes {missing[0]!r}. Set {key}.")
-    try:
-        instance = make()
-        if not isinstance(instance, Environment):
-            raise ConfigError(
-                f"environment is {name_of(make)}, which made {instance!r}. That must have reset and step."
-            )
-        episodes = Episodes(make, limits, instance)
-        close_environment(instance)
-    except Error:
-        raise
-    except Exception as error:  # The user's code may raise anything.
-        raise ConfigError(f"The environment {name_of(make)} could not be made ({summary(error)}).") from error
+    name, settings = named(ToolCalls if environment is None else environment, "environment")
+    if name in ("Verifiers", Verifiers):
+        if listed:
+            raise ConfigError("tools is set, but a verifiers environment brings its own. Leave tools out.")
+        return _agents(_instance(_environment_factory(environment)), limits)
+    is_isolated = name in ("Isolated", Isolated)
+    if is_isolated:
+        environment = checked(Isolated, settings, "environment").get("environment")
+    make, prototype = _open_environment(ToolCalls if environment is None else environment, listed)
+    kind = AdaptedEpisodes if isinstance(prototype, OwnPrompts) else Episodes
+    with _reporting_failure(make):
+        episodes = kind(_isolated(make) if is_isolated else make, limits, prototype)
+        close_environment(prototype)
     for stop in episodes.stop:
         strings = stop if isinstance(stop, tuple | list) and len(stop) == 2 else [stop]
         if not all(isinstance(string, str) and string for string in strings):
@@ -117,7 +123,8 @@ def offering(chat: Chat, episodes: Episodes | None) -> Chat:
         return chat
     if "tools" in chat.template_args:
         raise ConfigError("tools is set, and so is template_args.tools. Leave template_args.tools out.")
-    return dataclasses.replace(chat, template_args=chat.template_args | {"tools": episodes.tools})
+    shown = [tool.schema if isinstance(tool, DescribedTool) else tool for tool in episodes.tools]
+    return dataclasses.replace(chat, template_args=chat.template_args | {"tools": shown})
 
 
 def check_template(episodes: Episodes | None, render: Renderer) -> None:
@@ -156,22 +163,64 @@ def check_rows(episodes: Episodes | None, all_rewards: Sequence[Reward], sets: S
     for column in (*episodes.needs, *episodes.scored_by):
         for example in itertools.chain(*sets):
             if column not in example.row:
+                owner = "agent" if isinstance(episodes, Agents) else "environment"
                 raise ConfigError(
-                    f"The {'agent' if _is_agent(episodes) else 'environment'} takes {column!r}, which {example.where} "
-                    f"lacks. {suggest(column, example.row)}"
+                    f"The {owner} takes {column!r}, which {example.where} lacks. {suggest(column, example.row)}"
                 )
 
 
 def _agents(function: Part, limits: Limits) -> Episodes:
     """Return the rollout that runs an agent once for each episode."""
-    from jaxrl_llm.rollouts.agents import Agents
-
     run_check(function, {})
     return Agents(function, limits)
 
 
-def _is_agent(episodes: Episodes) -> bool:
-    return type(episodes) is not Episodes
+def _open_environment(value: object, listed: Sequence[object]) -> tuple[Part, Environment]:
+    """Return the function that makes each episode's environment, with any adapter and tools, and one of its results."""
+    make = _environment_factory(value)
+    if unbind(make)[0] in (Isolated, Verifiers):
+        raise ConfigError(f"{name_of(make)} cannot be isolated. Name it as the environment itself.")
+    offered = [tool for entry in listed for tool in _tools(entry)]
+    takes_tools = "tools" in spec_of(make).parameters
+    if offered and takes_tools:
+        make = bind(make, tools=offered)
+    instance = _instance(make)
+    adapter = adapter_for(instance)
+    if offered and not takes_tools and adapter is not TRL:
+        raise ConfigError(f"tools is set, but the environment {name_of(make)} takes none. Give it a parameter `tools`.")
+    if adapter is not None:
+        extra = {"tools": offered} if offered and not takes_tools else {}
+        made = instance
+        with _reporting_failure(make):
+            instance = bind(adapter, **extra)(make=lambda: made)
+        make = bind(adapter, make=make, **extra)
+    if not isinstance(instance, Environment):
+        raise ConfigError(f"environment is {name_of(make)}, which made {instance!r}. That must have reset and step.")
+    return make, instance
+
+
+def _isolated(make: Part) -> Part:
+    """Return a function that makes each episode's environment in a worker process."""
+    return traits(parses_tool_calls=traits_of(make).parses_tool_calls)(Isolated(environment=make))
+
+
+def _instance(make: Part) -> Any:
+    """Return what an environment's class or function makes."""
+    if missing := spec_of(make).required:
+        key = "tools" if missing[0] == "tools" else f"environment.{missing[0]}"
+        raise ConfigError(f"The environment {name_of(make)} takes {missing[0]!r}. Set {key}.")
+    with _reporting_failure(make):
+        return make()
+
+
+@contextlib.contextmanager
+def _reporting_failure(make: Part) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # The user's code may raise anything.
+        raise ConfigError(f"The environment {name_of(make)} could not be made ({summary(error)}).") from error
 
 
 def _environment_factory(value: object) -> Part:
@@ -181,15 +230,17 @@ def _environment_factory(value: object) -> Part:
         raise ConfigError("environment is an instance, but each episode needs its own. Give its class, or a function.")
     if name in ("SelfCorrection", SelfCorrection) and settings.get("reward") is not None:
         settings["reward"] = reward_function(*named(settings["reward"], "environment.reward"), "environment.reward")
-    return resolve_part({"name": name} | settings, "environment", _BUILT_IN)
+    if name in (*_ADAPTERS, *_ADAPTERS.values()) and settings.get("make") is not None:
+        settings["make"] = resolve_part(settings["make"], "environment.make", {})
+    return resolve_part({"name": name} | settings, "environment", _BUILT_IN | _ADAPTERS)
 
 
-def _tool(value: object) -> Part:
-    """Return a tool with its settings bound and checked."""
-    tool = resolve_part(value, "tools", exports(tools))
+def _tools(entry: object) -> Sequence[Part]:
+    """Return the tool that an entry of `tools` names, with its settings bound and checked, or an MCP server's tools."""
+    tool = resolve_part(entry, "tools", exports(tools))
     if unset := [name for name in spec_of(tool).required if name not in tool_parameters(tool)]:
         raise ConfigError(
             f"Tool {name_of(tool)}'s {unset[0]} is keyword-only, so the model cannot pass it. Set it under tools."
         )
     run_check(tool, {})
-    return tool
+    return tool() if unbind(tool)[0] is tools.mcp_server else [tool]

@@ -143,6 +143,30 @@ class InlineCalculator:
         return Step(f"{call.result.removeprefix(after_equals)}>>", inline=True, calls=[call])
 
 
+class DescribedTool:
+    """A tool whose schema is given, as an MCP server's is, and is not read from a signature.
+
+    Args:
+        parameters: The JSON schema of the arguments, which `function` receives by keyword.
+        returns: The JSON schema of the result, which some chat templates show.
+    """
+
+    def __init__(
+        self, name: str, description: str, parameters: JsonSchema, function: Part, returns: JsonSchema | None = None
+    ) -> None:
+        self.__name__ = name
+        self._function = function
+        # JSON Schema may leave out `properties`, and may write `true` for a property that takes any value.
+        given = parameters.get("properties", {})
+        properties = {key: schema if isinstance(schema, dict) else {} for key, schema in given.items()}
+        described = {"name": name, "description": description, "parameters": parameters | {"properties": properties}}
+        self.schema: JsonSchema = {"type": "function", "function": described | ({"return": returns} if returns else {})}
+
+    def __call__(self, /, **arguments: object) -> object:
+        """Call the tool. The result may be a coroutine."""
+        return self._function(**arguments)
+
+
 class Toolbox:
     """A set of tools that are called by name. The model can set only the arguments that a tool's schema shows."""
 
@@ -152,7 +176,10 @@ class Toolbox:
         if len(self.functions) < len(tools):
             duplicate = max(names, key=names.count)
             raise ConfigError(f"Two tools are named {duplicate}, so the model could not tell them apart. Rename one.")
-        self.schemas = {name: schema(tool) for name, tool in self.functions.items()}
+        self.schemas = {
+            name: tool.schema if isinstance(tool, DescribedTool) else schema(tool)
+            for name, tool in self.functions.items()
+        }
 
     def __call__(self, name: str, arguments: Any) -> Call:
         """Run a call that the model wrote. An unknown tool or invalid arguments give a failed call."""
@@ -171,14 +198,15 @@ class _SingleTool:
     """The only tool of an environment that passes it one piece of text."""
 
     def __init__(self, environment: str, tools: Sequence[Part]) -> None:
-        if len(tools) != 1 or not tool_parameters(tools[0]) or len(spec_of(tools[0]).required) > 1:
+        arguments, required = _arguments(tools[0]) if len(tools) == 1 else ([], [])
+        if not arguments or len(required) > 1:
             listed = ", ".join(map(name_of, tools)) or "none"
             raise ConfigError(
                 f"{environment} needs one tool, of one argument, but tools has {listed}. "
                 "List a single such tool, or use another environment."
             )
         self.function = tools[0]
-        self.argument = next(iter(tool_parameters(self.function)))
+        self.argument = (required or arguments)[0]
 
     def __call__(self, text: str) -> Call:
         return _run_tool(self.function, {self.argument: text})
@@ -206,6 +234,14 @@ def awaited(result: object) -> Any:
     cancel_at = deadline.get()
     seconds = None if cancel_at is None else cancel_at - time.monotonic()
     return asyncio.run_coroutine_threadsafe(asyncio.wait_for(result, seconds), event_loop()).result()
+
+
+def _arguments(tool: Part) -> tuple[list[str], list[str]]:
+    """Return the arguments that the model can pass to a tool, and those that the tool requires."""
+    if isinstance(tool, DescribedTool):
+        parameters = tool.schema["function"]["parameters"]
+        return list(parameters["properties"]), parameters.get("required", [])
+    return list(tool_parameters(tool)), spec_of(tool).required
 
 
 def _run_tool(tool: Part, arguments: dict[str, object]) -> Call:
