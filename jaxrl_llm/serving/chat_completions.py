@@ -12,6 +12,7 @@ from jaxrl_llm.serving.api_errors import ApiError, Json, unsupported
 from jaxrl_llm.serving.generations import Choice, Delta, Generation
 from jaxrl_llm.serving.parameters import (
     MAX_CHOICES,
+    MAX_MESSAGES,
     Checked,
     Content,
     ConversationParameters,
@@ -76,7 +77,7 @@ class _ChatParameters(ConversationParameters):
         "verbosity": ("medium",),
     }
 
-    messages: list[_Message] = Field(min_length=1)
+    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)

@@ -47,7 +47,8 @@ class Histories:
 
     def chat_ids(self, messages: list[Message], arguments: Mapping[str, object]) -> list[int]:
         """Return the ids of a conversation, which start with those of its latest known reply if that is sound."""
-        self._check_length("".join(message["content"] for message in messages), least_tokens=len(messages))
+        text = "".join(message.get("name", "") + message["content"] for message in messages)
+        self._check_length(text, least_tokens=len(messages))
         digests = list(_digests(messages, arguments))
         for turns in range(len(messages), 0, -1):
             history = self._store.get(digests[turns])

@@ -19,6 +19,7 @@ from jaxrl_llm.serving.sessions import ChatPrompt
 type Emit = Callable[[Json | str], Awaitable[None]]  # This sends one event of a stream.
 
 MAX_CHOICES = 128
+MAX_MESSAGES = 10_000  # Checking more would hold up every other client.
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256
 

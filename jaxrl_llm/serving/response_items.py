@@ -39,9 +39,9 @@ def messages_of(items: list[Json]) -> list[Message]:
     for number, item in enumerate(items):
         message = _as_message(item, number)
         if messages and _is_same_turn(messages[-1], message):
-            calls = messages[-1].get("tool_calls", []) + message.get("tool_calls", [])
-            content = messages[-1]["content"] + message["content"]
-            messages[-1] |= {"content": content} | ({"tool_calls": calls} if calls else {})
+            messages[-1]["content"] += message["content"]
+            if "tool_calls" in message:
+                messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
         else:
             messages.append(message)
     return messages

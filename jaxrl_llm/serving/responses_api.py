@@ -11,6 +11,7 @@ from jaxrl_llm.data.conversations import REASONING, Message
 from jaxrl_llm.serving.api_errors import ApiError, Json, unsupported
 from jaxrl_llm.serving.generations import Generation
 from jaxrl_llm.serving.parameters import (
+    MAX_MESSAGES,
     Checked,
     ConversationParameters,
     Emit,
@@ -38,7 +39,7 @@ class _Text(Checked):
 class _ResponseParameters(ConversationParameters):
     neutral: ClassVar = Parameters.neutral | {"background": (False,), "truncation": ("disabled",)}
 
-    input: Annotated[list[Json], BeforeValidator(_as_items)] = Field(default_factory=list)
+    input: Annotated[list[Json], BeforeValidator(_as_items)] = Field(default_factory=list, max_length=MAX_MESSAGES)
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)

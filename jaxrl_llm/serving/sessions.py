@@ -110,6 +110,8 @@ class Session:
         self.check_model(settings.role)
         if not self.render.tokenizer.chat_template:
             raise ApiError("The model has no chat template. Send it plain text, at /v1/completions.", "messages")
+        if "tool_calls" in prompt.messages[-1]:
+            raise ApiError("The last of the messages has tool calls. Add a result for each call.", "messages")
         messages = _with_tool_names(prompt.messages)
         arguments = self._template_args | prompt.template_args | ({"tools": prompt.tools} if prompt.tools else {})
         template = self.render.template_for(arguments).text
@@ -176,7 +178,7 @@ class Session:
 
 def _with_tool_names(messages: list[Message]) -> list[Message]:
     """Return the messages with each tool result named after its call, since some templates show that name."""
-    names = {}
+    names: dict[object, str] = {}
     named = []
     for message in messages:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}

@@ -26,6 +26,7 @@ VALID = {
     RESPONSES: {"model": "policy", "input": "q"},
     TEXT: {"model": "policy", "prompt": "q"},
 }
+GOOD_CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
 BAD_CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{oops"}}
 
 
@@ -69,6 +70,8 @@ def refusal(connection):
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
         (CHAT, {"messages": [user([{"type": "image_url", "image_url": {}}])]}, "messages[0].content[0]"),
         (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [user("q")] * 10_001}, "messages"),
+        (CHAT, {"messages": [user("q"), {"role": "assistant", "tool_calls": [GOOD_CALL]}]}, "messages"),
         (CHAT, {"messages": ["q"]}, "messages[0]"),
         (CHAT, {"messages": [user(1)]}, "messages[0].content"),
         (CHAT, {"messages": [user(None)]}, "messages[0].content"),
@@ -84,6 +87,7 @@ def refusal(connection):
         (CHAT, {"stop": [1]}, "stop[0]"),
         (CHAT, {"stop": ["a"] * 17}, "stop"),
         (RESPONSES, {"input": []}, "input"),
+        (RESPONSES, {"input": [user("q")] * 10_001}, "input"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type"),
         (RESPONSES, {"input": [{"type": "function_call_output", "output": "1"}]}, "input[0].call_id"),
         (RESPONSES, {"input": [user([{"type": "input_image"}])]}, "input[0].content[0]"),
