@@ -31,6 +31,21 @@ def reward(completion_ids: list[list[int]]) -> list[float]:
     return [hash(tuple(ids)) % 101 / 100 for ids in completion_ids]
 
 
+def agent(base_url: str, api_key: str, prompt: str) -> None:
+    """Two calls, after a stream that is left early. One episode in eight raises."""
+    import openai
+
+    messages: list[Any] = [{"role": "user", "content": prompt}]
+    with openai.OpenAI(base_url=base_url, api_key=api_key) as client:
+        with client.chat.completions.create(model="m", messages=messages, max_tokens=12, stream=True) as stream:
+            next(stream)
+        reply = client.chat.completions.create(model="m", messages=messages, max_tokens=4).choices[0].message
+        messages += [reply, {"role": "user", "content": "More"}]
+        last = client.chat.completions.create(model="m", messages=messages, max_tokens=4).choices[0].message
+    if sum((last.content or "").encode()) % 8 == 1:
+        raise ValueError("This agent fails on purpose.")
+
+
 def allocated() -> int:
     """Bytes that glibc has handed out. RSS also counts the holes between them."""
     mallinfo = ctypes.CDLL(None).mallinfo2
@@ -62,13 +77,15 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
 
     rows: list[list[float]] = []
     prompts = [{"prompt": "Count " * (1 + number % 23) + str(number)} for number in range(301)]
+    schedule = {"lag": options.lag, "staleness": options.staleness}
     toy.write_untrained(scratch / "toy")
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
     run = jr.train(
         model=str(scratch / "toy"),
         data={"train": prompts, "eval": prompts[:8]},
         reward=reward,
-        rollout={"group_size": 4, "max_new_tokens": 48, "stop": list(range(16)), "lag": options.lag},
+        agent=agent if options.agent else None,
+        rollout={"group_size": 4, "max_new_tokens": 48, "stop": list(range(16))} | schedule,
         optimizer={"learning_rate": 1e-5},
         steps=options.steps,
         eval={"every": 50},
@@ -89,5 +106,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--every", type=int, default=200, help="steps between measurements")
     parser.add_argument("--lag", type=int, default=0)
+    parser.add_argument("--staleness", type=int, default=0)
+    parser.add_argument("--agent", action="store_true", help="play each response as an agent, over HTTP")
     with tempfile.TemporaryDirectory(prefix="jaxrl-llm-endurance-") as folder:
         main(parser.parse_args(), Path(folder))

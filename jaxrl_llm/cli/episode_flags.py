@@ -4,7 +4,7 @@ import json
 import textwrap
 from typing import Any
 
-from jaxrl_llm.config.yaml_text import _parse_override
+from jaxrl_llm.config.yaml_text import parse_override
 from jaxrl_llm.data.transcripts import Episode, Observation
 from jaxrl_llm.errors import ConfigError, whole_numbers
 
@@ -58,7 +58,7 @@ def episode_text(episode: Episode) -> str:
 
 
 def _value(flag: str, text: str) -> object:
-    return _parse_override(f"{flag}={text}")[1]
+    return parse_override(f"{flag}={text}")[1]
 
 
 def _observed(observation: Observation | None, has_calls: bool) -> str:

@@ -56,7 +56,7 @@ def read_config(name: str, overrides: Sequence[str] = ()) -> dict[str, Setting]:
     if not isinstance(config, dict):
         raise ConfigError(f"{path} must hold `key: value` lines, such as `model: NAME`.")
     for override in overrides:
-        key, value = _parse_override(override)
+        key, value = parse_override(override)
         config = _with_value(config, key.split("."), value, key)
     return {str(key): value for key, value in config.items()}
 
@@ -76,7 +76,7 @@ def _find(name: str) -> Path:
     raise ConfigError(f"{name!r} is neither a file nor a shipped recipe. {suggest(name, shipped)}")
 
 
-def _parse_override(override: str) -> tuple[str, object]:
+def parse_override(override: str) -> tuple[str, object]:
     """Return an override's dotted key and its value.
 
     A list, mapping, quoted string, number, boolean or null is read as YAML. Any other value is text, just as typed.

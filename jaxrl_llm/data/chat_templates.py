@@ -34,6 +34,8 @@ _ROLE_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 _MENTIONS_REASONING = re.compile("reasoning|thinking")
 _CLOCK_CALL = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 
+_MOST_SHAPES = 4096  # `Template.lost` remembers its result for this many shapes of conversation.
+
 _SENTINEL = "Zq{}qZ"  # Probes look for this text, which no template writes, escapes or trims.
 _SENTINELS = re.compile(r"Zq([\d.]+)qZ")
 _PROBE_TEXT = _SENTINEL.format(0)
@@ -142,14 +144,15 @@ class Template:
         )
         settings = tuple((name, value) for name, value in arguments.items() if isinstance(value, bool))
         shape = hash((turns, settings, bool(arguments.get("tools")), opening))
-        if shape not in self._lost:
+        known = self._lost
+        if shape not in known:
+            if len(known) >= _MOST_SHAPES:  # A server sees new shapes for as long as it runs.
+                self._lost = {}
             marked = [_with_sentinels(message, turn) for turn, message in enumerate(messages)]
             shown = set(_SENTINELS.findall(self(marked, arguments, opening)))
             missing = [sentinel for sentinel in _SENTINELS.findall(repr(marked)) if sentinel not in shown]
-            self._lost[shape] = tuple(
-                Omission(int(sentinel.partition(".")[0]), "." in sentinel) for sentinel in missing
-            )
-        return self._lost[shape]
+            known[shape] = tuple(Omission(int(sentinel.partition(".")[0]), "." in sentinel) for sentinel in missing)
+        return known[shape]
 
     @functools.cached_property
     def call_style(self) -> CallStyle | None:

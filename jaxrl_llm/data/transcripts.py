@@ -74,7 +74,7 @@ class Episode(NamedTuple):
     turns: Sequence[Turn]
     messages: Sequence[dict[str, Any]]  # These are all the messages after the prompt.
     failure: str = ""  # If the environment could not continue, this says why.
-    environment: Any = None  # This is the episode's environment. Only the process that played the episode has it.
+    environment: Any = None  # While the episode is scored, this is its environment, if this process played it.
 
     @property
     def calls(self) -> list[Call]:

@@ -207,7 +207,8 @@ def _play_episodes(
     actor = Actor(sampler, scorer, 1, jax.random.key(seed), TrainerState(0, 0, 0.0), chat=chat)
     for start in range(0, len(ids), _EPISODES_AT_ONCE):
         batch = episodes.play(actor, examples[start : start + _EPISODES_AT_ONCE])
-        yield from zip(itertools.chain(*batch.responses), itertools.chain(*batch.episodes or ()), strict=True)
+        played = (episode._replace(environment=None) for episode in itertools.chain(*batch.episodes or ()))
+        yield from zip(itertools.chain(*batch.responses), played, strict=True)
 
 
 def _final_answer(text: str, episode: Episode) -> str:

@@ -15,6 +15,12 @@ LAUNCH = Path(__file__).parents[2] / "tools/launch_local.py"
 PARTS = """
 import jax
 from jaxrl_llm.environments import Step
+from jaxrl_llm.runtime.compilation import Compiler
+
+# The compiler's threads may trace in any order. Programs that recorded that order would hang in their collectives.
+if jax.process_index():
+    start = Compiler.start
+    Compiler.start = lambda self, programs: start(self, list(programs)[::-1])[::-1]
 
 class Logged:
     def reset(self, answer):

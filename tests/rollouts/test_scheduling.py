@@ -165,7 +165,7 @@ def test_an_unfinished_episode_is_closed_and_a_resume_replays_its_turns(episodes
             return super().step(action) if self.answer < "3" or gate.is_set() else time.sleep(60)
 
         def close(self):
-            closed.append(self.answer)
+            closed.append(getattr(self, "answer", None))
 
     episodes |= {"environment": Slow, "output": tmp_path, "rollout": episodes["rollout"] | {"staleness": 1}}
     _, (batch,) = watched(episodes)
