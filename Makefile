@@ -11,10 +11,10 @@ CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS))
 PYTEST_ARGS ?=
 PARALLEL := -n 2 --dist worksteal
-IN_NO_OTHER_SUITE := not parity and not presets and not browser and not examples
+IN_NO_OTHER_SUITE := not parity and not presets and not browser and not examples and not environments
 BENCHMARK_ARGS ?=
 
-.PHONY: quickstart test test-slow test-presets test-examples test-parity test-browser test-compilers test-gpu notebook docs site lint parity benchmark benchmark-uneven benchmark-scaling benchmark-hybrid sentiment curves
+.PHONY: quickstart test test-slow test-presets test-examples test-parity test-environments test-browser test-compilers test-gpu notebook docs site lint parity environments benchmark benchmark-uneven benchmark-scaling benchmark-hybrid sentiment curves
 
 quickstart: $(VENV)/.has-base
 	$(BIN)/jaxrl-llm train quickstart
@@ -37,6 +37,15 @@ test-examples: $(VENV)/.has-test $(VENV)/.has-gym
 # Against transformers, PEFT, TRL and verl, which it installs with torch.
 test-parity: $(VENV)/.has-test parity
 	$(BIN)/python -m pytest $(PARALLEL) -m parity $(PYTEST_ARGS)
+
+# Against Gymnasium, OpenEnv, MCP and two releases of verifiers. The imports fail where the tests would only skip.
+test-environments: $(VENV)/.has-test environments
+	PYTHONPATH=$(abspath $(VENV)/environments-openenv) $(BIN)/python -c 'import gymnasium, mcp, openenv, verifiers'
+	PYTHONPATH=$(abspath $(VENV)/environments-tasksets) $(BIN)/python -c 'import verifiers'
+	PYTHONPATH=$(abspath $(VENV)/environments-openenv) $(BIN)/python -m pytest $(PARALLEL) -m environments \
+		tests/adapters --ignore tests/adapters/test_verifiers_tasksets.py $(PYTEST_ARGS)
+	PYTHONPATH=$(abspath $(VENV)/environments-tasksets) $(BIN)/python -m pytest $(PARALLEL) -m environments \
+		tests/adapters/test_verifiers_tasksets.py tests/adapters/test_mcp_tools.py $(PYTEST_ARGS)
 
 # The report, in the chromium on PATH.
 test-browser: $(VENV)/.has-test $(VENV)/.has-browser
@@ -70,6 +79,8 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy
 
 parity: $(VENV)/.has-parity $(VENV)/verl $(VENV)/axolotl
+
+environments: $(VENV)/environments-openenv $(VENV)/environments-tasksets
 
 # These four take GSM8K=path/to/train.jsonl, and need a C compiler.
 benchmark: $(VENV)/.has-parity $(TUNIX)/.installed
@@ -105,6 +116,11 @@ $(VENV)/verl: $(CONSTRAINTS) | $(BIN)/python
 	rm -rf $@
 	$(INSTALL) --no-deps --target $@ verl omegaconf tensordict pyvers
 	rm -rf $@/tests $@/scripts
+
+# Two sets, each apart: verifiers 0.4 needs an older openai than ours, and a newer mcp than OpenEnv allows.
+$(VENV)/environments-%: tests/adapters/%.txt | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ --requirement $<
 
 # Only for the chat templates that it carries.
 $(VENV)/axolotl: $(CONSTRAINTS) | $(BIN)/python

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxrl_llm.config.adapter_config import has_own_prompts
 from jaxrl_llm.config.build_evaluation import evaluate_config
 from jaxrl_llm.config.episode_config import check_template, offering, open_episodes
 from jaxrl_llm.config.launch import launch, parse_and_connect
@@ -21,6 +22,7 @@ from jaxrl_llm.models.hf_config import NNX_MODEL_TYPE
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
+from jaxrl_llm.rollouts.adapters.own_prompts import placeholder
 from jaxrl_llm.rollouts.adapters.services import closing_services
 from jaxrl_llm.rollouts.environment_pool import Limits
 from jaxrl_llm.runs import run
@@ -166,7 +168,8 @@ def generate(
 
     Args:
         model: A model from `load`, or a run.
-        prompt: Text or a list of messages, or a list of such prompts.
+        prompt: Text or a list of messages, or a list of such prompts. None starts an episode from the prompt that
+            the environment or the agent supplies.
         chat: Whether a text prompt becomes a user turn of the chat template.
         system: A system prompt.
         template_args: Variables for the chat template.
@@ -188,6 +191,8 @@ def generate(
     episode_rollout = open_episodes(
         convert(tools, tuple[object, ...], "tools"), environment, build(Limits, episode, "episode"), agent
     )
+    if prompt is None and has_own_prompts(episode_rollout):
+        prompt = placeholder(0)
     loaded = _model(model)
     rendering = offering(Chat(chat, system, template_args or {}), episode_rollout)
     if episode_rollout:

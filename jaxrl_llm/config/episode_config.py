@@ -84,13 +84,13 @@ def open_episodes(
 
     One environment is made and closed here, so that a fault in it is reported before any weights load.
     """
+    if limits.roles and agent is None:
+        raise ConfigError("episode.roles is set, but only an agent has roles. Set agent, or leave episode.roles out.")
     if agent is not None:
         if listed or environment is not None:
             key = "tools" if listed else "environment"
             raise ConfigError(f"agent is set, and so is {key}, but an agent brings its own. Leave one of them out.")
         return _agents(resolve_part(agent, "agent", {}), limits)
-    if limits.roles:
-        raise ConfigError("episode.roles is set, but only an agent has roles. Set agent, or leave episode.roles out.")
     if not listed and environment is None:
         if limits != Limits():
             raise ConfigError(

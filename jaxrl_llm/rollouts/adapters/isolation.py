@@ -21,6 +21,7 @@ from jaxrl_llm.data.transcripts import Environment, Observation, Step
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.rollouts.adapters.isolated_worker import LENGTH, framed
 from jaxrl_llm.rollouts.adapters.services import Service
+from jaxrl_llm.rollouts.tool_calls import awaited
 
 
 class Isolated:
@@ -43,10 +44,15 @@ class Isolated:
                 "it as file.py:name. An MCP server is a process already, and cannot be isolated."
             ) from None
         self._launcher = Service(_launcher)
+        awaited(self._start())  # The launcher takes seconds to start, which must not count toward an episode's timeout.
 
     def __call__(self) -> "_Proxy":
         """Return one episode's environment, which takes a worker when it is reset."""
         return _Proxy(self._launcher, self._setup)
+
+    async def _start(self) -> None:
+        launcher = await self._launcher.get()
+        launcher.idle.append(await launcher.worker(self._setup))
 
 
 class _Worker:
@@ -123,7 +129,7 @@ async def _launcher() -> AsyncIterator[_Launcher]:
     with theirs:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "jaxrl_llm.rollouts.adapters.isolated_worker"),
-            stdin=theirs,
+            stdin=theirs.fileno(),
             start_new_session=True,  # Ctrl-C is for the run, which saves a checkpoint first.
             env=os.environ | {"JAX_PLATFORMS": "cpu"},  # The accelerators belong to the training process.
         )

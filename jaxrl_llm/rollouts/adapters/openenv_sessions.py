@@ -96,7 +96,7 @@ class LocalSession:
             )
         self.wrapped = environment
         is_mcp = isinstance(environment, self._core.MCPEnvironment)
-        self._action = self._core.CallToolAction if is_mcp else _action_class(environment, self._core.Action)
+        self._action: Any = self._core.CallToolAction if is_mcp else _action_class(environment, self._core.Action)
         self.action_schema: Json = self._action.model_json_schema()
 
     def reset(self, arguments: Json) -> Outcome:

@@ -147,7 +147,7 @@ class OpenEnv(OwnPrompts):
 def _without_metadata(schema: Json) -> Json:
     """Return an action's schema with only what the policy should read and write."""
     properties = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
-    kept = {key: schema[key] for key in ("required", "$defs") if key in schema}
+    kept: Json = {key: schema[key] for key in ("required", "$defs") if key in schema}
     return {"type": "object", "properties": properties, **kept, "additionalProperties": False}
 
 
