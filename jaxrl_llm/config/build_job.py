@@ -8,12 +8,13 @@ import functools
 import logging
 import math
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl_llm.config.baseline_config import describe_evaluation
 from jaxrl_llm.config.build_task import build_task, chosen_layout
-from jaxrl_llm.config.device_config import check_offload, check_rollout, corrected, split_devices
+from jaxrl_llm.config.device_config import check_offload, check_rollout, corrected, scoring_mesh, split_devices
 from jaxrl_llm.config.episode_config import in_episodes, with_episodes
 from jaxrl_llm.config.idle_settings import warn_of_idle_settings
 from jaxrl_llm.config.judge_config import describe_judge
@@ -75,7 +76,7 @@ def build_job(config: Config, outset: RunStart) -> tuple[Job, Description]:
 
     # 2. The policy, the data and the rewards.
     mesh, sampler_mesh = split_devices(config)
-    task, examples, shares = build_task(config, outset, True, mesh, method, episodes, sampler_mesh)
+    task, examples, shares = build_task(config, outset, True, mesh, method, episodes, scoring_mesh(mesh, sampler_mesh))
     policy = task.model.decoder
     method = corrected(config, method, policy)
 
@@ -83,7 +84,7 @@ def build_job(config: Config, outset: RunStart) -> tuple[Job, Description]:
     reference = open_reference(config, method, task.model)
     responses = sampled_responses(config, method, group_size)
     lengths = expected_lengths(examples, responses, config.batch_size, counts.minibatches)
-    updates = build_updates(config, policy, method, reference, lengths)
+    updates = build_updates(config, policy, method, reference, lengths, jax.process_count() > 1)
     _check_method_on_task(config, method, task, examples, bool(shares), group_size)
     critic = open_critic(config, method, task.model)
     critic_network = critic.decoder if critic else None
@@ -201,11 +202,18 @@ def build_optimizers(
 
 
 def build_updates(
-    config: Config, decoder: Network, method: Method, reference: ModelSource | None, lengths: LengthStatistics | None
+    config: Config,
+    decoder: Network,
+    method: Method,
+    reference: ModelSource | None,
+    lengths: LengthStatistics | None,
+    several_processes: bool = False,
 ) -> Updates:
     """Return the settings by which the learner turns a batch into updates."""
     replay = _replays_routes(config, decoder, method)
     reserved = _other_models_bytes(config, decoder, method, reference)
+    if scores_on_training_devices(config, several_processes):
+        reserved += reward_model_bytes(config, method, decoder.mesh)
     counts = update_counts(config, method)
     samples = method.needs.rollout.samples
     return Updates(
@@ -219,6 +227,11 @@ def build_updates(
         truncation=config.rollout.truncation if samples and method.advantage else None,
         lengths=lengths,
     )
+
+
+def scores_on_training_devices(config: Config, several_processes: bool) -> bool:
+    """Return whether the devices that train hold reward models and judges, for training or only for evaluation."""
+    return not config.rollout.devices or (several_processes and config.data.eval is not None)
 
 
 def sampler_reserve(updates: Updates, critic: Network | None) -> int:
@@ -339,16 +352,14 @@ def _replays_routes(config: Config, policy: Network, method: Method) -> bool:
 
 
 def _other_models_bytes(config: Config, policy: Network, method: Method, reference: ModelSource | None) -> int:
-    """Return the bytes of a device that other models take, beyond what the policy's own estimate counts."""
+    """Return the bytes of a device that the reference and the actors take, beyond the policy's own estimate."""
     reference_bytes = device_bytes((reference.decoder if reference else policy).abstract_frozen())
     # The policy's estimate includes one frozen copy: a reference model of its size, or the base model under LoRA.
     already_counted = 0 if policy.lora and config.reference else device_bytes(policy.abstract_frozen())
     total = max(reference_bytes - already_counted, 0)
     total -= freed_bytes(config.offload, policy, reference.decoder if reference else None)
-    if not config.rollout.devices:  # The models that sample and score share the learner's devices.
-        total += reward_model_bytes(config, method, policy.mesh)
-        if config.rollout.lag:
-            total += device_bytes(abstract_snapshot(policy))
+    if config.rollout.lag and not config.rollout.devices:  # The copy that samples shares the learner's devices.
+        total += device_bytes(abstract_snapshot(policy))
     return total
 
 

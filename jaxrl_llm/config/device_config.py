@@ -4,6 +4,9 @@
 `rollout.correction` corrects for that. `offload` keeps the optimizer's state or the reference model in host memory.
 """
 
+import os
+from collections.abc import Callable
+
 import jax
 from jax.sharding import Mesh
 
@@ -37,28 +40,58 @@ def check_rollout(config: Config, method: Method) -> None:
 def split_devices(config: Config) -> tuple[Mesh, Mesh | None]:
     """Return the learner's mesh, and the mesh of the devices that only sample, if there are any."""
     count = config.rollout.devices
-    devices = jax.devices()
     if count is None:
         return config.mesh.build(), None
-    if jax.process_count() > 1:
+    if jax.process_count() > 1 and count < jax.device_count():
+        _check_split_of_hosts(config, count)
+    devices = jax.devices()
+    return split_meshes(config.mesh, count, len(devices), lambda shape, span: shape.build(devices[span]))
+
+
+def split_meshes(
+    shape: MeshShape, count: int, total: int, build: Callable[[MeshShape, slice], Mesh]
+) -> tuple[Mesh, Mesh]:
+    """Return a mesh of `shape` to train on, and a mesh of the last `count` of `total` devices to sample on.
+
+    `build` makes a mesh over a span of the devices.
+    """
+    if count >= total:
         raise ConfigError(
-            "rollout.devices is set, but JAX cannot reshard weights between two sets of devices that span several "
-            "processes. Leave it out: rollout.lag works on shared devices too."
-        )
-    if count >= len(devices):
-        raise ConfigError(
-            f"rollout.devices is {count}, which leaves none of the {len(devices)} device(s) to train on. Lower it, or "
+            f"rollout.devices is {count}, which leaves none of the {total} device(s) to train on. Lower it, or "
             "leave it out."
         )
     try:
-        return config.mesh.build(devices[:-count]), MeshShape().build(devices[-count:])
+        return build(shape, slice(0, total - count)), build(MeshShape(), slice(total - count, total))
     except ConfigError as error:
-        raise ConfigError(f"rollout.devices takes {count} of the {len(devices)} devices. {error}") from None
+        raise ConfigError(f"rollout.devices takes {count} of the {total} devices. {error}") from None
     except (AssertionError, NotImplementedError, ValueError) as error:  # A TPU's mesh must be a block of its torus.
         raise ConfigError(
             f"rollout.devices is {count}, but JAX cannot split the devices into two such meshes ({summary(error)}). "
             "Try half of the devices."
         ) from error
+
+
+def _check_split_of_hosts(config: Config, count: int) -> None:
+    """Raise `ConfigError` unless the last `count` devices can sample as processes of their own."""
+    each = jax.local_device_count()
+    if count % each:
+        raise ConfigError(
+            f"rollout.devices is {count}, but with several processes, a process either samples or trains, and each "
+            f"has {each} devices. Set it to a multiple of {each}, or start one process for each device."
+        )
+    if not isinstance(config.model.name, str | os.PathLike):
+        raise ConfigError(
+            "model is already loaded, but with rollout.devices on several processes, only some of them hold the "
+            "weights that train. Save the model, and name its folder."
+        )
+
+
+def scoring_mesh(learner_mesh: Mesh, sampler_mesh: Mesh | None) -> Mesh:
+    """Return the mesh of this process's reward models and judges.
+
+    They belong with the sampler. If that is on other hosts, the training hosts load their own, to evaluate.
+    """
+    return sampler_mesh if sampler_mesh and sampler_mesh.local_devices else learner_mesh
 
 
 def corrected(config: Config, method: Method, policy: Network) -> Method:

@@ -26,6 +26,7 @@ from jaxrl_llm.redaction import hidden_keys, hidden_notice, redacted, remember
 from jaxrl_llm.runs import commits, folder, model_pinning
 from jaxrl_llm.runs.run import Run
 from jaxrl_llm.runtime import hosts, process_settings
+from jaxrl_llm.runtime.host_link import listen_for_transfers
 from jaxrl_llm.storage import Location, locate, publish
 from jaxrl_llm.storage.compilation_cache import kept_programs, kept_with_run
 from jaxrl_llm.training.job import Job
@@ -40,8 +41,12 @@ def parse_and_connect(keys: Mapping[str, object]) -> Config:
         raise ConfigError(f"{hidden[0]} has a placeholder, since a run records no secret. Set it to the real value.")
     if config.distributed:
         config.distributed.join()
-    elif not jax.distributed.is_initialized() and jax.process_count() > 1:
+    elif jax.distributed.is_initialized():
+        hosts.compile_alike()
+    elif jax.process_count() > 1:
         raise ConfigError(f"These devices span {jax.process_count()} hosts. Set distributed=true on each of them.")
+    if config.rollout.devices and jax.distributed.is_initialized():
+        listen_for_transfers(config.distributed.coordinator if config.distributed else None)
     return config
 
 

@@ -1,8 +1,9 @@
-"""Moving weights to other devices of this host, and offloading arrays to host memory.
+"""Moving weights to other devices, and offloading arrays to host memory.
 
 A transfer between meshes avoids host memory. JAX copies a shard directly between devices only if the destination wants
 exactly that shard. So each weight is split in the same way on both meshes, into a number of parts that divides both,
-and is resharded once it has arrived.
+and is resharded once it has arrived. Between hosts, JAX also needs as many devices on each side of a transfer, so there
+each copy of those parts is sent by itself.
 
 Offloading keeps the optimizer's state and the reference's weights in host memory while they are not in use. An
 offloaded array keeps its sharding and changes only its memory kind, so each host holds its own devices' shards.
@@ -26,8 +27,14 @@ HOST = "pinned_host"  # The kind of host memory that a device reads and writes d
 _MOMENTS = 2  # The optimizer's state is counted as this many copies of the trained weights.
 
 
-def send_weights(weights: Params | None, network: Network, mesh: Mesh) -> PyTree:
-    """Return some of a network's weights on `mesh`, with the dtypes and shardings that the network would have there."""
+def send_weights(
+    weights: Params | None, network: Network, mesh: Mesh, meet: Callable[[], None] | None = None
+) -> PyTree:
+    """Return some of a network's weights on `mesh`, with the dtypes and shardings that the network would have there.
+
+    If `mesh` is on other hosts, the hosts of both meshes call this, and `meet` must wait for all of them. The receiving
+    hosts give abstract `weights`, and the sending hosts get an abstract result.
+    """
     moved = network.on(mesh)
     abstract = with_adapter(moved.abstract_params(), moved.abstract_frozen()) if moved.lora else moved.abstract_frozen()
     targets = dict(jax.tree.leaves_with_path(abstract))
@@ -40,7 +47,42 @@ def send_weights(weights: Params | None, network: Network, mesh: Mesh) -> PyTree
         # Waiting here keeps only one weight in flight at a time.
         return jax.block_until_ready(_resharded(arrived, target.dtype, target.sharding))
 
-    return jax.tree.map_with_path(send, weights)
+    def send_between_hosts(path: tuple, array: Array) -> Array | jax.ShapeDtypeStruct:
+        target = targets[path]
+        source = _transfer_sharding(network.mesh, array.shape, parts)
+        split = _resharded(array, target.dtype, source) if source.addressable_devices else None
+        arrived = _cross_hosts(split, target, source, _transfer_sharding(mesh, array.shape, parts))
+        if split is None:
+            target = jax.block_until_ready(_resharded(arrived, target.dtype, target.sharding))
+        assert meet is not None
+        meet()  # A sender cannot tell by itself when a weight has arrived.
+        return target
+
+    return jax.tree.map_with_path(send_between_hosts if meet else send, weights)
+
+
+def _cross_hosts(
+    array: Array | None, like: jax.ShapeDtypeStruct, source: NamedSharding, destination: NamedSharding
+) -> Array:
+    """Return an array with the transfer sharding `destination`. It has the sharding `source`, or is None if not here.
+
+    The source's copies take turns to supply the destination's.
+    """
+    shards = {shard.device: shard.data for shard in array.addressable_shards} if array is not None else {}
+
+    def one_copy(whole: NamedSharding, number: int) -> NamedSharding:
+        devices = whole.mesh.devices
+        return NamedSharding(Mesh(devices[number % len(devices)], ("parts",)), whole.spec)
+
+    def assembled(sharding: NamedSharding) -> Array:
+        local = [shards[device] for device in sharding.mesh.local_devices]
+        return jax.make_array_from_single_device_arrays(like.shape, sharding, local, dtype=like.dtype)
+
+    copies = range(destination.mesh.shape["copies"])
+    sent = [assembled(one_copy(source, number)) for number in copies]
+    arrived = jax.device_put(sent, [one_copy(destination, number) for number in copies])
+    shards |= {shard.device: shard.data for copy in arrived for shard in copy.addressable_shards}
+    return assembled(destination)
 
 
 def _transfer_sharding(mesh: Mesh, shape: tuple[int, ...], parts: int) -> NamedSharding:

@@ -24,6 +24,7 @@ from orbax.checkpoint import v1 as ocp
 from jaxrl_llm.errors import Error, TrainingError, summary
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.runs import commits, folder, oom
+from jaxrl_llm.runs.array_writer import orbax_context, start_writing
 from jaxrl_llm.runs.recovery import EXTRAS, ArraySum, Extras, Unfinished
 from jaxrl_llm.runs.state import HostState, PyTree, State
 from jaxrl_llm.runtime import hosts
@@ -83,8 +84,8 @@ class Checkpoints:
             hosts.agreed(functools.partial(self._try_on_disk, trial.with_name(f"{trial.name}-{jax.process_index()}")))
             return
         hosts.lead(lambda: lease.confirm(self.run))
-        with self._explaining_write_errors(), _orbax_context():
-            ocp.save_checkpointables(trial, {"trial": {"array": np.zeros(1)}})
+        with self._explaining_write_errors():
+            start_writing(trial, {"trial": {"array": np.zeros(1)}})()
         hosts.lead(self._clear_drafts)
 
     def _try_on_disk(self, trial: Path) -> None:
@@ -125,16 +126,16 @@ class Checkpoints:
         try:
             if isinstance(self.run, Path):  # On a completely full disk, Orbax would print a page of tracebacks.
                 self.try_writing()
-            with self._explaining_write_errors(), _orbax_context():
+            with self._explaining_write_errors():
                 if host.step == self.newest:
                     hosts.lead(lambda: commits.make_room(self.run, host.step))
-                response = ocp.save_checkpointables_async(commits.draft(self.run, host.step), arrays)
+                wait_for_arrays = start_writing(commits.draft(self.run, host.step), arrays)
         except Error:
             self._abandon_save()
             raise
         self._note_newest(host)
         self._saving = futures.Future()
-        arguments = (self._saving, response.result, host.step, host_json, extras)
+        arguments = (self._saving, wait_for_arrays, host.step, host_json, extras)
         threading.Thread(target=self._commit_when_written, args=arguments, name="checkpoint", daemon=True).start()
 
     def _note_newest(self, host: HostState) -> None:
@@ -252,9 +253,8 @@ def read_params(run: Location, step: int, abstract: Params) -> Params:
     return _load(run, step, {"params": abstract})["params"]
 
 
-def read_sampler(run: Location, step: int, like: Params) -> Params:
-    """Return the weights from which a lagged run's missing batch is to be sampled, sharded as `like` is."""
-    abstract = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), like)
+def read_sampler(run: Location, step: int, abstract: Params) -> Params:
+    """Return the weights from which a lagged run's missing batch is to be sampled, sharded as `abstract` is."""
     return _load(run, step, {SAMPLER: abstract})[SAMPLER]
 
 
@@ -262,7 +262,8 @@ def _load(run: Location, step: int, abstract: dict[str, Params]) -> dict[str, Pa
     """Load the named trees of a checkpoint, and compare them with any checksums that were taken before the upload."""
     path = commits.checkpoint_folder(run, step)
     try:
-        arrays: dict[str, Params] = ocp.load_checkpointables(path, abstract)
+        with orbax_context():
+            arrays: dict[str, Params] = ocp.load_checkpointables(path, abstract)
     except Exception as error:  # Orbax and TensorStore raise many kinds of error.
         raise Error(
             f"The checkpoint {path} is not damaged, but cannot be loaded ({_reason(error)}). Check the connection to "
@@ -349,12 +350,6 @@ def _sum_bits(shards: list[jax.Array]) -> jax.Array:
 def _unsigned_dtype(array: jax.Array) -> np.dtype[np.unsignedinteger]:
     """Return the unsigned integer dtype, of at most 32 bits, as which an array's bits are summed."""
     return np.dtype(f"u{min(array.dtype.itemsize, 4)}")
-
-
-def _orbax_context() -> ocp.Context:
-    context = ocp.Context()
-    context.asynchronous.create_directories_asynchronously = False  # Otherwise a failure there is a long wait.
-    return context
 
 
 def _should_log(record: logging.LogRecord) -> bool:

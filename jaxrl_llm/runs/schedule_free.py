@@ -36,6 +36,7 @@ def read_averaged(run: Location, step: int, abstract: Params) -> Params:
     """Return a checkpoint's weights to evaluate and export, with the shapes, dtypes and shardings of `abstract`."""
     from orbax.checkpoint import v1 as ocp  # Orbax takes seconds to import.
 
+    from jaxrl_llm.runs.array_writer import orbax_context
     from jaxrl_llm.runs.checkpoint import read_params
 
     path = commits.checkpoint_folder(run, step)
@@ -60,7 +61,7 @@ def read_averaged(run: Location, step: int, abstract: Params) -> Params:
     wanted[f"{prefix}b1"] = jax.ShapeDtypeStruct(
         (), "float32", sharding=jax.NamedSharding(jax.tree.leaves(abstract)[0].sharding.mesh, jax.P())
     )
-    context = ocp.Context()
+    context = orbax_context()
     context.pytree.loading.partial_load = True
     with context:
         loaded = ocp.load_checkpointables(path, {"optimizer": wanted})["optimizer"]

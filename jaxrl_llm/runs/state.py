@@ -15,6 +15,8 @@ from jaxrl_llm.models.network import Params
 from jaxrl_llm.runs.folder import JsonObject, JsonValue
 
 PyTree = Any  # A pytree of arrays, such as an optimizer's state.
+# The fields of `HostState` that collecting a batch changes. An update changes none of them.
+COLLECTION_FIELDS = ("prompts", "memory", "surplus", "in_flight", "drawn")
 
 
 class BestStep(TypedDict):

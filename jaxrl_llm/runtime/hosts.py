@@ -2,6 +2,8 @@
 
 Every process makes the same calls in the same order. So whatever only one process learns, such as a result or an error,
 must be shared with the others. Most functions here are collectives, which every process must call.
+
+Inside `only`, "every process" and "the first process" mean those of one group of hosts.
 """
 
 import contextlib
@@ -10,7 +12,7 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -27,6 +29,7 @@ _SHORT_MESSAGE = 252  # `gather` sends a message of up to this many bytes in one
 _LARGE_ARRAY = 2**27  # `fetch` gathers an array of more bytes than this in parts.
 _AGREED = "raised_on_every_host"  # `agreed` sets this attribute on the errors that it re-raises.
 _RUNNING: set["BackgroundTask"] = set()
+_GROUP: list[jax.sharding.Mesh] = []  # Inside `only`, one mesh with a row of devices for each process of the group.
 _THREAD = threading.local()  # Its attribute `is_background` is set only in the thread of a `BackgroundTask`.
 
 
@@ -62,6 +65,7 @@ class Distributed:
 
     def join(self) -> None:
         """Connect this process to the others, unless it is already connected."""
+        compile_alike()
         if jax.distributed.is_initialized():
             return
         jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM, which the loop handles.
@@ -82,6 +86,15 @@ class Distributed:
                 f"distributed is set, but the processes could not connect ({summary(error)}). Outside a cluster that "
                 "JAX knows, set distributed.coordinator, processes and process; and train before any other use of JAX."
             ) from error
+
+
+def compile_alike() -> None:
+    """Leave Python's call stacks out of compiled programs, so that every process compiles the very same program.
+
+    A program's fingerprint covers those stacks, and an all-reduce on CPUs hangs if the processes' fingerprints differ.
+    The stacks differ whenever two processes first reach a function by different calls.
+    """
+    jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 class BackgroundTask:
@@ -149,9 +162,35 @@ def await_turn(where: jax.sharding.Sharding | None = None) -> None:
             task.result()
 
 
+@contextlib.contextmanager
+def only(mesh: jax.sharding.Mesh) -> Iterator[None]:
+    """Within the block, let the processes of `mesh` act as the whole run, in all threads. Only they may enter it."""
+    rows = [[device for device in jax.devices() if device.process_index == process] for process in processes_of(mesh)]
+    _GROUP.append(jax.sharding.Mesh(np.array(rows), ("processes", "devices")))
+    try:
+        yield
+    finally:
+        _GROUP.pop()
+
+
+def processes_of(mesh: jax.sharding.Mesh) -> list[int]:
+    """Return the indices of the processes that hold a mesh's devices, in order."""
+    return sorted({device.process_index for device in mesh.devices.flat})
+
+
+def members() -> list[int]:
+    """Return the indices of the processes that take part in collectives, which outside `only` are all of them."""
+    return processes_of(_GROUP[-1]) if _GROUP else list(range(jax.process_count()))
+
+
+def is_alone() -> bool:
+    """Return whether no other process takes part in collectives."""
+    return len(members()) == 1
+
+
 def is_first() -> bool:
-    """Return whether this is process 0, which is the process that writes files and prints."""
-    return jax.process_index() == 0
+    """Return whether this is the first process, which is the process that writes files and prints."""
+    return jax.process_index() == members()[0]
 
 
 def warn(message: str, *values: object) -> None:
@@ -162,8 +201,8 @@ def warn(message: str, *values: object) -> None:
 
 def share(count: int) -> range:
     """Return the indices of this process's share of `count` items."""
-    process = jax.process_index()
-    processes = jax.process_count()
+    process = members().index(jax.process_index())
+    processes = len(members())
     return range(count * process // processes, count * (process + 1) // processes)
 
 
@@ -204,8 +243,10 @@ def fetch(array: object) -> np.ndarray:
 
 def broadcast(value: Json) -> Json:
     """Return the first process's `value` on every process. The value must be JSON-serialisable."""
-    if jax.process_count() == 1:
+    if is_alone():
         return value
+    if _GROUP:
+        return gather(value if is_first() else None)[0]
     from jax.experimental import multihost_utils
 
     message = json.dumps(value).encode()
@@ -216,17 +257,15 @@ def broadcast(value: Json) -> Json:
 
 def gather(value: Json) -> list[Json]:
     """Return every process's `value`, in the order of the processes. The values must be JSON-serialisable."""
-    if jax.process_count() == 1:
+    if is_alone():
         return [value]
-    from jax.experimental import multihost_utils
-
     await_turn()
     message = json.dumps(value).encode()
     capacity = _SHORT_MESSAGE
     while True:
         # A packet is the message's length in 4 bytes, and then as much of the message as fits.
         packet = len(message).to_bytes(4) + message[:capacity].ljust(capacity)
-        packets = [row.tobytes() for row in multihost_utils.process_allgather(np.frombuffer(packet, np.uint8))]
+        packets = [row.tobytes() for row in _all_gather(np.frombuffer(packet, np.uint8))]
         longest = max(int.from_bytes(packet[:4]) for packet in packets)
         if longest <= capacity:
             return [json.loads(packet[4:]) for packet in packets]
@@ -234,9 +273,21 @@ def gather(value: Json) -> list[Json]:
         capacity = 4 ** -(-longest.bit_length() // 2)
 
 
+def _all_gather(packet: np.ndarray) -> np.ndarray:
+    """Return [processes, N] every process's [N] `packet`."""
+    from jax.experimental import multihost_utils
+
+    if not _GROUP:
+        return multihost_utils.process_allgather(packet)
+    mesh = _GROUP[-1]
+    shape = (mesh.shape["processes"], len(packet))
+    rows = jax.make_array_from_callback(shape, jax.NamedSharding(mesh, jax.P("processes")), lambda _: packet[None])
+    return multihost_utils.process_allgather(rows, tiled=True)
+
+
 def agreed[T](action: Callable[[], T]) -> T:
     """Return the result of `action`. If it fails on any process, raise on all, so that none is left waiting."""
-    if jax.process_count() == 1:
+    if is_alone():
         return action()
     try:
         result = action()
@@ -244,12 +295,16 @@ def agreed[T](action: Callable[[], T]) -> T:
         gather([type(error).__name__, str(error) if isinstance(error, Error) else summary(error)])
         vars(error)[_AGREED] = True
         raise
-    for process, failure in enumerate(gather(None)):
+    for process, failure in zip(members(), gather(None), strict=True):
         if failure:
             type_name, message = failure
-            kind = getattr(errors, type_name) if type_name in errors.__all__ else TrainingError
-            raise kind(f"On process {process}: {message}")
+            raise error_type(type_name)(f"On process {process}: {message}")
     return result
+
+
+def error_type(name: str) -> type[Error]:
+    """Return the class in which to raise an error that another process had, given the name of that error's class."""
+    return getattr(errors, name) if name in errors.__all__ else TrainingError
 
 
 def fails_everywhere(error: BaseException) -> bool:
@@ -258,7 +313,7 @@ def fails_everywhere(error: BaseException) -> bool:
     This package's errors come from `agreed`, or from values that all hosts share. An OOM error may occur on one host
     only.
     """
-    if jax.process_count() == 1 or _AGREED in vars(error):
+    if is_alone() or _AGREED in vars(error):
         return True
     cause = error.__cause__
     return isinstance(error, Error) and (cause is None or fails_everywhere(cause))
@@ -282,7 +337,7 @@ def lead[T](action: Callable[[], T], meanwhile: Iterable[object] = ()) -> T | No
         try:
             return action() if is_first() else None
         finally:
-            if jax.process_count() > 1:
+            if not is_alone():
                 for _ in meanwhile:
                     pass
 

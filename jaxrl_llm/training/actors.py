@@ -4,9 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxrl_llm.models.model import Model
@@ -14,15 +15,13 @@ from jaxrl_llm.models.transfers import send_weights
 from jaxrl_llm.rewards.scoring import ScoringContext, TrainerState
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import padded_response_shape
-from jaxrl_llm.runs.state import HostState
+from jaxrl_llm.runs.state import Frozen, HostState
 from jaxrl_llm.runtime.hosts import BackgroundTask
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.training.job import Job
-from jaxrl_llm.training.learner import Learner
 from jaxrl_llm.training.metrics import GenerationCosts
 from jaxrl_llm.training.minibatches import Arrays
 from jaxrl_llm.training.reference import copy_weights
-from jaxrl_llm.training.run_models import RunModels
 
 
 @dataclasses.dataclass
@@ -57,13 +56,21 @@ class Actors:
 
 
 class ActorFactory:
-    """Makes each step's actors."""
+    """Makes each step's actors. Without `reference_logp`, they leave the reference's log-probs to the update."""
 
-    def __init__(self, job: Job, learner: Learner, models: RunModels) -> None:
+    def __init__(
+        self,
+        job: Job,
+        host: HostState,
+        frozen: Frozen,
+        microbatch_tokens: int,
+        reference_logp: Callable[..., np.ndarray] | None = None,
+    ) -> None:
         self.job = job
-        self.learner = learner
-        self.host = models.state.host
-        self.frozen = models.frozen
+        self.host = host
+        self.frozen = frozen
+        self.microbatch_tokens = microbatch_tokens
+        self.reference_logp = reference_logp
         self.room = padded_response_shape(job.examples)
         self.base = self.frozen.base
         if job.rollouts.apart:
@@ -98,8 +105,8 @@ class ActorFactory:
             reference_actor = None
             if reference and needs.samples_reference:
                 reference_actor = self._actor(reference, step, jax.random.fold_in(key, 2), routes=False)
-            if reference and needs.reference_can_run_early and not job.rollouts.lag:
-                actor.ref_logp = functools.partial(self.learner.reference_logp, reference, whole=False)
+            if reference and self.reference_logp and needs.reference_can_run_early and not job.rollouts.lag:
+                actor.ref_logp = functools.partial(self.reference_logp, reference, whole=False)
             yield Actors(actor, reference_actor, kernel_state, jax.random.fold_in(key, 3), start, update)
 
     def _actor(self, model: Model, step: int, key: Array, routes: bool) -> Actor:
@@ -112,7 +119,7 @@ class ActorFactory:
             key=key,
             trainer_state=trainer_state(job, self.host, step - 1),
             seed=task.settings.seed,
-            microbatch_tokens=self.learner.limit,
+            microbatch_tokens=self.microbatch_tokens,
             room=self.room,
             chat=task.chat,
             judge=task.judge,
@@ -126,7 +133,7 @@ class ActorFactory:
 def on_generating_devices(job: Job) -> contextlib.AbstractContextManager[None]:
     """Return a context in which new arrays go to the generating devices, if the run keeps those separate."""
     apart = job.rollouts.apart
-    return jax.default_device(apart.devices.flat[0]) if apart else contextlib.nullcontext()
+    return jax.default_device(apart.local_devices[0]) if apart else contextlib.nullcontext()
 
 
 def step_key(job: Job, step: int) -> Array:

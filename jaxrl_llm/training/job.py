@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Protocol
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -59,6 +60,11 @@ class Rollouts:
     decoding: Mesh
     demand: Demand
     staleness: int = 0
+
+    @property
+    def on_other_hosts(self) -> bool:
+        """Whether the devices that only generate belong to processes that do not train."""
+        return self.apart is not None and jax.process_count() > 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,11 @@ from jaxrl_llm.errors import Error
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.runs.checkpoint import read_sampler
 from jaxrl_llm.runs.recovery import Unfinished
+from jaxrl_llm.runs.state import COLLECTION_FIELDS
 from jaxrl_llm.runtime import hosts
+from jaxrl_llm.runtime.host_link import LinkBroken
 from jaxrl_llm.storage import Location
+from jaxrl_llm.training.reference import abstract_snapshot
 from jaxrl_llm.training.rescue import Rescue, snapshot
 from jaxrl_llm.training.step import Collected, Stages, StepResult
 
@@ -43,7 +46,7 @@ class LaggedSteps:
         step = self.host.step + 1
         policy = stages.models.policy()
         if step + len(self.queue) <= self.last_batch:
-            policy = stages.actors.copy_of(policy)
+            policy = stages.collector.copy_of(policy)
         while len(self.queue) < self.lag and step + len(self.queue) <= self.last_batch:
             self._enqueue(policy, step + len(self.queue))
         collected = self.queue.pop(0)
@@ -57,11 +60,11 @@ class LaggedSteps:
         ) as update:
             try:
                 self._enqueue(policy, step + self.lag, update)
-            except BaseException:
+            except BaseException as error:
                 # The weights from before the update are gone, so the step to save is this one.
-                if self.output and update.succeeds():
+                if self.output and update.succeeds() and not isinstance(error, LinkBroken):
                     lines = stages.report(collected, update.result(), start).lines
-                    self.rescue.mark(dataclasses.replace(lines, kernels=kernels), policy.params)
+                    self.rescue.mark(dataclasses.replace(lines, kernels=kernels), stages.collector.weights_of(policy))
                 raise
             learned = update.result()
         return stages.report(collected, learned, start)
@@ -73,8 +76,9 @@ class LaggedSteps:
         host = self.host
         step = host.step
         kernels = host.kernels
-        policy = self.stages.actors.copy_of(self.stages.models.policy())
-        policy = policy.replace(params=read_sampler(self.output, step, policy.params))
+        policy = self.stages.models.policy()
+        policy = policy.replace(params=read_sampler(self.output, step, abstract_snapshot(policy.decoder)))
+        policy = self.stages.collector.copy_of(policy)
 
         host.step = step - 1
         host.kernels = unfinished.kernels
@@ -86,12 +90,12 @@ class LaggedSteps:
         """Collect the batch of `step`. If that fails, put back what it drew from the prompt source."""
         host = self.host
         steps = self.stages.settings.steps
-        before = snapshot((host.prompts, host.memory, host.surplus, host.in_flight, host.drawn))
+        before = snapshot({name: getattr(host, name) for name in COLLECTION_FIELDS})
         try:
-            self.queue.append(self.stages.collect(policy, step, update))
+            self.queue.append(self.stages.collector.collect(policy, step, update))
         except BaseException as error:
-            host.prompts, host.memory, host.surplus, host.in_flight, host.drawn = before()
-            if step <= steps or not isinstance(error, Error):
+            vars(host).update(before())
+            if step <= steps or not isinstance(error, Error) or isinstance(error, LinkBroken):
                 raise
             # Only a longer run would use this batch, so its failure must not cost this run its last step.
             self.last_batch = steps

@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable
 
-import jax
 import numpy as np
 from jax.profiler import TraceAnnotation
 
@@ -24,7 +23,7 @@ from jaxrl_llm.runtime.compilation import Compiler, counting_compilations
 from jaxrl_llm.runtime.signals import StopSignals
 from jaxrl_llm.runtime.waiting import abandon_waits_when, waiting_for
 from jaxrl_llm.storage import Location
-from jaxrl_llm.training.actors import trainer_state
+from jaxrl_llm.training.actors import ActorFactory, trainer_state
 from jaxrl_llm.training.display import Display, describe_kernels
 from jaxrl_llm.training.extra_losses import PretrainingMix
 from jaxrl_llm.training.health import Health
@@ -38,7 +37,8 @@ from jaxrl_llm.training.profiler import Profiler
 from jaxrl_llm.training.reference import reset_is_due
 from jaxrl_llm.training.rescue import Rescue
 from jaxrl_llm.training.run_models import RunModels
-from jaxrl_llm.training.step import Collected, Stages, StepResult
+from jaxrl_llm.training.sampling_hosts import RemoteCollector, is_sampling_host, serve_batches
+from jaxrl_llm.training.step import BatchSource, Collected, Collector, Stages, StepResult
 
 
 @oom.naming_memory_errors()
@@ -47,8 +47,22 @@ def run_job(job: Job, output: Location | None, code: dict[str, str]) -> Run:
 
     `code` has a digest of each of the user's functions, by which a resume notices edits.
     """
+    if not job.rollouts.on_other_hosts:
+        return _train(job, output, code, StopSignals(), None)
+    if is_sampling_host(job):
+        return serve_batches(job, saves=output is not None)
+    remote = RemoteCollector(job)
+    with remote.leading():
+        run = _train(job, output, code, remote.link.signals, remote)
+        remote.finish(run)
+    return run
+
+
+def _train(
+    job: Job, output: Location | None, code: dict[str, str], signals: StopSignals, remote: RemoteCollector | None
+) -> Run:
+    """Do the work of `run_job` on the hosts that train. `remote` stands for the hosts that sample, if there are any."""
     settings = job.task.settings
-    signals = StopSignals()
     with (
         Display(settings.log, settings.steps) as display,
         Logs(output, settings.log) as logs,
@@ -61,8 +75,8 @@ def run_job(job: Job, output: Location | None, code: dict[str, str]) -> Run:
             checkpoints = Checkpoints(output, settings.checkpoint.keep, logs.flush, code)
             if not hosts.agreed(lambda: settings.steps in folder.saved_steps(output)):
                 checkpoints.try_writing()
-        loop = Loop(job, output, display, logs, checkpoints, signals, compiler, compilations)
-        with contextlib.closing(loop.stages.rollouts):
+        loop = Loop(job, output, display, logs, checkpoints, signals, compiler, compilations, remote)
+        with contextlib.closing(loop.stages.collector):
             if output and checkpoints:
                 with signals, abandon_waits_when(lambda: signals.received is not None), checkpoints:
                     _train_or_rescue(loop, checkpoints)
@@ -90,6 +104,7 @@ class Loop:
         signals: StopSignals,
         compiler: Compiler,
         count_compilations: Callable[[], int],
+        remote: RemoteCollector | None,
     ) -> None:
         self.job = job
         self.settings = job.task.settings
@@ -120,9 +135,18 @@ class Loop:
 
         self.queue = [Collected.from_json(text, job.examples) for text in self.host.queue]
         self.rescue = Rescue(self.models.state, self.queue, enabled=output is not None)
-        self.stages = Stages(job, order, self.learner, self.models, self.run, signals)
+        self.stages = Stages(job, order, self.learner, self.models, self.run, self._collector(order, remote))
         self.lagged = LaggedSteps(self.stages, self.queue, self.rescue, output) if job.rollouts.lag else None
         self.health = Health(job)
+
+    def _collector(self, order: Order, remote: RemoteCollector | None) -> BatchSource:
+        """Return what collects the run's batches, on these hosts or on the `remote` ones."""
+        models = self.models
+        if remote:
+            remote.start(self.host, models.frozen.base, self.learner.limit)
+            return remote
+        actors = ActorFactory(self.job, self.host, models.frozen, self.learner.limit, self.learner.reference_logp)
+        return Collector(self.job, order, actors, models.auxiliary, self.signals)
 
     def train(self) -> None:
         """Take steps until the last, or until a callback or a signal asks to stop."""
@@ -243,7 +267,7 @@ class Loop:
         asked_to_stop = False
         for callback in self.job.callbacks:
             spec = spec_of(callback)
-            with waiting_for(f"callback {spec.name}", may_abandon=jax.process_count() == 1):
+            with waiting_for(f"callback {spec.name}", may_abandon=hosts.is_alone()):
                 answer = callback(metrics, self.run) if len(spec.required) > 1 else callback(metrics)
             asked_to_stop |= answer is True or answer is np.True_
         return asked_to_stop

@@ -32,10 +32,10 @@ class Precompilation:
         self.sampling: list[Future[Compiled]] = []
         if job.task.eval_sets and job.task.scorer.rewards:
             self.sampling += compiler.start(evaluation_sampler(job.task, policy).programs(compiled_results))
-        if job.method.needs.rollout.samples:
-            self.sampling += self._start_sampler(self._as_actors_get_it(policy))
+        if job.method.needs.rollout.samples and not job.rollouts.on_other_hosts:
+            self.sampling += start_training_sampler(job, compiler)
         if reference and job.method.needs.samples_reference:
-            self.sampling += self._start_sampler(reference)
+            self.sampling += _start_sampler(job, compiler, reference)
 
         programs = update_programs(learner, reference, job.minibatch_shape, job.reward_count, *_added_arrays(job))
         self.updating = compiler.start(programs)
@@ -72,18 +72,20 @@ class Precompilation:
                 "model.remat to full. If a single sequence is that long, raise mesh.sequence."
             )
 
-    def _as_actors_get_it(self, policy: Model) -> Model:
-        """Return the abstract policy that generates. With a lag, it is like the result of `ActorFactory.copy_of`."""
-        rollouts = self.job.rollouts
-        if not rollouts.lag:
-            return policy
-        decoder = policy.decoder.on(rollouts.apart or policy.decoder.mesh)
-        base = decoder.abstract_base() if decoder.lora else None
-        return policy.replace(params=abstract_snapshot(decoder), base=base, decoder=decoder)
 
-    def _start_sampler(self, model: Model) -> list[Future[Compiled]]:
-        with on_generating_devices(self.job):
-            return self.compiler.start(training_sampler(self.job, model, routes=False).programs(compiled_results))
+def start_training_sampler(job: Job, compiler: Compiler) -> list[Future[Compiled]]:
+    """Start to compile the programs that sample training's responses from the policy."""
+    policy = job.task.model.abstract().model()
+    if job.rollouts.lag:  # The actors then get the result of `ActorFactory.copy_of`.
+        decoder = policy.decoder.on(job.rollouts.apart or policy.decoder.mesh)
+        base = decoder.abstract_base() if decoder.lora else None
+        policy = policy.replace(params=abstract_snapshot(decoder), base=base, decoder=decoder)
+    return _start_sampler(job, compiler, policy)
+
+
+def _start_sampler(job: Job, compiler: Compiler, model: Model) -> list[Future[Compiled]]:
+    with on_generating_devices(job):
+        return compiler.start(training_sampler(job, model, routes=False).programs(compiled_results))
 
 
 def _added_arrays(job: Job) -> list[str]:

@@ -1,14 +1,14 @@
 """One training step: draw prompts, generate, score, select, update and report.
 
-`Stages.step` runs the stages in order. With `rollout.lag`, `lag.py` runs the same stages, but overlaps the update of
-one step with the generation of a later step.
+`Stages.step` runs the stages in order, and `Collector` is the first of them. With `rollout.lag`, `lag.py` runs the same
+stages, but overlaps the update of one step with the generation of a later step.
 """
 
 import functools
 import json
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 from jax import Array
@@ -17,6 +17,7 @@ from jax.profiler import TraceAnnotation
 from jaxrl_llm.data.examples import Example, Order
 from jaxrl_llm.methods.selection_and_shaping import select_responses
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.network import Params
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.batch_storage import batch_from_json, batch_to_json
 from jaxrl_llm.rollouts.replay import without_replayed
@@ -27,7 +28,7 @@ from jaxrl_llm.runtime.hosts import BackgroundTask
 from jaxrl_llm.runtime.signals import StopSignals
 from jaxrl_llm.training.actors import ActorFactory, Actors, step_key
 from jaxrl_llm.training.batch_filters import DynamicSampling, UnscoredBatches, has_no_score
-from jaxrl_llm.training.job import Job
+from jaxrl_llm.training.job import AuxiliaryModel, Job
 from jaxrl_llm.training.learner import Learner
 from jaxrl_llm.training.metrics import Metrics, collection_metrics, sample_records, speed_metrics, step_metrics
 from jaxrl_llm.training.reference import ReferenceCache
@@ -60,50 +61,44 @@ class StepResult(NamedTuple):
     batch: Batch
 
 
+class BatchSource(Protocol):
+    """What a step needs of a `Collector`. `sampling_hosts.py` has another, whose work is done on other hosts."""
+
+    def collect(self, policy: Model, step: int, update: BackgroundTask | None = None) -> Collected:
+        """Return the batch that `step` trains on, and run any lagged `update` meanwhile."""
+
+    def copy_of(self, policy: Model) -> Model:
+        """Return a copy of the policy to collect from. It outlives an update, which donates the weights."""
+
+    def weights_of(self, copy: Model) -> Params:
+        """Return the weights of the newest copy, where a checkpoint can save them."""
+
+    def close(self) -> None:
+        """Stop any rollouts that are still running."""
+
+
 class Stages:
     """The stages of a step. They change `models.state` in place."""
 
     def __init__(
-        self, job: Job, order: Order, learner: Learner, models: RunModels, run: Run, signals: StopSignals
+        self, job: Job, order: Order, learner: Learner, models: RunModels, run: Run, collector: BatchSource
     ) -> None:
         self.job = job
         self.method = job.method
         self.settings = job.task.settings
-        self.order = order
         self.learner = learner
         self.models = models
         self.host = models.state.host
         self.run = run
-        self.signals = signals
-        self.actors = ActorFactory(job, learner, models)
-        self.rollouts = rollout_source(job, self.host)
-        self.dynamic_sampling = DynamicSampling(job.method, order.examples)
-        self.unscored = UnscoredBatches(job.method)
+        self.collector = collector
         self.reference_cache = ReferenceCache(learner, order, self.settings.batch_size)
-        self._select_kernels = jax.jit(functools.partial(select_responses, job.method))
 
     def step(self) -> StepResult:
         """Train for one step, on responses from the current weights."""
         start = time.perf_counter()
-        collected = self.collect(self.models.policy(), self.host.step + 1)
+        collected = self.collector.collect(self.models.policy(), self.host.step + 1)
         learned = self.update(collected.batch)
         return self.report(collected, learned, start)
-
-    def collect(self, policy: Model, step: int, update: BackgroundTask | None = None) -> Collected:
-        """Return the batch that `step` trains on. A lagged `update` starts once it need not compete for the devices."""
-        with self.signals.interruptible(), oom.generation(self.job.task.sampling, self.settings.batch_size):
-            with self.actors.for_step(policy, step, update) as actors:
-                batch, sampled = self.dynamic_sampling.fill(self.host, actors, self._sample_round)
-                self.unscored.observe(sampled, actors.policy.trainer_state)
-            return self._collected(batch, without_replayed(sampled), actors)
-
-    def _sample_round(self, actors: Actors, key: Array) -> Batch:
-        """Return one batch of scored responses. Dynamic sampling asks for more rounds if too few groups are useful."""
-        draw = functools.partial(self._draw_prompts, actors)
-        batch = self.rollouts.take(actors, draw)
-        batch = self._select(actors, batch, key)
-        self.host.prompts = self.method.prompts.observe(self.host.prompts, without_replayed(batch))
-        return batch
 
     def update(self, batch: Batch) -> Metrics:
         """Move the weights by the method's loss on a batch, and return the update's metrics."""
@@ -133,6 +128,42 @@ class Stages:
         samples = sample_records(collected.batch, self.learner.advantages, self.host.step, self.settings.log.samples)
         return StepResult(Unfinished(metrics, samples), collected.batch)
 
+
+class Collector:
+    """The first stage of a step: it draws prompts, generates, scores and selects. It changes `actors.host` in place."""
+
+    def __init__(
+        self, job: Job, order: Order, actors: ActorFactory, auxiliary: Sequence[AuxiliaryModel], signals: StopSignals
+    ) -> None:
+        self.job = job
+        self.method = job.method
+        self.settings = job.task.settings
+        self.order = order
+        self.actors = actors
+        self.host = actors.host
+        self.auxiliary = auxiliary
+        self.signals = signals
+        self.rollouts = rollout_source(job, self.host)
+        self.dynamic_sampling = DynamicSampling(job.method, order.examples)
+        self.unscored = UnscoredBatches(job.method)
+        self._select_kernels = jax.jit(functools.partial(select_responses, job.method))
+
+    def collect(self, policy: Model, step: int, update: BackgroundTask | None = None) -> Collected:
+        """Return the batch that `step` trains on. A lagged `update` starts once it need not compete for the devices."""
+        with self.signals.interruptible(), oom.generation(self.job.task.sampling, self.settings.batch_size):
+            with self.actors.for_step(policy, step, update) as actors:
+                batch, sampled = self.dynamic_sampling.fill(self.host, actors, self._sample_round)
+                self.unscored.observe(sampled, actors.policy.trainer_state)
+            return self._collected(batch, without_replayed(sampled), actors)
+
+    def _sample_round(self, actors: Actors, key: Array) -> Batch:
+        """Return one batch of scored responses. Dynamic sampling asks for more rounds if too few groups are useful."""
+        draw = functools.partial(self._draw_prompts, actors)
+        batch = self.rollouts.take(actors, draw)
+        batch = self._select(actors, batch, key)
+        self.host.prompts = self.method.prompts.observe(self.host.prompts, without_replayed(batch))
+        return batch
+
     def _draw_prompts(self, actors: Actors) -> Sequence[Example]:
         """Return the next `batch_size` prompts from the method's prompt source."""
         optional = {"progress": actors.policy.progress} if self.method.needs.draws_by_progress else {}
@@ -152,7 +183,19 @@ class Stages:
             batch = batch.best_and_worst()
         context, costs = actors.release()
         metrics: Metrics = {}
-        for model in self.models.auxiliary:
+        for model in self.auxiliary:
             metrics |= model.learn(sampled, context)
         metrics |= collection_metrics(self.job, self.host, batch, sampled, costs)
         return Collected(batch, metrics, int(sampled.lengths.sum()))
+
+    def copy_of(self, policy: Model) -> Model:
+        """Return a copy of the policy on the generating devices."""
+        return self.actors.copy_of(policy)
+
+    def weights_of(self, copy: Model) -> Params:
+        """Return the weights of a copy, which a checkpoint can save from where they are."""
+        return copy.params
+
+    def close(self) -> None:
+        """Stop any rollouts that are still running."""
+        self.rollouts.close()
