@@ -20,12 +20,14 @@ from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.runtime.compilation import Program
 from jaxrl_llm.sampler.generate import Sampler
-from jaxrl_llm.sampler.sizes import decoding_bytes, working_bytes
+from jaxrl_llm.sampler.sizes import working_bytes
 from jaxrl_llm.training.abstract_inputs import update_programs
+from jaxrl_llm.training.reference import abstract_snapshot
 
 # This finds the size in the TPU compiler's OOM message.
 _OOM_SIZE = r"RESOURCE_EXHAUSTED.*?(?:hbm|HBM).*?(?:Used |\()([\d.]+)([KMGT])"
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+USABLE_SHARE = 0.95  # A phase may fill this much of a device. Other programs and gaps between arrays take the rest.
 _FLOAT32_PASSES = 6  # A float32 product takes this many bfloat16 passes.
 
 
@@ -41,7 +43,7 @@ def pool_bytes(sampler: Sampler) -> int:
 def sampling_bytes(work: Workload, sampler: Sampler) -> dict[str, int]:
     """Return the bytes per device that prefill and decoding each add to the resident memory."""
     sizes = sampler.sizes()
-    held = decoding_bytes(sampler.network, work.decoder) + pool_bytes(sampler) + work.extra_sampling_bytes
+    held = work.decoding_bytes(sampler) + pool_bytes(sampler) + work.extra_sampling_bytes
     return {
         "prefill": held + working_bytes(sampler.network, 0, sizes.feed_tokens),
         "decode": held + working_bytes(sampler.network, sizes.slots, 0),
@@ -72,14 +74,31 @@ def reference_memory(work: Workload) -> dict[str, int]:
     network = work.reference.decoder
     activations = work.rows.length // network.mesh.shape["sequence"] * costs.working_bytes(network)
     # The reference may run while rewards are computed, when the sampler still holds its weights.
-    sampler = decoding_bytes(work.sampler.network, work.decoder) if work.samples else 0
+    sampler = work.decoding_bytes(work.sampler) if work.samples and not work.apart else 0
     return {"reference": weights + activations + costs.scratch_bytes(network) + sampler}
 
 
 def roofline(work: Workload) -> dict[str, float]:
     """Return each phase's seconds if only the peak rate of arithmetic, memory or the interconnect limited it."""
     sampling = _sampling_seconds(work) if work.learner.method.needs.rollout.samples else {}
-    return sampling | {"update": _update_seconds(work)}
+    transfer = {"transfer": _transfer_seconds(work, work.apart)} if work.apart else {}
+    return sampling | {"update": _update_seconds(work)} | transfer
+
+
+def step_seconds(phases: dict[str, float]) -> float:
+    """Return the seconds of a step. After a transfer of the weights, sampling and the update run side by side."""
+    if "transfer" not in phases:
+        return sum(phases.values())
+    return phases["transfer"] + max(phases["prefill"] + phases["decode"], phases["update"])
+
+
+def _transfer_seconds(work: Workload, apart: Network) -> float:
+    """Return the seconds in which the weights reach the sampling devices, split as `send_weights` splits them."""
+    senders = work.decoder.mesh.size
+    receivers = apart.mesh.size
+    parts = math.gcd(senders, receivers)
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(abstract_snapshot(apart)))
+    return size / parts * math.ceil(receivers / senders) / work.hardware.transfer_rate
 
 
 def _sampling_seconds(work: Workload) -> dict[str, float]:
@@ -131,7 +150,7 @@ def _forward_seconds(work: Workload, network: Network, tokens: float, context: f
     architecture = decoder.architecture
     weights = active_weights(decoder, decoder.table()) + architecture.vocab * architecture.width
     passes = 1 if network.dtype == "bfloat16" else _FLOAT32_PASSES
-    rate = decoder.mesh.size * work.hardware.chip.peak.flops / passes
+    rate = network.mesh.size * work.hardware.chip.peak.flops / passes
     mixing = sum(layer.mixer.flops(1, context) for layer in architecture.layers)
     return tokens * (2 * weights + mixing) / rate
 
@@ -160,7 +179,7 @@ class CompiledMemory:
             return self.compiled[program.name].out_info
 
         working = self._working_bytes(work.sampler.programs(run), skipped="pool")
-        held = decoding_bytes(work.sampler.network, work.decoder) + pool_bytes(work.sampler)
+        held = work.decoding_bytes(work.sampler) + pool_bytes(work.sampler)
         held += work.extra_sampling_bytes
         return {"prefill": max(held + working["feed"], *layout_bytes.values()), "decode": held + working["decode"]}
 

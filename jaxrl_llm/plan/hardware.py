@@ -40,7 +40,11 @@ _CHIPS = {
 }
 _NAME = re.compile(r"(?:(?P<slices>[1-9]\d{0,2})x)?(?P<kind>[a-z0-9]+)(?:-(?P<count>[1-9]\d{0,4}))?")
 _GPUS_PER_HOST = 8
+_TPUS_PER_HOST = 4
 _MOST_CHIPS = 8192
+# A plan assumes these rates, in bytes per second for each device, between GPU hosts and between TPU slices.
+_GPU_NETWORK = 50e9
+_TPU_NETWORK = 6.25e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,14 +110,36 @@ class Hardware:
             return None
         return next(size for size in range(_GPUS_PER_HOST, 0, -1) if self.chips % size == 0)
 
-    def mesh(self, shape: MeshShape) -> Any:
-        """Return a mesh of TPUs that can be compiled for but not run on, or an abstract mesh of GPUs."""
+    @property
+    def device_count(self) -> int:
+        """The number of devices that JAX sees. Each of a TPU7x's two cores is a device."""
+        return self.chips * self.slices * (2 if self.kind == "tpu7x" else 1)
+
+    @property
+    def devices_that_move_together(self) -> int:
+        """The step in which devices can go from training to sampling: a host's, or 1 if there is only one host."""
+        per_host = _TPUS_PER_HOST * self.device_count // (self.chips * self.slices) if self.is_tpu else _GPUS_PER_HOST
+        return per_host if self.device_count > per_host else 1
+
+    @property
+    def transfer_rate(self) -> float:
+        """The bytes per second at which a training device sends weights to a sampling device."""
         if self.is_tpu:
-            return shape.build(self._devices())
-        sizes = resolve(dataclasses.asdict(shape), self.chips, "mesh")
-        if self.chips > _GPUS_PER_HOST and math.prod(sizes.values()) < self.chips:
-            raise ConfigError(f"mesh is {sizes}, which leaves some of the {self.chips} devices out. Set an axis to -1.")
-        return self.abstract_mesh(shape)
+            return _TPU_NETWORK if self.slices > 1 else self.chip.link
+        return _GPU_NETWORK if self.chips > _GPUS_PER_HOST else self.chip.link
+
+    def mesh(self, shape: MeshShape, span: slice = slice(None)) -> Any:
+        """Return a mesh of TPUs that can be compiled for but not run on, or an abstract mesh of GPUs.
+
+        `span` selects some of the devices.
+        """
+        if self.is_tpu:
+            return shape.build(self._devices()[span])
+        chips = len(range(self.chips)[span])
+        sizes = resolve(dataclasses.asdict(shape), chips, "mesh")
+        if chips > _GPUS_PER_HOST and math.prod(sizes.values()) < chips:
+            raise ConfigError(f"mesh is {sizes}, which leaves some of the {chips} devices out. Set an axis to -1.")
+        return dataclasses.replace(self, chips=chips).abstract_mesh(shape)
 
     def abstract_mesh(self, shape: MeshShape) -> AbstractMesh:
         """Return a mesh that only describes its devices. Programs can be lowered for it with no compiler installed."""

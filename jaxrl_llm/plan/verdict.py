@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from jaxrl_llm.config.device_config import why_useless
 from jaxrl_llm.models import transfers
 from jaxrl_llm.plan.estimates import (
+    USABLE_SHARE,
     CompiledMemory,
     TooLarge,
     estimated_memory,
@@ -13,7 +14,9 @@ from jaxrl_llm.plan.estimates import (
     reference_memory,
     roofline,
     sampling_bytes,
+    step_seconds,
 )
+from jaxrl_llm.plan.splits import compared_splits, fastest
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.runtime import process_settings
 from jaxrl_llm.sampler.sizes import decoding_shape_of
@@ -21,7 +24,6 @@ from jaxrl_llm.sampler.sizes import decoding_shape_of
 # These name the compiled programs of two phases. Every other program belongs to prefill.
 _UPDATE_PROGRAMS = ("gradient", "forward", "optimizer", "reference", "curvature", "zeros", "norm", "loss")
 _DECODE_PROGRAMS = ("pool", "copy", "decode", "narrow decode")
-_USABLE_SHARE = 0.95  # A phase may fill this much of a device. Other programs and gaps between arrays take the rest.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,12 +41,8 @@ class Plan:
         Memory is measured by the compiler on a TPU whose resident memory fits, and otherwise estimated from shapes.
         """
         resident = sum(work.resident().values())
-
-        def with_resident(phases: dict[str, int]) -> dict[str, int]:
-            return {phase: resident + size for phase, size in phases.items()}
-
         if not work.hardware.is_tpu or resident > (work.decoder.capacity or 0):
-            return cls(work, _with_evaluation(work, with_resident(estimated_memory(work))))
+            return cls(work, _with_evaluation(work, work.with_resident(estimated_memory(work))))
 
         programs = CompiledMemory(work, on_compile)
         measurements = [programs.sampling, programs.update] if work.samples else [programs.update]
@@ -52,12 +50,12 @@ class Plan:
         refused = []
         for measure in measurements:
             try:
-                peaks |= with_resident(measure())
+                peaks |= work.with_resident(measure())
             except TooLarge as error:
                 phase = _phase_of(error.program)
                 refused.append(phase)
                 peaks[phase] = error.size
-        peaks |= with_resident(reference_memory(work))
+        peaks |= work.with_resident(reference_memory(work))
         return cls(work, peaks if refused else _with_evaluation(work, peaks), tuple(refused))
 
     @property
@@ -68,15 +66,15 @@ class Plan:
     @property
     def over(self) -> list[str]:
         """The phases that do not fit."""
-        limit = _USABLE_SHARE * self.capacity
+        limit = USABLE_SHARE * self.capacity
         return [phase for phase, size in self.peaks.items() if size > limit or phase in self.refused]
 
     def text(self) -> str:
         """Return the report that the command prints."""
         verdict = ["It does not fit. What to change:" if self.over else "It fits."]
         verdict += [f"  - {advice}" for advice in self._advice()]
-        sections = [self._setup_lines(), self._memory_lines(), self._time_lines(), verdict]
-        return "\n\n".join("\n".join(lines) for lines in sections)
+        sections = [self._setup_lines(), self._memory_lines(), self._time_lines(), self._split_lines(), verdict]
+        return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
     def _setup_lines(self) -> list[str]:
         work = self.work
@@ -88,8 +86,11 @@ class Plan:
         )
         if work.hardware.is_tpu:
             update += f", {decoder.attention} attention"
+        devices = f"{decoder.mesh.size} device(s)"
+        if work.apart:
+            devices += f" that train and {work.apart.mesh.size} that sample,"
         lines = [
-            f"{work.hardware.name}: {decoder.mesh.size} device(s) with {_gib(self.capacity)} each for JAX",
+            f"{work.hardware.name}: {devices} with {_gib(self.capacity)} each for JAX",
             f"The largest step: {work.config.batch_size} prompts of {work.prompt_tokens} tokens, each with "
             f"{group_size} responses of {response_tokens}",
             update,
@@ -102,20 +103,54 @@ class Plan:
         resident = self.work.resident()
         compiled = self.work.hardware.is_tpu and sum(resident.values()) <= self.capacity
         source = "by the TPU compiler" if compiled else "estimated from shapes; nothing was compiled"
-        lines = [f"Memory per device ({source})"]
-        lines += [_memory_row(name, size) for name, size in resident.items() if size]
-        for phase, size in self.peaks.items():
-            suffix = " or more" if phase in self.refused else ""
-            lines.append(_memory_row(f"peak in {phase}", size) + suffix)
+        lines = [f"Memory per {'training ' if self.work.apart else ''}device ({source})"]
+        lines += self._memory_rows(resident, apart=False)
         lines += [_memory_row(f"{part} on host", size) for part, size in self.work.offloaded().items()]
+        if self.work.apart:
+            lines += ["Memory per sampling device", *self._memory_rows(self.work.resident_apart(), apart=True)]
         return lines
+
+    def _memory_rows(self, resident: dict[str, int], apart: bool) -> list[str]:
+        """Return the rows of the devices that train, or of those that only sample."""
+        rows = [_memory_row(name, size) for name, size in resident.items() if size]
+        for phase, size in self.peaks.items():
+            if self.work.is_apart(phase) == apart:
+                suffix = " or more" if phase in self.refused else ""
+                rows.append(_memory_row(f"peak in {phase}", size) + suffix)
+        return rows
 
     def _time_lines(self) -> list[str]:
         seconds = roofline(self.work)
         phases = ", ".join(f"{phase} {time:.3g} s" for phase, time in seconds.items())
         return [
-            f"Step time, estimated: {sum(seconds.values()):.3g} s ({phases})",
+            f"Step time, estimated: {step_seconds(seconds):.3g} s ({phases})",
             "That is a roofline estimate at peak rates, without scoring. Expect a real step to be slower.",
+        ]
+
+    def _split_lines(self) -> list[str]:
+        """Return the comparison of values of `rollout.devices`, if that is set."""
+        if not self.work.apart:
+            return []
+        splits = compared_splits(self.work)
+        rate = self.work.hardware.transfer_rate / 1e9
+        lines = [
+            f"Splits, estimated in seconds, if each device sends weights at {rate:.3g} GB/s",
+            "  sampling : training    sample    update  transfer      step",
+        ]
+        for split in splits:
+            seconds = split.seconds
+            times = (seconds["prefill"] + seconds["decode"], seconds["update"], seconds["transfer"])
+            row = f"  {split.sampling_devices:>8} : {split.training_devices:<8}"
+            row += "".join(f"{time:>10.3g}" for time in (*times, step_seconds(seconds)))
+            lines.append(row if split.fits else f"{row}  does not fit")
+        best = fastest(splits)
+        if best is None:
+            return [*lines, "None of these splits fits in memory, as estimated from shapes."]
+        return [
+            *lines,
+            f"Suggested: rollout.devices={best.sampling_devices}. That is an estimate for responses that all reach "
+            "their limit, without tools or scoring.",
+            "In a real run, move devices to the slower side: compare time/generate plus time/score with time/update.",
         ]
 
     def _decoding_line(self) -> str:
@@ -204,8 +239,10 @@ def _with_evaluation(work: Workload, peaks: dict[str, int]) -> dict[str, int]:
     """Return `peaks` with evaluation's peak, which is decoding's with other slots and in the model's own dtype."""
     if work.eval_sampler is None or not work.samples:
         return peaks
-    training = sampling_bytes(work, work.sampler)["decode"]
     evaluation = sampling_bytes(work, work.eval_sampler)["decode"]
+    if work.apart:  # Evaluation runs on the devices that train.
+        return peaks | work.with_resident({"evaluation": evaluation})
+    training = sampling_bytes(work, work.sampler)["decode"]
     return peaks | {"evaluation": peaks["decode"] - training + evaluation}
 
 

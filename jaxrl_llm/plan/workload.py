@@ -10,6 +10,8 @@ import functools
 import itertools
 from typing import NamedTuple
 
+from jax.sharding import Mesh
+
 from jaxrl_llm.config.build_job import (
     build_optimizers,
     build_updates,
@@ -18,9 +20,10 @@ from jaxrl_llm.config.build_job import (
     minibatch_shape,
     sampled_responses,
     sampler_reserve,
+    scores_on_training_devices,
 )
 from jaxrl_llm.config.build_task import build_task, chosen_layout, open_policy
-from jaxrl_llm.config.device_config import check_rollout, corrected
+from jaxrl_llm.config.device_config import check_rollout, corrected, split_meshes
 from jaxrl_llm.config.episode_config import in_episodes, with_episodes
 from jaxrl_llm.config.method_config import build_method, update_counts
 from jaxrl_llm.config.model_config import open_critic, open_reference
@@ -65,6 +68,7 @@ class Workload:
     group_size: int
     prompt_tokens: int
     response_shape: tuple[int, int]  # This is [G, T] in an update.
+    apart: Network | None = None  # This is the policy's network on the devices that only sample, if there are any.
 
     @classmethod
     def of(cls, config: Config, hardware: Hardware, prompt_tokens: int | None) -> "Workload":
@@ -73,17 +77,12 @@ class Workload:
         Given `prompt_tokens`, this needs only the model's config.json, and no data, reward or tokenizer. Responses that
         come from the data are then assumed to have `rollout.max_new_tokens` tokens, as sampled responses are.
         """
-        if config.rollout.devices:
-            raise ConfigError(
-                "A plan does not model rollout.devices. Set rollout.devices=null, and name as --hardware only the "
-                "devices that would train: that plan counts sampling on them too."
-            )
         config, episodes = with_episodes(config)
         method = in_episodes(build_method(config.method)[0], episodes)
         start = RunStart.of(config)
         check_rollout(config, method)
         group_size = checked_group_size(config, method)[0]
-        mesh = hardware.mesh(config.mesh)
+        mesh, apart = _meshes(config, hardware)
         method_samples = method.needs.rollout.samples
 
         # Find the lengths of the prompts and responses.
@@ -123,13 +122,14 @@ class Workload:
             decoder = dataclasses.replace(decoder, capacity=hardware.gpu_capacity)
             critic = critic and dataclasses.replace(critic, capacity=hardware.gpu_capacity)
         optimizers = build_optimizers(config, start, method, decoder, critic)[0]
-        updates = build_updates(config, decoder, method, reference, lengths)
+        updates = build_updates(config, decoder, method, reference, lengths, hardware.devices_that_move_together > 1)
         learner = Learner(decoder, method, optimizers, updates, critic)
 
         # Build the samplers of training and evaluation, which share their compiled programs.
         train_demand = demand(config, method, group_size, prompt_tokens)
         trained_network = learner.networks.model_passes.decoder
-        sampler_mesh = chosen_layout(config, decoder) or decoding_mesh(trained_network, train_demand, hardware.domain)
+        layout = None if apart else chosen_layout(config, decoder)
+        layout = layout or decoding_mesh(trained_network, train_demand, hardware.domain)
         shared = [train_demand] if method_samples else []
         eval_demand = None
         if config.data.eval is not None:
@@ -137,22 +137,30 @@ class Workload:
             eval_demand = train_demand._replace(groups=eval_prompts, group_size=1)
             shared.append(eval_demand)
 
-        def sampler(dtype: str, expected: Demand) -> Sampler:
-            model = dataclasses.replace(source, decoder=dataclasses.replace(decoder, dtype=dtype)).abstract().model()
-            reserved = sampler_reserve(updates, critic)
-            return Sampler(model, config.rollout.sampling(), expected, sampler_mesh, shared=shared, reserved=reserved)
+        def sampler(network: Network, expected: Demand, layout: Mesh, reserved: int) -> Sampler:
+            model = dataclasses.replace(source, decoder=network).abstract().model()
+            return Sampler(model, config.rollout.sampling(), expected, layout, shared=shared, reserved=reserved)
+
+        reserved = sampler_reserve(updates, critic)
+        network = dataclasses.replace(decoder.on(apart or mesh), dtype=config.rollout.dtype or decoder.dtype)
+        if apart:
+            own_layout = chosen_layout(config, network) or decoding_mesh(network, train_demand, hardware.domain)
+            train_sampler = sampler(network, train_demand, own_layout, 0)
+        else:
+            train_sampler = sampler(network, train_demand, layout, reserved)
 
         return cls(
             config=config,
             hardware=hardware,
             learner=learner,
-            sampler=sampler(config.rollout.dtype or decoder.dtype, train_demand),
-            eval_sampler=sampler(decoder.dtype, eval_demand) if eval_demand else None,
+            sampler=train_sampler,
+            eval_sampler=sampler(decoder, eval_demand, layout, reserved) if eval_demand else None,
             reference=reference.abstract().frozen() if reference else None,
             own_reference=reference is not None and not (reference is source and decoder.lora),
             group_size=group_size,
             prompt_tokens=prompt_tokens,
             response_shape=minibatch_shape(config, method, group_size, data_shape)[1:],
+            apart=decoder.on(apart) if apart else None,
         )
 
     @property
@@ -200,18 +208,44 @@ class Workload:
         return remat(self.learner.networks.model_passes.decoder, (row_shards(self.decoder.mesh), self.rows.length))
 
     def resident(self) -> dict[str, int]:
-        """Return the bytes per device that stay allocated throughout a step, by their label in the plan."""
+        """Return the bytes per device that stay allocated where training runs, by their label in the plan."""
         params, optimizer = self.learner.policy.abstract
         critic = self.learner.critic and self.learner.critic.abstract()
-        snapshot = abstract_snapshot(self.decoder) if self.config.rollout.lag else None
+        snapshot = abstract_snapshot(self.decoder) if self.config.rollout.lag and not self.apart else None
+        scores = scores_on_training_devices(self.config, self.hardware.devices_that_move_together > 1)
         return {
             "parameters": device_bytes(params),
             "optimizer": device_bytes(optimizer) - host_bytes(optimizer),
             "frozen": device_bytes(self.base) + self.reference_bytes - self.offloaded().get("reference", 0),
             "actors' copy": device_bytes(snapshot),
-            "reward models": reward_model_bytes(self.config, self.learner.method, self.decoder.mesh),
+            "reward models": reward_model_bytes(self.config, self.learner.method, self.decoder.mesh) if scores else 0,
             "critic": device_bytes(critic) - host_bytes(critic),
         }
+
+    def resident_apart(self) -> dict[str, int]:
+        """Return the same for the devices that only sample, if there are any."""
+        network = self.apart
+        if network is None:
+            return {}
+        return {
+            "actors' copy": device_bytes(abstract_snapshot(network)),
+            "frozen": device_bytes(network.abstract_base() if network.lora else None),
+            "reward models": reward_model_bytes(self.config, self.learner.method, network.mesh),
+        }
+
+    def is_apart(self, phase: str) -> bool:
+        """Return whether a phase runs on devices that only sample."""
+        return self.apart is not None and phase in ("prefill", "decode")
+
+    def with_resident(self, phases: dict[str, int]) -> dict[str, int]:
+        """Return the peak of each phase, given the bytes per device that it adds to the resident memory."""
+        resident = {False: sum(self.resident().values()), True: sum(self.resident_apart().values())}
+        return {phase: resident[self.is_apart(phase)] + size for phase, size in phases.items()}
+
+    def decoding_bytes(self, sampler: Sampler) -> int:
+        """Return the bytes per device of the weights as one of the samplers lays them out."""
+        stored = self.apart if self.apart and sampler is self.sampler else self.decoder
+        return decoding_bytes(sampler.network, stored)
 
     @property
     def reference_bytes(self) -> int:
@@ -237,3 +271,10 @@ class Workload:
         critic = self.learner.critic
         critic_gradient = device_bytes(critic and critic.abstract()["params"])
         return critic_gradient + extra_gradients(self.learner.method) * device_bytes(self.decoder.abstract_params())
+
+
+def _meshes(config: Config, hardware: Hardware) -> tuple[Mesh, Mesh | None]:
+    """Return the learner's mesh, and the mesh of the devices that only sample, if there are any."""
+    if config.rollout.devices is None:
+        return hardware.mesh(config.mesh), None
+    return split_meshes(config.mesh, config.rollout.devices, hardware.device_count, hardware.mesh)

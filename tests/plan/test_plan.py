@@ -82,6 +82,55 @@ def test_a_lag_adds_a_copy_of_the_weights(plan):
     )
 
 
+def splits(text):
+    """The seconds to sample, update, transfer and step, and whether it fits, by the number of sampling devices."""
+    rows = re.findall(r"^ +(\d+) : \d+ +(\S+) +(\S+) +(\S+) +(\S+)(  does not fit)?$", text, re.MULTILINE)
+    return {int(count): (*map(float, seconds), not unfit) for count, *seconds, unfit in rows}
+
+
+def test_separate_devices_have_their_own_memory_and_time_and_a_transfer_joins_them(plan):
+    status, text = plan("h100-24", "rollout.lag=1", "rollout.devices=8", "rollout.mesh.data=8")
+    assert (status, "16 device(s) that train and 8 that sample" in text) == (0, True)
+    training, sampling = text.split("Memory per sampling device")
+    assert figure(training, "optimizer") == pytest.approx(8 * WEIGHTS / 16 / 2**30, abs=0.01)
+    assert ("actors' copy" in training, "peak in decode" in training, "peak in update" in sampling) == (False,) * 3
+    assert figure(sampling, "actors' copy") == pytest.approx(2 * WEIGHTS / 8 / 2**30, abs=0.01)
+
+    products = 2 * (WEIGHTS - 151_936 * 4096) * 64 * (512 + 8 * 1024)
+    update = 1.04 * 4 * products / (16 * 989e12)
+    token = 36 * 2 * 8 * 128 * 2  # layers * (key, value) * heads * size * bytes
+    decode = 1024 * (2 * WEIGHTS + 64 * (512 + 512) * token) / 3.35e12  # each device reads a replica and 64 sequences
+    transfer = 2 * WEIGHTS / 8 / 50e9  # eight devices each send an eighth
+    found = [figure(text, f"s, {phase}") for phase in ("decode", "update", "transfer")]
+    assert found == pytest.approx([decode, update, transfer], rel=0.01)
+    assert figure(text, "estimated:") == pytest.approx(transfer + figure(text, r"\(prefill") + decode, rel=0.01)
+
+
+def test_the_suggested_split_is_the_fastest_that_fits_and_follows_the_work(plan):
+    def suggested(*keys):
+        text = plan("h100-24", "rollout.lag=1", "rollout.devices=8", *keys)[1]
+        return int(re.search(r"Suggested: rollout.devices=(\d+)\. That is an estimate", text)[1]), splits(text)
+
+    # Decoding reads a cache that grows, so its time grows faster with the length than the update's does.
+    count, table = suggested("rollout.max_new_tokens=8192")
+    assert (count, list(table)) == (16, [8, 16])  # Only whole hosts move.
+    assert table[16][1] == pytest.approx(2 * table[8][1], rel=0.01)  # Half as many devices update,
+    assert table[16][2] == pytest.approx(2 * table[8][2], rel=0.01)  # and each sends its part twice.
+    assert suggested("rollout.max_new_tokens=8192", "passes=8")[0] == 8
+
+    # Four devices divide the model's width of 4096, and hold a quarter each. Three, five, six or seven would not.
+    text = plan("h100-8", "rollout.lag=1", "rollout.devices=1")[1]
+    assert [count for count, row in splits(text).items() if row[-1]] == [4]
+    assert "Suggested: rollout.devices=4" in text
+
+
+def test_with_lora_the_sampling_devices_keep_the_base_and_only_the_adapter_is_sent(plan):
+    keys = "model.lora={rank: 16, targets: [q]}", "rollout.lag=1", "rollout.devices=4"
+    text = plan("h100-8", *keys)[1]
+    assert figure(text.split("per sampling device")[1], "frozen") == pytest.approx(2 * WEIGHTS / 4 / 2**30, abs=0.01)
+    assert splits(text)[4][2] == pytest.approx(36 * 2 * 4096 * 16 * 4 / 4 / 450e9, rel=0.01)
+
+
 def test_a_lower_precision_sampler_halves_decodings_weights_and_cache_but_not_evaluations(plan):
     keys = "model.dtype=float32", "rollout.mesh.tensor=8", "rollout.cache_tokens=8192", "data.eval=test.jsonl"
     wide, narrow = (plan("h100-8", *keys, f"rollout.dtype={dtype}")[1] for dtype in ("float32", "bfloat16"))
@@ -164,7 +213,8 @@ def test_without_a_length_the_longest_prompt_is_read_from_the_data(job, tmp_path
         (["v5e-24"], "power of 2"),
         (["h100-8", "mesh.tensor=3"], "does not fit the 8 device"),
         (["h100-16", "mesh.fsdp=8"], "leaves some of the 16 devices out"),
-        (["h100-8", "rollout.lag=1", "rollout.devices=2"], "does not model rollout.devices"),
+        (["h100-8", "rollout.lag=1", "rollout.devices=8"], "leaves none of the 8"),
+        (["h100-8", "rollout.lag=1", "rollout.devices=2", "mesh.tensor=4"], "takes 2 of the 8 devices. mesh is"),
         (["h100-8", "rollout.dtype=float32"], "the model computes in bfloat16"),
         (["h100-8", "rollout.lag=1", "method=dpo", "rollout.group_size=null"], "takes its responses from the data"),
         (["h100-8", "rollout.temperature=0"], "would all be the same"),
