@@ -96,7 +96,7 @@ class LocalSession:
             )
         self.wrapped = environment
         is_mcp = isinstance(environment, self._core.MCPEnvironment)
-        self._action: Any = self._core.CallToolAction if is_mcp else _action_class(environment, self._core.Action)
+        self._action = self._core.CallToolAction if is_mcp else _action_class(environment, self._core.Action)
         self.action_schema: Json = self._action.model_json_schema()
 
     def reset(self, arguments: Json) -> Outcome:
@@ -143,7 +143,7 @@ def installed_class(package: str) -> type:
     return classes[0]
 
 
-def _action_class(environment: Any, base: type) -> type:
+def _action_class(environment: Any, base: type) -> Any:
     """Return the class of an environment's actions: the type that `step` declares, or the one in the class's module."""
     declared = typing.get_type_hints(environment.step).get("action")
     classes = _subclasses([declared], base) or _subclasses(vars(inspect.getmodule(type(environment))).values(), base)
