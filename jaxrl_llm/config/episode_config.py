@@ -74,6 +74,11 @@ def in_episodes(method: Method, episodes: Episodes | None) -> Method:
             f"agent, tools or environment is set, but {method.name} samples in a way of its own, "
             f"{name_of(method.rollout)}. Choose a method whose rollout is independent, such as grpo or ppo."
         )
+    if isinstance(episodes, Agents) and "mismatched" in method.needs.arrays:
+        raise ConfigError(
+            f"agent is set, but {method.name} pairs each response with another row's prompt, and an agent writes its "
+            "own prompts. Choose a method that does not, such as grpo."
+        )
     return method.replace(rollout=episodes) if method.form == "prompts" else method
 
 

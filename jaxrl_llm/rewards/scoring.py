@@ -409,8 +409,8 @@ def _environment(reward: Reward, sample: Sample) -> object:
     environment = sample.episode and sample.episode.environment
     if environment is None:
         raise RewardError(
-            f"Reward {reward.name} takes environments, but this process does not hold the episode's environment. It "
-            "may have been played before a resume, or on another host. Let the environment return its own reward."
+            f"Reward {reward.name} takes environments, but this response was not played in an environment. Set "
+            "environment, or leave that parameter out."
         )
     return getattr(environment, "wrapped", environment)
 

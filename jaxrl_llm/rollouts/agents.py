@@ -12,9 +12,9 @@ import math
 import numbers
 import reprlib
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.readers import Row
@@ -38,6 +38,7 @@ from jaxrl_llm.rollouts.trajectories import Group, Outcome
 from jaxrl_llm.runtime.stoppable_thread import StoppableThread
 from jaxrl_llm.sampler.requests import Draws, OverLimit, Request
 from jaxrl_llm.serving.sessions import Session
+from jaxrl_llm.storage.disk import causes
 
 if TYPE_CHECKING:
     from jaxrl_llm.serving.server import Server
@@ -81,7 +82,7 @@ class Agents(Episodes):
             rewards = self._rewards(await self._run(link, reset_arguments(example, seed) | connection), context)
         except EpisodeFailure as error:
             # A client raises when a limit refuses its request. The episode is then truncated, and has not failed.
-            was_cut_off = policy.was_refused and error.__cause__ and any(reply.tokens for reply in link.replies)
+            was_cut_off = policy.truncated and _is_refusal(error) and any(reply.tokens for reply in link.replies)
             failure = "" if was_cut_off else str(error)
         finally:
             server.close(key)
@@ -98,7 +99,7 @@ class Agents(Episodes):
         return outcomes
 
     def finish_group(self, group: Group) -> None:
-        """Give each agent that a limit kept from returning its group's lowest reward, which is at most 0."""
+        """If a limit stopped an agent before it returned, give it the group's lowest reward, which is at most 0."""
         for outcomes in zip(*(trajectory.outcomes or [] for trajectory in group.trajectories), strict=True):
             all_turns = [outcome.episode.turns for outcome in outcomes if outcome.episode and outcome.episode.turns]
             lowest = min([0.0, *(turns[-1].reward or 0.0 for turns in all_turns)])
@@ -111,13 +112,14 @@ class Agents(Episodes):
     async def _run(self, link: Link, arguments: Row) -> object:
         """Return the agent's result. It is stopped if it goes `timeout` seconds without waiting for the policy."""
         future: Future[object]
+        stop: Callable[[], object]
         if spec_of(self.make).is_async:
             future = asyncio.run_coroutine_threadsafe(_call_async(self.make, arguments), event_loop())
             stop = future.cancel
         else:
             thread = StoppableThread(lambda: awaited(call(self.make, arguments)), "agent")
             future = thread.future
-            stop = thread.stop  # type: ignore[assignment]
+            stop = thread.stop
         link.idle_since = time.monotonic()
         try:
             while not future.done():
@@ -134,8 +136,9 @@ class Agents(Episodes):
     def _rewards(self, returned: object, context: EpisodeContext) -> list[float | None]:
         """Return each role's reward, from what the agent returned. Raise `ConfigError` if that is no reward."""
         roles = self.limits.roles
-        by_role = isinstance(returned, Mapping) and bool(roles) and set(returned) == set(roles)
-        rewards = [returned[role] for role in roles] if by_role else [returned] * self.limits.role_count  # type: ignore[index]
+        rewards: list[Any] = [returned] * self.limits.role_count
+        if roles and isinstance(returned, Mapping) and set(returned) == set(roles):
+            rewards = [returned[role] for role in roles]
         name = name_of(self.make)
         if not all(
             reward is None or (isinstance(reward, numbers.Real) and math.isfinite(reward)) for reward in rewards
@@ -157,14 +160,12 @@ class _LimitedPolicy:
 
     Attributes:
         truncated: The roles that have reached a limit.
-        was_refused: Whether a limit has refused a request.
     """
 
     def __init__(self, link: Link, limits: Limits) -> None:
         self.link = link
         self.limits = limits
         self.truncated: set[str] = set()
-        self.was_refused = False
         self._turns: collections.Counter[str] = collections.Counter()
 
     async def generate(self, request: Request) -> AsyncGenerator[Draws]:
@@ -173,20 +174,33 @@ class _LimitedPolicy:
         max_tokens = min(filter(None, (request.max_tokens, self.limits.max_turn_tokens)), default=None)
         self._turns[role] += 1
         count = 0
+        has_finished = False
         try:
             if self._turns[role] > self.limits.max_turns:
-                raise OverLimit(f"The episode has had all {self.limits.max_turns} calls that episode.max_turns allows.")
+                raise OverLimit(
+                    "This model's maximum context length is reached: the episode has had all the "
+                    f"{self.limits.max_turns} calls that episode.max_turns allows."
+                )
             limited = request._replace(role=role, max_tokens=max_tokens)
             async with contextlib.aclosing(self.link.generate(limited)) as completion:
                 async for draws in completion:
                     count += len(draws.tokens)
+                    has_finished = draws.finish is not None
                     if draws.finish == "length" and count != max_tokens:
                         self.truncated.add(role)
                     yield draws
         except OverLimit:
             self.truncated.update(self.limits.roles or [role])
-            self.was_refused = True
             raise
+        except (asyncio.CancelledError, GeneratorExit):
+            if not (count and request.streamed) and not has_finished:  # The client got nothing, and may ask again.
+                self._turns[role] -= 1
+            raise
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Return whether an error, or one that led to it, is the endpoint's refusal of a request that is past a limit."""
+    return any("maximum context length" in str(cause) for cause in causes(error))
 
 
 async def _call_async(agent: Part, arguments: Row) -> object:

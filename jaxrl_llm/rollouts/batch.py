@@ -37,8 +37,8 @@ class Batch:
     Checkpoints store a batch by its field names, so no field may be renamed, and a new field needs a default.
 
     A response has branches if a chat template or an agent rewrites its earlier turns. The branches lie one after
-    another along T. A branch whose first token has position n continues the first n tokens of the branch before it. If
-    n is negative, the branch also leaves out the last -n of the tokens before position 0, which start as the prompt.
+    another along T. A branch whose first token has position n continues the first n tokens of the branch before it. A
+    negative position reaches into the prompt: a first branch that starts at -3 replaces the prompt's last three tokens.
 
     Attributes:
         examples: [P] The prompts. The learner reads their `ids`, which may differ from the ids that were sampled from.

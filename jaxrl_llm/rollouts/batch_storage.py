@@ -42,7 +42,7 @@ def batch_to_json(batch: Batch) -> Json:
 
 
 def batch_from_json(saved: Json, examples: Sequence[Example]) -> Batch:
-    """Return the batch that `stored` turned into `saved`. `examples` is the dataset, which supplies the rows."""
+    """Return the batch that `batch_to_json` turned into `saved`. `examples` is the dataset, which supplies the rows."""
 
     def decode(value: Json) -> Any:
         match value:
@@ -77,7 +77,7 @@ def outcomes_from_json(saved: Json) -> list[Outcome]:
 
 
 def _episode(turns: Json, messages: Json, failure: str) -> Episode:
-    restored = [Turn(*fields, calls=[Call(*call) for call in calls]) for *fields, calls in turns]
+    restored = [Turn(text, seen, reward, [Call(*call) for call in calls]) for text, seen, reward, calls in turns]
     return Episode(restored, messages, failure)
 
 

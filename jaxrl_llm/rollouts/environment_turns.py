@@ -3,6 +3,7 @@
 Each request continues the tokens of the one before it, so nothing that the policy wrote is tokenised again.
 """
 
+import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 
 from jaxrl_llm.data.assistant_turns import inline_ids, reply_ids, truncate_middle
@@ -18,10 +19,13 @@ from jaxrl_llm.sampler.requests import Request
 
 
 class EnvironmentTurns:
-    """The conversation of one episode. `stop` has the strings that end a turn."""
+    """The conversation of one episode. `stop` has the strings that end a turn. `threads` limits concurrent steps."""
 
-    def __init__(self, link: Link, context: EpisodeContext, limits: Limits, stop: Sequence[Stop]) -> None:
+    def __init__(
+        self, link: Link, context: EpisodeContext, limits: Limits, stop: Sequence[Stop], threads: asyncio.Semaphore
+    ) -> None:
         self.link = link
+        self.threads = threads
         self.context = context
         self.limits = limits
         self.stop = [*stop, *context.stop_strings]
@@ -57,7 +61,7 @@ class EnvironmentTurns:
         return Outcome(self._response, self.truncated, Episode(self.turns, self.messages, failure))
 
     async def _step(self, environment: Environment, text: str) -> Step:
-        async with self.context.threads:
+        async with self.threads:
             return await run_in_thread(lambda: step_environment(environment, text), self.limits)
 
     async def _sample_turn(self) -> str:

@@ -1,10 +1,9 @@
 """This module connects an episode's coroutine with the thread that decodes.
 
-Each episode is a coroutine on one host, on an event loop of its own. It asks for completions through its `Link`, which
-posts events. `EpisodeRunner` shares the events among the hosts between decode chunks, so they must be JSON.
+Each episode is a coroutine on one host. It asks for completions through its `Link`, which posts events.
+`EpisodeRunner` shares the events among the hosts between decode chunks, so they must be JSON.
 """
 
-import asyncio
 import dataclasses
 import itertools
 import queue
@@ -25,10 +24,10 @@ EpisodeIndex = tuple[int, int]  # This is the group's number, and the episode's 
 
 
 class Event(NamedTuple):
-    """Something that an episode did. Its `kind` is `prompt`, `ask`, `leave` or `end`."""
+    """Something that an episode did. Its `kind` is `prompt`, `ask`, `cancel` or `end`."""
 
     kind: str
-    index: EpisodeIndex
+    episode: EpisodeIndex
     arguments: list[Json]
 
 
@@ -43,7 +42,6 @@ class EpisodeContext:
         stop_strings: The run's own stop strings.
         max_tokens: The most tokens that an episode may add to its prompt.
         max_prompt_tokens: The most tokens in a prompt that an environment gives.
-        threads: Limits how many environments step at once.
         has_other_rewards: Whether the run scores episodes by anything but what they return.
     """
 
@@ -53,7 +51,6 @@ class EpisodeContext:
     stop_strings: tuple[str, ...]
     max_tokens: int
     max_prompt_tokens: int
-    threads: asyncio.Semaphore
     has_other_rewards: bool
 
 
@@ -71,6 +68,7 @@ class Link:
         replies: What the episode has received, in the order of its requests.
         idle_since: When the episode last stopped waiting for the policy, or None while it waits.
         environment: The episode's environment, for the rewards that read it.
+        is_closing: Whether the episode is over and is closing its environment, which must not be interrupted.
     """
 
     def __init__(self, index: EpisodeIndex, events: queue.SimpleQueue[Event | BaseException]) -> None:
@@ -78,6 +76,7 @@ class Link:
         self.replies: list[Reply] = []
         self.idle_since: float | None = time.monotonic()
         self.environment: Any = None
+        self.is_closing = False
         self._events = events
         self._serials = itertools.count()
         self._open: dict[int, tuple[Mailbox, Reply]] = {}
@@ -122,7 +121,7 @@ class Link:
             if not reply.request.streamed:
                 reply.tokens.clear()
             self._close(serial)
-            self.post("leave", serial, len(reply.tokens))
+            self.post("cancel", serial, len(reply.tokens))
 
     def _close(self, serial: int) -> None:
         del self._open[serial]

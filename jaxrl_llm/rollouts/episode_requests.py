@@ -12,7 +12,7 @@ from jaxrl_llm.sampler.stop_strings import StopFinder
 
 
 class EpisodeRequests:
-    """The requests of the episode `g` of a group. Every host has this record, and the episode's own has its `link`.
+    """The requests of the episode `g` of a group. Every host has this record, and the playing host has a `link`.
 
     Attributes:
         waiting: The requests that have not begun, by serial number, and whether each continues a turn.
@@ -79,8 +79,8 @@ class EpisodeRequests:
         used = sum(map(len, trajectory.of_role(role))) + len(completion)
         if used >= context.max_tokens:
             message = (
-                f"With this request the episode would add {used} tokens to its row's prompt, which exceeds the maximum "
-                f"context length that rollout.max_new_tokens, {context.max_tokens}, allows."
+                f"This model's maximum context length is {context.max_tokens} tokens beyond the row's prompt, but with "
+                f"this request the episode would add {used}. Raise rollout.max_new_tokens."
             )
             self._deliver(serial, OverLimit(message))
             return

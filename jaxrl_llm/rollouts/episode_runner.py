@@ -4,7 +4,6 @@ The runner alternates between two things on the calling thread: it takes the eve
 decodes one chunk. Each group's episodes run on one host. The hosts share their events, so all make the same decisions.
 """
 
-import asyncio
 import dataclasses
 import functools
 import time
@@ -57,7 +56,6 @@ class EpisodeRunner:
         self._running: dict[EpisodeIndex, EpisodeRequests] = {}
         self._finished: list[Group] = []
         self._local = LocalEpisodes()
-        self._threads = asyncio.Semaphore(player.limits.threads if player else 1)
         self._chunk_seconds = 0.0
 
     def attach(self, actor: Actor) -> None:
@@ -71,7 +69,6 @@ class EpisodeRunner:
             stop_strings=tuple(stop for stop in sampler.sampling.stop if isinstance(stop, str)),
             max_tokens=sampler.sampling.max_new_tokens,
             max_prompt_tokens=actor.prompt_room,
-            threads=self._threads,
             has_other_rewards=len(actor.scorer.rewards) != 1,
         )
 
@@ -164,16 +161,33 @@ class EpisodeRunner:
             self._running[index].waiting[0] = (Request(np.asarray(group.example.ids).tolist()), False)
 
     def _apply(self, event: Event) -> None:
-        episode = self._running[event.index[0], event.index[1]]
+        episode = self._running[event.episode[0], event.episode[1]]
         match event.kind, event.arguments:
             case "prompt", [prompt, ids]:
-                _set_prompt(episode.group, prompt, ids)
+                self._set_prompt(episode.group, prompt, ids)
             case "ask", [serial, fields, same_turn]:
                 episode.waiting[serial] = (Request(*fields), same_turn)
-            case "leave", [serial, received]:
+            case "cancel", [serial, received]:
                 episode.cancel(serial, received, self.decoding.scheduler if self.decoding else None)
             case "end", [outcomes]:
                 self._end(episode, outcomes_from_json(outcomes))
+
+    def _set_prompt(self, group: Group, prompt: Prompt, ids: list[int]) -> None:
+        """Record the prompt that an environment's `reset` gave. Raise `ConfigError` if its group had another."""
+        differs = group.prompted is not None and np.asarray(group.prompted.ids).tolist() != ids
+        if differs and not group.is_restored:
+            raise ConfigError(
+                "The environment's reset gave a group's episodes different prompts, so their rewards cannot be "
+                "compared. Give reset a parameter `seed`, and draw all of its randomness from that seed."
+            )
+        group.prompted = dataclasses.replace(group.example, prompt=prompt, ids=np.array(ids, np.int32))
+        group.is_restored = False
+        if differs:  # The tokens from before the resume answer another prompt, so the whole group starts afresh.
+            for g, trajectory in enumerate(group.trajectories):
+                trajectory.recorded.clear()
+                if trajectory.outcomes is not None:
+                    group.trajectories[g] = Trajectory()
+                    self._begin_episode(group, g)
 
     def _schedule(self) -> None:
         """Hand the episodes' requests to the scheduler, unless they must wait for one another."""
@@ -233,14 +247,3 @@ class EpisodeRunner:
         self.decoding = None
         for episode in self._running.values():
             episode.sequence = None
-
-
-def _set_prompt(group: Group, prompt: Prompt, ids: list[int]) -> None:
-    """Record the prompt that an environment's `reset` gave. Raise `ConfigError` if its group had another."""
-    if group.prompted is None:
-        group.prompted = dataclasses.replace(group.example, prompt=prompt, ids=np.array(ids, np.int32))
-    elif np.asarray(group.prompted.ids).tolist() != ids:
-        raise ConfigError(
-            "The environment's reset gave a group's episodes different prompts, so their rewards cannot be compared. "
-            "Give reset a parameter `seed`, and draw all of its randomness from that seed."
-        )

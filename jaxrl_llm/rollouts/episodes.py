@@ -3,6 +3,7 @@
 `Episodes` plays one episode for each response, through an `EpisodeRunner`. `agents.py` extends it for agents.
 """
 
+import asyncio
 import contextlib
 import copy
 import dataclasses
@@ -74,6 +75,7 @@ class Episodes:
         self.takes = [name for name in (*reset.parameters, *spec.columns) if name not in RESET_INPUTS]
         self.needs = [name for name in reset.required if name not in RESET_INPUTS]
         self.scored_by = list(spec.columns)
+        self._threads = asyncio.Semaphore(limits.threads)  # Training and evaluation share this limit.
 
     def __call__(self, actor: Actor, examples: list[Example]) -> Batch:
         """Play and score a group of episodes for each example. The batch has only an agent's first role."""
@@ -90,9 +92,7 @@ class Episodes:
                     actor.score_early(early, runner.batch([group], roles), roles * group.number, rows)
 
             batch = self._play_all(runner, roles, score_group)
-        batch = actor.score(batch, early=early)
-        self.report_failures(batch)
-        return batch
+        return self.reported(actor.score(batch, early=early), roles)
 
     def play(self, actor: Actor, examples: list[Example]) -> Batch:
         """Play a group of episodes for each example, and return them as an unscored batch."""
@@ -101,14 +101,14 @@ class Episodes:
 
     async def play_one(self, link: Link, context: EpisodeContext, example: Example, seed: int) -> list[Outcome]:
         """Play one episode in a new environment, and close the environment."""
-        turns = EnvironmentTurns(link, context, self.limits, self.stop)
+        turns = EnvironmentTurns(link, context, self.limits, self.stop, self._threads)
 
         def make_and_reset() -> Observation | None:
             link.environment = self.make()
             return reset_environment(link.environment, reset_arguments(example, seed))
 
         try:
-            async with context.threads:
+            async with self._threads:
                 prompt = await run_in_thread(make_and_reset, self.limits)
             record = context.record(example)
             ids = example.ids
@@ -124,15 +124,28 @@ class Episodes:
         except EpisodeFailure as failure:
             return [turns.outcome(str(failure))]
         finally:
+            link.is_closing = True
             if environment_spec(link.environment).close:
                 with contextlib.suppress(EpisodeFailure):  # The episode is over, so its result stands.
-                    async with context.threads:
+                    async with self._threads:
                         await run_in_thread(lambda: close_environment(link.environment), self.limits)
 
     def finish_group(self, group: Group) -> None:
         """Do nothing, since each environment settles its own episode."""
 
-    def report_failures(self, batch: Batch) -> None:
+    def reported(self, batch: Batch, roles: int) -> Batch:
+        """Report a scored batch's failures, and return it with each role's reward among its metrics."""
+        self._report_failures(batch)
+        if roles == 1:
+            return batch
+        role_of_row = np.arange(len(batch.examples))[:, None] % roles
+        by_role = {
+            f"reward/{name}": np.where(role_of_row == role, batch.rewards, np.nan)
+            for role, name in enumerate(self.limits.roles)
+        }
+        return batch.replace(metrics=batch.metrics | by_role)
+
+    def _report_failures(self, batch: Batch) -> None:
         """Warn once of each kind of failure, and raise if all episodes keep failing."""
         causes = [episode.failure for group in batch.episodes or () for episode in group]
         self._failed_batches = self._failed_batches + 1 if all(causes) else 0

@@ -32,7 +32,7 @@ class LocalEpisodes:
         self.links: dict[EpisodeIndex, Link] = {}
         self.expected: set[EpisodeIndex] = set()
         self._events: queue.SimpleQueue[Event | BaseException] = queue.SimpleQueue()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], Link] = {}
 
     def begin(self, index: EpisodeIndex, play: Callable[[Link], Awaitable[list[Outcome]]]) -> None:
         """Start an episode. It ends with the event `end`, or with an error that ends the run."""
@@ -49,8 +49,8 @@ class LocalEpisodes:
 
         def create_task() -> None:
             task = asyncio.create_task(play_and_report())
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            self._tasks[task] = link
+            task.add_done_callback(self._tasks.pop)
 
         episode_loop().call_soon_threadsafe(create_task)
 
@@ -68,7 +68,7 @@ class LocalEpisodes:
                 raise event
             events.append(event)
             if event.kind != "prompt":  # A request follows a prompt at once.
-                self.expected.discard(event.index)
+                self.expected.discard(event.episode)
 
         is_alone = jax.process_count() == 1
         with contextlib.suppress(queue.Empty):
@@ -88,8 +88,9 @@ class LocalEpisodes:
         """Stop the unfinished episodes, and wait until their environments are closed."""
 
         async def cancel_all() -> None:
-            for task in self._tasks:
-                task.cancel()
+            for task, link in self._tasks.items():
+                if not link.is_closing:
+                    task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
         if self.links:

@@ -45,7 +45,7 @@ class PartialRollouts:
         taken: list[Group] = []
         while True:
             for group in list(runner.groups.values()):
-                if group.is_finished and group not in taken and self._has_room_for(group, taken):
+                if group.is_finished and group not in taken and self._keeps_the_bound(group, taken):
                     if early.rewards:
                         actor.score_early(early, runner.batch([group], self.roles), len(taken) * self.roles, rows)
                     taken.append(group)
@@ -61,9 +61,7 @@ class PartialRollouts:
         sampled_versions = np.where(batch.mask, batch.version, actor.version)
         batch = batch.replace(metrics=batch.metrics | {"staleness": actor.version - sampled_versions.min(-1)})
         batch = actor.score(batch, early=early)
-        if self.episodes:
-            self.episodes.report_failures(batch)
-        return batch
+        return self.episodes.reported(batch, self.roles) if self.episodes else batch
 
     def to_json(self, dataset: Sequence[Example]) -> str:
         """Return the work in progress as JSON text. `dataset` has the rows that need not be stored."""
@@ -71,15 +69,18 @@ class PartialRollouts:
         prompts = [_example_to_json(example, dataset) for example in self._prompts]
         return json.dumps({"begun": self._begun, "prompts": prompts, "groups": groups}, default=str)
 
-    def restore(self, text: str | None, dataset: Sequence[Example]) -> None:
-        """Go on with the work that `to_json` returned, if there is any."""
+    def restore(self, text: str | None, dataset: Sequence[Example], replay_ended: bool) -> None:
+        """Go on with the work that `to_json` returned, if there is any.
+
+        With `replay_ended`, the episodes that had ended are played again too, so that rewards have their environments.
+        """
         if text is None:
             return
         saved = json.loads(text)
         self._begun = saved["begun"]
         self._prompts = [_example_from_json(fields, dataset) for fields in saved["prompts"]]
         for fields in saved["groups"]:
-            self.runner.add(_group_from_json(fields, dataset))
+            self.runner.add(_group_from_json(fields, dataset, replay_ended))
 
     def _begin_groups(self, draw: Callable[[], Sequence[Example]]) -> None:
         """Begin groups until there is a batch of them, and then until the slots are full or no more are allowed."""
@@ -90,13 +91,14 @@ class PartialRollouts:
             runner.add_examples([self._prompts.pop(0)], self._begun)
             self._begun += 1
 
-    def _has_room_for(self, group: Group, taken: list[Group]) -> bool:
+    def _keeps_the_bound(self, group: Group, taken: list[Group]) -> bool:
         """Return whether this step can also take `group`, and leave no group to a step that it is too old for."""
-        steps_left = [
-            other.version + self.staleness - self.runner.actor.version
-            for other in self.runner.groups.values()
-            if other is not group and other not in taken
-        ]
+        others = [other for other in self.runner.groups.values() if other is not group and other not in taken]
+        if len(taken) == self.size:
+            return False
+        if all(group.version <= other.version for other in others):  # No other group is more urgent.
+            return True
+        steps_left = [other.version + self.staleness - self.runner.actor.version for other in others]
         free = self.size - len(taken) - 1
         return all(
             sum(left <= steps for left in steps_left) <= free + steps * self.size for steps in range(self.staleness + 1)
@@ -122,19 +124,21 @@ def _group_to_json(group: Group, dataset: Sequence[Example]) -> Json:
     }
 
 
-def _group_from_json(saved: Json, dataset: Sequence[Example]) -> Group:
+def _group_from_json(saved: Json, dataset: Sequence[Example], replay_ended: bool) -> Group:
     """Return a stored group. An unfinished episode starts again, and is given its recorded completions."""
     trajectories = []
     for episode in saved["episodes"]:
         completions = [_completion_from_json(fields) for fields in episode["completions"]]
-        if episode["outcomes"]:
+        if episode["outcomes"] and not replay_ended:
             trajectories.append(Trajectory(completions, outcomes=outcomes_from_json(episode["outcomes"])))
         else:
             trajectories.append(Trajectory(recorded=completions))
     example = _example_from_json(saved["example"], dataset)
     prompted = saved["prompted"] and _example_from_json(saved["prompted"], dataset)
     keys = unpacked(saved["keys"])
-    return Group(saved["number"], example, keys, saved["seed"], saved["version"], trajectories, prompted)
+    return Group(
+        saved["number"], example, keys, saved["seed"], saved["version"], trajectories, prompted, is_restored=True
+    )
 
 
 def _completion_to_json(completion: Completion) -> Json:

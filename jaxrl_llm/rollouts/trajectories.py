@@ -75,8 +75,9 @@ class Completion:
         if chunk.routes is None:
             return
         if self.routes is None:
-            assert chunk.earlier_routes is not None, "A sequence's first chunk has them."
-            by_token = np.concatenate([chunk.routes[:1], chunk.earlier_routes])  # Nothing reads the first token's.
+            assert chunk.earlier_routes is not None, "A sequence's first chunk has the earlier routes."
+            # No route predicts a sequence's first token, so its entry is a placeholder.
+            by_token = np.concatenate([chunk.routes[:1], chunk.earlier_routes])
             self.routes = by_token[self.shared :]
             self.prompt_routes = by_token[1 : self.shared] if is_first else None
         self.routes = np.concatenate([self.routes, chunk.routes])
@@ -125,6 +126,7 @@ class Group:
         seed: The seed that its environments or agents get.
         version: The number of steps that the weights had had when the group began.
         prompted: The example with the prompt that the environment gave, if it gave one.
+        is_restored: Whether the group comes from a checkpoint, and no environment has given its prompt since.
     """
 
     number: int
@@ -134,6 +136,7 @@ class Group:
     version: int
     trajectories: list[Trajectory]
     prompted: Example | None = None
+    is_restored: bool = False
 
     @property
     def prompt(self) -> Example:

@@ -71,8 +71,8 @@ class RequestQueue:
         """Yield a completion's tokens as they are drawn. Closing the generator frees its slot."""
         if len(request.ids) >= self.max_tokens:
             raise OverLimit(
-                f"The prompt has {len(request.ids)} tokens, which leaves no room in this server's maximum context "
-                f"length of {self.max_tokens} tokens. Shorten the prompt."
+                f"This model's maximum context length is {self.max_tokens} tokens, but the prompt has "
+                f"{len(request.ids)}, which leaves no room for a reply. Shorten the prompt."
             )
         if self._in_progress >= self.capacity:
             raise Overloaded(f"The server already has {self.capacity} requests in progress. Try again later.")

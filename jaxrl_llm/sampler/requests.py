@@ -47,7 +47,10 @@ class Draws(NamedTuple):
 
 
 class OverLimit(Exception):
-    """A request has more tokens, or its episode has more turns, than the limits allow."""
+    """A request has more tokens, or its episode has more turns, than the limits allow.
+
+    The message starts as OpenAI's does, with "This model's maximum context length is", since harnesses look for that.
+    """
 
 
 class Overloaded(Exception):

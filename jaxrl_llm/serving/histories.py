@@ -97,7 +97,7 @@ class Histories:
     def _check_length(self, text: str, least_tokens: int = 0) -> None:
         """Refuse a prompt that is far too long, without tokenising all of it. The policy checks the exact limit."""
         if least_tokens > self._context or is_surely_over(self._render.tokenizer, text, self._context):
-            raise too_long(f"The prompt is over the maximum context length of {self._context} tokens. Shorten it.")
+            raise too_long(f"This model's maximum context length is {self._context} tokens. Shorten the prompt.")
 
     def _text(self, ids: list[int]) -> str:
         return self._render.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

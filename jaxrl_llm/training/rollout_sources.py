@@ -5,19 +5,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.errors import TrainingError
+from jaxrl_llm.errors import ConfigError, TrainingError
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.rollouts.partial_rollouts import PartialRollouts
 from jaxrl_llm.runs.state import HostState
+from jaxrl_llm.runtime import hosts
 from jaxrl_llm.training.actors import Actors
 from jaxrl_llm.training.job import Job
 
 Draw = Callable[[], Sequence[Example]]  # It returns the next `batch_size` prompts.
 
 
-class WholeRollouts:
+class WholeSource:
     """Runs the method's rollout on fresh prompts, so that every response ends in the step that began it."""
 
     def __init__(self, job: Job, host: HostState) -> None:
@@ -40,7 +41,7 @@ class WholeRollouts:
         """Do nothing, since no work outlives a step."""
 
 
-class ReadyRollouts:
+class PartialSource:
     """Takes the groups that are ready from partial rollouts, and keeps the others in the run's state."""
 
     def __init__(self, job: Job, host: HostState) -> None:
@@ -48,11 +49,17 @@ class ReadyRollouts:
         episodes = rollout if isinstance(rollout, Episodes) else None
         self.host = host
         self.partial = PartialRollouts(episodes, job.task.settings.batch_size, job.rollouts.staleness)
-        self.partial.restore(host.in_flight, job.examples)
+        self.readers = [reward.name for reward in job.task.training.rewards if "environments" in reward.spec.parameters]
+        self.partial.restore(host.in_flight, job.examples, replay_ended=bool(self.readers))
         self.examples = job.examples
 
     def take(self, actors: Actors, draw: Draw) -> Batch:
         """Return one batch of scored responses, some of which earlier steps began."""
+        if self.readers and len(hosts.gather(None)) > 1:
+            raise ConfigError(
+                f"Reward {self.readers[0]} reads environments, but with rollout.staleness one host may score an "
+                "episode that another host played. Leave rollout.staleness out, or sample on one host."
+            )
         batch = self.partial.take(actors.policy, draw)
         self.host.in_flight = self.partial.to_json(self.examples)
         return _checked(batch, actors)
@@ -62,9 +69,9 @@ class ReadyRollouts:
         self.partial.runner.close()
 
 
-def rollout_source(job: Job, host: HostState) -> WholeRollouts | ReadyRollouts:
+def rollout_source(job: Job, host: HostState) -> WholeSource | PartialSource:
     """Return the source of a run's batches."""
-    return ReadyRollouts(job, host) if job.rollouts.staleness else WholeRollouts(job, host)
+    return PartialSource(job, host) if job.rollouts.staleness else WholeSource(job, host)
 
 
 def _checked(batch: Batch, actors: Actors) -> Batch:

@@ -93,6 +93,7 @@ def test_each_role_has_a_group_and_a_reward_of_its_own(job):
     assert [example.index for example in batch.examples] == [0, 0, 1, 1]
     signs = np.array([[1], [-1], [1], [-1]])
     np.testing.assert_allclose(batch.rewards, signs * np.vectorize(score)(batch.responses), rtol=1e-6)
+    assert run.metrics[-1]["rollout/reward/critic"] == pytest.approx(batch.rewards[1::2].mean())
     assert run.metrics[-1]["eval/count"] == 2
     assert run.metrics[-1]["eval/reward"] >= 0
     assert run.metrics[-1]["sampler_gap"] < 1e-5
@@ -110,6 +111,18 @@ def test_an_agent_that_a_limit_cuts_off_is_truncated_and_gains_nothing(job):
     assert not batch.truncated.all(-1).any()
     assert (batch.rewards == -1).all()
     assert run.metrics[0]["rollout/failed"] == 0
+
+
+def test_an_error_after_a_refusal_is_still_a_failure(job):
+    def broken(base_url, api_key, prompt):
+        client = openai.OpenAI(base_url=base_url, api_key=api_key)
+        with contextlib.suppress(openai.BadRequestError):
+            while True:
+                ask(client, prompt)
+        raise KeyError("grader")
+
+    with pytest.raises(jr.RewardError, match="broke_environment"):
+        jr.train(**job | {"agent": broken, "episode": {"max_turn_tokens": 3, "max_turns": 1}})
 
 
 def test_many_unruly_agents_cost_only_their_own_episodes(job, tmp_path):

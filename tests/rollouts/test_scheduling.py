@@ -180,6 +180,35 @@ def test_an_unfinished_episode_is_closed_and_a_resume_replays_its_turns(episodes
     assert run.metrics[-1]["rollout/failed"] == 0
 
 
+def test_a_resume_copes_with_other_prompts_and_rewards_that_read_environments(episodes, tmp_path):
+    launch = "a"
+    began, closed = [], []
+
+    class Dated(Chat):
+        def reset(self, answer):
+            super().reset(answer)
+            began.append(self)
+            self.launch = launch
+            return f"say {launch} {answer}?"
+
+        def close(self):
+            time.sleep(0.05)
+            closed.append(self)
+
+    def fresh(environments):
+        return [float(environment.launch == launch) for environment in environments]
+
+    rollout = episodes["rollout"] | {"staleness": 2}
+    episodes |= {"environment": Dated, "reward": fresh, "output": tmp_path, "rollout": rollout}
+    watched(episodes, steps=2)
+    assert set(began) <= set(closed)
+    launch = "c"
+    _, batches = watched(episodes, steps=4)
+    assert {example.prompt[4] for batch in batches for example in batch.examples} == {"c"}
+    assert all((batch.scores["fresh"] == 1).all() for batch in batches)
+    assert min(batch.version[batch.mask].min() for batch in batches) == 2  # No token answers an old prompt.
+
+
 @pytest.mark.parametrize(("method", "message"), [("remax", "cannot be paused"), ("sft", "responses from the data")])
 def test_a_method_that_cannot_pause_is_refused(partial, no_weights, method, message):
     with pytest.raises(jr.ConfigError, match=message):
