@@ -6,6 +6,7 @@ import json
 import threading
 import time
 
+import agent_harnesses
 import numpy as np
 import pytest
 import tiny
@@ -15,7 +16,6 @@ import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
 from jaxrl_llm.environments import Call, Step
 from jaxrl_llm.kernels import Origin
-from jaxrl_llm.prompts import Epochs
 from jaxrl_llm.rollouts.environment_pool import Limits, run_in_threads
 from jaxrl_llm.rollouts.tool_calls import awaited
 
@@ -41,14 +41,8 @@ def job(job):
 
 
 def watched(job, **keys):
-    batches = []
-
-    class Watching(Epochs):
-        def observe(self, state, batch):
-            batches.append(batch)
-            return state
-
-    return jr.train(**job | {"method": job["method"] | {"prompts": Watching()}} | keys), batches[0]
+    run, batches = agent_harnesses.watched(job, **keys)
+    return run, batches[0]
 
 
 def test_each_token_is_computed_once_and_only_the_sampled_ones_are_trained(job, folder, fed):
