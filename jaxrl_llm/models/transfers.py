@@ -2,8 +2,9 @@
 
 A transfer between meshes avoids host memory. JAX copies a shard directly between devices only if the destination wants
 exactly that shard. So each weight is split in the same way on both meshes, into a number of parts that divides both,
-and is resharded once it has arrived. Between hosts, JAX also needs as many devices on each side of a transfer, so there
-each copy of those parts is sent by itself.
+and is resharded once it has arrived. Between hosts, JAX also needs as many devices on each side of a transfer, and a
+transfer can hang if the processes that take part differ from one to the next. So there every weight goes from the first
+devices of one mesh to the first devices of the other, which then pass it on.
 
 Offloading keeps the optimizer's state and the reference's weights in host memory while they are not in use. An
 offloaded array keeps its sharding and changes only its memory kind, so each host holds its own devices' shards.
@@ -50,9 +51,11 @@ def send_weights(
     def send_between_hosts(path: tuple, array: Array) -> Array | jax.ShapeDtypeStruct:
         target = targets[path]
         source = _transfer_sharding(network.mesh, array.shape, parts)
+        destination = _transfer_sharding(mesh, array.shape, parts)
         split = _resharded(array, target.dtype, source) if source.addressable_devices else None
-        arrived = _cross_hosts(split, target, source, _transfer_sharding(mesh, array.shape, parts))
-        if split is None:
+        arrived = jax.device_put(_first_part(split, target, source, parts), _on_first(destination, parts))
+        if destination.addressable_devices:
+            arrived = _spread(arrived, destination, parts)
             target = jax.block_until_ready(_resharded(arrived, target.dtype, target.sharding))
         assert meet is not None
         meet()  # A sender cannot tell by itself when a weight has arrived.
@@ -61,28 +64,40 @@ def send_weights(
     return jax.tree.map_with_path(send_between_hosts if meet else send, weights)
 
 
-def _cross_hosts(
-    array: Array | None, like: jax.ShapeDtypeStruct, source: NamedSharding, destination: NamedSharding
-) -> Array:
-    """Return an array with the transfer sharding `destination`. It has the sharding `source`, or is None if not here.
+def _on_first(whole: NamedSharding, count: int) -> NamedSharding:
+    """Return a transfer sharding cut down to its first `count` devices, which hold whole copies of the array."""
+    devices = whole.mesh.devices
+    return NamedSharding(Mesh(devices[: count // devices.shape[1]], whole.mesh.axis_names), whole.spec)
 
-    The source's copies take turns to supply the destination's.
+
+def _first_part(array: Array | None, like: jax.ShapeDtypeStruct, whole: NamedSharding, count: int) -> Array:
+    """Return, without copying, the array on the first `count` devices of `whole`. It is None on other hosts."""
+    first = _on_first(whole, count)
+    shards = [] if array is None else array.addressable_shards
+    local = [shard.data for shard in shards if shard.device in first.device_set]
+    return jax.make_array_from_single_device_arrays(like.shape, first, local, dtype=like.dtype)
+
+
+def _spread(arrived: Array, whole: NamedSharding, count: int) -> Array:
+    """Return an array that is on the first `count` devices of `whole`, on all of its devices.
+
+    One program cannot read some devices and write others. So the other devices hold zeros, as further rows of a stack.
     """
-    shards = {shard.device: shard.data for shard in array.addressable_shards} if array is not None else {}
+    devices = whole.mesh.devices.reshape(-1, *_on_first(whole, count).mesh.devices.shape)
+    stacked = NamedSharding(Mesh(devices, ("rows", *whole.mesh.axis_names)), PartitionSpec("rows", *whole.spec))
+    shape = (len(devices), *arrived.shape)
+    held = {shard.device: shard.data[None] for shard in arrived.addressable_shards}
+    shards = [
+        held[device] if device in held else jnp.zeros(stacked.shard_shape(shape), arrived.dtype, device=device)
+        for device in stacked.mesh.local_devices
+    ]
+    return _first_row_program(whole)(jax.make_array_from_single_device_arrays(shape, stacked, shards))
 
-    def one_copy(whole: NamedSharding, number: int) -> NamedSharding:
-        devices = whole.mesh.devices
-        return NamedSharding(Mesh(devices[number % len(devices)], ("parts",)), whole.spec)
 
-    def assembled(sharding: NamedSharding) -> Array:
-        local = [shards[device] for device in sharding.mesh.local_devices]
-        return jax.make_array_from_single_device_arrays(like.shape, sharding, local, dtype=like.dtype)
-
-    copies = range(destination.mesh.shape["copies"])
-    sent = [assembled(one_copy(source, number)) for number in copies]
-    arrived = jax.device_put(sent, [one_copy(destination, number) for number in copies])
-    shards |= {shard.device: shard.data for copy in arrived for shard in copy.addressable_shards}
-    return assembled(destination)
+@functools.lru_cache(maxsize=256)
+def _first_row_program(sharding: NamedSharding) -> Callable[[Array], Array]:
+    """Return a jitted function that gives the first row of a stack, with `sharding`."""
+    return jax.jit(lambda stack: stack[0], out_shardings=sharding)
 
 
 def _transfer_sharding(mesh: Mesh, shape: tuple[int, ...], parts: int) -> NamedSharding:

@@ -93,12 +93,13 @@ def step_seconds(phases: dict[str, float]) -> float:
 
 
 def _transfer_seconds(work: Workload, apart: Network) -> float:
-    """Return the seconds in which the weights reach the sampling devices, split as `send_weights` splits them."""
-    senders = work.decoder.mesh.size
-    receivers = apart.mesh.size
-    parts = math.gcd(senders, receivers)
+    """Return the seconds in which the weights reach the sampling devices, in the parts that `send_weights` makes.
+
+    The time in which those devices then pass the parts among themselves is not counted.
+    """
+    parts = math.gcd(work.decoder.mesh.size, apart.mesh.size)
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(abstract_snapshot(apart)))
-    return size / parts * math.ceil(receivers / senders) / work.hardware.transfer_rate
+    return size / parts / work.hardware.transfer_rate
 
 
 def _sampling_seconds(work: Workload) -> dict[str, float]:

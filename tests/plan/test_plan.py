@@ -115,7 +115,7 @@ def test_the_suggested_split_is_the_fastest_that_fits_and_follows_the_work(plan)
     count, table = suggested("rollout.max_new_tokens=8192")
     assert (count, list(table)) == (16, [8, 16])  # Only whole hosts move.
     assert table[16][1] == pytest.approx(2 * table[8][1], rel=0.01)  # Half as many devices update,
-    assert table[16][2] == pytest.approx(2 * table[8][2], rel=0.01)  # and each sends its part twice.
+    assert table[16][2] == pytest.approx(2 * WEIGHTS / 8 / 50e9, rel=0.01)  # and eight still send the weights.
     assert suggested("rollout.max_new_tokens=8192", "passes=8")[0] == 8
 
     # Four devices divide the model's width of 4096, and hold a quarter each. Three, five, six or seven would not.
