@@ -110,7 +110,7 @@ class RolloutConfig(Sampling):
         lag: The number of steps to [sample ahead](async-rollouts.md#lag) of training.
         staleness: The most steps by which a token may be out of date in
             [partial rollouts](async-rollouts.md#partial-rollouts). With 0, no response outlasts its step.
-        devices: The number of devices that only sample and score, and do not train. It needs a `lag`.
+        devices: The number of devices that [only sample](separate-devices.md) and score. It needs a `lag`.
         dtype: The dtype of [decoding](async-rollouts.md#decode-in-lower-precision) during training. The default is
             the model's.
         correction: Whether to [correct](async-rollouts.md#the-correction) the mismatch between sampler and learner

@@ -106,7 +106,8 @@ def capacity(mesh: Mesh) -> int | None:
         return None
     if device.client.runtime_type == "compile_only_runtime":
         return device.device_memory_bytes_limit
-    limit = (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
+    own_devices = mesh.local_devices or jax.local_devices()  # With `rollout.devices`, a mesh may be on other hosts.
+    limit = (own_devices[0].memory_stats() or {}).get("bytes_limit")
     return limit and limit - limit % 2**24
 
 

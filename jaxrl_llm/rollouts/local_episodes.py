@@ -8,11 +8,10 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 
-import jax
-
 from jaxrl_llm.rollouts.batch_storage import outcomes_to_json
 from jaxrl_llm.rollouts.episode_links import EpisodeIndex, Event, Link
 from jaxrl_llm.rollouts.trajectories import Outcome
+from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.waiting import waiting_for
 
 _POLL_SECONDS = 0.02  # With several hosts, an idle host asks the others for their events this often.
@@ -70,7 +69,7 @@ class LocalEpisodes:
             if event.kind != "prompt":  # A request follows a prompt at once.
                 self.expected.discard(event.episode)
 
-        is_alone = jax.process_count() == 1
+        is_alone = hosts.is_alone()
         with contextlib.suppress(queue.Empty):
             if is_idle:
                 take(_QUIET_SECONDS if is_alone else _POLL_SECONDS)

@@ -107,7 +107,8 @@ class Logging:
     """What a run shows and records, in addition to metrics.jsonl.
 
     Attributes:
-        samples: The number of groups written to `samples.jsonl` at each step.
+        samples: The number of groups written to `samples.jsonl` at each step. Unless it is 0, any other group in
+            which an episode failed is written too.
         show_every: The number of steps between sample completions on the screen.
         quiet: Print nothing except [warnings](metrics.md#warnings).
         peak_tflops: The peak TFLOP/s of one device, for `time/mfu`. By default its maker's figure, if that is known.

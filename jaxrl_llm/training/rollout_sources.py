@@ -55,7 +55,7 @@ class PartialSource:
 
     def take(self, actors: Actors, draw: Draw) -> Batch:
         """Return one batch of scored responses, some of which earlier steps began."""
-        if self.readers and len(hosts.gather(None)) > 1:
+        if self.readers and not hosts.is_alone():
             raise ConfigError(
                 f"Reward {self.readers[0]} reads environments, but with rollout.staleness one host may score an "
                 "episode that another host played. Leave rollout.staleness out, or sample on one host."
@@ -72,6 +72,13 @@ class PartialSource:
 def rollout_source(job: Job, host: HostState) -> WholeSource | PartialSource:
     """Return the source of a run's batches."""
     return PartialSource(job, host) if job.rollouts.staleness else WholeSource(job, host)
+
+
+def with_first_role(job: Job, batch: Batch) -> Batch:
+    """Return one row for each prompt that was drawn. If an agent has several roles, that is the first role's row."""
+    rollout = job.method.rollout
+    roles = rollout.limits.role_count if isinstance(rollout, Episodes) else 1
+    return batch.take(np.arange(0, len(batch.examples), roles)) if roles > 1 else batch
 
 
 def _checked(batch: Batch, actors: Actors) -> Batch:

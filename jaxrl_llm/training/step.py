@@ -32,7 +32,7 @@ from jaxrl_llm.training.job import AuxiliaryModel, Job
 from jaxrl_llm.training.learner import Learner
 from jaxrl_llm.training.metrics import Metrics, collection_metrics, sample_records, speed_metrics, step_metrics
 from jaxrl_llm.training.reference import ReferenceCache
-from jaxrl_llm.training.rollout_sources import rollout_source
+from jaxrl_llm.training.rollout_sources import rollout_source, with_first_role
 from jaxrl_llm.training.run_models import RunModels
 
 
@@ -161,7 +161,8 @@ class Collector:
         draw = functools.partial(self._draw_prompts, actors)
         batch = self.rollouts.take(actors, draw)
         batch = self._select(actors, batch, key)
-        self.host.prompts = self.method.prompts.observe(self.host.prompts, without_replayed(batch))
+        observed = with_first_role(self.job, without_replayed(batch))
+        self.host.prompts = self.method.prompts.observe(self.host.prompts, observed)
         return batch
 
     def _draw_prompts(self, actors: Actors) -> Sequence[Example]:

@@ -79,7 +79,7 @@ def test_routing_replay_follows_the_branches(job, tmp_path):
     assert run.metrics[0]["sampler_gap"] < 1e-5  # Other experts would give other log-probs.
 
 
-def test_each_role_has_a_group_and_a_reward_of_its_own(job):
+def test_each_role_has_a_group_and_a_reward_of_its_own(job, tmp_path):
     async def debate(base_url, api_key, prompt):
         async with openai.AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
             claim = (await client.responses.create(model="solver", input=prompt)).output_text
@@ -89,11 +89,15 @@ def test_each_role_has_a_group_and_a_reward_of_its_own(job):
         return {"solver": score(claim), "critic": -score(verdict)}
 
     job["data"] |= {"eval": tiny.ROWS[:2]}
-    run, (batch,) = watched(job, agent=debate, episode={"max_turn_tokens": 3, "roles": ["solver", "critic"]})
-    assert [example.index for example in batch.examples] == [0, 0, 1, 1]
-    signs = np.array([[1], [-1], [1], [-1]])
-    np.testing.assert_allclose(batch.rewards, signs * np.vectorize(score)(batch.responses), rtol=1e-6)
-    assert run.metrics[-1]["rollout/reward/critic"] == pytest.approx(batch.rewards[1::2].mean())
+    job |= {"log": {"quiet": True, "samples": 4}, "output": tmp_path}
+    run, (observed,) = watched(job, agent=debate, episode={"max_turn_tokens": 3, "roles": ["solver", "critic"]})
+    rows = tiny.lines(tmp_path / "samples.jsonl")
+    assert [row["prompt"] for row in rows] == [tiny.ROWS[n]["prompt"] for n in (0, 0, 1, 1)]
+    rewards = np.array([[1], [-1], [1], [-1]]) * np.vectorize(score)([row["responses"] for row in rows])
+    np.testing.assert_array_equal([row["rewards"] for row in rows], rewards)
+    np.testing.assert_allclose(np.sum([row["advantages"] for row in rows], -1), 0, atol=1e-5)
+    np.testing.assert_array_equal(observed.rewards, rewards[::2])
+    assert run.metrics[-1]["rollout/reward/critic"] == pytest.approx(rewards[1::2].mean())
     assert run.metrics[-1]["eval/count"] == 2
     assert run.metrics[-1]["eval/reward"] >= 0
     assert run.metrics[-1]["sampler_gap"] < 1e-5
