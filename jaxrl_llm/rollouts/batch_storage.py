@@ -51,8 +51,8 @@ def batch_from_json(saved: Json, examples: Sequence[Example]) -> Batch:
             case {"example": fields}:
                 return _restore_example(examples, *fields)
             case {"episode": fields}:
-                messages, failure, *turns = fields  # Format 1 stored no turns.
-                return _episode(turns[0] if turns else [], messages, failure)
+                messages, failure, *turns = fields
+                return _episode(turns, messages, failure)
             case {"dict": pairs}:
                 return {name: decode(item) for name, item in pairs}
             case {"routes": items}:
@@ -88,7 +88,7 @@ def _encode(value: object) -> Json:
     if isinstance(value, Example):
         return {"example": [int(value.index), value.prompt, packed(value.ids)]}
     if isinstance(value, Episode):
-        return {"episode": [list(value.messages), value.failure, value.turns]}
+        return {"episode": [list(value.messages), value.failure, *value.turns]}
     if isinstance(value, dict):  # A dict is stored as pairs because the order of `scores` matters.
         return {"dict": [[name, _encode(item)] for name, item in value.items()]}
     if isinstance(value, tuple):
