@@ -8,6 +8,7 @@ import asyncio
 import collections
 import contextlib
 import functools
+import itertools
 import math
 import numbers
 import reprlib
@@ -23,6 +24,7 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.parts import Part, call, name_of, spec_of
 from jaxrl_llm.rewards.calling import event_loop
 from jaxrl_llm.rollouts.agent_transcripts import transcript
+from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.environment_pool import (
     EpisodeFailure,
     Limits,
@@ -35,6 +37,7 @@ from jaxrl_llm.rollouts.episode_links import EpisodeContext, Link
 from jaxrl_llm.rollouts.episodes import RESET_INPUTS, Episodes, reset_arguments
 from jaxrl_llm.rollouts.tool_calls import awaited
 from jaxrl_llm.rollouts.trajectories import Group, Outcome
+from jaxrl_llm.runtime.process_settings import release_freed_memory
 from jaxrl_llm.runtime.stoppable_thread import StoppableThread
 from jaxrl_llm.sampler.requests import Draws, OverLimit, Request
 from jaxrl_llm.serving.sessions import Session
@@ -45,6 +48,8 @@ if TYPE_CHECKING:
 
 AGENT_INPUTS = ("base_url", "api_key", "model", *RESET_INPUTS)  # An agent may name these, and the dataset's columns.
 MODEL_NAME = "policy"  # This is the `model` of an agent without roles, whose requests may give any name.
+# Each episode has a new thread and a new client, whose freed memory would otherwise pile up in glibc's heaps.
+_BATCHES_PER_RELEASE = 20
 
 
 class Agents(Episodes):
@@ -63,6 +68,7 @@ class Agents(Episodes):
         self.limits = limits
         self.takes = [name for name in spec.parameters if name not in AGENT_INPUTS]
         self.needs = [name for name in spec.required if name not in AGENT_INPUTS]
+        self._batches = itertools.count(1)
 
     async def play_one(self, link: Link, context: EpisodeContext, example: Example, seed: int) -> list[Outcome]:
         """Call the agent once, with a key that lasts until it returns."""
@@ -97,6 +103,12 @@ class Agents(Episodes):
             episode = Episode(turns, messages, failure or unused)
             outcomes.append(Outcome(turns[-1].text if turns else "", role in policy.truncated, episode))
         return outcomes
+
+    def reported(self, batch: Batch, roles: int) -> Batch:
+        """Report a scored batch, and now and then release the memory that the agents have freed."""
+        if next(self._batches) % _BATCHES_PER_RELEASE == 0:
+            release_freed_memory()
+        return super().reported(batch, roles)
 
     def finish_group(self, group: Group) -> None:
         """If a limit stopped an agent before it returned, give it the group's lowest reward, which is at most 0."""

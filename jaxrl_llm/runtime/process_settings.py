@@ -189,6 +189,12 @@ def reused_heap() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def release_freed_memory() -> None:
+    """Give the memory that glibc's heaps hold unused back to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def make_room(size: int) -> None:
     """Trim the heap, if that helps, just before a program whose temporaries take about `size` bytes.
 
