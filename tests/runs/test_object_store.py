@@ -366,6 +366,8 @@ def test_a_file_that_is_damaged_on_its_way_is_noticed(store, model, monkeypatch)
 
 def test_a_checkpoints_arrays_are_compared_with_what_was_sent(job, store, monkeypatch):
     def save(path, arrays):
+        if "params" not in arrays:  # This is the trial write at the start.
+            return send(path, arrays)
         return send(path, arrays | {"params": arrays["params"] | {"norm": arrays["params"]["norm"] + 1}})
 
     send = checkpoint.ocp.save_checkpointables_async

@@ -13,7 +13,7 @@ from observing import LONG, SGD, change, observed, scored
 
 import jaxrl_llm as jr
 from jaxrl_llm.data.tasks import gym_environments, gym_problem
-from jaxrl_llm.data.transcripts import Episode
+from jaxrl_llm.data.transcripts import Call, Episode, Turn
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.rollouts.batch_storage import batch_from_json, batch_to_json
 from jaxrl_llm.sampler.generate import Sampler
@@ -117,7 +117,17 @@ def test_active_sampling_fills_every_batch_with_mixed_groups_and_loses_none(job,
     assert second.group_ids[0, 0] != second.group_ids[1, 0]
     for name in ("tokens", "origin", "sampler_logp", "sampler_entropy", "rewards", "responses"):
         np.testing.assert_array_equal(getattr(second, name)[0], getattr(waited, name)[1])
-    played = second.replace(episodes=[[Episode((), [{"role": "tool", "content": "4"}], "timeout")] * 4] * 2)
+    played = second.replace(
+        episodes=[
+            [
+                Episode(
+                    [Turn("a", "4", 1.0, [Call("add", {"x": 2}, "4")])], [{"role": "tool", "content": "4"}], "timeout"
+                )
+            ]
+            * 4
+        ]
+        * 2
+    )
     assert batch_from_json(json.loads(json.dumps(batch_to_json(played))), []).episodes == played.episodes
 
 

@@ -99,7 +99,7 @@ def test_100_uneven_steps_compile_nothing_after_the_first_and_evaluation_adds_on
     assert metrics[0]["compilations"] > len(large) > 0
     assert metrics[-1]["compilations"] == metrics[0]["compilations"]
     assert len(lengths) == 2
-    assert widths == ({16, 4} if "rollout" in keys else set())
+    assert widths == {"grpo": {16, 4}, "episodes": {16}}.get(name, set())  # Exact episodes use one decode program.
     assert len(large) == {"grpo": 8, "episodes": 8, "sft": 3, "dpo": 5}[name]
 
     compiled.clear()
