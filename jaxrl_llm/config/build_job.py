@@ -70,15 +70,16 @@ def build_job(config: Config, outset: RunStart) -> tuple[Job, Description]:
     check_rollout(config, method)
     _check_output(config)
     counts = update_counts(config, method)
-    horizon = outset.horizon // counts.total
-    method = _with_reset_interval(method, horizon)
     callbacks = _callbacks(config)
 
     # 2. The policy, the data and the rewards.
     mesh, sampler_mesh = split_devices(config)
     task, examples, shares = build_task(config, outset, True, mesh, method, episodes, scoring_mesh(mesh, sampler_mesh))
+    config = dataclasses.replace(config, steps=config.steps_over(len(examples)))
+    outset = outset.spanning(config)
+    horizon = outset.horizon // counts.total
     policy = task.model.decoder
-    method = corrected(config, method, policy)
+    method = corrected(config, _with_reset_interval(method, horizon), policy)
 
     # 3. The other models, and how a batch is cut into updates.
     reference = open_reference(config, method, task.model)
@@ -110,7 +111,7 @@ def build_job(config: Config, outset: RunStart) -> tuple[Job, Description]:
     description = _describe_config(config, method_description, optimizer_description, group_size, counts)
     demands = _sampler_demands(method, task, step_demand)
     reserved = sampler_reserve(updates, critic_network)
-    task = dataclasses.replace(task, decoding=decoding, demands=demands, reserved=reserved)
+    task = dataclasses.replace(task, settings=config, decoding=decoding, demands=demands, reserved=reserved)
     reward_training = build_reward_model_job(config, method, task, schedule_steps, updates)
     preset = PRESETS.get(method.name)
     job = Job(

@@ -1,6 +1,7 @@
 """Starting or resuming a run: everything between the call of `jr.train` and the training loop."""
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 
 import jax
@@ -63,6 +64,8 @@ def launch(stated: Config, keys: Mapping[str, object]) -> Run:
 
     with model_pinning.noting(origins):
         job, description = hosts.agreed(lambda: build_job(config, outset))
+    config = dataclasses.replace(config, steps=job.task.settings.steps)  # With `epochs`, the data decides this.
+    outset = outset.spanning(config)
     code = code_digests(keys) if output else {}
 
     # The loop imports Orbax, which takes seconds. An error in the config should not wait for that.

@@ -44,7 +44,7 @@ from jaxrl_llm.training.job import Job
 
 # The keys that may differ between a run and its resume.
 MAY_CHANGE = (
-    *("steps", "checkpoint", "eval", "log", "profile", "callbacks", "output"),
+    *("steps", "epochs", "checkpoint", "eval", "log", "profile", "callbacks", "output"),
     *("mesh", "rollout.mesh", "rollout.devices", "rollout.slots", "rollout.cache_tokens"),
     *("microbatch_tokens", "offload", "model.attention", "model.remat", "reference.attention"),
     *("judge.concurrency", "judge.retries", "judge.timeout", "judge.api_key_env"),
@@ -62,7 +62,7 @@ KeyPath = tuple[str | int, ...]  # The keys and list indices that lead to a valu
 class RunStart(NamedTuple):
     """What was fixed when a run first started, and holds for every resume."""
 
-    horizon: int  # The number of updates that a schedule spans.
+    horizon: int  # The number of updates that a schedule spans. With `epochs`, it is 0 until the data is counted.
     started: datetime.datetime  # The time that a chat template sees as now.
     format: int = FORMAT  # The run folder's format when the run started, which decides its defaults.
 
@@ -80,7 +80,12 @@ class RunStart(NamedTuple):
                 )
             return cls(saved["record"]["horizon"], saved["record"]["started"], saved["record"]["format"])
         now = datetime.datetime.fromisoformat(reports[0][0])
-        return cls(settings.steps * hosts.agreed(lambda: updates_per_step(settings)), now)
+        start = cls(0, now)
+        return start if settings.epochs else hosts.agreed(lambda: start.spanning(settings))
+
+    def spanning(self, settings: Config) -> "RunStart":
+        """Return these values with a horizon of all the run's steps, unless the run already has a horizon."""
+        return self._replace(horizon=self.horizon or settings.steps * updates_per_step(settings))
 
 
 def record(
@@ -113,6 +118,11 @@ def check_resume(run: Location, saved: Description, config: Description) -> None
             f"to train on from there, set model to {run / 'model'}."
         )
     if reached := newest_step_after(run, config["steps"]):
+        if config["epochs"]:
+            raise ConfigError(
+                f"epochs is {config['epochs']:g}, which comes to {config['steps']} steps, but {run} has reached step "
+                f"{reached}. Raise epochs."
+            )
         raise ConfigError(
             f"steps is {config['steps']}, but {run} has reached step {reached}. Set steps to that or more."
         )

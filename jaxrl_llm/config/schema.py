@@ -182,13 +182,22 @@ class Config(Settings):
 
 def parse(keys: Mapping[str, object]) -> Config:
     """Return the config that the keys describe, after checking their names and types. No file is opened."""
-    return build(Config, normalised(keys), "")
+    keys = normalised(keys)
+    if keys.get("epochs") is not None and "steps" in keys:
+        raise ConfigError(
+            f"epochs is {keys['epochs']!r} and steps is {keys['steps']!r}, but only one can decide the length of the "
+            "run. Leave one out."
+        )
+    return build(Config, keys, "")
 
 
 def normalised(keys: Mapping[str, object]) -> dict[str, Setting]:
     """Return the keys with the short forms of `data` and `distributed` written out."""
-    # `record` is dropped, so that a run's config.yaml can be used as a config.
-    keys = {key: value for key, value in keys.items() if key != "record"}
+    # A run's config.yaml can be used as a config. Its `record` is dropped, and so are the steps that its epochs came to.
+    dropped = ["record"]
+    if keys.get("epochs") is not None and ("record" in keys or keys.get("steps") is None):
+        dropped.append("steps")
+    keys = {key: value for key, value in keys.items() if key not in dropped}
     if isinstance(keys.get("distributed"), bool):
         keys["distributed"] = {} if keys["distributed"] else None
     data = keys.get("data")

@@ -16,6 +16,7 @@ from jaxrl_llm.redaction import masked, may_name_a_secret
 _PACKAGE = Path(__file__).parent.parent
 # An installed package holds its configs. In a checkout, they are beside the package.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_LENGTH_KEYS = ("steps", "epochs")
 
 
 class _Loader(yaml.SafeLoader):
@@ -55,10 +56,17 @@ def read_config(name: str, overrides: Sequence[str] = ()) -> dict[str, Setting]:
     config = read_yaml(text, str(path), _Loader)
     if not isinstance(config, dict):
         raise ConfigError(f"{path} must hold `key: value` lines, such as `model: NAME`.")
-    for override in overrides:
-        key, value = parse_override(override)
+    return with_overrides({str(key): value for key, value in config.items()}, overrides)
+
+
+def with_overrides(config: dict[str, Setting], overrides: Sequence[str]) -> dict[str, Setting]:
+    """Return the keys with each `key=value` override applied in order. `steps` and `epochs` replace each other."""
+    parsed = [parse_override(override) for override in overrides]
+    if any(key in _LENGTH_KEYS and value is not None for key, value in parsed):
+        config = {key: value for key, value in config.items() if key not in _LENGTH_KEYS}
+    for key, value in parsed:
         config = _with_value(config, key.split("."), value, key)
-    return {str(key): value for key, value in config.items()}
+    return config
 
 
 def _find(name: str) -> Path:

@@ -79,7 +79,7 @@ class Workload:
         """
         config, episodes = with_episodes(config)
         method = in_episodes(build_method(config.method)[0], episodes)
-        start = RunStart.of(config)
+        start = RunStart.of(config).spanning(config)
         check_rollout(config, method)
         group_size = checked_group_size(config, method)[0]
         mesh, apart = _meshes(config, hardware)

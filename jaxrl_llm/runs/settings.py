@@ -5,6 +5,7 @@ The `Attributes:` sections below generate the config reference.
 
 import dataclasses
 import importlib.metadata
+import math
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -175,6 +176,7 @@ class Settings:
             of the longest sequence.
         offload: What to hold in [host memory](scale.md#host-memory) between uses: `optimizer`, `reference` or both.
         steps: The number of training steps. Each step trains on one batch.
+        epochs: The number of [passes over the data](data.md#epochs), such as 3 or 0.5, in place of `steps`.
         seed: The random seed, which decides the data order and the samples.
         moe: The settings for a mixture-of-experts model.
         checkpoint: When the run is saved.
@@ -197,9 +199,12 @@ class Settings:
     log: Logging = dataclasses.field(default_factory=Logging)
     profile: bool = False
     output: str | None = None
+    epochs: float | None = None
 
     def __post_init__(self) -> None:
         at_least(self, batch_size=1, passes=1, minibatches=1, microbatch_tokens=1, steps=1, seed=0)
+        if self.epochs is not None and not 0 < self.epochs < math.inf:
+            raise ConfigError(f"epochs is {self.epochs:g}. Set it to a finite number above 0, or use steps.")
         if self.batch_size > MAX_BATCH_SIZE:
             raise ConfigError(
                 f"batch_size is {self.batch_size:,}, but it counts the prompts of one step, and can be at most "
@@ -215,3 +220,14 @@ class Settings:
                 f"minibatches is {self.minibatches}, but each takes whole groups, so it must divide batch_size, "
                 f"which is {self.batch_size}. Change minibatches or batch_size."
             )
+
+    def steps_per_epoch(self, examples: int) -> int:
+        """Return the number of steps in one pass over so many examples. The last of them may have a short batch."""
+        return math.ceil(examples / self.batch_size)
+
+    def steps_over(self, examples: int) -> int:
+        """Return the number of steps in a run on so many examples, whether `steps` or `epochs` sets its length."""
+        if self.epochs is None:
+            return self.steps
+        steps = round(self.epochs * self.steps_per_epoch(examples), 6)  # Unrounded, 1.1 * 50 would come to 56.
+        return max(math.ceil(steps), 1)

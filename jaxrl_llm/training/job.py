@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl_llm.data.examples import Example, Share
+from jaxrl_llm.data.examples import Example, Order, Share
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.model import Model
@@ -110,3 +110,28 @@ class Job:
     rollouts: Rollouts
     minibatch_shape: tuple[int, int, int]
     reward_count: int
+
+    def order(self) -> Order:
+        """Return the order in which the run draws its examples."""
+        return Order(self.examples, self.shuffle, self.task.settings.seed, self.shares)
+
+    def prompts_at(self, step: int) -> int:
+        """Return the number of prompts that a step draws. With `epochs`, an epoch's last step draws the remainder.
+
+        A mix with weights, dynamic sampling and partial rollouts have no step at which an epoch ends.
+        """
+        settings = self.task.settings
+        if not settings.epochs or self.shares or self.method.refill or self.rollouts.staleness:
+            return settings.batch_size
+        drawn_in_epoch = (step - 1) % settings.steps_per_epoch(len(self.examples)) * settings.batch_size
+        return min(settings.batch_size, len(self.examples) - drawn_in_epoch)
+
+    def describe_length(self) -> str:
+        """Return a sentence that gives the run's length in both steps and epochs."""
+        settings = self.task.settings
+        epochs = settings.epochs or settings.steps * settings.batch_size / len(self.examples)
+        more = ", or more with dynamic sampling" if self.method.refill else ""
+        return (
+            f"Training takes {settings.steps:,} steps, which is {epochs:.3g} epochs of {len(self.examples):,} "
+            f"examples{more}."
+        )

@@ -70,6 +70,7 @@ def _train(
         Compiler() as compiler,
     ):
         display.first_example(job)
+        display.say(job.describe_length())
         checkpoints = None
         if output:
             checkpoints = Checkpoints(output, settings.checkpoint.keep, logs.flush, code)
@@ -116,7 +117,7 @@ class Loop:
         self.count_compilations = count_compilations
 
         # This imports grain, which replaces Python's `__import__` meanwhile. No other thread may be tracing then.
-        order = Order(job.examples, job.shuffle, self.settings.seed, job.shares)
+        order = job.order()
         self.learner = _make_learner(job)
         display.say(describe_kernels(job, self.learner.networks.pack.shapes.lengths))
         self.precompilation = Precompilation(job, self.learner, compiler)

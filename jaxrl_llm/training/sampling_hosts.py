@@ -18,7 +18,6 @@ from collections.abc import Iterator
 import jax
 
 from jaxrl_llm import errors
-from jaxrl_llm.data.examples import Order
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.transfers import send_weights
@@ -138,7 +137,7 @@ class _Server(_End):
     def __init__(self, job: Job, compiler: Compiler) -> None:
         super().__init__(job)
         # This imports grain, which replaces Python's `__import__` meanwhile. No other thread may be tracing then.
-        self.order = Order(job.examples, job.shuffle, job.task.settings.seed, job.shares)
+        self.order = job.order()
         self.programs = start_training_sampler(job, compiler)
         self.policy = Model({}, self.sampler_network, job.task.model.files)
         self.failure: Exception | None = None  # The last error in collecting, which is kept for its traceback.

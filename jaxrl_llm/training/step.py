@@ -6,11 +6,13 @@ stages, but overlaps the update of one step with the generation of a later step.
 
 import functools
 import json
+import math
 import time
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import jax
+import numpy as np
 from jax import Array
 from jax.profiler import TraceAnnotation
 
@@ -18,7 +20,7 @@ from jaxrl_llm.data.examples import Example, Order
 from jaxrl_llm.methods.selection_and_shaping import select_responses
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Params
-from jaxrl_llm.rollouts.batch import Batch
+from jaxrl_llm.rollouts.batch import Batch, join
 from jaxrl_llm.rollouts.batch_storage import batch_from_json, batch_to_json
 from jaxrl_llm.rollouts.replay import without_replayed
 from jaxrl_llm.runs import oom
@@ -31,6 +33,7 @@ from jaxrl_llm.training.batch_filters import DynamicSampling, UnscoredBatches, h
 from jaxrl_llm.training.job import AuxiliaryModel, Job
 from jaxrl_llm.training.learner import Learner
 from jaxrl_llm.training.metrics import Metrics, collection_metrics, sample_records, speed_metrics, step_metrics
+from jaxrl_llm.training.minibatches import keep_first
 from jaxrl_llm.training.reference import ReferenceCache
 from jaxrl_llm.training.rollout_sources import rollout_source, with_first_role
 from jaxrl_llm.training.run_models import RunModels
@@ -109,13 +112,33 @@ class Stages:
 
         start = time.perf_counter()
         learner.networks.flops = 0.0
+        groups = len(batch.examples)
+        batch = self._padded(batch)
         with TraceAnnotation("update"), oom.update(learner.limit):
             key = jax.random.split(step_key(self.job, self.host.step + 1))[1]
             batch = self.reference_cache.with_ref_logp(self.models.frozen.reference, batch)
             learned = learner.step(self.models.state, self.models.frozen, batch, key)
+        if learner.advantages is not None:
+            learner.advantages = learner.advantages[:groups]
         seconds = time.perf_counter() - start
         peak = self.settings.log.peak_tflops
         return learned | speed_metrics(learner.tokens, learner.networks.flops, seconds, learner.decoder.mesh, peak)
+
+    def _padded(self, batch: Batch) -> Batch:
+        """Return an epoch's short last batch at full size, so that it needs no program of its own.
+
+        The added groups are copies of the batch's own, without rewards, and are left out of the loss.
+        """
+        groups = len(batch.examples)
+        size = self.settings.batch_size
+        count = self.job.prompts_at(self.host.step + 1)
+        if count == size:
+            return batch
+        copies = join([batch] * math.ceil(size / count))
+        padded = keep_first(copies.take(np.arange(groups * size // count)), groups)
+        rewards = padded.rewards.copy()
+        rewards[groups:] = np.nan
+        return padded.replace(rewards=rewards)
 
     def report(self, collected: Collected, learned: Metrics, start: float) -> StepResult:
         """Count a step whose update is made, and return what is logged of it. `start` is the time when it began."""
@@ -150,26 +173,27 @@ class Collector:
 
     def collect(self, policy: Model, step: int, update: BackgroundTask | None = None) -> Collected:
         """Return the batch that `step` trains on. A lagged `update` starts once it need not compete for the devices."""
+        count = self.job.prompts_at(step)
+        sample_round = functools.partial(self._sample_round, count)
         with self.signals.interruptible(), oom.generation(self.job.task.sampling, self.settings.batch_size):
             with self.actors.for_step(policy, step, update) as actors:
-                batch, sampled = self.dynamic_sampling.fill(self.host, actors, self._sample_round)
+                batch, sampled = self.dynamic_sampling.fill(self.host, actors, sample_round)
                 self.unscored.observe(sampled, actors.policy.trainer_state)
             return self._collected(batch, without_replayed(sampled), actors)
 
-    def _sample_round(self, actors: Actors, key: Array) -> Batch:
-        """Return one batch of scored responses. Dynamic sampling asks for more rounds if too few groups are useful."""
-        draw = functools.partial(self._draw_prompts, actors)
+    def _sample_round(self, count: int, actors: Actors, key: Array) -> Batch:
+        """Return scored responses to `count` prompts. Dynamic sampling asks for more if too few groups are useful."""
+        draw = functools.partial(self._draw_prompts, count, actors)
         batch = self.rollouts.take(actors, draw)
         batch = self._select(actors, batch, key)
         observed = with_first_role(self.job, without_replayed(batch))
         self.host.prompts = self.method.prompts.observe(self.host.prompts, observed)
         return batch
 
-    def _draw_prompts(self, actors: Actors) -> Sequence[Example]:
-        """Return the next `batch_size` prompts from the method's prompt source."""
+    def _draw_prompts(self, count: int, actors: Actors) -> Sequence[Example]:
+        """Return the next `count` prompts from the method's prompt source."""
         optional = {"progress": actors.policy.progress} if self.method.needs.draws_by_progress else {}
-        size = self.settings.batch_size
-        self.host.prompts, examples = self.method.prompts.draw(self.host.prompts, self.order, size, **optional)
+        self.host.prompts, examples = self.method.prompts.draw(self.host.prompts, self.order, count, **optional)
         self.host.drawn += len(examples)
         return examples
 
