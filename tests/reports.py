@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import yaml
 
 RECORD = {"format": 1, "horizon": 1, "started": "2026-01-01", "data": "0"}
@@ -29,6 +30,16 @@ def write_run(folder, metrics=(), samples=(), **config):
     (folder / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     (folder / "metrics.jsonl").write_text(lines(metrics))
     (folder / "samples.jsonl").write_text(lines(samples))
+    return folder
+
+
+def write_scored(folder, scores, step=40, **config):
+    """A run that scored 0 before training, and `scores` on its held-out rows at `step`."""
+    metrics = [{"step": 0, "eval/reward": 0}, {"step": step, "eval/reward": np.mean(scores), "eval/count": len(scores)}]
+    write_run(folder, metrics, **config)
+    rows = [{"set": "eval", "row": n, "prompt": f"q{n}", "rewards": [float(score)]} for n, score in enumerate(scores)]
+    before = [{"step": 0} | row | {"rewards": [0]} for row in rows]
+    (folder / "evaluations.jsonl").write_text(lines(before + [{"step": step} | row for row in rows]))
     return folder
 
 

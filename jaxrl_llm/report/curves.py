@@ -16,6 +16,7 @@ from jaxrl_llm.runs.folder import INTERVAL_SUFFIXES
 
 MOST_POINTS = 1000  # A longer curve is drawn as the means of neighbouring steps.
 PHASES = ("generate", "score", "update")
+_SCORES = ("eval/reward", "eval/accuracy", "eval/loss")  # A run's held-out score is the first of these that it logs.
 
 
 class Column(NamedTuple):
@@ -33,6 +34,8 @@ class MetricsLog:
         columns: Each metric, by its name.
         damaged: The number of lines that could not be read.
         edits: Each step that was the first to run with edited code, with the names of the edited functions.
+        score_name: The metric that is the run's held-out score. It is empty if the run has no such score.
+        evaluated_steps: The steps at which that score was logged.
         seconds: The duration of each line's step.
         compute: The device-seconds of each line's step.
     """
@@ -60,8 +63,16 @@ class MetricsLog:
 
         self.steps = np.array(steps, np.int64)
         self.columns = {name: Column(np.array(lines), np.array(values)) for name, (lines, values) in columns.items()}
+        self.score_name = next((name for name in _SCORES if name in self.columns), "")
+        self.evaluated_steps: list[int] = []
+        if self.score_name:
+            self.evaluated_steps = self.steps[self.columns[self.score_name].lines].tolist()
         self.seconds = self._durations("time/step")
         self.compute = self._durations("time/compute" if "time/compute" in columns else "time/step")
+
+    def at(self, step: int, name: str) -> float:
+        """Return a metric at a step that was logged, or NaN if that step's line lacks it."""
+        return float(self._on_every_line(name)[self.steps.searchsorted(step)])
 
     def curves(self) -> dict[str, object]:
         """Return each metric's curve, and the x axes. Metrics that are logged on the same lines share an axis."""

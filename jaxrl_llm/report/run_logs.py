@@ -73,6 +73,15 @@ def parse_line(line: bytes) -> dict[str, Any] | None:
     return None
 
 
+def step_of(line: bytes) -> int | None:
+    """Return a line's step, or None if it has none. A log may be gigabytes, so most lines are not parsed."""
+    match = _STEP_AT_START.match(line)
+    if match:
+        return int(match[1])
+    parsed = parse_line(line)
+    return parsed["step"] if parsed else None
+
+
 def read_groups(log: IO[bytes], room: int) -> dict[str, object]:
     """Return the groups of steps that are spread over samples.jsonl, until they take `room` bytes.
 
@@ -107,21 +116,17 @@ def read_groups(log: IO[bytes], room: int) -> dict[str, object]:
 
 
 def _offsets_by_step(log: IO[bytes]) -> tuple[dict[int, list[int]], int]:
-    """Return where each step's lines start, and the number of damaged lines.
-
-    The log may be gigabytes, so a line is parsed only if its step is not at its start.
-    """
+    """Return where each step's lines start, and the number of damaged lines."""
     offsets: dict[int, list[int]] = {}
     damaged = 0
     offset = 0
     for line in log:
         if line.endswith(b"\n") and line.strip():  # A line without its end is still being written.
-            match = _STEP_AT_START.match(line)
-            parsed = {"step": int(match[1])} if match else parse_line(line)
-            if parsed:
-                offsets.setdefault(parsed["step"], []).append(offset)
-            else:
+            step = step_of(line)
+            if step is None:
                 damaged += 1
+            else:
+                offsets.setdefault(step, []).append(offset)
         offset += len(line)
     return offsets, damaged
 
