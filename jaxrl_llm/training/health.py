@@ -1,6 +1,7 @@
 """Warnings about a run that works but may not learn. Each names the setting to change, and is given once a launch."""
 
 import logging
+import math
 import statistics
 from collections import deque
 from collections.abc import Callable
@@ -8,11 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrl_llm.evaluation.results import prefixes
+from jaxrl_llm.kernels import Origin
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.reward_arrays import has_reward_variance
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.training.job import Job
 from jaxrl_llm.training.metrics import Metrics
+from jaxrl_llm.training.reward_hacking import LengthBias, held_out_decline, is_about_length
 
 WINDOW = 5  # The number of steps over which each figure is averaged.
 MOST = 0.5  # The share of the groups, or of the responses, above which a symptom is reported.
@@ -40,6 +44,15 @@ class Health:
         self.checks: list[Callable[[History], str | None]] = [self._no_gradient]
         if self.rollout.samples:
             self.checks += [self._equal_rewards, self._truncation, self._entropy_collapse, self._sampler_mismatch]
+        if self.rollout.scores:
+            self.checks += [self._held_out_decline, self._length_bias]
+        # A cost or a penalty is meant to fall, and a length reward to follow length and to give way to other rewards.
+        self.quality_rewards = [
+            reward
+            for reward in job.task.scorer.rewards
+            if reward.weight >= 0 and not reward.cost and not is_about_length(reward.name)
+        ]
+        self.length_biases = [LengthBias(reward.name) for reward in self.quality_rewards if reward.weight]
         self.flat_groups: deque[_FlatGroups] = deque(maxlen=WINDOW)
         self.lowest_reward = np.inf
         self.highest_reward = -np.inf
@@ -53,6 +66,8 @@ class Health:
         self.flat_groups.append(_FlatGroups(np.fmax.reduce(batch.rewards, -1)[is_flat], len(is_flat)))
         self.lowest_reward = batch.rewards[scored].min(initial=self.lowest_reward)
         self.highest_reward = batch.rewards[scored].max(initial=self.highest_reward)
+        if self._length_bias in self.checks and hosts.is_first():
+            self._observe_lengths(batch)
 
         step = history[-1]["step"]
         if step < WINDOW or not hosts.is_first():
@@ -62,6 +77,29 @@ class Health:
             if message:
                 logging.getLogger(__name__).warning("Step %d: %s", step, message)
                 self.checks.remove(check)
+
+    def _observe_lengths(self, batch: Batch) -> None:
+        """Compare each reward with the responses' lengths. A cut-off response may rightly score low, so is left out."""
+        lengths = (batch.origin == Origin.SAMPLED).sum(-1)
+        is_whole = (lengths > 0) & ~batch.truncated
+        for bias in self.length_biases:
+            if bias.reward_name in batch.scores:
+                bias.observe(np.where(is_whole, batch.scores[bias.reward_name], np.nan), lengths)
+
+    def _length_bias(self, _: History) -> str | None:
+        return next((bias.warning for bias in self.length_biases if bias.warning), None)
+
+    def _held_out_decline(self, history: History) -> str | None:
+        task = self.job.task
+        checks = ["reward"]
+        if len(task.scorer.rewards) > 1:
+            checks += [f"reward/{reward.name}" for reward in self.quality_rewards]
+        if task.rival:
+            checks.append("win_rate")
+        names = [prefix + check for prefix in prefixes(list(task.eval_sets)) for check in checks]
+        steps = task.settings.steps
+        evaluations = 1 + math.ceil(steps / (task.settings.eval.every or steps))
+        return held_out_decline(history, names, evaluations)
 
     def _no_gradient(self, history: History) -> str | None:
         if history[-1]["step"] > WINDOW:

@@ -79,6 +79,32 @@ def test_a_gap_names_only_the_settings_that_can_cause_it(warned, job):
     assert "dtype" not in warning
 
 
+def test_a_training_reward_that_rises_while_a_held_out_check_falls_is_named_once(warned):
+    def proxy(responses, trainer_state):
+        return [trainer_state.global_step + place / 10 for place in range(len(responses))]
+
+    def truth(responses, trainer_state):
+        return [float(trainer_state.global_step < 6)] * len(responses)
+
+    keys = {"data": {"train": tiny.ROWS, "eval": tiny.ROWS}, "eval": {"every": 6}, "steps": 12}
+    (warning,) = naming("hacking", warned(**keys, reward=[proxy, {"name": truth, "weight": 0}]))
+    assert warning.startswith("Step 6: This may be reward hacking. Since step 0 the training reward has risen")
+    assert "eval/reward/truth has fallen from 1 to 0" in warning
+
+
+def test_a_reward_that_length_explains_is_named_unless_it_is_meant_to_be(warned, job):
+    def brevity(completion_ids):
+        return [-len(ids) for ids in completion_ids]
+
+    def helpfulness(completion_ids):
+        return [len(ids) for ids in completion_ids]
+
+    keys = {"rollout": job["rollout"] | {"stop": list("aeiou0123456789")}, "steps": 50}
+    (warning,) = naming("hacking", warned(**keys, reward=[brevity, helpfulness]))
+    assert "Length alone explains the reward helpfulness" in warning
+    assert "the longer one scored higher 100% of the time" in warning
+
+
 def test_samples_carry_the_advantages_that_were_trained_on(job, tmp_path):
     run = jr.train(**job, output=str(tmp_path))
     for line in tiny.lines(tmp_path / "samples.jsonl"):
