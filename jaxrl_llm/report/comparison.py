@@ -150,7 +150,7 @@ def _notes_on(group: SeedGroup) -> Iterator[str]:
     for run in group.repeats:
         yield f"{run.name} repeats seed {run.seed} with the same settings, so it is not counted."
     if not any(run.metrics.score_name for run in group.runs):
-        yield f"There is no held-out score for {group.name}. A run has one if data.eval is set."
+        yield f"{group.runs[0].name} has no held-out score. A run has one if data.eval is set."
     parents = [run.fork.path for run in group.runs if run.fork]
     if len(set(parents)) < len(parents):
         yield f"Runs of {group.name} were forked from one parent, so their seeds show only the noise after the fork."

@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl, as the report draws it: curves thinned to a bounded size, time by phase, and a scaling fit.
+"""A run's metrics.jsonl, as the report draws it: thinned curves, held-out scores, times and a scaling fit.
 
 The dicts that are returned go into the page as JSON, and the scripts in `assets/` read their keys.
 """
@@ -16,6 +16,7 @@ from jaxrl_llm.runs.folder import INTERVAL_SUFFIXES
 
 MOST_POINTS = 1000  # A longer curve is drawn as the means of neighbouring steps.
 PHASES = ("generate", "score", "update")
+_SLOW = 3  # In a log that does not count compilations, a step of this many times the median probably compiled.
 _SCORES = ("eval/reward", "eval/accuracy", "eval/loss")  # A run's held-out score is the first of these that it logs.
 
 
@@ -27,7 +28,7 @@ class Column(NamedTuple):
 
 
 class MetricsLog:
-    """A run's metrics, read by column.
+    """A run's metrics, read by column. A fork's lines up to step `forked_at` are its parent's.
 
     Attributes:
         steps: The step of each line.
@@ -36,11 +37,13 @@ class MetricsLog:
         edits: Each step that was the first to run with edited code, with the names of the edited functions.
         score_name: The metric that is the run's held-out score. It is empty if the run has no such score.
         evaluated_steps: The steps at which that score was logged.
-        seconds: The duration of each line's step.
-        compute: The device-seconds of each line's step.
+        compiled: Whether each line's step compiled a program.
+        seconds: The duration of each line's step, without compilation.
+        compute: The device-seconds of each line's step, without compilation.
     """
 
-    def __init__(self, log: IO[bytes]) -> None:
+    def __init__(self, log: IO[bytes], forked_at: int = -1) -> None:
+        self.forked_at = forked_at
         self.damaged = 0
         self.edits: list[tuple[int, str]] = []
         steps: list[int] = []
@@ -67,8 +70,11 @@ class MetricsLog:
         self.evaluated_steps: list[int] = []
         if self.score_name:
             self.evaluated_steps = self.steps[self.columns[self.score_name].lines].tolist()
-        self.seconds = self._durations("time/step")
+        logged_seconds = self._durations("time/step")
+        self.compiled = self._steps_that_compiled(logged_seconds)
+        self.seconds = _without_compilation(logged_seconds, self.compiled)
         self.compute = self._durations("time/compute" if "time/compute" in columns else "time/step")
+        self.compute[self.compiled] *= self.seconds[self.compiled] / logged_seconds[self.compiled]
 
     def at(self, step: int, name: str) -> float:
         """Return a metric at a step that was logged, or NaN if that step's line lacks it."""
@@ -90,21 +96,51 @@ class MetricsLog:
             curves.append(self._curve(name, axis_numbers[key], starts))
         return {"curves": curves, "axes": axes}
 
-    def times(self) -> dict[str, object] | None:
-        """Return the total seconds by phase. With a lag the phases overlap, and add up to more than the steps."""
-        timed = self.seconds[self.seconds > 0]
-        if not timed.size:
+    def scores(self) -> dict[str, object] | None:
+        """Return the first, the final and the best held-out score. A fork's first is the last one before the fork."""
+        name = self.score_name
+        if not name:
             return None
-        phases = {phase: float(self._durations(f"time/{phase}").sum()) for phase in PHASES}
-        total = float(timed.sum())
-        in_phases = sum(phases.values())
+        lines, values = self.columns[name]
+        steps = self.steps[lines]
+        is_own = steps > self.forked_at
+        merit = np.where(is_own, -values if name == "eval/loss" else values, np.nan)
+
+        def score(index: int) -> dict[str, object]:
+            step = int(steps[index])
+            low, high = (rounded(self.at(step, name + end)) for end in INTERVAL_SUFFIXES)
+            return {"step": step, "value": rounded(self.at(step, name)), "low": low, "high": high}
+
         return {
-            "phases": phases | {"other": max(total - in_phases, 0.0)},
-            "overlap": in_phases > 1.01 * total,
-            "total": total,
-            "steps": len(timed),
-            "first": float(timed[0]),
-            "median": float(np.median(timed)),
+            "metric": name,
+            "first": score(max(int((~is_own).sum()) - 1, 0)),
+            "final": score(-1) if is_own.any() else None,
+            "best": None if np.isnan(merit).all() else score(int(np.nanargmax(merit))),
+        }
+
+    def times(self) -> dict[str, object] | None:
+        """Return an ordinary step's seconds by phase, and the seconds spent compiling, over the run's own steps.
+
+        With a lag the phases overlap, and add up to more than the step.
+        """
+        logged = self._durations("time/step")
+        own = (logged > 0) & (self.steps > self.forked_at)
+        if not own.any():
+            return None
+        some_are_ordinary = (own & ~self.compiled).any()
+        ordinary = own & ~self.compiled if some_are_ordinary else own
+        phases = {phase: self._durations(f"time/{phase}")[ordinary] for phase in PHASES}
+        in_phases = np.sum(list(phases.values()), 0)
+        phases["other"] = np.fmax(logged[ordinary] - in_phases, 0)
+        return {
+            "phases": {phase: float(np.median(seconds)) for phase, seconds in phases.items()},
+            "overlap": bool(in_phases.sum() > 1.01 * logged[ordinary].sum()),
+            "median": float(np.median(logged[ordinary])),
+            "compilation": float((logged - self.seconds)[own].sum()) if some_are_ordinary else None,
+            "compiled": int(self.compiled[own].sum()),
+            "guessed": bool(np.isnan(self._on_every_line("compilations")[own]).any()),
+            "total": float(logged[own].sum()),
+            "steps": int(own.sum()),
         }
 
     def scaling(self) -> dict[str, object]:
@@ -129,6 +165,18 @@ class MetricsLog:
             return points | {"fit": fit(compute, reward)._asdict()}
         except Unsupported as refusal:
             return points | {"refusal": str(refusal)}
+
+    def _steps_that_compiled(self, seconds: np.ndarray) -> np.ndarray:
+        """Return a mask of the timed lines whose step compiled. A launch's first step always counts."""
+        timed = np.flatnonzero(seconds > 0)
+        compiled = np.zeros(len(seconds), bool)
+        if timed.size:
+            counts = self._on_every_line("compilations")[timed]  # They start again at each launch, so they may fall.
+            is_slow = seconds[timed] > _SLOW * np.median(seconds[timed])
+            compiled[timed] = np.where(np.isnan(counts), is_slow, np.diff(counts, prepend=np.nan) != 0)
+            compiled[timed[0]] = True
+            compiled[timed[self.steps[timed] == self.forked_at + 1]] = True
+        return compiled
 
     def _axis(self, lines: np.ndarray, starts: np.ndarray) -> dict[str, object]:
         """Return the step and the time of each point, where a point covers the `lines` from one of `starts` on."""
@@ -161,6 +209,14 @@ class MetricsLog:
     def _durations(self, name: str) -> np.ndarray:
         """Return a timing on every line of the log, with 0 where the line lacks it."""
         return np.fmax(self._on_every_line(name), 0)
+
+
+def _without_compilation(seconds: np.ndarray, compiled: np.ndarray) -> np.ndarray:
+    """Return each step's seconds, where a step that compiled takes no longer than the ordinary steps around it."""
+    ordinary = np.flatnonzero((seconds > 0) & ~compiled)
+    if not ordinary.size:
+        return seconds
+    return np.minimum(seconds, np.interp(np.arange(len(seconds)), ordinary, seconds[ordinary]))
 
 
 def _means(values: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -12,25 +12,31 @@ from pathlib import Path
 
 from jaxrl_llm import __version__
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.report.curves import MetricsLog
-from jaxrl_llm.report.discovery import FoundRun, find_runs, flat_settings
-from jaxrl_llm.report.run_logs import read_groups, shown
+from jaxrl_llm.report.comparison import compare
+from jaxrl_llm.report.discovery import find_runs
+from jaxrl_llm.report.run_logs import read_groups
+from jaxrl_llm.report.seed_groups import LoggedRun, SeedGroup, group_by_seed, read_runs
 from jaxrl_llm.runs.folder import open_file
 from jaxrl_llm.storage import disk
 
 SAMPLE_BYTES = 16_000_000  # The room for logged groups, over all runs.
-_SCRIPTS = ("common", "scales", "chart", "curves", "scaling", "tables", "groups", "main")
+_SCRIPTS = ("common", "scales", "chart", "lines", "curves", "scores", "scaling", "tables", "groups", "address", "main")
 _MARK = b'<meta name="generator" content="jaxrl-llm report">'  # Only a file that starts with this is replaced.
 
 
 def write_report(runs: list[str], into: str) -> None:
     """Write a report on the runs to the file `into`. It needs no network, and it appears whole or not at all."""
     target = _checked_target(into)
-    found = find_runs(runs)
+    logged = read_runs(find_runs(runs))
+    groups = group_by_seed(logged)
+    differences, notes = compare(groups)
     data = {
         "version": __version__,
         "written": f"{datetime.datetime.now(datetime.UTC):%Y-%m-%d %H:%M} UTC",
-        "runs": [_read(name, run, SAMPLE_BYTES // len(found)) for name, run in found.items()],
+        "runs": [_shown_run(run, SAMPLE_BYTES // len(logged)) for run in logged],
+        "groups": [_shown_group(group, logged) for group in groups],
+        "differences": [difference._asdict() for difference in differences],
+        "notes": notes,
     }
     page = _page(data)
     draft = target.with_name(f".report.{os.getpid()}")
@@ -57,22 +63,34 @@ def _checked_target(into: str) -> Path:
     return target
 
 
-def _read(name: str, run: FoundRun, room: int) -> dict[str, object]:
+def _shown_run(run: LoggedRun, room: int) -> dict[str, object]:
     """Return all that the page shows of one run. Its logged groups may take `room` bytes."""
-    with open_file(run.folder / "metrics.jsonl") as log:
-        metrics = MetricsLog(log)
+    metrics = run.metrics
     with open_file(run.folder / "samples.jsonl") as log:
         samples = read_groups(log, room)
     return {
-        "name": shown(name),
-        "settings": list(flat_settings(run.config).items()),
-        "step": int(metrics.steps.max(initial=0)),
+        "name": run.name,
+        "settings": list(run.settings.items()),
+        "seed": run.seed,
+        "step": run.step,
+        "finished": run.is_finished,
+        "fork": run.fork and run.fork._asdict(),
         "damaged": metrics.damaged,
         "edits": metrics.edits,
         **metrics.curves(),
+        "scores": metrics.scores(),
         "times": metrics.times(),
         "scaling": metrics.scaling(),
         "samples": samples,
+    }
+
+
+def _shown_group(group: SeedGroup, runs: list[LoggedRun]) -> dict[str, object]:
+    """Return a group of seeds, with each run as its index in `runs`."""
+    return {
+        "name": group.name,
+        "runs": [runs.index(run) for run in group.runs],
+        "repeats": [runs.index(run) for run in group.repeats],
     }
 
 

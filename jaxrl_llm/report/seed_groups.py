@@ -73,9 +73,10 @@ def read_runs(found: Mapping[str, FoundRun]) -> list[LoggedRun]:
     """Read the settings and the metrics of the runs that `find_runs` found."""
     runs = []
     for name, run in found.items():
+        fork = _fork_of(run, found)
         with open_file(run.folder / "metrics.jsonl") as log:
-            metrics = MetricsLog(log)
-        runs.append(LoggedRun(shown(name), run.folder, flat_settings(run.config), metrics, _fork_of(run, found)))
+            metrics = MetricsLog(log, fork.step if fork else -1)
+        runs.append(LoggedRun(shown(name), run.folder, flat_settings(run.config), metrics, fork))
     return runs
 
 
@@ -106,7 +107,7 @@ def _fork_of(run: FoundRun, found: Mapping[str, FoundRun]) -> Fork | None:
     """Return where a run was forked. A parent that has been moved is known by its folder's name and its start time."""
     record = run.config["record"]
     origin = record.get("parent")
-    if not isinstance(origin, dict) or type(origin.get("step")) is not int:
+    if not isinstance(origin, dict) or type(origin.get("step")) is not int or not 0 <= origin["step"] < 2**53:
         return None
     path = str(origin.get("run")).rstrip("/")
     others = {shown(name): other for name, other in found.items() if other is not run}

@@ -2,9 +2,10 @@
 
 import re
 import shutil
+from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
-from reports import group, learning, write_run
+from reports import RECORD, group, learning, write_run, write_scored
 
 from jaxrl_llm.report.page import write_report
 
@@ -25,7 +26,8 @@ def browser():
 
 @pytest.fixture
 def show(browser, tmp_path):
-    page, into = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True), tmp_path / "report.html"
+    page = browser.new_page(viewport={"width": 1280, "height": 900}, offline=True, has_touch=True)
+    into = tmp_path / "report.html"
     problems, requests = [], []
     page.on("console", lambda message: problems.append(message.text))
     page.on("pageerror", problems.append)
@@ -39,15 +41,15 @@ def show(browser, tmp_path):
 
     yield show
     page.close()
-    assert (problems, requests) == ([], [into.as_uri()])
+    assert (problems, set(requests)) == ([], {into.as_uri()})
 
 
 @pytest.fixture
 def page(show, tmp_path):
     groups = [group(step) for step in range(1, 41)]
     return show(
-        write_run(tmp_path / "long", learning(), groups, seed=0, batch_size=2),
-        write_run(tmp_path / "short", learning(6, 0.6), groups[:6], seed=1, batch_size=2),
+        write_run(tmp_path / "long", learning(), groups, rate=0, batch_size=8),
+        write_run(tmp_path / "short", learning(6, 0.6), groups[:6], rate=1, batch_size=8),
     )
 
 
@@ -82,22 +84,134 @@ def test_smoothing_zooming_and_filtering(page):
     expect(chart(page, "reward").locator("text").first).to_have_text(re.compile(r"0\.2"))
     page.click("#unzoom")
     expect(chart(page, "reward").locator("text").first).to_have_text(re.compile(r"0(\.1)?$"))
-    loss.get_by_role("button", name="log").click()  # of values that include 0
+    loss.get_by_role("button", name="log").click()
+    expect(loss.locator(".omitted")).to_have_text("The log axis leaves out 23 points at or below 0.")  # 20 + 3
+    expect(page.locator("#fits .omitted")).to_have_text("The log axis leaves out 2 points at or below 0.")
     page.fill("#filter", "PADD score")
     expect(page.locator("#charts h3")).to_have_text(["padding", "time/score"])
 
 
+def steps_shown(page):
+    """The ends of the x axis, once the URL has them."""
+    page.evaluate("new Promise((done) => setTimeout(done, 150))")  # The page's own, shorter timer fires first.
+    state = parse_qs(urlsplit(page.evaluate("location.href")).fragment)
+    return [float(*state[end]) for end in ("from", "to") if end in state]
+
+
+def test_keys_and_buttons_zoom_and_never_pass_the_last_step(page):
+    plot = chart(page, "reward").locator(".plot")
+    for keys, ends in [(["End", "+"], [20, 40]), ([">"], [20, 40]), (["<"], [10, 30]), (["-", "-"], [])]:
+        for key in keys:
+            plot.press(key)
+        assert steps_shown(page) == ends
+    expect(plot).to_be_focused()
+    page.tap("#zoom-in")
+    assert steps_shown(page) == [10, 30]
+    page.get_by_role("button", name="Only short").click()
+    assert steps_shown(page) == []
+
+
+def test_a_finger_zooms_and_taps(page):
+    plot = chart(page, "reward").locator(".plot")
+    plot.tap(position={"x": 5, "y": 50})
+    expect(plot.locator(".readout")).to_contain_text("step 1")
+    box = plot.bounding_box()
+    device = page.context.new_cdp_session(page)
+    for kind, share in [("touchStart", 0.55), ("touchMove", 0.7), ("touchMove", 1.3), ("touchEnd", None)]:
+        points = [{"x": box["x"] + share * box["width"], "y": box["y"] + 50}] if share else []
+        device.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    first, last = steps_shown(page)
+    assert (first, last) == (pytest.approx(20, abs=2), 40)
+
+
+def test_the_held_out_curve_shows_between_two_evaluations(show, tmp_path):
+    page = show(write_scored(tmp_path / "run", [0.8, 0.8]))
+    page.goto(f"{page.url}#from=10&to=20")
+    plot = chart(page, "eval/reward").locator(".plot")
+    expect(plot.locator("text[text-anchor=end]")).to_contain_text(["0.2", "0.3", "0.4"])
+    plot.press("End")
+    expect(plot.locator(".readout")).to_contain_text("step 0")
+
+
+def test_back_and_reload_keep_the_view(page):
+    page.select_option("#run", label="short")
+    page.fill("#search", "right")
+    page.press("#step", "ArrowLeft")
+    page.select_option("#axis", "time")
+    chart(page, "loss").get_by_role("button", name="log").click()
+    page.click("#zoom-in")
+    page.get_by_role("link", name="Settings").click()
+    assert steps_shown(page) == [20, 60]
+    for leave in (page.reload, lambda: (page.goto("about:blank"), page.go_back())):
+        leave()
+        expect(page.locator("#run option:checked")).to_have_text("short")
+        expect(page.locator("#search")).to_have_value("right")
+        expect(page.locator("#step-note")).to_contain_text("in a step of short")
+        expect(page.locator(".response:has(mark)")).to_contain_text("right 5")
+        expect(chart(page, "loss").locator(".omitted")).to_contain_text("leaves out 11 points")  # Steps 10 to 30.
+
+
+def test_the_url_stays_text_and_nonsense_in_it_is_ignored(page):
+    markup = "<img src=x onerror=console.log(1)>"
+    keys = ["search", "run", "step", "axis", "smoothing", "family", "log", "hide", "theme", "order", "__proto__"]
+    page.goto(f"{page.url}#{urlencode(dict.fromkeys(keys, markup))}&from=-1e999&to=1e999&%zz")
+    expect(page.locator("#search")).to_have_value(markup)
+    expect(page.locator("#run option:checked")).to_have_text("long")
+    expect(page.locator("#charts .line")).to_have_count(6)
+    expect(page.locator("img")).to_have_count(0)
+
+
+def test_seeds_are_one_band_and_the_page_leads_with_scores_and_differences(show, tmp_path):
+    for method, gain in [("grpo", 0), ("dapo", 0.3)]:
+        for seed in range(3):
+            scores = [gain + seed / 10, gain + seed / 10 + 0.2]
+            write_scored(tmp_path / f"runs/{method}{seed}", scores, seed=seed, method={"name": method})
+    page = show(tmp_path / "runs")
+    expect(page.locator("main section").first.locator("#finals tbody tr").first).to_have_text(
+        "dapo0method.name=dapo · seed 0eval/reward0step 00.4step 400.4step 40"
+    )
+    expect(page.locator("#paired tbody tr")).to_contain_text(
+        re.compile(r"grpomean 0.2.*dapomean 0.5.*0.3worse3 paired")
+    )
+    held_out = chart(page, "eval/reward")
+    expect(held_out.locator(".seeds .interval")).to_have_count(2)
+    held_out.locator(".plot").press("End")
+    expect(held_out.locator(".readout")).to_contain_text("method.name=dapo0.5mean of 3 seeds, from 0.4 to 0.6")
+    page.uncheck("#bands")
+    expect(held_out.locator(".line")).to_have_count(6)
+
+
+def test_a_fork_starts_on_its_parents_curve(show, tmp_path):
+    parent = write_run(tmp_path / "parent", learning(), rate=1)
+    record = RECORD | {"parent": {"run": str(parent), "step": 20}}
+    own = [line | {"reward": 0.9} for line in learning()[21:]]
+    page = show(parent, write_run(tmp_path / "fork", learning(20) + own, rate=2, record=record))
+    expect(page.locator("#runs li").last).to_contain_text("fork of parent at step 20")
+    reward = chart(page, "reward")
+    expect(reward.locator(".line")).to_have_count(2)
+    of_parent, of_fork = (line.get_attribute("d").strip("M").split("L") for line in reward.locator(".line").all())
+    assert (len(of_fork), of_fork[0]) == (21, f"{of_parent[19]}h0")
+    page.get_by_role("button", name="Only fork").click()
+    expect(reward.locator(".inherited .line")).to_have_count(1)
+    reward.locator(".plot").press("Home")
+    expect(reward.locator(".readout")).to_contain_text("before the fork")
+
+
 def test_every_section_follows_the_chosen_runs(page):
-    expect(page.locator("#differences tbody tr")).to_have_text(["seed01"])
+    expect(page.locator("#differences tbody tr")).to_have_text(["rate01"])
     expect(page.locator("#fits tbody tr")).to_contain_text(["held-out reward21 points0.20.8", "No fit. Too few points"])
-    expect(page.locator("#times .generate").first).to_have_attribute("title", "generate: 1 s a step, 50%")
+    times = ["2 s", "", "1 s", "0.25 s", "0.5 s", "0.25 s", "0 sprobably in 1 step", "80 s40 steps"]
+    expect(page.locator("#times tbody tr").first.locator("td")).to_have_text(times)
+    expect(page.locator("#step-note")).to_contain_text("Showing 1 of the 8 groups in a step of long.")
     page.get_by_role("checkbox", name="long").press("Space")
     for each in ("#charts figure:first-child .line", "#fits tbody tr", "#times tbody tr"):
         expect(page.locator(each)).to_have_count(1)
     expect(page.locator("#differences")).to_contain_text("batch_size")
     expect(page.locator("#step-name")).to_have_text("step 6")
+    expect(page.locator("#run option")).to_have_text(["short"])
     page.get_by_role("checkbox", name="short").uncheck()
     expect(page.locator("#charts")).to_have_text("No run is chosen.")
+    expect(page.locator("#groups")).to_have_text("No run is chosen.")
 
 
 def test_groups_are_stepped_through_and_searched(page):
@@ -138,7 +252,7 @@ def test_text_stays_text(show, tmp_path):
     chart(page, text).locator(".plot").hover()
     expect(page.locator(".readout bdi")).to_have_text("<img src=x>")
     expect(page.locator(".text")).to_have_text([text, r"a\u202eb\ud800", text])
-    for each in (".role", ".tags", "#runs", "#differences"):
+    for each in (".role", ".tags", "#runs", "#charts", "#differences"):
         expect(page.locator(each).last).to_contain_text(text)
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
     assert page.title().startswith("<img src=x>, other")

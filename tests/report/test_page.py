@@ -44,12 +44,41 @@ def test_a_real_run_is_reported_as_it_was_logged(job):
         assert [response[key] for response in shown] == pytest.approx(logged[f"{key}s"], rel=1e-5)
 
 
-def test_time_is_summed_by_phase_and_overlap_is_noticed():
+def test_a_step_is_split_by_phase_and_overlap_is_noticed():
     lagged = [{"step": 1, "time/step": 2, "time/generate": 2, "time/update": 1.5}]
     plain, lagged = reported(write_run(Path("a"), learning()), write_run(Path("b"), lagged))
-    assert plain["times"]["phases"] == {"generate": 40, "score": 10, "update": 20, "other": 10}
+    assert plain["times"]["phases"] == {"generate": 1, "score": 0.25, "update": 0.5, "other": 0.25}
     assert curves(plain)["eval/reward"]["time"][:3] == [0, 4, 8]
     assert (plain["times"]["overlap"], lagged["times"]["overlap"], lagged["times"]["phases"]["other"]) == (0, 1, 0)
+
+
+@pytest.mark.parametrize("counted", [True, False])
+def test_compilation_is_kept_apart_from_an_ordinary_step_and_out_of_the_fit(counted):
+    metrics = learning()
+    for line in metrics[1:]:
+        step = line["step"]
+        if step in (1, 7, 21):  # The run was resumed at step 21.
+            line |= {"time/step": 102, "time/compute": 204, "time/update": 100.5}
+        if counted:
+            line["compilations"] = 9 if 7 <= step < 21 else 5
+    slow, plain = reported(write_run(Path("a"), metrics), write_run(Path("b"), learning()))
+    assert slow["times"] == plain["times"] | {"compilation": 300, "compiled": 3, "total": 380, "guessed": not counted}
+    assert (slow["scaling"], slow["axes"][0]) == (plain["scaling"], plain["axes"][0])
+
+
+def test_a_slow_step_that_compiled_nothing_counts_as_compute():
+    metrics = [{"step": step, "time/step": 90 if step == 3 else 1, "compilations": 5} for step in range(1, 6)]
+    (run,) = reported(write_run(Path("a"), metrics))
+    assert (run["times"]["compilation"], run["times"]["median"], run["axes"][0]["time"][-1]) == (0, 1, 94)
+
+
+def test_the_best_score_is_the_lowest_loss_and_a_forks_own():
+    metrics = [{"step": step, "eval/loss": loss, "time/step": 1} for step, loss in enumerate([5, 1, 4, 2, 3])]
+    record = RECORD | {"parent": {"run": "gone", "step": 2}}
+    whole, fork = reported(write_run(Path("a"), metrics), write_run(Path("b"), metrics, record=record))
+    for run, steps in [(whole, [0, 4, 1]), (fork, [2, 4, 3])]:
+        assert [run["scores"][which]["step"] for which in ("first", "final", "best")] == steps
+    assert (fork["fork"], fork["times"]["steps"]) == ({"step": 2, "path": "gone", "parent": None}, 2)
 
 
 def test_the_fit_is_of_held_out_reward_where_there_is_enough_and_counts_every_device():

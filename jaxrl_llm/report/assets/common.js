@@ -10,12 +10,29 @@ const runs = report.runs.map((run, index) => ({
   ...run,
   index,
   visible: true,
-  colour: `var(--run${index % COLOURS})`,
-  dashes: DASHES[Math.floor(index / COLOURS) % DASHES.length],
   settings: new Map(run.settings),
   curves: new Map(run.curves.map((curve) => [curve.name, { ...curve, ...run.axes[curve.axis] }])),
 }));
 const visibleRuns = () => runs.filter((run) => run.visible);
+
+// The runs that differ only in their seed. A group's `runs` has one for each seed.
+const seedGroups = report.groups.map(({ name, runs: seeds, repeats }, index) => {
+  const group = { name, index: `group ${index}`, runs: seeds.map((number) => runs[number]) };
+  for (const number of [...seeds, ...repeats]) runs[number].group = group;
+  return group;
+});
+const groupNamed = (name) => seedGroups.find((group) => group.name === name);
+
+// While seeds are drawn as bands, a group's runs share its colour.
+function paint() {
+  const pen = (index) => ({
+    colour: `var(--run${index % COLOURS})`,
+    dashes: DASHES[Math.floor(index / COLOURS) % DASHES.length],
+  });
+  const banded = byId("bands").checked;
+  seedGroups.forEach((group, index) => Object.assign(group, pen(banded ? index : group.runs[0].index)));
+  for (const run of runs) Object.assign(run, pen(banded ? seedGroups.indexOf(run.group) : run.index));
+}
 
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -63,11 +80,13 @@ function figure(value, digits = 4) {
   return text.replace(/^-0$/, "0").replace(/^-/, "−");
 }
 
+const signed = (value) => (value > 0 ? "+" : "") + figure(value, 3);
+
 // The unit in which a time of about this many seconds reads best, as [seconds, name].
 const unitFor = (seconds) => (seconds >= 7200 ? [3600, "h"] : seconds >= 180 ? [60, "min"] : [1, "s"]);
 
 function duration(seconds) {
-  const [size, name] = unitFor(seconds);
+  const [size, name] = seconds > 0 && seconds < 0.1 ? [0.001, "ms"] : unitFor(seconds);
   return `${figure(seconds / size, 3)} ${name}`;
 }
 

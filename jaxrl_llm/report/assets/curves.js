@@ -4,7 +4,7 @@ const MAIN = (
   "eval/reward reward eval/loss eval/accuracy eval/win_rate accuracy kl entropy completion_length loss margin " +
   "grad_norm zero_spread truncated"
 ).split(" ");
-const [MOST_CHARTS, FEWEST_SMOOTHED] = [60, 20];
+const MOST_CHARTS = 60;
 const view = { family: "main", range: null, log: new Set(), wide: new Set() };
 const metricNames = (chosen) => [...new Set(chosen.flatMap((run) => [...run.curves.keys()]))];
 
@@ -17,35 +17,48 @@ const FAMILIES = new Map([
   ["all", () => true],
 ]);
 
-// `span` is the longest run's steps, so that all runs are smoothed over as many.
-function lineOf(run, name, span) {
-  const curve = run.curves.get(name);
-  const width = (Number(byId("smoothing").value) ** 2 * (span / 12) * curve.y.length) / curve.step.at(-1);
-  const smooth = width > 0 && curve.y.length >= FEWEST_SMOOTHED && !name.startsWith("eval/");
-  const trend = smooth ? smoothed(curve.y, width) : undefined;
-  const nulls = new Set(curve.nulls);
-  const describe = (i) => {
-    const steps = curve.from ? `steps ${whole(curve.from[i])} to ${whole(curve.step[i])}` : `step ${whole(curve.step[i])}`;
-    const remarks = [
-      curve.low?.[i] != null && `95%: ${figure(curve.low[i], 3)} to ${figure(curve.high[i], 3)}`,
-      curve.min?.[i] != null && `from ${figure(curve.min[i])} to ${figure(curve.max[i])}`,
-      !curve.min && trend?.[i] != null && `smoothed ${figure(trend[i], 3)}`,
-      nulls.has(i) && "not finite",
-    ];
-    const place = byId("axis").value === "time" ? `${duration(curve.time[i])}, ${steps}` : steps;
-    return [place, figure(curve.y[i]), remarks.filter(Boolean).join(", ")];
-  };
-  return { ...curve, run, x: curve[byId("axis").value], trend, describe };
-}
+// The x axis that all the charts share. It never runs past the last step of the runs that are shown.
+const zoom = {
+  end: () => Math.max(0, ...visibleRuns().flatMap((run) => run.axes.map((axis) => axis[byId("axis").value].at(-1)))),
+
+  range: () => view.range ?? [0, zoom.end()],
+
+  to(ends) {
+    view.range = ends && zoom.clamped(ends);
+    byId("unzoom").setAttribute("aria-disabled", !view.range); // a disabled button would lose the focus
+    byId("zoom-out").setAttribute("aria-disabled", !view.range);
+    for (const plot of byId("charts").querySelectorAll(".plot")) plot.redraw();
+  },
+
+  // Scales the range about `centre`, and then moves it by `shift` times its width.
+  by(factor, centre, shift = 0) {
+    const [left, right] = zoom.range();
+    const about = centre ?? (left + right) / 2;
+    const width = (right - left) * factor;
+    const from = Math.max(0, Math.min(about - (about - left) * factor + shift * width, zoom.end() - width));
+    zoom.to([from, from + width]);
+  },
+
+  // Returns the ends within the runs' steps and at least a step apart, or null if that is the whole axis.
+  clamped([from, to]) {
+    const end = zoom.end();
+    const [round, least] = onTimeAxis() ? [(x) => Number(x.toPrecision(7)), end / 1e4] : [Math.round, 1];
+    const right = Math.min(Math.max(round(to), least), end);
+    const left = Math.max(Math.min(round(from), right - least), 0);
+    return from >= end || (left === 0 && right === end) ? null : [left, right];
+  },
+};
 
 function curveCard(name) {
-  const having = visibleRuns().filter((run) => run.curves.has(name));
-  const lines = having.map((run) => lineOf(run, name, Math.max(...having.map(({ step }) => step))));
-  const timed = byId("axis").value === "time";
-  const range = view.range ?? [0, extent(lines.map((line) => line.x))[1]];
-  const unit = timed ? unitFor(range[1]) : undefined;
-  const options = { label: `${name}; arrow keys read its values`, lines, unit, wholeX: !timed, range, onZoom: zoom };
-  const plot = chart(Object.assign(options, { logY: view.log.has(name) }));
+  const options = {
+    label: `${name}; arrow keys read its values, and plus and minus zoom`,
+    lines: linesOf(name),
+    unit: onTimeAxis() ? unitFor(zoom.end()) : undefined,
+    wholeX: !onTimeAxis(),
+    logY: view.log.has(name),
+    zoom,
+  };
+  const [plot, omitted] = chart(options);
   const toggle = (text, names, apply) => {
     const onclick = ({ target }) => {
       if (!names.delete(name)) names.add(name);
@@ -66,14 +79,9 @@ function curveCard(name) {
       toggle("wide", view.wide, (on) => card.classList.toggle("wide", on)),
     ),
     plot,
+    omitted,
   );
   return card;
-}
-
-function zoom(range) {
-  view.range = range;
-  byId("unzoom").hidden = !range;
-  showCurves();
 }
 
 function showCurves() {
@@ -84,17 +92,22 @@ function showCurves() {
   const names = logged.filter(wanted).sort((a, b) => rank(a) - rank(b) || a.localeCompare(b, "en", { numeric: true }));
   const nothing = !visibleRuns().length ? "No run is chosen." : logged.length ? "No metric matches." : "No step has been logged yet.";
   put(byId("charts"), names.length ? names.slice(0, MOST_CHARTS).map(curveCard) : empty(nothing));
+  zoom.to(view.range);
   for (const chip of byId("families").children) chip.setAttribute("aria-pressed", !typed.length && chip.value === view.family);
 
   const curves = visibleRuns().flatMap((run) => names.map((name) => run.curves.get(name)).filter(Boolean));
+  const banded = byId("bands").checked && seedGroups.some((group) => group.runs.filter((run) => run.visible).length > 1);
   const notes = [
     names.length > MOST_CHARTS && `These are the first ${MOST_CHARTS} of ${whole(names.length)} metrics; filter to see the others.`,
-    curves.some((curve) => curve.low) && "A band round an evaluation is its 95% interval.",
+    banded && "A group's line is the mean of its seeds, and its band spans the lowest and the highest seed.",
+    curves.some((curve) => curve.low) && "A band round one run's evaluation is its 95% interval.",
+    visibleRuns().some((run) => run.fork) &&
+      "A diamond marks the last point that a fork shares with its parent. If the parent is not shown, its part is dotted.",
     curves.some((curve) => curve.min) &&
       "Long curves are thinned: a point is the mean of several steps, and the shading spans their lowest and highest values.",
     curves.some((curve) => curve.nulls.length) && "A cross at the top marks a value that was not finite.",
-    byId("axis").value === "time" && "Time is the sum of the steps' seconds, without evaluations and saving.",
-    names.length && "Drag across a chart to zoom.",
+    onTimeAxis() && "Time is the sum of the steps' seconds, without compilation, evaluations and saving.",
+    names.length && "To zoom, drag across a chart, or focus it and press + or −. Then < and > move, and 0 resets.",
   ];
   put(byId("curves-note"), notes.filter(Boolean).join(" "));
 }
@@ -109,5 +122,12 @@ function setUpCurves() {
     if (count) byId("families").append(html("button", { value: family, onclick }, `${family} `, html("small", {}, count)));
   }
   byId("filter").oninput = byId("smoothing").oninput = showCurves;
-  byId("axis").onchange = byId("unzoom").onclick = () => zoom(null);
+  byId("axis").onchange = () => {
+    view.range = null;
+    showCurves();
+  };
+  byId("zoom-in").onclick = () => zoom.by(0.5);
+  byId("zoom-out").onclick = () => zoom.by(2);
+  byId("unzoom").onclick = () => zoom.to(null);
+  byId("bands").parentNode.hidden = seedGroups.every((group) => group.runs.length < 2);
 }

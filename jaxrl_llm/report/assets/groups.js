@@ -1,6 +1,6 @@
 // One run's logged groups, a step at a time.
 
-const reading = { steps: [], step: Infinity, pattern: null };
+const reading = { run: undefined, steps: [], step: Infinity, pattern: null };
 const MOST_MARKS = 200; // in one text
 
 function marked(text) {
@@ -20,7 +20,7 @@ function advantageCell(advantage, largest) {
   if (advantage == null) return html("div", { class: "advantage" }, "–");
   const style = { width: `${(50 * Math.abs(advantage)) / (largest || 1)}%` };
   const bar = html("span", { class: "track" }, html("i", { class: advantage < 0 ? "down" : "up", style }));
-  return html("div", { class: "advantage" }, (advantage > 0 ? "+" : "") + figure(advantage, 3), bar);
+  return html("div", { class: "advantage" }, signed(advantage), bar);
 }
 
 function groupCard(group, run, largest) {
@@ -67,10 +67,18 @@ function groupCard(group, run, largest) {
 }
 
 function showStep() {
-  const [run, index] = [runs[byId("run").value], Number(byId("step").value)];
+  const [{ run }, index] = [reading, Number(byId("step").value)];
   const { step, groups } = reading.steps[index];
   const [low, high] = extent(groups.map((group) => group.responses.map((response) => response.advantage)));
   put(byId("groups"), groups.map((group) => groupCard(group, run, Math.max(-low, high))));
+  const held = run.samples.steps.find((each) => each.step === step).groups.length;
+  const size = Math.max(Number(run.settings.get("batch_size")) || 0, held);
+  const notes = [
+    `Showing ${whole(groups.length)} of the ${counted(size, "group")} in a step of ${run.name}.`,
+    held < size && "log.samples sets how many a run logs.",
+    step <= run.fork?.step && `This step was taken before the fork, by ${run.fork.parent ?? run.fork.path}.`,
+  ];
+  put(byId("step-note"), notes.filter(Boolean).join(" "));
   put(byId("step-name"), `step ${whole(step)}`);
   byId("step").setAttribute("aria-valuetext", `step ${step}`);
   byId("earlier").setAttribute("aria-disabled", index === 0); // a disabled button would lose the focus
@@ -79,7 +87,11 @@ function showStep() {
 
 // After a change of run or search, at the step nearest to the one that was last chosen.
 function showGroups() {
-  const { steps, logged } = runs[byId("run").value].samples;
+  const chosen = visibleRuns();
+  if (!reading.run?.visible) reading.run = chosen.find((run) => run.samples.steps.length) ?? chosen[0];
+  put(byId("run"), chosen.map((run) => html("option", { value: run.index }, run.name)));
+  byId("run").value = reading.run?.index;
+  const { steps, logged } = reading.run?.samples ?? { steps: [], logged: {} };
   const query = byId("search").value;
   const pattern = (reading.pattern = query ? new RegExp(`(${query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i") : null);
   const says = (turns) => turns.some(([, text]) => pattern.test(text));
@@ -97,7 +109,8 @@ function showGroups() {
   byId("stepper").hidden = !reading.steps.length;
   if (!reading.steps.length) {
     const nothing = steps.length ? "No prompt or completion matches." : "This run has logged no groups. log.samples sets how many a step keeps.";
-    return put(byId("groups"), html("div", { class: "card" }, empty(nothing)));
+    put(byId("step-note"));
+    return put(byId("groups"), html("div", { class: "card" }, empty(chosen.length ? nothing : "No run is chosen.")));
   }
   const numbers = reading.steps.map(({ step }) => step);
   byId("step").max = numbers.length - 1;
@@ -106,14 +119,15 @@ function showGroups() {
 }
 
 function setUpGroups() {
-  put(byId("run"), runs.map((run) => html("option", { value: run.index }, run.name)));
-  byId("run").value = (runs.find((run) => run.samples.steps.length) ?? runs[0]).index;
   const move = (by) => () => {
     byId("step").value = Number(byId("step").value) + by;
     reading.step = reading.steps[byId("step").value].step;
     showStep();
   };
   [byId("earlier").onclick, byId("step").oninput, byId("later").onclick] = [-1, 0, 1].map(move);
-  byId("run").onchange = byId("order").onchange = byId("search").oninput = showGroups;
-  showGroups();
+  byId("order").onchange = byId("search").oninput = showGroups;
+  byId("run").onchange = () => {
+    reading.run = runs[byId("run").value];
+    showGroups();
+  };
 }

@@ -43,6 +43,21 @@ function scale([low, high], [from, to], { log = false, pad = 0, least = 0 }) {
   };
 }
 
+// The value at `x` on the straight line between its neighbours, or null if it has none. `xs` must be ascending.
+function between(xs, values, x, log = false) {
+  let [low, high] = [0, xs.length];
+  while (low < high) {
+    const middle = (low + high) >> 1;
+    if (xs[middle] < x) low = middle + 1;
+    else high = middle;
+  }
+  if (xs[low] === x) return values[low];
+  const [before, after] = [values[low - 1], values[low]];
+  if (before == null || after == null || (log && Math.min(before, after) <= 0)) return null;
+  const share = (x - xs[low - 1]) / (xs[low] - xs[low - 1]);
+  return log ? before * (after / before) ** share : before + (after - before) * share;
+}
+
 // A mean whose weights fall off on both sides, by 1/e in `width` points. So it does not lag, as a running mean does.
 function smoothed(values, width) {
   const decay = Math.exp(-1 / width);

@@ -4,10 +4,9 @@ const BEYOND = 4; // times a run's compute, to which its curve is carried on
 
 function fitLines(run, unit) {
   const { x, y, fit } = run.scaling;
-  const shown = (values) => values.filter((_, i) => x[i] > 0);
-  const [computes, rewards] = [shown(x), shown(y)];
-  const describe = (i) => [`${figure(computes[i] / unit[0], 3)} ${unit[1]}`, figure(rewards[i]), ""];
-  const points = { run, x: computes, y: rewards, style: "scatter", describe };
+  const computes = x.filter((compute) => compute > 0);
+  const describe = (i) => [`${figure(x[i] / unit[0], 3)} ${unit[1]}`, figure(y[i]), ""];
+  const points = { run, x, y, style: "scatter", describe };
   if (!fit) return computes.length ? [points] : [];
   const curve = (from, to, style) => {
     const along = Array.from({ length: 80 }, (_, i) => from * (to / from) ** (i / 79));

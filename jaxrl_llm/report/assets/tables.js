@@ -5,29 +5,36 @@ const ALWAYS_DIFFERENT = ["output", "record.started"];
 
 function showTimes() {
   const timed = visibleRuns().filter((run) => run.times);
-  const seconds = (run, phase) => run.times.phases[phase] / run.times.steps;
-  const length = (run) => PHASES.reduce((sum, phase) => sum + seconds(run, phase), 0);
+  const length = (run) => PHASES.reduce((sum, phase) => sum + run.times.phases[phase], 0);
   const longest = Math.max(...timed.map(length));
   const bar = (run) =>
-    PHASES.filter((phase) => seconds(run, phase) > 0).map((phase) => {
-      const [time, share] = [duration(seconds(run, phase)), seconds(run, phase) / longest];
-      const title = `${phase}: ${time} a step, ${Math.round((100 * run.times.phases[phase]) / run.times.total)}%`;
-      const attributes = { class: phase, title, role: "img", "aria-label": title, style: { width: `${100 * share}%` } };
-      return html("span", attributes, html("span", {}, time));
-    });
-  const rows = timed.map((run) =>
-    html(
+    PHASES.map((phase) => html("span", { class: phase, style: { width: `${(100 * run.times.phases[phase]) / longest}%` } }));
+  const cell = (seconds, remark) =>
+    html("td", { class: "number" }, seconds == null ? "–" : duration(seconds), remark && html("small", {}, remark));
+  const rows = timed.map((run) => {
+    const { phases, overlap, median, compilation, compiled, guessed, total, steps } = run.times;
+    const remarks = [overlap && "its phases overlap", compilation == null && "every step compiled, so these include it"];
+    return html(
       "tr",
       {},
-      html("th", { scope: "row" }, named(run), run.times.overlap && html("small", {}, "its phases overlap")),
-      html("td", { class: "stretch" }, html("div", { class: "bar" }, bar(run))),
-      [run.times.median, run.times.first, run.times.total].map((time) => html("td", { class: "number" }, duration(time))),
-    ),
-  );
-  const headings = ["Run", "The mean step", "Median", "First", "In all"];
+      html("th", { scope: "row" }, named(run), remarks.map((remark) => remark && html("small", {}, remark))),
+      cell(median),
+      html("td", { class: "stretch" }, html("div", { class: "bar", "aria-hidden": true }, bar(run))),
+      PHASES.map((phase) => cell(phases[phase])),
+      cell(compilation, `${guessed ? "probably " : ""}in ${counted(compiled, "step")}`),
+      cell(total, counted(steps, "step")),
+    );
+  });
+  const key = PHASES.map((phase) => html("span", { class: "key" }, html("i", { class: phase }), phase));
+  const headings = ["Run", "Median step", "By phase", ...key, "Compilation", "In all"];
   put(byId("times"), rows.length ? table(headings, rows) : empty("No chosen run has finished a step."));
-  put(byId("phases"), PHASES.map((phase) => html("span", {}, html("i", { class: phase }), phase)));
-  put(byId("time-note"), rows.length > 0 && "Compilation is included, most of it in the first step. Evaluations and saving are not.");
+  const notes = [
+    rows.length && "A step and each phase are medians over the steps that compiled nothing, so they may not add up exactly.",
+    rows.length && "Compilation is the time by which the other steps exceeded their neighbours. Start-up, evaluations and saving are left out.",
+    timed.some((run) => run.times.guessed) && "Where a log does not count compilations, its first step and its slowest steps are taken to have compiled.",
+    timed.some((run) => run.fork) && "A fork's times are those of its own steps.",
+  ];
+  put(byId("time-note"), notes.filter(Boolean).join(" "));
 }
 
 function showSettings() {
