@@ -1,5 +1,6 @@
 """The `optimizer` key: any Optax optimizer, whose learning rate is a number or any Optax schedule.
 
+`schedule` and `warmup` turn a number into one of the usual schedules.
 This file also picks the default learning rate, and refuses a schedule that reaches 0 before the run ends.
 """
 
@@ -14,8 +15,8 @@ import optax
 import optax.contrib
 
 from jaxrl_llm.config.names import Description, describe, functions, resolve
-from jaxrl_llm.config.values import Name, Setting, checked, convert, named
-from jaxrl_llm.errors import ConfigError, summary
+from jaxrl_llm.config.values import Name, Setting, build, checked, convert, named
+from jaxrl_llm.errors import ConfigError, suggest, summary
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.parts import Part, spec_of, unbind
@@ -30,7 +31,16 @@ _SELF_TUNING = dict.fromkeys(("adadelta", "cocob", "dadapt_adamw", "dog", "dowg"
 _SELF_TUNING |= {"momo_adam": 0.01}
 _LENGTH_SETTINGS = ("decay_steps", "transition_steps")  # The names under which Optax's schedules take their length.
 
+_SCHEDULE_KEYS = ("schedule", "warmup")
+
 Schedule = Callable[[int], Any]
+
+# What each value of `schedule` does after the warm-up, given the peak rate and the number of updates that are left.
+_DECAYS: dict[str, Callable[[float, int], Schedule]] = {
+    "constant": lambda peak, _: optax.constant_schedule(peak),
+    "linear": lambda peak, updates: optax.linear_schedule(peak, 0.0, updates),
+    "cosine": optax.cosine_decay_schedule,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +51,10 @@ class OptimizerConfig:
         name: Any optimizer of `optax` or `optax.contrib`. From Python it may also be a `GradientTransformation`.
         learning_rate: A number, or any Optax schedule with its arguments. The default
             [depends on the job](config.md#the-default-learning-rate).
+        schedule: How a `learning_rate` that is a number [changes](config.md#learning-rate-schedules) after the
+            warm-up. It stays `constant`, or decays to 0 by the end of the run along a `linear` or `cosine` curve.
+        warmup: The length of a linear warm-up to `learning_rate`: a share of the run, such as 0.1, or a whole number
+            of updates.
         weight_decay: The weight decay of an optimizer that has one. This default replaces Optax's.
         max_grad_norm: The gradient is clipped to this norm. `null` turns clipping off, and is the default for a
             `GradientTransformation`.
@@ -48,8 +62,31 @@ class OptimizerConfig:
 
     name: Name = "adamw"
     learning_rate: Annotated[Any, "number or name"] = None
+    schedule: str = "constant"
+    warmup: float = 0.0
     weight_decay: float = 0.0
     max_grad_norm: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        if self.schedule not in _DECAYS:
+            raise ConfigError(f"schedule is {self.schedule!r}. {suggest(self.schedule, _DECAYS)}")
+        if not (0 <= self.warmup < 1 or (self.warmup >= 1 and float(self.warmup).is_integer())):
+            raise ConfigError(
+                f"warmup is {self.warmup:g}. It must be a share of the run below 1, or a whole number of updates."
+            )
+
+    def scheduled(self, peak: float, horizon: int) -> Schedule:
+        """Return the schedule that warms up to `peak`, and whose decay reaches 0 just after `horizon` updates.
+
+        The warm-up starts one increment above 0, so that the first update is not wasted.
+        """
+        warmup = int(self.warmup)
+        if self.warmup < 1:
+            warmup = min(math.ceil(round(self.warmup * horizon, 6)), horizon - 1)  # Unrounded, 0.07 * 100 would be 8.
+        decay = _DECAYS[self.schedule](peak, max(horizon - warmup, 1))
+        if not warmup:
+            return decay
+        return optax.join_schedules([optax.linear_schedule(peak / (warmup + 1), peak, warmup), decay], [warmup])
 
 
 def with_default_rate(value: object, method: Method, lora: bool) -> object:
@@ -94,21 +131,25 @@ def build_optimizer(value: object, horizon: int, params: Params) -> tuple[Optimi
     if optax_weight_decay(value):
         settings.setdefault("weight_decay", OptimizerConfig.weight_decay)
 
-    description = describe({"name": name} | settings | {"max_grad_norm": clip})
+    make = (lambda: factory) if ready else factory
+    shape = _take_schedule_keys(make, settings)
+
+    description = describe({"name": name} | settings | shape | {"max_grad_norm": clip})
     if ready:
         description["name"] = _describe_transformation(factory)
     if callable(settings.get("learning_rate")):
         description["learning_rate"] = _describe_schedule(settings["learning_rate"])
 
-    make = (lambda: factory) if ready else factory
     if "muon_weight_dimension_numbers" in spec_of(make).parameters:
         has_stacked_layers = "layers" in params.get("network", params)
         settings.setdefault("muon_weight_dimension_numbers", _stacked_matrices if has_stacked_layers else None)
-    settings = checked(make, settings, "optimizer", also=("max_grad_norm",))
+    settings = checked(make, settings, "optimizer", also=("max_grad_norm", *_SCHEDULE_KEYS))
     try:
         schedule = None
         if settings.get("learning_rate") is not None:
             rate = _learning_rate(settings["learning_rate"], horizon)
+            if shape and not callable(rate):
+                rate = OptimizerConfig(**shape).scheduled(rate, horizon)
             settings["learning_rate"] = rate
             schedule = rate if callable(rate) else lambda _: rate
         transformation = make(**settings)
@@ -144,6 +185,22 @@ def warn_of_extension(first_steps: int, steps: int) -> None:
     """Warn that the schedule was extended from `first_steps` to `steps`."""
     message = "%s would be 0 after step %d, where this run was first to end. Its schedule now spans all %d steps."
     logging.getLogger(__name__).warning(message, KEY, first_steps, steps)
+
+
+def _take_schedule_keys(factory: Part, settings: dict[str, Setting]) -> dict[str, Setting]:
+    """Remove `schedule` and `warmup` from the settings, and return those of them that are not at their defaults.
+
+    A user's own optimizer that takes an argument of either name keeps it.
+    """
+    spec = spec_of(factory)
+    ours = [key for key in _SCHEDULE_KEYS if key in settings and key not in spec.parameters and not spec.takes_anything]
+    config = build(OptimizerConfig, {key: settings.pop(key) for key in ours}, "optimizer")
+    shape = {key: getattr(config, key) for key in ours if getattr(config, key) != getattr(OptimizerConfig, key)}
+    rate = settings.get("learning_rate")
+    if shape and (rate is None or callable(rate) or isinstance(rate, Mapping)):
+        key = f"optimizer.{min(shape)}"
+        raise ConfigError(f"{key} is set, but it shapes a rate that is one number, and {KEY} is not. Leave {key} out.")
+    return shape
 
 
 def _ends_at_zero(schedule: Schedule, update: int) -> bool:

@@ -90,3 +90,63 @@ def test_a_trust_ratio_is_taken_of_each_layer_alone(name):
         updates, peer_state = peer.update(list(grads), peer_state, apart)
         apart = optax.apply_updates(apart, updates)
     np.testing.assert_allclose(params["layers"]["up"], np.stack(apart), rtol=1e-5)
+
+
+def scheduled(horizon, **keys):
+    optimizer, _ = build_optimizer({"name": "sgd", "learning_rate": 2.0} | keys, horizon, {"w": jnp.ones(1)})
+    return np.array([float(optimizer.learning_rate(update)) for update in range(horizon)])
+
+
+@pytest.mark.parametrize(("warmup", "length"), [(0, 0), (0.28, 7), (0.1, 3), (1, 1), (12, 12)])
+@pytest.mark.parametrize(
+    ("schedule", "decay"),
+    [
+        ("constant", np.ones_like),
+        ("linear", lambda done: 1 - done),
+        ("cosine", lambda done: np.cos(np.pi * done) / 2 + 0.5),
+    ],
+)
+def test_a_named_schedule_decays_as_in_transformers_and_wastes_no_update(schedule, decay, warmup, length):
+    rates = scheduled(25, schedule=schedule, warmup=warmup)
+    np.testing.assert_allclose(rates[:length], 2 * np.arange(1, length + 1) / (length + 1), rtol=1e-5)
+    np.testing.assert_allclose(rates[length:], 2 * decay(np.arange(25 - length) / (25 - length)), rtol=1e-4)
+    assert rates.min() > 0
+
+
+def test_a_share_leaves_an_update_at_the_peak_and_a_count_may_outlast_a_trial_run():
+    assert scheduled(1, schedule="linear", warmup=0.5).tolist() == [2]
+    np.testing.assert_allclose(scheduled(2, schedule="cosine", warmup=9), [0.2, 0.4], rtol=1e-5)
+
+
+def test_a_named_schedule_spans_the_epochs_and_is_stretched_when_they_are_raised(offline, tmp_path):
+    offline.pop("steps")
+    offline |= {"optimizer": {"learning_rate": 0.012, "schedule": "linear", "warmup": 0.25}, "output": tmp_path}
+    jr.train(**offline, epochs=2)  # Six rows in batches of four come to two steps an epoch.
+    rates = [metrics["learning_rate"] for metrics in jr.train(**offline, epochs=3).metrics]
+    assert rates == pytest.approx([0.006, 0.012, 0.008, 0.004, 0.006, 0.003])
+    with pytest.raises(jr.ConfigError, match=r"optimizer\.warmup: was 0\.25, now 0\.5"):
+        jr.train(**offline | {"optimizer": offline["optimizer"] | {"warmup": 0.5}}, epochs=4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"schedule": "cosin"}, "optimizer.schedule is 'cosin'. Did you mean 'cosine'"),
+        ({"warmup": 1.5}, "optimizer.warmup is 1.5. It must be a share"),
+        ({"warmup": -0.1}, "optimizer.warmup is -0.1"),
+        ({"warmup": 0.1, "learning_rate": LINEAR}, "Leave optimizer.warmup out"),
+        ({"shedule": "linear"}, "Did you mean 'schedule'"),
+    ],
+)
+def test_a_schedule_that_cannot_be_made_is_refused(keys, message):
+    with pytest.raises(jr.ConfigError, match=message):
+        scheduled(4, **keys)
+
+
+def test_a_users_optimizer_keeps_its_own_argument_named_warmup():
+    def mine(learning_rate, warmup):
+        return optax.sgd(learning_rate * warmup)
+
+    params = {"w": jnp.zeros(1)}
+    optimizer, _ = build_optimizer({"name": mine, "learning_rate": 1.0, "warmup": 2.5}, 4, params)
+    assert optimizer.apply(params, optimizer.init(params), {"w": jnp.ones(1)}, 1.0, 0.0)[0]["w"] == -2.5
