@@ -17,6 +17,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
+from jaxrl_llm.config.trl_keys import advice_for
 from jaxrl_llm.data.limits import check_setting
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.parts import Part, spec_of
@@ -54,7 +55,7 @@ def checked(function: Part, settings: Mapping[str, object], key: str, also: tupl
     for name, value in settings.items():
         path = f"{key}.{name}".lstrip(".")
         if name not in spec.parameters and not spec.takes_anything:
-            advice = suggest(name, [*spec.parameters, *also]) or f"{key} has none."
+            advice = advice_for(key, name) or suggest(name, [*spec.parameters, *also]) or f"{key} has none."
             raise ConfigError(f"{path} is not a setting. {advice}")
         check_setting(value, path)
         converted[name] = convert(value, hints.get(name, object), path)
