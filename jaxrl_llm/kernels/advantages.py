@@ -13,7 +13,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrl_llm.kernels.protocol import InitialState, Origin, State, builtin_kernel, check_settings, per_minibatch
+from jaxrl_llm.kernels.protocol import (
+    InitialState,
+    Origin,
+    State,
+    builtin_kernel,
+    check_settings,
+    is_traced,
+    per_minibatch,
+)
 from jaxrl_llm.kernels.shaping import count_in_group, ranks
 from jaxrl_llm.kernels.statistics import (
     any_differ,
@@ -378,7 +386,7 @@ class RoleBaseline:
     decay: float = 0.95
 
     def __post_init__(self) -> None:
-        if not 0 <= self.decay <= 1:
+        if not is_traced(self.decay) and not 0 <= self.decay <= 1:
             raise ValueError(f"RoleBaseline's decay is {self.decay}. It must be from 0 to 1.")
 
     def init(self) -> dict[str, float]:

@@ -22,6 +22,8 @@ from jaxrl_llm.kernels.protocol import (
     check_choice,
     check_positive,
     check_settings,
+    is_traced,
+    may_be_nonzero,
     per_group,
     per_response,
 )
@@ -350,7 +352,8 @@ def noisy_logistic(score: Array, *, smoothing: float = 0.1) -> Array:
     """
     odds = smoothing / (1 - smoothing)
     z = _pair_difference(score)
-    flipped = (math.log(odds) if odds else -math.inf) + log_sigmoid(-z)
+    log = jnp.log if is_traced(odds) else math.log
+    flipped = (log(odds) if may_be_nonzero(odds) else -math.inf) + log_sigmoid(-z)
     return -(1 + odds**0.5) / (1 - odds**0.5) * jnp.logaddexp(log_sigmoid(z), flipped)
 
 
@@ -365,8 +368,9 @@ def reverse_logistic(score: Array, *, smoothing: float = 1e-3) -> Array:
     """
     check_positive("smoothing", smoothing)
     z = _pair_difference(score)
-    chosen_term = sigmoid(z) * (log_sigmoid(z) - math.log1p(-smoothing))
-    rejected_term = sigmoid(-z) * (log_sigmoid(-z) - math.log(smoothing))
+    scalars = jnp if is_traced(smoothing) else math
+    chosen_term = sigmoid(z) * (log_sigmoid(z) - scalars.log1p(-smoothing))
+    rejected_term = sigmoid(-z) * (log_sigmoid(-z) - scalars.log(smoothing))
     return chosen_term + rejected_term
 
 
@@ -569,7 +573,13 @@ def _sum_or_mean(per_token: Array, mask: Array, mean: bool) -> Array:
 
 def _power_transform(x: Array, alpha: float) -> Array:
     """Return (1 - exp(-alpha * x)) / alpha. For `alpha` 0, return x, which is the limit."""
-    return -jnp.expm1(jnp.minimum(-alpha * x, LARGEST_EXPONENT)) / alpha if alpha else x
+
+    def transform(power: Array | float) -> Array:
+        return -jnp.expm1(jnp.minimum(-power * x, LARGEST_EXPONENT)) / power
+
+    if is_traced(alpha):  # At 0, the first two terms of the series give the value and the derivative in `alpha`.
+        return jnp.where(alpha == 0, x - alpha * x**2 / 2, transform(jnp.where(alpha == 0, 1.0, alpha)))
+    return transform(alpha) if alpha else x
 
 
 def _split_pair(score: Array) -> tuple[Array, Array]:

@@ -196,6 +196,16 @@ def check_positive(name: str, value: float) -> None:
         raise ValueError(f"{name} is {value}. This loss needs it above 0.")
 
 
+def is_traced(value: object) -> bool:
+    """Return whether a setting's value is unknown, because `jit`, `grad` or `vmap` is tracing it."""
+    return isinstance(value, jax.core.Tracer)
+
+
+def may_be_nonzero(weight: float) -> bool:
+    """Return whether a part with this weight must be kept, which it must if the weight is traced."""
+    return is_traced(weight) or bool(weight)
+
+
 def check_choice(name: str, value: str, *choices: str) -> None:
     """Raise `ValueError` if a setting is not one of `choices`."""
     if value not in choices:

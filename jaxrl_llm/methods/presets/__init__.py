@@ -9,9 +9,11 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec
 
+import jax
+
 from jaxrl_llm import kernels
 from jaxrl_llm.errors import ConfigError, suggest
-from jaxrl_llm.kernels.protocol import check_settings
+from jaxrl_llm.kernels.protocol import check_settings, is_traced, may_be_nonzero
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import Part, bind, check_names, traits
 
@@ -32,6 +34,12 @@ def preset(parent: Part | None, *, alias: bool = False) -> Callable[[Callable[P,
             check_settings(function.__name__, settings, ConfigError)
             try:
                 return function(*args, **settings).replace(name=function.__name__)
+            except jax.errors.ConcretizationTypeError as error:
+                traced = " or ".join(name for name, value in settings.items() if is_traced(value))
+                raise ConfigError(
+                    f"{function.__name__}'s {traced} cannot be traced, because it decides which parts the method has "
+                    "or what the loop does. Pass it as a plain number."
+                ) from error
             except ValueError as error:
                 raise ConfigError(str(error)) from None
 
@@ -42,7 +50,7 @@ def preset(parent: Part | None, *, alias: bool = False) -> Callable[[Callable[P,
 
 def kl(kernel: Part, beta: float) -> tuple[Part, ...]:
     """Return the KL kernel with coefficient `beta`, or no kernel if `beta` is 0, so that no reference is loaded."""
-    return (bind(kernel, beta=beta),) if beta else ()
+    return (bind(kernel, beta=beta),) if may_be_nonzero(beta) else ()
 
 
 def clip(low: float, high: float, dual: float | None = None) -> Part:
@@ -53,7 +61,7 @@ def clip(low: float, high: float, dual: float | None = None) -> Part:
 
 def chosen_nll(weight: float, reduction: str) -> tuple[Part, ...]:
     """Return the term that imitates each group's chosen response, or no term if `weight` is 0."""
-    return (bind(kernels.chosen_nll, weight=weight, reduction=reduction),) if weight else ()
+    return (bind(kernels.chosen_nll, weight=weight, reduction=reduction),) if may_be_nonzero(weight) else ()
 
 
 def choose[T](setting: str, value: str, /, **options: T) -> T:

@@ -5,7 +5,7 @@ reference, losses on ranked lists, and losses on responses that are labelled or 
 """
 
 from jaxrl_llm import kernels, rollouts
-from jaxrl_llm.kernels.protocol import check_positive
+from jaxrl_llm.kernels.protocol import check_positive, may_be_nonzero
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.presets import choose, chosen_nll, preset
 from jaxrl_llm.methods.records import Critic, Resets
@@ -312,7 +312,7 @@ def pro(*, nll_weight: float = 0.05, scaled: bool = True) -> Method:
 
     If the data has ranks but no scores, turn `scaled` off.
     """
-    imitate = bind(kernels.best_nll, weight=nll_weight) if nll_weight else ()
+    imitate = bind(kernels.best_nll, weight=nll_weight) if may_be_nonzero(nll_weight) else ()
     return rrhf(nll_weight=0.0).replace(surrogate=bind(kernels.list_mle, scaled=scaled), penalties=imitate)
 
 
@@ -388,7 +388,7 @@ def npo(*, beta: float = 0.1, retain_weight: float = 0.0) -> Method:
     Rows with no label or a bad label are unlearned. With `retain_weight`, rows that are labelled good are imitated.
     """
     forget = unpaired(beta, "negatives", bind(kernels.forgetting, beta=beta))
-    if not retain_weight:
+    if not may_be_nonzero(retain_weight):
         return forget
     retain = bind(kernels.correct_nll, weight=retain_weight)
     return forget.replace(form="labels_or_negatives", weights=kernels.wrong_mean, terms=retain)

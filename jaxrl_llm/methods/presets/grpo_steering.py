@@ -5,6 +5,7 @@ with a demonstration or a rubric are described in docs/how-to/demonstrations.md.
 """
 
 from jaxrl_llm import kernels, prompts, rewards, rollouts
+from jaxrl_llm.kernels.protocol import may_be_nonzero
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.presets import choose, preset
 from jaxrl_llm.methods.presets.grpo_family import dapo, dr_grpo, grpo
@@ -229,7 +230,7 @@ def luffy(
     here the bonus has the surrogate's weights.
     """
     parent = _guided(dr_grpo(beta=beta), rollouts.with_demonstration, column)
-    bonus = (bind(kernels.entropy_bonus, weight=entropy_weight),) if entropy_weight else ()
+    bonus = (bind(kernels.entropy_bonus, weight=entropy_weight),) if may_be_nonzero(entropy_weight) else ()
     shaped = bind(kernels.policy_shaped, gamma=gamma, clip=clip)
     return parent.replace(surrogate=shaped, penalties=(*parent.penalties, *bonus), minibatches=2)
 

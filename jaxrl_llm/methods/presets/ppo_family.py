@@ -1,6 +1,7 @@
 """Presets whose advantages come from a learned value function, for each token or for each turn of an episode."""
 
 from jaxrl_llm import kernels
+from jaxrl_llm.kernels.protocol import may_be_nonzero
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.natural_gradient import trust_region
 from jaxrl_llm.methods.presets import clip, preset
@@ -64,7 +65,7 @@ def rlhf(*, beta: float = 0.02, lam: float = 0.95, pretraining_weight: float = 2
     The pretraining text comes from `data.pretraining`. The paper's critic starts from the reward model, whereas this
     preset's critic starts from the policy.
     """
-    pretraining = Pretraining(weight=pretraining_weight) if pretraining_weight else None
+    pretraining = Pretraining(weight=pretraining_weight) if may_be_nonzero(pretraining_weight) else None
     return ppo(beta=beta, lam=lam).replace(pretraining=pretraining, passes=1, minibatches=8)
 
 

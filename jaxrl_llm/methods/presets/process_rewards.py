@@ -1,6 +1,7 @@
 """Presets with a reward for each reasoning step or token, and presets whose responses branch from shared prefixes."""
 
 from jaxrl_llm import kernels, rollouts
+from jaxrl_llm.kernels.protocol import is_traced
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.presets import kl, preset
 from jaxrl_llm.methods.presets.grpo_family import dapo, grpo
@@ -38,7 +39,7 @@ def prime(*, beta: float = 0.05, low: float = 0.2, high: float = 0.8) -> Method:
     is no KL term. Only groups with a pass rate from `low` to `high` are kept. The authors' code also rescales the token
     rewards and whitens the advantages.
     """
-    if not beta or low > high:
+    if not any(map(is_traced, (beta, low, high))) and (not beta or low > high):
         raise ValueError(f"prime's beta is {beta}, low {low} and high {high}. Set beta above 0, and low at most high.")
     loss = bind(kernels.implicit_outcome_loss, beta=beta)
     return grpo(beta=0).replace(

@@ -1,6 +1,7 @@
 """Presets for REINFORCE, its variants with a baseline, and rejection-sampling fine-tuning."""
 
 from jaxrl_llm import kernels, prompts, rollouts
+from jaxrl_llm.kernels.protocol import is_traced
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.presets import clip, kl, preset
 from jaxrl_llm.methods.records import Critic, Refill
@@ -75,7 +76,7 @@ def remax(*, beta: float = 0.05, gamma: float = 1.0) -> Method:
 
     The authors' code uses a `gamma` of 0.99 and the weights `token_mean`, and clips the advantage to 5.
     """
-    discount = (bind(kernels.discounted, gamma=gamma),) if gamma < 1 else ()
+    discount = (bind(kernels.discounted, gamma=gamma),) if is_traced(gamma) or gamma < 1 else ()
     return reinforce().replace(
         rollout=rollouts.against_greedy,
         advantage=kernels.minus_baseline,

@@ -4,6 +4,7 @@ In Q-learning one network carries every head, so only the heads have slowly upda
 """
 
 from jaxrl_llm import kernels, rollouts
+from jaxrl_llm.kernels.protocol import may_be_nonzero
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.methods.presets import choose, preset
 from jaxrl_llm.methods.records import Critic, Divergence
@@ -70,7 +71,7 @@ def reward_model(*, loss: str = "bradley_terry", centring: float = 0.0) -> Metho
         heads=Heads(rates="response"),
         score=kernels.last_value,
         surrogate=surrogate,
-        penalties=bind(kernels.score_centring, weight=centring) if centring else (),
+        penalties=bind(kernels.score_centring, weight=centring) if may_be_nonzero(centring) else (),
         weights=weights,
     )
 
