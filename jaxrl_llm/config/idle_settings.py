@@ -107,9 +107,9 @@ def _idle_run_settings(config: Config, method: Method) -> Iterator[tuple[str, st
     """Yield the key and the reason for each changed setting that governs something which this run never does."""
     rollout = config.rollout
     if not method.needs.rollout.samples and not config.reward:
-        for key in _changed(
-            config, "rollout", "temperature", "top_k", "top_p", "slots", "cache_tokens", "cache_dtype", "mesh"
-        ):
+        decodes = config.data.eval is not None and config.eval.generations
+        of_decoding = () if decodes else ("slots", "cache_tokens", "cache_dtype", "mesh")
+        for key in _changed(config, "rollout", "temperature", "top_k", "top_p", *of_decoding):
             yield key, f"{method.name} samples nothing"
     if not (rollout.lag or rollout.dtype or rollout.cache_dtype):
         for key in _changed(config, "rollout", "correction"):
@@ -120,6 +120,9 @@ def _idle_run_settings(config: Config, method: Method) -> Iterator[tuple[str, st
     if config.data.eval is None:
         for key in _changed(config, "eval"):
             yield key, "data.eval is not set"
+    elif config.eval.generations and (method.form == "prompts" or (method.heads and method.heads.classifies)):
+        for key in _changed(config, "eval", "generations"):
+            yield key, f"{method.name} does not train a model to write the data's responses"
     if not config.output:
         for key in (*_changed(config, "checkpoint", "keep", "best"), *_changed(config, "log", "samples")):
             yield key, "output is not set, so nothing is kept"

@@ -16,7 +16,7 @@ from jaxrl_llm.errors import ConfigError, at_least, suggest
 from jaxrl_llm.models import quantization
 from jaxrl_llm.models.decoder import Compute
 from jaxrl_llm.models.freezing import check_patterns
-from jaxrl_llm.models.lora import Lora
+from jaxrl_llm.models.lora import EXPERT_TARGETS, Lora
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import MeshShape
 from jaxrl_llm.models.weights import fingerprint
@@ -68,7 +68,7 @@ class ModelConfig(Compute):
         """Read the model's config and tokenizer, but not its weights. `seed` initialises a new adapter."""
         source = open_model(self.name, self, mesh, self.revision, self.checkpoint, like, with_tokenizer)
         if self.lora:
-            source = source.with_lora(self.lora, seed)
+            source = _with_adapter(source, self.lora, seed)
         if self.quantize:
             source = self._quantized(source)
         if self.freeze:
@@ -98,6 +98,19 @@ class ModelConfig(Compute):
         resolved = {"name": name, "dtype": source.decoder.dtype, "lora": lora and describe(dataclasses.asdict(lora))}
         resolved |= {"quantize": source.decoder.quantize, "freeze": list(self.freeze)}
         return {"name": name} | fields | resolved  # The name is listed first.
+
+
+def _with_adapter(source: ModelSource, lora: Lora, seed: int) -> ModelSource:
+    """Return the source with these LoRA settings. An adapter that differs only in its dropout is continued."""
+    if existing := source.decoder.lora:
+        decoder = dataclasses.replace(source.decoder, lora=dataclasses.replace(existing, dropout=lora.dropout))
+        source = dataclasses.replace(source, decoder=decoder)
+    if lora.dropout and EXPERT_TARGETS.keys() & lora.resolved(source.decoder.table()).targets:
+        raise ConfigError(
+            f"model.lora.dropout is {lora.dropout}, but the adapters of routed experts cannot have dropout. Leave it "
+            "out, or take the experts out of model.lora.targets."
+        )
+    return source.with_lora(lora, seed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,7 +206,7 @@ def parse(keys: Mapping[str, object]) -> Config:
 
 def normalised(keys: Mapping[str, object]) -> dict[str, Setting]:
     """Return the keys with the short forms of `data` and `distributed` written out."""
-    # A run's config.yaml can be used as a config. Its `record` is dropped, and so are the steps that its epochs came to.
+    # A run's config.yaml can be used as a config. Its `record` is dropped, as are the steps that its epochs came to.
     dropped = ["record"]
     if keys.get("epochs") is not None and ("record" in keys or keys.get("steps") is None):
         dropped.append("steps")

@@ -84,6 +84,8 @@ class HeldOutReward:
         by_metric |= {metric: columns[metric] for metric in self.settings.choices}
         if "wins" in columns:
             by_metric |= {"win_rate": columns["wins"], "rival_reward": columns["rival_rewards"]}
+        rival_scores = {name: columns.pop(key) for name in scores if (key := f"rival_scores/{name}") in columns}
+        by_metric |= {f"rival_reward/{name}": array for name, array in rival_scores.items()}
 
         samples = self.settings.samples
         episodes = [episode for batch in batches for group in batch.episodes or () for episode in group]
@@ -96,6 +98,8 @@ class HeldOutReward:
             record: JsonObject = {"prompt": asked[row].prompt}
             record |= {name: array[row].tolist() for name, array in columns.items()}
             record["scores"] = {name: array[row].tolist() for name, array in scores.items()}
+            if rival_scores:
+                record["rival_scores"] = {name: array[row].tolist() for name, array in rival_scores.items()}
             row_notes = {name: array[row].tolist() for name, array in notes.items() if any(array[row])}
             if row_notes:
                 record["notes"] = row_notes
@@ -264,10 +268,12 @@ def _compare(task: Task, policy: Batch, baseline: Batch) -> dict[str, np.ndarray
     response.
 
     Returns:
-        Three [P, G] columns of the results file. "rivals" is the baseline's text, and "rival_rewards" is its reward in
-        this comparison. "wins" is 1, 0.5 or 0 for a win, a tie or a loss, and NaN if either response has no reward.
+        Some [P, G] columns of the results file. "rivals" is the baseline's text, "rival_rewards" is its reward in this
+        comparison, and "rival_scores/NAME" is its score from one reward. "wins" is 1, 0.5 or 0 for a win, a tie or a
+        loss, and NaN if either response has no reward.
     """
     rewards = np.broadcast_to(baseline.rewards, policy.rewards.shape).astype(float)
+    scores = {name: np.broadcast_to(array, rewards.shape) for name, array in baseline.scores.items()}
     for reward in task.scorer.rewards:
         if not reward.pairwise:
             continue
@@ -278,13 +284,15 @@ def _compare(task: Task, policy: Batch, baseline: Batch) -> dict[str, np.ndarray
         if gate:
             both_pass = (policy.scores[gate.name] > gate.above) & (baseline.scores[gate.name] > gate.above)
         rewards -= reward.weight * np.where(np.isnan(chance), tie_score, (chance - tie_score) * both_pass)
+        scores[reward.name] = baseline.scores[reward.name] - (chance - tie_score) * both_pass
     texts = np.broadcast_to(np.array(baseline.responses, object), rewards.shape)
     same_text = np.array(policy.responses, object) == texts
     identical = same_text & (policy.truncated == baseline.truncated) & (not policy.episodes)
     tied = np.isclose(policy.rewards, rewards, rtol=2e-7, atol=0) | identical  # The tolerance is float32's rounding.
     undecided = np.isnan(policy.rewards) | np.isnan(rewards)
     wins = np.where(undecided, np.nan, np.where(tied, 0.5, policy.rewards > rewards))
-    return {"rivals": texts, "rival_rewards": rewards, "wins": wins}
+    by_reward = {f"rival_scores/{name}": array for name, array in scores.items()}
+    return {"rivals": texts, "rival_rewards": rewards, "wins": wins} | by_reward
 
 
 def _multi_sample_metrics(

@@ -12,7 +12,9 @@ from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.runs.folder import INTERVAL_SUFFIXES, JsonObject
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-_PER_ROW_LOSS_METRICS = ("score", "accuracy", "margin")  # A held-out loss gives these for each row, so with intervals.
+# A held-out loss gives these metrics for each row, so with intervals.
+_UNBOUNDED_METRICS = ("score", "margin", "score/chosen", "score/rejected", "logp/chosen", "logp/rejected")
+_PER_ROW_LOSS_METRICS = ("accuracy", "token_accuracy", *_UNBOUNDED_METRICS)
 
 
 class Result(NamedTuple):
@@ -24,12 +26,20 @@ class Result(NamedTuple):
     apart: bool = False  # Whether the result is independent even of other rows that have the same prompt.
 
 
+class Generation(NamedTuple):
+    """A response to a held-out prompt, for a person to read."""
+
+    prompt: str  # The text that the model was given, without special tokens.
+    response: str
+
+
 class Evaluation(NamedTuple):
     """The outcome of one evaluation, over all the held-out sets."""
 
     metrics: dict[str, float]
     rows: list[JsonObject]  # The lines of the results file.
     accuracies: frozenset[str] = frozenset()  # The reward metrics whose every value was 0 or 1.
+    generations: tuple[Generation, ...] = ()
 
 
 def tally(values: np.ndarray) -> tuple[float, float]:
@@ -55,6 +65,7 @@ def held_out_names(task: Task, of_loss: Sequence[str]) -> list[str]:
         without_interval = ["unscored", "completion_length", "truncated"]
         if task.rival:
             with_interval += ["win_rate", "rival_reward"]
+            with_interval += [f"rival_reward/{reward.name}" for reward in task.scorer.rewards]
             without_interval += ["ties", "undecided"]
     else:
         with_interval = [name for name in of_loss if name in _PER_ROW_LOSS_METRICS]
@@ -77,7 +88,7 @@ def summarised(
         unprefixed: dict[str, float] = {}
         for metric in dict.fromkeys(metric for row in rows for metric in row.tallies):
             totals, counts = zip(*(row.tallies.get(metric, (0, 0)) for row in rows), strict=True)
-            figures = estimate(totals, counts, units, unbounded=metric in ("score", "margin"))
+            figures = estimate(totals, counts, units, unbounded=metric in _UNBOUNDED_METRICS)
             unprefixed |= dict(zip((metric + end for end in ("", *INTERVAL_SUFFIXES)), figures, strict=True))
         unprefixed |= {metric: value for metric, value in plain(names).items() if metric not in unprefixed}
         unprefixed["count"] = len(rows)

@@ -22,11 +22,16 @@ _MULTI_SAMPLE_METRIC = re.compile(r"(pass|majority|best)@\d+")
 _FIXED_WORDING = {
     "loss": ("loss", ".4g"),
     "accuracy": ("accuracy", ".1%"),
+    "token_accuracy": ("token accuracy", ".1%"),
     "margin": ("margin", ".4g"),
+    "score/chosen": ("chosen score", ".4g"),
+    "score/rejected": ("rejected score", ".4g"),
+    "logp/chosen": ("chosen log-prob", ".4g"),
+    "logp/rejected": ("rejected log-prob", ".4g"),
     "win_rate": ("win rate", ".1%"),
     "ties": ("ties", ".1%"),
 }
-_HEADLINES = ("loss", "accuracy", "reward", "pass", "majority", "best", "win_rate")
+_HEADLINES = ("loss", "accuracy", "token_accuracy", "reward", "pass", "majority", "best", "rival_reward", "win_rate")
 # The label of each metric that counts what an evaluation left out.
 _LEFT_OUT = {
     "unscored": "Responses with no reward, left out",
@@ -113,8 +118,12 @@ def _wording(name: str, reward_names: list[str], accuracies: Collection[str]) ->
     total_label, total_style = ("accuracy", ".1%") if total_is_accuracy else ("reward", ".4g")
     if name == "reward":
         return total_label, total_style
-    if name == "rival_reward":
-        return f"rival's {total_label}", total_style
+    if name.startswith("rival_reward"):
+        own = _wording(name.removeprefix("rival_"), reward_names, accuracies)
+        if own is None:
+            return None
+        label, style = own
+        return f"rival's {label}", style
     # A run's only reward would repeat the total, unless just one of the two is an accuracy.
     if name in reward_names and (len(reward_names) > 1 or (name in accuracies) != total_is_accuracy):
         reward = name.removeprefix("reward/")

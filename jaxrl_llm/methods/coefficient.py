@@ -46,6 +46,8 @@ def clip_fraction(method: Method, logp: Array, **inputs: Any) -> Array:
     Those are the tokens that the surrogate has clipped or that a correction has dropped.
     """
     surrogate_only = method.replace(penalties=(), terms=())
+    unread = set(method.needs.columns) - set(surrogate_only.needs.columns)
+    inputs = {name: array for name, array in inputs.items() if name not in unread}
     arrays = derive_arrays(surrogate_only, inputs | {"logp": logp})
     trained = arrays["mask"] & (call_per_token(surrogate_only.weights, arrays, "weights") != 0)
     clipped = (arrays["advantage"] != 0) & (_negative_gradient(surrogate_only, logp, inputs) == 0)

@@ -35,7 +35,7 @@ _ON_POLICY_DEFAULTS = (("old_logp", "logp"), ("sampler_logp", "old_logp"), ("old
 
 def derive_arrays(method: Method, inputs: NamedArrays) -> NamedArrays:
     """Return everything that the loss's kernels may read: the inputs, and the arrays that the method derives."""
-    arrays = prepare_arrays(inputs)
+    arrays = prepare_arrays(inputs, method.needs.columns)
     arrays.setdefault("state", method.init())
     _add_on_policy_defaults(arrays)
     _add_outcomes(method, arrays)

@@ -14,7 +14,14 @@ from jax import Array
 
 from jaxrl_llm.kernels import k3, token_mean
 from jaxrl_llm.kernels.statistics import masked_mean, ordered_pairs, pair_gaps
-from jaxrl_llm.methods.arrays import NamedArrays, call_per_token, call_update, is_stateful, mask_unrewarded
+from jaxrl_llm.methods.arrays import (
+    NamedArrays,
+    call_per_token,
+    call_update,
+    is_stateful,
+    mask_unrewarded,
+    with_metrics,
+)
 from jaxrl_llm.methods.derived import derive_arrays
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.parts import Part, name_of
@@ -32,6 +39,12 @@ class GroupMetric(NamedTuple):
 
 def loss_of(method: Method, inputs: NamedArrays) -> tuple[Array, dict[str, Array]]:
     """Return the scalar loss and its scalar metrics, as `Method.loss` does."""
+    (loss, metrics), of_kernels = with_metrics(_loss_and_metrics)(method, inputs)
+    return loss, metrics | of_kernels
+
+
+def _loss_and_metrics(method: Method, inputs: NamedArrays) -> tuple[Array, dict[str, Array]]:
+    """Return the loss, and the metrics other than those that its kernels return."""
     arrays = derive_arrays(method, inputs)
     # The surrogate and the critic skip a response that has no reward. Penalties and terms still cover it.
     rewarded = mask_unrewarded(arrays)
@@ -74,7 +87,8 @@ def preference_metrics_by_group(arrays: NamedArrays, heads: Heads | None) -> dic
 
     `accuracy` is the share of pairs that are ranked correctly. For single responses, and for a process reward model's
     steps, it is the share of scores with the correct sign. A tie counts as half correct. Without rewards, each group is
-    assumed to be in order, best first.
+    assumed to be in order, best first. A name that ends in `/chosen` or `/rejected` is a mean over the pairs' better or
+    worse responses.
     """
     if heads and heads.rates == "step" and "token_rewards" in arrays:
         logits = arrays["q"] if "q" in arrays else arrays["values"]
@@ -91,9 +105,20 @@ def preference_metrics_by_group(arrays: NamedArrays, heads: Heads | None) -> dic
         # Each group counts once in the accuracy, however many pairs it has.
         metrics["accuracy"] = GroupMetric(accuracy.value, jnp.minimum(accuracy.weight, 1))
         metrics["margin"] = _group_mean(pair_gaps(score), pairs)
+        by_response = {"score": score}
+        if not (heads and heads.classifies):
+            by_response["logp"] = arrays["logp"].sum(-1)
+        for name, values in by_response.items():
+            metrics[f"{name}/chosen"] = _group_mean(jnp.broadcast_to(values[..., :, None], pairs.shape), pairs)
+            metrics[f"{name}/rejected"] = _group_mean(jnp.broadcast_to(values[..., None, :], pairs.shape), pairs)
     elif "correct" in arrays:
         metrics["accuracy"] = _group_mean(_sign_accuracy(score, arrays["correct"]), valid)
     return metrics
+
+
+def token_accuracy_by_group(is_likeliest: Array, mask: Array) -> GroupMetric:
+    """Return the share of each group's trained tokens that the model finds the likeliest. Both arrays are [P, G, T]."""
+    return _group_mean(is_likeliest, mask)
 
 
 def _weighted_sum(kernel: Part, arrays: NamedArrays, weights: Array | float) -> Array:

@@ -16,7 +16,7 @@ from jaxrl_llm.data.row_formats import FORMS
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import VOCABULARY, above, token_ratio
 from jaxrl_llm.kernels.protocol import check_settings
-from jaxrl_llm.methods.arrays import NamedArrays, check_array_name, check_signature, is_stateful
+from jaxrl_llm.methods.arrays import NamedArrays, check_array_name, check_signature, column_names, is_stateful
 from jaxrl_llm.methods.derived import derive_arrays
 from jaxrl_llm.methods.loss import loss_of, next_state
 from jaxrl_llm.methods.needs import Needs, arrays_named, needs_of
@@ -146,7 +146,7 @@ class Method:
             **arrays: The other arrays that the kernels name, from `kernels.VOCABULARY`. `rewards` is [P, G], or a dict
                 of components of that shape. If `advantage`, `token_rewards`, `targets` or `correct` is given, it is
                 used in place of the method's own. On-policy, `old_logp`, `sampler_logp` and `old_values` may be left
-                out. An array that no kernel reads raises `ConfigError`.
+                out. A dataset column that a kernel names is [P]. An array that no kernel reads raises `ConfigError`.
         """
         check_inputs(self, arrays)
         return loss_of(self, arrays | {"logp": logp, "mask": mask})
@@ -160,7 +160,7 @@ class Method:
 
     def only_read(self, arrays: Mapping[str, Any]) -> NamedArrays:
         """Return `arrays` without those that `loss` would refuse as unread, for a loop that serves several methods."""
-        unread = VOCABULARY.keys() - self.needs.loss_arrays
+        unread = {*VOCABULARY, *self.needs.columns} - self.needs.loss_arrays
         return {name: array for name, array in arrays.items() if name not in unread}
 
     def init(self) -> NamedArrays:
@@ -228,7 +228,8 @@ def check_inputs(method: Method, arrays: NamedArrays) -> None:
     for name, array in arrays.items():
         if array is None or name in method.needs.loss_arrays:
             continue
-        check_array_name(name)
+        if name not in method.needs.columns:
+            check_array_name(name)
         raise ConfigError(
             f"No part of {method.name}'s loss reads {name!r}, so it would be ignored. "
             f"{_advice_if_unread(method, name)}Leave it out, or pass method.only_read(arrays)."
@@ -240,6 +241,6 @@ def _advice_if_unread(method: Method, name: str) -> str:
     if name == "rewards" and method.score:
         return "The loss takes each group to be in order, with the preferred response first. "
     for kernel in (*method.select, *method.shaping):
-        if name in arrays_named([kernel]):
+        if name in (*arrays_named([kernel]), *column_names(kernel)):
             return f"{name_of(kernel)} does, but that belongs to scoring, which comes before the loss. "
     return f"{_ADVICE_IF_UNREAD[name]} " if name in _ADVICE_IF_UNREAD else ""

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS, VOCABULARY
-from jaxrl_llm.methods.arrays import array_names, is_stateful
+from jaxrl_llm.methods.arrays import array_names, column_names, is_stateful
 from jaxrl_llm.parts import Part, Scope, Traits, spec_of, traits_of
 from jaxrl_llm.rollouts.declarations import OPTIONAL_ARRAYS
 
@@ -31,7 +31,8 @@ class Needs:
 
     Attributes:
         arrays: The arrays that any of the method's kernels names.
-        loss_arrays: The arrays that `method.loss` reads, directly or through an array that it derives.
+        columns: The dataset columns that any of the method's kernels names.
+        loss_arrays: The arrays and columns that `method.loss` reads, directly or through an array that it derives.
         reads_anything: Whether a kernel has `**kwargs`, so that `arrays` may be incomplete.
         advantage_outputs: The models' outputs that the advantages must wait for.
         before_single_update: The outputs that need a forward pass of their own when a batch gets one update.
@@ -45,6 +46,7 @@ class Needs:
         skips_zero_advantage: Whether a response whose advantage is 0 adds nothing to the loss or its gradient.
         off_policy: Whether the surrogate is right on any sampler's responses.
         corrects_for_sampler: Whether the loss itself allows for a sampler that differs from the learner.
+        imitates: Whether the method trains the model to write the data's own text, so that token accuracy applies.
         rollout: What the method's rollout says of itself.
         rollout_arrays: The optional arrays that the rollout's batches may have.
         rollout_memory: Whether the rollout keeps values from step to step, in a `memory` that checkpoints store.
@@ -52,6 +54,7 @@ class Needs:
     """
 
     arrays: frozenset[str]
+    columns: tuple[str, ...]
     loss_arrays: frozenset[str]
     reads_anything: bool
     advantage_outputs: frozenset[str]
@@ -65,6 +68,7 @@ class Needs:
     skips_zero_advantage: bool
     off_policy: bool
     corrects_for_sampler: bool
+    imitates: bool
     rollout: Traits
     rollout_arrays: frozenset[str]
     rollout_memory: bool
@@ -97,6 +101,7 @@ def needs_of(method: Method) -> Needs:
     gives = rollout.traits.gives
     return Needs(
         arrays=arrays,
+        columns=_columns_named(method.kernels),
         loss_arrays=_loss_arrays(method),
         reads_anything=_any_takes_anything(method.kernels),
         advantage_outputs=advantage_outputs,
@@ -110,6 +115,7 @@ def needs_of(method: Method) -> Needs:
         skips_zero_advantage=scope is Scope.RESPONSE and only_surrogate and surrogate.scales_with_advantage,
         off_policy=surrogate.off_policy,
         corrects_for_sampler=surrogate.off_policy or _weights_by_sampler(method),
+        imitates=method.form in ("text", "demonstrations") and not (rollout.traits.samples or method.heads),
         rollout=rollout.traits,
         rollout_arrays=frozenset(("routes", *OPTIONAL_ARRAYS) if gives is None else gives),
         rollout_memory="memory" in rollout.parameters,
@@ -125,6 +131,12 @@ def arrays_named(kernels: Iterable[Part]) -> frozenset[str]:
         if is_stateful(kernel):
             names.update(array_names(kernel.update))
     return frozenset(names)
+
+
+def _columns_named(kernels: Sequence[Part]) -> tuple[str, ...]:
+    """Return the dataset columns that any of the kernels names, in its call or in its `update`."""
+    functions = [*kernels, *(kernel.update for kernel in kernels if is_stateful(kernel))]
+    return tuple(sorted({name for function in functions for name in column_names(function)}))
 
 
 def loss_parts(method: Method) -> list[Part]:
@@ -182,9 +194,10 @@ def _loss_arrays(method: Method) -> frozenset[str]:
     if "correct" in arrays_named(parts):
         parts.append(method.correct)
     if _any_takes_anything(parts):
-        return frozenset(VOCABULARY) - {"log_ratio"}
+        return frozenset((*VOCABULARY, *_columns_named(method.kernels))) - {"log_ratio"}
 
     names = {"logp", "mask", "keep", "state", *arrays_named(parts)} - {"log_ratio"}
+    names.update(_columns_named([*parts, method.ratio, method.correct]))
     if names & _MADE_OF_REWARDS:
         names |= _REWARDS
     if "sampler_logp" in names:  # `old_logp` stands in for it where it is missing, and on demonstrations.

@@ -7,6 +7,7 @@ responses to each prompt.
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.methods.arrays import (
     NamedArrays,
     call_kernel,
@@ -14,6 +15,7 @@ from jaxrl_llm.methods.arrays import (
     call_update,
     is_stateful,
     prepare_arrays,
+    with_metrics,
 )
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import Part, name_of
@@ -21,7 +23,7 @@ from jaxrl_llm.parts import Part, name_of
 
 def select_responses(method: Method, inputs: NamedArrays) -> dict[str, Array]:
     """Return the masks `correct` and `keep`, both [P, G], which are decided from the rewards before any shaping."""
-    arrays = _prepare_with_dropped(inputs)
+    arrays = _prepare_with_dropped(method, inputs)
     arrays["correct"] = _response_mask(method.correct, arrays)
     for kernel in method.select:
         arrays["keep"] = arrays["keep"] & _response_mask(kernel, arrays)
@@ -30,7 +32,7 @@ def select_responses(method: Method, inputs: NamedArrays) -> dict[str, Array]:
 
 def shape_rewards(method: Method, inputs: NamedArrays) -> NamedArrays:
     """Return the shaped `rewards` [P, G], and the `state` after updating the stateful kernels of scoring."""
-    arrays = _prepare_with_dropped(inputs)
+    arrays = _prepare_with_dropped(method, inputs)
     state = dict(inputs["state"])
     for kernel in (*method.select, *method.shaping):
         if is_stateful(kernel):
@@ -40,14 +42,17 @@ def shape_rewards(method: Method, inputs: NamedArrays) -> NamedArrays:
     return {"rewards": arrays["rewards"], "state": state}
 
 
-def _prepare_with_dropped(inputs: NamedArrays) -> NamedArrays:
+def _prepare_with_dropped(method: Method, inputs: NamedArrays) -> NamedArrays:
     """Prepare the arrays without masking the responses that `keep` drops.
 
     A dropped response still counts in its group's baseline, so a shaping kernel must still see its length.
     """
-    return prepare_arrays(inputs | {"keep": None}) | {"keep": inputs["keep"]}
+    return prepare_arrays(inputs | {"keep": None}, method.needs.columns) | {"keep": inputs["keep"]}
 
 
 def _response_mask(kernel: Part, arrays: NamedArrays) -> Array:
     """Return a kernel's result as a boolean array [P, G]."""
-    return jnp.broadcast_to(jnp.asarray(call_kernel(kernel, arrays), bool), arrays["rewards"].shape)
+    result, metrics = with_metrics(call_kernel)(kernel, arrays)
+    if metrics:
+        raise ConfigError(f"{name_of(kernel)} returns metrics, which a kernel in `select` or `correct` cannot log.")
+    return jnp.broadcast_to(jnp.asarray(result, bool), arrays["rewards"].shape)

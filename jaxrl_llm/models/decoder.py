@@ -33,6 +33,7 @@ from jaxrl_llm.models.layers.layer import Layer
 from jaxrl_llm.models.layers.layer_scan import scan_layers
 from jaxrl_llm.models.layers.layer_weights import JOINED, Context, KeysAndValues, LayerWeights, Mix
 from jaxrl_llm.models.layers.self_attention import Attention
+from jaxrl_llm.models.lora import layer_keys
 from jaxrl_llm.models.network import ForwardResult, Network, Params, Run, run_now
 from jaxrl_llm.models.quantization import Quantized, dequantize, is_quantized, quantized_table
 from jaxrl_llm.models.rope import Rope, Rotation
@@ -66,6 +67,7 @@ class _PerLayer(NamedTuple):
     replay: Array | None  # [layers, R, L, A]
     load: Array | None  # [layers, E]
     layer_input: Array | None  # [layers, R, L, size]
+    number: Array | None  # [layers], in a pass with dropout
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,6 +94,7 @@ class Decoder(Network):
         end: Array,
         routes: Array | None = None,
         load: Array | None = None,
+        dropout_keys: Array | None = None,
     ) -> ForwardResult:
         """Run packed rows [R, L] through scans over the stacked layers, with activation checkpointing."""
         architecture = self.architecture
@@ -115,7 +118,10 @@ class Decoder(Network):
         def compute(kind: Layer, hidden: Array, stacked: _Stacked, inputs: _PerLayer) -> tuple:
             partly_frozen = {key: without_gradient(stacked.weights[key], mask) for key, mask in stacked.frozen.items()}
             gathered = self._gather_layer(stacked.weights | partly_frozen)
-            output = kind(self._layer_weights(gathered, hidden), hidden, context_of(kind, stacked, inputs))
+            own = self._layer_weights(gathered, hidden)
+            if dropout_keys is not None and inputs.number is not None:
+                own = dataclasses.replace(own, dropout_keys=layer_keys(dropout_keys, inputs.number))
+            output = kind(own, hidden, context_of(kind, stacked, inputs))
             balance = None if load is None else jnp.zeros(tokens.shape)
             if inputs.load is not None and output.routing:
                 balance = architecture.experts * (output.routing.probabilities * inputs.load).sum(-1)
@@ -133,6 +139,7 @@ class Decoder(Network):
             replay=None if routes is None else jnp.moveaxis(routes, -2, 0),
             load=load,
             layer_input=self._layer_inputs(weights, tokens, hidden, self._look_up_sharded),
+            number=None if dropout_keys is None else jnp.arange(architecture.depth),
         )
         stacks = {kind: self._stacked(weights["layers"], kind) for kind in architecture.kinds}
         kinds = [layer.kind for layer in architecture.layers]

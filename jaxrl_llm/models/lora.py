@@ -1,11 +1,12 @@
 """LoRA (Hu et al. 2021, arXiv:2106.09685), in which a frozen matrix W acts as W + alpha / rank * B A.
 
-This file holds the settings of an adapter, the table of its weights and their initial values. `peft.py` reads and
-writes adapters.
+This file holds the settings of an adapter, the table of its weights, their initial values and its dropout. `peft.py`
+reads and writes adapters.
 """
 
 import dataclasses
 import math
+import zlib
 from typing import Any
 
 import jax
@@ -28,6 +29,7 @@ _PROJECTIONS = (
 # These targets adapt routed experts, and each lists the matrices that it covers. As in PEFT, those share one A.
 EXPERT_TARGETS = {"expert_gate_up": ("expert_gate", "expert_up"), "expert_down": ("expert_down",)}
 _ALL_EXPERT_TARGETS = "experts"
+_ALL_DENSE_TARGETS = "all-linear"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,19 +40,23 @@ class Lora:
         rank: A frozen `W` acts as `W + alpha / rank * B A`, where `A` has `rank` rows.
         alpha: The numerator of the adapter's scale. By default it is twice the rank.
         targets: The projections to adapt, from `q`, `k`, `v`, `o`, `gate`, `up` and `down`, or PEFT's names such as
-            `q_proj`. Some families have [others](models.md#lora). By default all are adapted, except
-            routed experts, whose target is `experts`. Routers cannot be adapted.
+            `q_proj`. Some families have [others](models.md#lora). The default is `all-linear`, which is
+            all but the routed experts, whose target is `experts`. Routers cannot be adapted.
+        dropout: The probability with which training [drops](models.md#dropout) each feature of the adapter's input.
     """
 
     rank: int = 16
     alpha: float | None = None
     targets: tuple[str, ...] = ()
+    dropout: float = 0.0
 
     def __post_init__(self) -> None:
         if self.rank < 1:
             raise ConfigError(f"rank is {self.rank}. It must be 1 or more.")
         if self.alpha is not None and not 0 < self.alpha < math.inf:
             raise ConfigError(f"alpha is {self.alpha}. It must be above 0.")
+        if not 0 <= self.dropout < 1:
+            raise ConfigError(f"dropout is {self.dropout}. It must be 0 or more, and below 1.")
 
     @property
     def scale(self) -> float:
@@ -70,15 +76,17 @@ class Lora:
         routed = [name for name, parts in EXPERT_TARGETS.items() if parts[0] in stored_as]
         chosen = set() if self.targets else set(dense)
         for target in self.targets:
-            matches = {name for name in dense if target in (name, stored_as[name].split(".")[-2])}
+            matches = {name for name in dense if target in (name, stored_as[name].split(".")[-2], _ALL_DENSE_TARGETS)}
             matches |= {name for name in routed if target in (name, _ALL_EXPERT_TARGETS)}
             if not matches:
+                options = [*dense, _ALL_DENSE_TARGETS, *([_ALL_EXPERT_TARGETS] if routed else [])]
                 raise ConfigError(
                     f"model.lora.targets has {target!r}, which cannot take an adapter in this model. "
-                    f"{suggest(target, [*dense, _ALL_EXPERT_TARGETS] if routed else dense)}"
+                    f"{suggest(target, options)}"
                 )
             chosen |= matches
-        return Lora(self.rank, self.scale * self.rank, tuple(name for name in dense + routed if name in chosen))
+        targets = tuple(name for name in dense + routed if name in chosen)
+        return Lora(self.rank, self.scale * self.rank, targets, self.dropout)
 
     def table(self, base: Table) -> Table:
         """Return the adapter's table, which has `NAME_a` and `NAME_b` for each target, stored under PEFT's names."""
@@ -122,9 +130,24 @@ class Lora:
                 return adapter["layers"][f"{stem}_a"], rows[parts.index(name)]
         return None
 
+    def kept_inputs(self, keys: Array, target: str, features: int) -> Array:
+        """Return which of a target's input features [R, L, features] dropout keeps, given a layer's `keys` [R, L]."""
+
+        def of_token(key: Array) -> Array:
+            own_key = jax.random.fold_in(key, zlib.crc32(target.encode()) >> 1)
+            return jax.random.bernoulli(own_key, 1 - self.dropout, (features,))
+
+        return jax.vmap(jax.vmap(of_token))(keys)
+
     def merge(self, weight: Array, a: Array, b: Array) -> Array:
         """Return weight [..., out, in] + scale * b [..., out, rank] @ a [..., rank, in], in float32."""
         return weight + self.scale * contract("...or,...ri->...oi", b, a)
+
+
+def layer_keys(dropout_keys: Array, layer: Array) -> Array:
+    """Return one layer's random keys [R, L], given the rows' `dropout_keys` [R, L, 2] and the layer's number."""
+    keys = jax.random.wrap_key_data(dropout_keys, impl="threefry2x32")
+    return jax.vmap(jax.vmap(lambda key: jax.random.fold_in(key, layer)))(keys)
 
 
 def initial_adapter(abstract: Adapter, seed: int) -> Adapter:

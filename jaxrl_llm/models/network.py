@@ -80,10 +80,12 @@ class Network(abc.ABC):
         end: Array,
         routes: Array | None = None,
         load: Array | None = None,
+        dropout_keys: Array | None = None,
     ) -> ForwardResult:
         """Run the learner's packed rows, whose `tokens`, `positions` and `end` are each [R, L].
 
         A model with experts replays `routes` [R, L, layers, A], and computes the balance loss from `load` [layers, E].
+        An adapter applies its dropout only if it is given `dropout_keys` [R, L, 2].
         """
 
     @abc.abstractmethod

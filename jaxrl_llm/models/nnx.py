@@ -144,8 +144,9 @@ class NnxNetwork(Network):
         end: Array,
         routes: Array | None = None,
         load: Array | None = None,
+        dropout_keys: Array | None = None,
     ) -> ForwardResult:
-        """Run the module on packed rows [R, L]. It has no experts, so `routes` and `load` are ignored."""
+        """Run the module on packed rows [R, L]. It has no experts and no adapter, so the other arrays are ignored."""
         attend = packed_attention(positions, end, self.mesh, self.attention, None)
         windows = (attention.window for attention in self.architecture.attentions)
         mixes = [functools.partial(attend, window=None if window is None else jnp.int32(window)) for window in windows]

@@ -49,6 +49,7 @@ class Rows(struct.PyTreeNode):
     labels: _Leaf  # [R, M] each target's token id
     counts: _Leaf  # [R] the number of targets in each row
     routes: _Leaf = None  # [R, L, layers, A] the choices of experts to replay
+    dropout_keys: _Leaf = None  # [R, L, 2] the data of each token's random key, in a pass with LoRA's dropout
 
 
 class Microbatch(NamedTuple):
@@ -159,9 +160,18 @@ class Packed:
         """Return a copy in which every microbatch has the experts' `load` [layers, E]."""
         return dataclasses.replace(self, microbatches=[microbatch._replace(load=load) for microbatch in self])
 
+    def with_dropout(self, key: Array) -> Self:
+        """Return a copy whose rows, which are still on the host, have the `dropout_keys` that follow from `key`."""
+        salt = np.asarray(jax.random.key_data(key))[:2].copy().view(np.uint64)
+        microbatches = [
+            microbatch._replace(rows=microbatch.rows.replace(dropout_keys=_prefix_hashes(microbatch.rows, salt)))
+            for microbatch in self
+        ]
+        return dataclasses.replace(self, microbatches=microbatches)
+
     def unrouted(self) -> Self:
-        """Return a copy with no routes to replay and no load, for a model that chooses its own experts."""
-        microbatches = [Microbatch(microbatch.rows.replace(routes=None)) for microbatch in self]
+        """Return a copy with no routes, load or dropout, for a model other than the policy that is being trained."""
+        microbatches = [Microbatch(microbatch.rows.replace(routes=None, dropout_keys=None)) for microbatch in self]
         return dataclasses.replace(self, microbatches=microbatches)
 
     def has_whole_groups(self) -> bool:
@@ -316,6 +326,20 @@ def _fill_row(rows: Rows, row: int, sequences: list[_Sequence]) -> np.ndarray:
     rows.labels[row, : len(targets)] = rows.tokens[row][targets]
     target_numbers = np.cumsum(is_target, dtype=np.int32) - 1
     return target_numbers[np.concatenate(target_indices)]
+
+
+def _prefix_hashes(rows: Rows, salt: np.ndarray) -> np.ndarray:
+    """Return a 64-bit hash, as uint32 [R, L, 2], of `salt` [1] and of each token's sequence up to that token.
+
+    It is the same wherever the token is packed, and whichever other sequences share it.
+    """
+    own = salt + (rows.positions.astype(np.uint64) << np.uint64(32) | rows.tokens.astype(np.uint64))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):  # SplitMix64's mixing function
+        own = (own ^ own >> np.uint64(shift)) * np.uint64(factor)
+    # A token enters the running sum at its own index, and leaves where its subtree ends. The sums wrap around.
+    changes = np.pad(own, ((0, 0), (0, 1)))
+    np.subtract.at(changes, (np.arange(len(own))[:, None], rows.end), own)
+    return changes[:, :-1].cumsum(1).view(np.uint32).reshape(*own.shape, 2)
 
 
 def _shared_prefixes(sequences: list[_Sequence]) -> list[int]:

@@ -42,6 +42,7 @@ class LoraSizes(TypedDict):
 
     rank: int
     alpha: float
+    dropout: float
 
 
 class Address(NamedTuple):
@@ -52,7 +53,7 @@ class Address(NamedTuple):
 
 
 def read_config(folder: Path, own_base: Address | None = None) -> tuple[Address, LoraSizes, Heads | None]:
-    """Return an adapter's base model, its rank and alpha, and the heads that were trained with it.
+    """Return an adapter's base model, its rank, alpha and dropout, and the heads that were trained with it.
 
     If `own_base` is given, it replaces the base model that the config names.
     """
@@ -78,9 +79,12 @@ def read_config(folder: Path, own_base: Address | None = None) -> tuple[Address,
             f"{path} needs base_model_name_or_path, and r and lora_alpha above 0, but they are {base!r}, {rank!r} and "
             f"{alpha!r}. Set them there."
         )
+    dropout = config.get("lora_dropout") or 0.0
+    if not (isinstance(dropout, int | float) and 0 <= dropout < 1):
+        raise ConfigError(f"In {path}, lora_dropout is {dropout!r}. Set it there to 0 or more, and below 1.")
     if config.get("use_rslora"):  # Rank-stabilised LoRA scales by alpha / sqrt(rank).
         alpha = alpha * rank**0.5
-    return Address(base, revision), {"rank": rank, "alpha": alpha}, heads
+    return Address(base, revision), {"rank": rank, "alpha": alpha, "dropout": dropout}, heads
 
 
 class Header(NamedTuple):
@@ -189,6 +193,7 @@ def adapter_writers(
         "revision": address and address.revision,
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
+        "lora_dropout": lora.dropout,
         "target_modules": modules
         if inner == "model." or not modules
         else rf".*language_model.*\.({'|'.join(modules)})",

@@ -99,7 +99,7 @@ def token_outputs(
     """
     rows = microbatch.rows
     load = microbatch.load if "balance" in names else None
-    result = decoder.hidden(weights, rows.tokens, rows.positions, rows.end, rows.routes, load)
+    result = decoder.hidden(weights, rows.tokens, rows.positions, rows.end, rows.routes, load, rows.dropout_keys)
 
     outputs = {}
     if probe:
@@ -124,8 +124,9 @@ def token_outputs(
         heads["q"] = {name: weights[name] for name in decoder.head_table()}
     if other:
         frozen = jax.lax.stop_gradient(other.weights or {})
-        routes = rows.routes if "exact_kl" in names else None
-        other_hidden = other.decoder.hidden(frozen, rows.tokens, rows.positions, rows.end, routes).hidden
+        # The exact KL compares two weights of one model, so both must have the same experts and the same dropout.
+        routes, keys = (rows.routes, rows.dropout_keys) if "exact_kl" in names else (None, None)
+        other_hidden = other.decoder.hidden(frozen, rows.tokens, rows.positions, rows.end, routes, None, keys).hidden
         hidden = jnp.concatenate([hidden, _take_per_row(other_hidden.astype(jnp.float32), rows.sources)], -1)
         heads["other"] = other.decoder.head(frozen)
         networks["other"] = other.decoder
@@ -208,6 +209,7 @@ def _chunk_outputs(
         "logp": lambda: _log_prob(mesh, truncated_logits(), labels),
         "entropy": lambda: entropy(logits - normaliser[..., None]),
         "mean_logit": lambda: logits.mean(-1, where=ids < decoder.tokens if decoder.tokens else None) - normaliser,
+        "is_likeliest": lambda: (unscaled.argmax(-1) == labels).astype(jnp.float32),
         "collision": lambda: jnp.exp(2 * (logits - normaliser[..., None])).sum(-1),
     }
     if other and other_hidden is not None:

@@ -5,7 +5,8 @@ In shapes, `P` is prompts, `G` is responses per prompt, `T` is tokens and `K` is
 
 import dataclasses
 import itertools
-from collections.abc import Callable
+import numbers
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ import numpy as np
 
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.transcripts import Episode
+from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels import VOCABULARY, Origin
 from jaxrl_llm.kernels.protocol import dtype_of
 from jaxrl_llm.models.packing import Routes
@@ -176,9 +178,11 @@ class Batch:
         """Return a copy with some fields replaced."""
         return dataclasses.replace(self, **fields)
 
-    def arrays(self) -> dict[str, np.ndarray]:
-        """Return the arrays that kernels may read, by their names in `VOCABULARY`."""
+    def arrays(self, columns: Sequence[str] = ()) -> dict[str, np.ndarray]:
+        """Return the arrays that kernels may read, by their names in `VOCABULARY`, and the dataset's `columns` [P]."""
         arrays = {name: getattr(self, name) for name in (*KERNEL_ARRAYS, *_OPTIONAL_ARRAYS)} | self.extras
+        for name in columns:
+            arrays[name] = np.array([column_value(example, name) for example in self.examples], np.float32)
         arrays["max_length"] = np.float32(self.tokens.shape[-1])
         arrays["progress"] = np.float32(self.progress)
         components = list(self.scores.values()) or [self.rewards]
@@ -252,6 +256,20 @@ class Batch:
 
     def _positions(self) -> np.ndarray:
         return _sequential_positions(self.tokens.shape) if self.positions is None else self.positions
+
+
+def column_value(example: Example, name: str) -> float:
+    """Return an example's number in a column that a kernel reads, or raise `ConfigError` if it has none."""
+    value = example.row.get(name)
+    if value is None:
+        advice = "Give it a number." if name in example.row else suggest(name, example.row)
+        raise ConfigError(f"{example.where} has no {name!r}, which the method's kernels read as a column. {advice}")
+    if not isinstance(value, numbers.Real | np.bool_) or not abs(float(value)) <= float(np.finfo(np.float32).max):
+        raise ConfigError(
+            f"In {example.where}, {name} is {value!r:.80}, but a column that a kernel reads must hold finite numbers. "
+            "Convert it with data.map."
+        )
+    return float(value)
 
 
 def join(batches: list[Batch]) -> Batch:

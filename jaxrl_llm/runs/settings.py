@@ -36,6 +36,8 @@ class Evaluating:
             for training, and its own `chat`, `system` and `template_args` in place of those of `data`.
         results: Whether to keep each row's result. A run writes `evaluations.jsonl`, and the command writes a file in
             `evals/`.
+        generations: How many of each set's prompts a run that trains on given responses, such as SFT or DPO,
+            [answers and shows](evaluation.md#read-a-few-generations) at each evaluation. 0 turns this off.
     """
 
     every: int | None = 50
@@ -47,9 +49,10 @@ class Evaluating:
     pick: str | None = None
     against: Annotated[Any, "name"] = None
     results: bool = True
+    generations: int = 2
 
     def __post_init__(self) -> None:
-        at_least(self, every=1, limit=1, batch_size=1, temperature=0, samples=1)
+        at_least(self, every=1, limit=1, batch_size=1, temperature=0, samples=1, generations=0)
         if self.samples > 1 and self.temperature == 0:
             raise ConfigError(
                 f"samples is {self.samples}, but greedy responses are all the same. Set eval.temperature."

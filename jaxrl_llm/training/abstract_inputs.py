@@ -32,7 +32,8 @@ def scored_arrays(method: Method, shape: tuple[int, int, int], rewards: int, *ad
 
     optional = {*method.needs.rollout_arrays, *added} - {"routes"}
     optional |= method.needs.arrays & {*EXTRA_PASSES, *STEP_ARRAYS}
-    return jax.eval_shape(score, abstract_arrays(shape, *optional, rewards=rewards))
+    columns = dict.fromkeys(method.needs.columns, jax.ShapeDtypeStruct(shape[:1], "float32"))
+    return jax.eval_shape(score, abstract_arrays(shape, *optional, rewards=rewards) | columns)
 
 
 def model_outputs(method: Method, shape: tuple[int, int, int]) -> Arrays:

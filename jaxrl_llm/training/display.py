@@ -89,7 +89,7 @@ class Display:
         typical = statistics.median_low(self.step_seconds)  # A mean would be swayed by a step that compiled.
         time_left = datetime.timedelta(seconds=round(typical * (self.steps - step)))
 
-        names = ["reward", "accuracy"]
+        names = ["reward", "accuracy", "token_accuracy"]
         if self.on_terminal and "reward" not in metrics:
             names.insert(0, "loss")
         figures = "".join(f"{name} {metrics[name]:z.3f}  " for name in names if name in metrics)
@@ -110,7 +110,7 @@ class Display:
             self._show_first_group(batch)
 
     def evaluated(self, step: int, evaluation: Evaluation) -> None:
-        """Show an evaluation's main figures, and how many rows it could not count."""
+        """Show an evaluation's main figures, how many rows it could not count, and any generations."""
         self.accuracies = evaluation.accuracies
         metrics = evaluation.metrics
         figures = []
@@ -121,6 +121,10 @@ class Display:
             if metrics.get(f"eval/{name}"):
                 line += f", {metrics[f'eval/{name}']} {name}"
         self.say(line)
+        for prompt, response in evaluation.generations:
+            cut = "..." if len(prompt) > _EXCERPT_CHARACTERS else ""  # A prompt ends with what differs from row to row.
+            self.say(f"  prompt: {cut}{prompt[-_EXCERPT_CHARACTERS:]!r}")
+            self.say(f"  response: {_excerpt(response)}")
 
     def finished(self, history: list[Metrics]) -> None:
         """Show the first and the last evaluation side by side."""

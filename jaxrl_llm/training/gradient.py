@@ -158,6 +158,9 @@ class Gradient:
     def _measured(self, view: Outputs, arrays: Arrays) -> tuple[Array, dict[str, Array]]:
         """Return what `_loss` does, with the metrics that are too costly to take in every microbatch."""
         loss, metrics = self._loss(view, arrays)
+        if "is_likeliest" in view:
+            shares = token_mean(arrays["mask"] & arrays["keep"][..., None])
+            metrics["token_accuracy"] = (shares * view["is_likeliest"]).sum()
         if self.logs_clipping:
             outputs = jax.lax.stop_gradient(kernel_outputs(view))
             metrics["clip_fraction"] = clip_fraction(self.method, **outputs, **arrays)
@@ -165,8 +168,8 @@ class Gradient:
 
 
 def kernel_outputs(view: Outputs) -> Outputs:
-    """Return the outputs that kernels may read. The experts' balance is the model's own loss, and no method's."""
-    return {name: output for name, output in view.items() if name != "balance"}
+    """Return the outputs that kernels may read, which leaves out the experts' balance loss and the token accuracy."""
+    return {name: output for name, output in view.items() if name not in ("balance", "is_likeliest")}
 
 
 def _is_small(nets: list[MinibatchPass]) -> bool:

@@ -8,12 +8,13 @@ import numpy as np
 from jax import Array
 
 from jaxrl_llm.data.examples import Example, Order
+from jaxrl_llm.evaluation.generations import with_generations
 from jaxrl_llm.evaluation.held_out_rewards import HeldOutReward
 from jaxrl_llm.evaluation.results import Evaluation, Result, summarised
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.kernels import token_mean
 from jaxrl_llm.methods.derived import derive_arrays
-from jaxrl_llm.methods.loss import GroupMetric, preference_metrics_by_group
+from jaxrl_llm.methods.loss import GroupMetric, preference_metrics_by_group, token_accuracy_by_group
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.token_outputs import Outputs
 from jaxrl_llm.rewards.scoring import TrainerState
@@ -34,6 +35,9 @@ class HeldOut:
 
     def __init__(self, job: Job, learner: Learner) -> None:
         self.task = job.task
+        settings = job.task.settings
+        is_seen = not settings.log.quiet or bool(settings.output and settings.eval.results)
+        self.generates = is_seen and job.method.form != "prompts" and not job.task.model.decoder.classifies
         self.evaluator: HeldOutReward | HeldOutLoss | None = None
         if self.task.eval_sets and self.task.scorer.rewards:
             with oom.evaluation(self.task.settings.eval.batch_size, self.task.sampling):
@@ -46,8 +50,10 @@ class HeldOut:
         assert self.evaluator is not None
         with oom.evaluation(self.task.settings.eval.batch_size, self.task.sampling):
             if isinstance(self.evaluator, HeldOutLoss):
-                return self.evaluator(model, dataclasses.replace(state, params=model.params), frozen, progress)
-            return self.evaluator(model, progress)
+                evaluation = self.evaluator(model, dataclasses.replace(state, params=model.params), frozen, progress)
+            else:
+                evaluation = self.evaluator(model, progress)
+            return with_generations(evaluation, self.task, model) if self.generates else evaluation
 
     def forget_reference(self) -> None:
         """Drop what was cached of the reference, which has changed."""
@@ -70,7 +76,7 @@ class _BatchLoss(NamedTuple):
 
 
 class HeldOutLoss:
-    """Measures the method's loss over batches of `eval.batch_size`, and preference accuracy row by row."""
+    """Measures the method's loss over batches of `eval.batch_size`, and preference or token accuracy row by row."""
 
     def __init__(self, task: Task, learner: Learner, group_size: int) -> None:
         longest = max(example.length for examples in task.eval_sets.values() for example in examples)
@@ -115,7 +121,10 @@ class HeldOutLoss:
         if "score" in derived:
             by_response["model_scores"] = derived["score"]
         of_batch = self.learner.gradient.measure(view, arrays)
-        return _Measures(of_batch, by_response, preference_metrics_by_group(derived, method.heads))
+        by_row = preference_metrics_by_group(derived, method.heads)
+        if "is_likeliest" in view:
+            by_row["token_accuracy"] = token_accuracy_by_group(view["is_likeliest"], derived["mask"])
+        return _Measures(of_batch, by_response, by_row)
 
 
 def _row_result(example: Example, batch: Batch, row: int, measures: _Measures) -> Result:
@@ -134,7 +143,7 @@ def _row_result(example: Example, batch: Batch, row: int, measures: _Measures) -
         value = float(values[row])
         count = int(counts[row])
         sums[name] = (value * count, count)
-        if name != "score":
+        if not name.startswith(("score", "logp")):  # The record has these for each response.
             record[name] = value if count else None
     return Result(example, record, sums)
 

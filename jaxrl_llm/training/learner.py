@@ -17,6 +17,7 @@ from jax import Array
 from jaxrl_llm.errors import TrainingError
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.methods import selection_and_shaping
+from jaxrl_llm.methods.arrays import with_metrics
 from jaxrl_llm.methods.derived import advantages_and_targets
 from jaxrl_llm.methods.loss import next_state
 from jaxrl_llm.methods.method import Method
@@ -83,16 +84,20 @@ class Learner:
         self.tokens = 0
         self.advantages: np.ndarray | None = None
 
-        self._shape_rewards = jax.jit(functools.partial(selection_and_shaping.shape_rewards, method))
-        self._advantages_and_targets = jax.jit(functools.partial(advantages_and_targets, method))
+        self._kernel_metrics: list[dict[str, float]] = []  # What this step's kernels logged outside the loss.
+        self._shape_rewards = jax.jit(with_metrics(functools.partial(selection_and_shaping.shape_rewards, method)))
+        self._advantages_and_targets = jax.jit(with_metrics(functools.partial(advantages_and_targets, method)))
         self._next_kernel_state = jax.jit(functools.partial(next_state, method))
 
     def step(self, state: State, frozen: Frozen, batch: Batch, key: Array) -> dict[str, float]:
         """Update `state` in place, `passes` times `minibatches` times, and return the means of the updates' metrics."""
         host = state.host
         check_groups(self.method, batch)
+        self._kernel_metrics = []
         arrays, trained = self._prepare(host, batch, key)
-        minibatches = [self.networks.pack(batch, trained, span) for span in self.updates.spans(len(batch.examples))]
+        # One key serves all of the step's passes, so that dropout alone never moves an importance ratio away from 1.
+        spans = self.updates.spans(len(batch.examples))
+        minibatches = [self.networks.pack(batch, trained, span, dropout_key=key) for span in spans]
         view, arrays = self._forward_before_updates(state, frozen, batch, minibatches, arrays)
 
         records = []
@@ -114,7 +119,7 @@ class Learner:
             used = (
                 arrays
                 if "advantage" in arrays
-                else self._advantages_and_targets(own_arrays | kernel_outputs(first_outputs))
+                else self._advantages_and_targets(own_arrays | kernel_outputs(first_outputs))[0]
             )
             self.advantages = _mean_by_response(used["advantage"], arrays)
         if host.kernels:
@@ -122,7 +127,7 @@ class Learner:
             host.keep(self._next_kernel_state(arrays | kernel_outputs(old_outputs)))
         _stop_if_stuck(host, [record["grad_norm"] + record.get("critic/grad_norm", 0) for record in records])
 
-        means = _mean_metrics(records)
+        means = _mean_metrics(jax.device_get(self._kernel_metrics)) | _mean_metrics(records)
         if self._trains_policy(host) and self.method.needs.rollout.samples:
             means["sampler_gap"] = _sampler_gap(batch, trained, minibatches[0].span, first_outputs["logp"])
         tokens = sum(minibatch.packed.tokens for minibatch in minibatches)
@@ -133,9 +138,11 @@ class Learner:
     def _prepare(self, host: HostState, batch: Batch, key: Array) -> tuple[Arrays, np.ndarray]:
         """Return the loss's arrays that need no model, and [P, G, T] which tokens the update must compute."""
         needs = self.method.needs
-        arrays: Arrays = batch.arrays() | {"key": key, "state": host.state()}
+        arrays: Arrays = batch.arrays(needs.columns) | {"key": key, "state": host.state()}
         if self.method.shaping or host.kernels:
-            arrays |= jax.device_get(self._shape_rewards(arrays))
+            shaped, metrics = jax.device_get(self._shape_rewards(arrays))
+            arrays |= shaped
+            self._kernel_metrics.append(metrics)
         trained = batch.mask & batch.keep[..., None]
         if not needs.advantage_outputs:
             arrays |= self._advantages(arrays, self.updates.spans(len(batch.examples)))
@@ -214,7 +221,9 @@ class Learner:
     def _advantages(self, arrays: Arrays, spans: list[slice]) -> Arrays:
         """Return the advantages and a critic's targets, which stay fixed through a batch's updates."""
         spans = spans if self.method.needs.advantage_per_minibatch else [slice(None)]
-        return concatenated([self._advantages_and_targets(slice_groups(arrays, span)) for span in spans])
+        results = [self._advantages_and_targets(slice_groups(arrays, span)) for span in spans]
+        self._kernel_metrics += [metrics for _, metrics in results]
+        return concatenated([fixed for fixed, _ in results])
 
     def _trains_policy(self, host: HostState) -> bool:
         """Return whether the policy learns in this step. During a critic's warm-up, only the critic does."""
@@ -259,7 +268,8 @@ class Learner:
     def read(self, state: State, frozen: Frozen, batch: Batch, key: Array) -> tuple[Outputs, Arrays]:
         """Return the models' outputs on a batch and the loss's other arrays, on the devices. Nothing is updated."""
         whole = self.networks.pack(batch, batch.mask & batch.keep[..., None], slice(None))
-        view, arrays = self.networks.with_reference(frozen, batch, [whole], batch.arrays() | {"key": key})
+        arrays: Arrays = batch.arrays(self.method.needs.columns) | {"key": key}
+        view, arrays = self.networks.with_reference(frozen, batch, [whole], arrays)
         arrays |= {"state": state.host.state()} | self.networks.extra_arrays(state, frozen, batch, whole.span)
         for net in self.networks.nets(state, frozen, whole):
             view = net.forward(view)

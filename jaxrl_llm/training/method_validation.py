@@ -3,6 +3,7 @@
 `check_method` traces scoring and the loss on shapes alone. The other checks cover what a trace cannot see.
 """
 
+import functools
 import logging
 from collections.abc import Sequence
 
@@ -13,10 +14,13 @@ from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.kernels.protocol import POLICY_OUTPUTS, Q_OUTPUTS, check_settings
 from jaxrl_llm.kernels.statistics import check_group
 from jaxrl_llm.methods import Method
+from jaxrl_llm.methods.arrays import advice_if_no_column, with_metrics
 from jaxrl_llm.methods.loss import loss_of, next_state
 from jaxrl_llm.methods.needs import VALUES, arrays_named, loss_parts
+from jaxrl_llm.methods.selection_and_shaping import shape_rewards
 from jaxrl_llm.parts import Part, name_of, run_check, spec_of, traits_of
 from jaxrl_llm.rewards.specification import Reward
+from jaxrl_llm.rollouts.batch import column_value
 from jaxrl_llm.training.abstract_inputs import STEP_ARRAYS, model_outputs, scored_arrays
 
 _REWARD_ARRAYS = {"rewards", "token_rewards", "win_rate"}
@@ -38,16 +42,23 @@ def check_method(method: Method, shape: tuple[int, int, int], reward_count: int)
 
     `shape` is [P, G, T]: prompts, responses per prompt and tokens.
     """
-    prompts, group_size, _ = shape
+    prompts, group_size, tokens = shape
     if group_size < 1:
         raise ConfigError(f"method.group_size is {group_size}. It must be 1 or more.")
     if problem := _missing_input(method, prompts):
         raise ConfigError(f"Method {method.name} {problem}.")
     try:
         metrics = _trace(method, shape, reward_count)
+        if method.needs.columns and prompts in (1, 2, group_size, tokens):
+            # With these sizes, a column that is broadcast along the wrong axis would raise no error.
+            _trace(method, (group_size + tokens + 1, group_size, tokens), reward_count)
     except Exception as error:  # A user's kernel may raise anything.
         reason = str(error).partition(": pass ")[0] if isinstance(error, ValueError) else summary(error)
         advice = next((fix for phrase, fix in _ADVICE.items() if phrase in reason), "Change that part.")
+        for column in method.needs.columns:
+            advice += (
+                f" {column!r} is read as a column of the data, with shape [prompts]. {advice_if_no_column(column)}"
+            )
         if group_size == 1 and "group" in reason:
             advice = "Set rollout.group_size to 2 or more." if method.needs.rollout.samples else "Change method.form."
         raise ConfigError(
@@ -55,7 +66,7 @@ def check_method(method: Method, shape: tuple[int, int, int], reward_count: int)
             f"{group_size}. {reason.rstrip('.')}. {advice}"
         ) from error
     _check_results_are_read(method)
-    return ["loss", *metrics]
+    return ["loss", *metrics, *(["token_accuracy"] if method.needs.imitates else [])]
 
 
 def check_step_rewards(method: Method, rewards: Sequence[Reward]) -> None:
@@ -83,7 +94,16 @@ def check_resets(method: Method, evaluated: bool) -> None:
 
 
 def check_host_parts(method: Method, examples: list[Example], weighted_mix: bool, max_new_tokens: int) -> None:
-    """Check the parts that run on the host and cannot be traced: the prompt source, the rollout and the step."""
+    """Check the parts that run on the host and cannot be traced: the prompt source, the rollout and the step.
+
+    The first example must also have the columns that the kernels read. Any other is checked when it is drawn.
+    """
+    for column in method.needs.columns:
+        try:
+            column_value(examples[0], column)
+        except ConfigError as error:
+            advice = "" if column in examples[0].row else advice_if_no_column(column)
+            raise ConfigError(f"{error} {advice}".rstrip()) from None
     prompt_source = traits_of(method.prompts)
     if weighted_mix and prompt_source.has_own_weights:
         raise ConfigError(f"data.train has weights, but {name_of(method.prompts)} draws by its own. Leave them out.")
@@ -120,6 +140,8 @@ def _trace(method: Method, shape: tuple[int, int, int], reward_count: int) -> li
     (_, metrics), _ = jax.eval_shape(
         lambda arrays: (loss_of(method, arrays), method.init() and next_state(method, arrays)), inputs
     )
+    if method.shaping:
+        metrics |= jax.eval_shape(with_metrics(functools.partial(shape_rewards, method)), inputs)[1]
     return list(metrics)
 
 

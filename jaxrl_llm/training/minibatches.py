@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import TrainingError
@@ -95,10 +96,14 @@ class Packer:
         self.shapes = RowShapes.up_to(limit, decoder.mesh)
         if updates.lengths:
             self.shapes = RowShapes.settled(updates.lengths, limit, decoder.mesh, together)
+        self.has_dropout = bool(decoder.lora and decoder.lora.dropout)
         self._warned = False
 
-    def __call__(self, batch: Batch, wanted: np.ndarray, span: slice) -> Minibatch:
-        """Return the groups in `span`, packed so as to compute the batch's `wanted` tokens [P, G, T]."""
+    def __call__(self, batch: Batch, wanted: np.ndarray, span: slice, dropout_key: Array | None = None) -> Minibatch:
+        """Return the groups in `span`, packed so as to compute the batch's `wanted` tokens [P, G, T].
+
+        Passes over the rows apply an adapter's dropout only if there is a `dropout_key`.
+        """
         mesh = self.decoder.mesh
         prompts = [example.ids for example in batch.examples[span]]
         wanted = wanted[span]
@@ -110,6 +115,8 @@ class Packer:
 
         replayed = routes if self.updates.replay else None
         layout = lay_out(prompts, batch.tokens[span], wanted, mesh, self.shapes, replayed, self.together, positions)
+        if self.has_dropout and dropout_key is not None:
+            layout = layout.with_dropout(dropout_key)
         packed = layout.placed(mesh)
         if not self.updates.balance:
             return Minibatch(span, packed)
@@ -129,6 +136,8 @@ class Packer:
             if self.updates.replay:
                 routes_shape = (*rows.end.shape, architecture.depth, architecture.active_experts)
                 rows = rows.replace(routes=jax.ShapeDtypeStruct(routes_shape, route_dtype(architecture)))
+            if self.has_dropout:
+                rows = rows.replace(dropout_keys=jax.ShapeDtypeStruct((*rows.end.shape, 2), np.uint32))
             rows = abstract(rows, sharding(mesh, "rows", rows.counts.shape))
             microbatches.append(Microbatch(rows, abstract(load, sharding(mesh))))
         return Minibatch(slice(None), Packed(microbatches, [], shape))

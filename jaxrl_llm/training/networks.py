@@ -51,6 +51,8 @@ class Networks:
         names += [name for name in POLICY_OUTPUTS if name != "logp" and name in method.needs.arrays]
         if updates.balance:
             names.append("balance")
+        if method.needs.imitates:
+            names.append("is_likeliest")
         if value_head or (decoder.classifies and not critic_has_network):
             names.append("values")
         self.model_passes = ModelPasses(
@@ -127,7 +129,7 @@ class Networks:
             self.flops += model_flops(model_passes.other.decoder, minibatch.packed)
 
     def _logp_net(self, decoder: Network, params: Params, base: Params | None, packed: Packed) -> MinibatchPass:
-        """Return a model at work on rows, for its log-probs alone. It chooses its own experts."""
+        """Return a model at work on rows, for its log-probs alone. It chooses its own experts, with no dropout."""
         params, base = transfers.to_device((params, base))
         model_passes = ModelPasses(decoder, ("logp",), self.updates.temperature, truncation=self.updates.truncation)
         return MinibatchPass(model_passes, Trained(params), base, packed.unrouted())

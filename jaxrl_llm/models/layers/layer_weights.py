@@ -51,6 +51,7 @@ class LayerWeights:
     architecture: "Architecture"
     arrays: Mapping[str, Array]
     layout: MatmulLayout
+    dropout_keys: Array | None = None  # [R, L] each token's key for this layer, in a pass with LoRA's dropout
 
     @property
     def activation(self) -> Callable[[Array], Array]:
@@ -103,7 +104,12 @@ class LayerWeights:
                 output += layout.broadcastable(arrays[f"{name}_bias"])
             # The adapter is never merged into the weight here, because bfloat16 would round it away.
             if lora and f"{name}_a" in arrays:
-                low_rank = layout.matmul(arrays[f"{name}_a"], inputs)
+                if self.dropout_keys is None:
+                    low_rank = layout.matmul(arrays[f"{name}_a"], inputs)
+                else:
+                    kept = lora.kept_inputs(self.dropout_keys, name, inputs.shape[layout.feature_axis])
+                    dropped = jnp.where(layout.flatten(kept), inputs, 0)
+                    low_rank = layout.matmul(arrays[f"{name}_a"], dropped) / (1 - lora.dropout)
                 output += lora.scale * layout.matmul(arrays[f"{name}_b"], low_rank)
             return output
 
