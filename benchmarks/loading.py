@@ -1,55 +1,89 @@
-"""Time and memory of loading pairs, at growing sizes, each in its own process: loading.py DATA_FOLDER [ROWS...]."""
+"""Time and memory from launch to step 1 of SFT on many conversations, beside TRL: loading.py GSM8K.jsonl [ROWS].
 
-import datetime
+Each launch is a process of its own, with empty data caches. TRL's time ends when its trainer has prepared the data.
+"""
+
 import json
+import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import workload
 
+FEW = 1000
+MAX_TOKENS = 1024
 
-def write_pairs(folder: str, path: Path, count: int) -> None:
-    """Real pairs, over and over, each with a number that makes its prompt new."""
-    rows = json.loads((Path(folder) / "instructions/instruction-data-with-preference.json").read_bytes())
+
+class Launch(NamedTuple):
+    """What one process took."""
+
+    seconds: float
+    megabytes: float  # The peak RSS of the main process.
+
+
+def write_conversations(gsm8k: str, path: Path, count: int) -> None:
+    """Write GSM8K's problems over and over, each with a number that makes it new."""
+    problems = [json.loads(line) for line in Path(gsm8k).read_text().splitlines()]
     with path.open("w") as file:
         for number in range(count):
-            row = rows[number % len(rows)]
-            pair = {"prompt": f"{number}. {row['instruction']}", "chosen": row["chosen"], "rejected": row["rejected"]}
-            print(json.dumps(pair), file=file)
+            problem = problems[number % len(problems)]
+            question = {"role": "user", "content": f"{number}. {problem['question']}"}
+            answer = {"role": "assistant", "content": f"{number}. {problem['answer']}"}
+            print(json.dumps({"messages": [question, answer]}), file=file)
 
 
-def load(path: str) -> tuple[float, float, int]:
-    """Seconds, the process's peak memory in GiB, and the examples: read, checked, rendered and tokenised."""
-    from jaxrl_llm.config.build_task import build_task
-    from jaxrl_llm.config.resume import RunStart
-    from jaxrl_llm.config.schema import parse
+def ours(path: str) -> None:
+    """Train for one step."""
+    import jaxrl_llm as jr
 
-    config, start = parse({"model": workload.MODEL, "method": "dpo", "data": path}), time.perf_counter()
-    examples = build_task(config, RunStart(1, datetime.datetime.now()), training=True).examples
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, len(examples)
+    data = {"train": path, "max_tokens": MAX_TOKENS}
+    jr.train(model=workload.MODEL, method="sft", data=data, steps=1, log={"quiet": True})
 
 
-def main(folder: str, counts: list[int]) -> None:
-    """One row comes first, to show what start-up takes."""
-    print("| Rows | Time | Peak RSS | Beyond start-up, a row | |\n" + "|---" * 5 + "|")
-    for count in (1, *counts):
-        with tempfile.TemporaryDirectory() as scratch:
-            write_pairs(folder, path := Path(scratch) / "pairs.jsonl", count)
-            seconds, gib, loaded = json.loads(subprocess.check_output([sys.executable, __file__, "--load", str(path)]))
-        if count == 1:
-            idle, each = (seconds, gib), " | "
-        else:
-            each = f"{(seconds - idle[0]) / count * 1e6:.0f} µs | {(gib - idle[1]) / count * 2**20:.2f} KiB"
-        print(f"| {loaded:,} | {seconds:.1f} s | {gib:.2f} GiB | {each} |", flush=True)
+def trl(path: str) -> None:
+    """Prepare the data on all the cores, and take no step."""
+    import datasets
+    import trl
+
+    rows = datasets.load_dataset("json", data_files=path, split="train")
+    cores = len(os.sched_getaffinity(0))
+    settings = trl.SFTConfig(f"{path}.out", max_length=MAX_TOKENS, dataset_num_proc=cores, use_cpu=True, bf16=False)
+    trl.SFTTrainer(workload.MODEL, settings, train_dataset=rows)
+
+
+def launch(side: str, path: Path) -> Launch:
+    """Run one side in a new process, whose data caches are beside `path`."""
+    caches = {"HF_DATASETS_CACHE": str(path.parent / "datasets"), "XDG_CACHE_HOME": str(path.parent / "cache")}
+    caches["HF_HOME"] = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+    if side == "ours":  # Torch is installed for TRL only, and transformers would load it.
+        without_torch = str(Path(__file__).parents[1] / "tests/without_torch")
+        caches["PYTHONPATH"] = os.pathsep.join(filter(None, [without_torch, os.environ.get("PYTHONPATH")]))
+    start = time.perf_counter()
+    output = subprocess.check_output([sys.executable, __file__, f"--{side}", str(path)], env=os.environ | caches)
+    return Launch(time.perf_counter() - start, float(output.split()[-1]))
+
+
+def main(gsm8k: str, count: int) -> None:
+    """Print a table of the launches."""
+    print("| Launch | Rows | Time | Peak RSS |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        for rows in (FEW, count):
+            write_conversations(gsm8k, Path(scratch) / f"{rows}.jsonl", rows)
+        launches = [("ours", "First", FEW), ("ours", "Second", FEW), ("ours", "First", count)]
+        launches += [("ours", "Second", count), ("trl", "TRL, without a step", count)]
+        for side, name, rows in launches:
+            seconds, megabytes = launch(side, Path(scratch) / f"{rows}.jsonl")
+            print(f"| {name} | {rows:,} | {seconds:.1f} s | {megabytes:,.0f} MB |", flush=True)
 
 
 if __name__ == "__main__":
-    sys.modules["torch"] = None  # type: ignore[assignment]  # it is installed for TRL only, and transformers would load it
-    if sys.argv[1] == "--load":
-        print(json.dumps(load(sys.argv[2])))
+    if side := {"--ours": ours, "--trl": trl}.get(sys.argv[1]):
+        side(sys.argv[2])
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000)
     else:
-        main(sys.argv[1], [int(count) for count in sys.argv[2:]] or [100_000, 1_000_000])
+        main(sys.argv[1], int(sys.argv[2]) if len(sys.argv) > 2 else 1_000_000)

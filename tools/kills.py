@@ -46,16 +46,17 @@ def reward(completion_ids: list[list[int]]) -> list[float]:
     return [sum(ids) % 101 / 100 for ids in completion_ids]
 
 
-def train(model: Path, output: Path, steps: int, reached: Any) -> None:
+def train(model: Path, output: Path, options: argparse.Namespace, reached: Any) -> None:
     """With most of what a resume must get right: moments, a schedule, a reference, epochs and a queued batch."""
+    stream = {"streaming": True, "shuffle_buffer": 3, "max_prompt_tokens": 64} if options.streaming else {}
     jr.train(
         model=str(model),
-        data={"train": toy.rows("questions")[:7], "eval": toy.rows("questions")[:2]},
+        data={"train": toy.rows("questions")[:7], "eval": toy.rows("questions")[:2], **stream},
         reward=reward,
         rollout={"group_size": 4, "max_new_tokens": 8, "lag": 1},
         optimizer={"learning_rate": {"name": "cosine_decay_schedule", "init_value": 1e-2}},
         mesh={"fsdp": 1},
-        steps=steps,
+        steps=options.steps,
         eval={"every": 3},
         checkpoint={"every": EVERY, "keep": 1},
         callbacks=lambda metrics: setattr(reached, "value", metrics["step"]),
@@ -67,10 +68,10 @@ def train(model: Path, output: Path, steps: int, reached: Any) -> None:
 class Launch:
     """One process's life, watched from outside."""
 
-    def __init__(self, model: Path, output: Path, steps: int) -> None:
+    def __init__(self, model: Path, output: Path, options: argparse.Namespace) -> None:
         self.output, self.reached, self.start = output, FORK.RawValue("i", 0), time.monotonic()
         self.stale = {phase: self._drafts(phase) for phase in DRAFTS}  # an earlier life's
-        self.process = FORK.Process(target=train, args=(model, output, steps, self.reached), daemon=True)
+        self.process = FORK.Process(target=train, args=(model, output, options, self.reached), daemon=True)
         self.process.start()
 
     def is_in(self, phase: str) -> bool:
@@ -168,9 +169,9 @@ def main(options: argparse.Namespace, scratch: Path) -> int:
         importlib.import_module(name)
     model, steps, chance = scratch / "toy", options.steps, random.Random(options.seed)
     apart(toy.write_untrained, model)
-    Launch(model, scratch / "whole", steps).finish()
+    Launch(model, scratch / "whole", options).finish()
     expected = apart(outcome, scratch / "whole", steps)
-    lengths = Launch(model, scratch / "timed", steps).measure()  # now that nothing is compiled anew
+    lengths = Launch(model, scratch / "timed", options).measure()  # now that nothing is compiled anew
     print("Seconds:", ", ".join(f"{phase} {seconds:.3f}" for phase, seconds in lengths.items()))
 
     landed, runs, wrong = collections.Counter[str](), 0, 0
@@ -178,8 +179,8 @@ def main(options: argparse.Namespace, scratch: Path) -> int:
         output, runs = scratch / f"run-{runs + 1}", runs + 1
         moments = [draw(chance, steps) for _ in range(min(left, options.per_run))]
         moments.sort(key=lambda moment: moment.step or chance.uniform(0, steps))  # a start-up may follow any step
-        hits = [hit for moment in moments if (hit := Launch(model, output, steps).kill_at(moment, lengths))]
-        Launch(model, output, steps).finish()
+        hits = [hit for moment in moments if (hit := Launch(model, output, options).kill_at(moment, lengths))]
+        Launch(model, output, options).finish()
         differing = [name for name, digest in apart(outcome, output, steps).items() if digest != expected[name]]
         landed.update(hits)
         wrong += bool(differing)
@@ -195,6 +196,7 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--per-run", type=int, default=10, help="kills in one run's life")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--streaming", action="store_true", help="stream the rows through a shuffle buffer")
     parser.add_argument("--seed", type=int, default=0)
     with tempfile.TemporaryDirectory(prefix="jaxrl-llm-kills-") as folder:
         sys.exit(main(parser.parse_args(), Path(folder)))

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import logging
 import math
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -32,8 +33,10 @@ from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.reward_config import count_rewards, describe_reward, reward_model_bytes
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data import readers
+from jaxrl_llm.data.dataset_summary import summary_of
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.row_formats import FORMS
+from jaxrl_llm.data.streaming import StreamSample
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.evaluation.held_out_rewards import evaluation_demand
 from jaxrl_llm.evaluation.task import Task
@@ -46,6 +49,7 @@ from jaxrl_llm.models.sharding import device_bytes
 from jaxrl_llm.models.transfers import freed_bytes
 from jaxrl_llm.parts import Part, name_of, spec_of
 from jaxrl_llm.rollouts.batch import padded_response_shape
+from jaxrl_llm.rollouts.prompt_sources import Streamed
 from jaxrl_llm.runs.model_source import ModelSource
 from jaxrl_llm.sampler.sizes import Demand, decoding_mesh
 from jaxrl_llm.training.critic import abstract_critic
@@ -80,6 +84,8 @@ def build_job(config: Config, outset: RunStart) -> tuple[Job, Description]:
     horizon = outset.horizon // counts.total
     policy = task.model.decoder
     method = corrected(config, _with_reset_interval(method, horizon), policy)
+    if isinstance(examples, StreamSample):
+        method = method.replace(prompts=Streamed())
 
     # 3. The other models, and how a batch is cut into updates.
     reference = open_reference(config, method, task.model)
@@ -93,7 +99,7 @@ def build_job(config: Config, outset: RunStart) -> tuple[Job, Description]:
 
     # 4. The layouts for decoding, within the memory that training leaves.
     sharing_policy = with_remaining_capacity(policy, critic_network, extra_gradients(method), updates.reserved)
-    step_demand = demand(config, method, group_size, max(len(example.ids) for example in examples))
+    step_demand = demand(config, method, group_size, int(summary_of(examples).lengths.prompt.max()))
     decoding = task.decoding or decoding_mesh(sharing_policy, step_demand)
     rollouts = _rollouts(config, policy, sampler_mesh, decoding, step_demand)
 
@@ -290,7 +296,7 @@ def _callbacks(config: Config) -> tuple[Part, ...]:
 
 
 def _check_method_on_task(
-    config: Config, method: Method, task: Task, examples: list[Example], weighted_mix: bool, group_size: int
+    config: Config, method: Method, task: Task, examples: Sequence[Example], weighted_mix: bool, group_size: int
 ) -> None:
     """Raise `ConfigError` if the data or the rewards lack something that the method needs."""
     check_host_parts(method, examples, weighted_mix, config.rollout.max_new_tokens)

@@ -9,17 +9,18 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.config.adapter_config import has_own_prompts, with_own_rows
 from jaxrl_llm.config.baseline_config import open_baseline
-from jaxrl_llm.config.data_checks import check_needed_columns, open_sets, read_held_out
+from jaxrl_llm.config.data_checks import check_needed_columns, held_out_share, open_sets, read_held_out
 from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.config.episode_config import check_rows, check_template, in_episodes, offering
 from jaxrl_llm.config.method_config import build_method
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.reward_config import BUILT_IN, build_rewards
 from jaxrl_llm.config.schema import Config
+from jaxrl_llm.config.training_data import TrainingData, training_data, with_streaming_decided
 from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.data.examples import Example, Share
-from jaxrl_llm.data.holdout import warn_of_overlap
+from jaxrl_llm.data.holdout import split_sources, warn_of_overlap
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.evaluation.validation import check_evaluation
@@ -39,7 +40,7 @@ class TaskAndExamples(NamedTuple):
     """What `build_task` returns."""
 
     task: Task
-    examples: list[Example]  # The training examples, if they were asked for.
+    examples: Sequence[Example]  # The training examples, if they were asked for.
     shares: tuple[Share, ...]  # Each source's share of the examples, if the data is a mix with weights.
 
 
@@ -75,7 +76,11 @@ def build_task(
     train_sets, held_out_sets = open_sets(data, columns, training, prompts_optional)
     if data.eval is not None:
         check_evaluation(config, eval_rewards, config.rollout.top_k)
-    check_needed_columns(config, method.form, all_rewards, train_sets, held_out_sets.values())
+    if training:
+        check_needed_columns(config, method.form, all_rewards, train_sets, held_out_sets.values())
+        data = with_streaming_decided(config, data, method, train_sets, outset.format)
+    else:
+        check_needed_columns(config, method.form, all_rewards, [], [train_sets, *held_out_sets.values()])
 
     # 3. The policy and its chat template.
     model = open_policy(config, method, mesh, training or not eval_rewards)
@@ -92,7 +97,13 @@ def build_task(
     encoder = training_encoder(data, method, model, render)
     if data.max_tokens and method.form == "prompts":
         raise ConfigError(f"data.max_tokens is set, but {method.name} reads only prompts. Set data.max_prompt_tokens.")
-    examples, shares = data.examples(train_sets, encoder, max_prompt if rollout.samples else context)
+    if training:
+        prepared = training_data(config, data, train_sets, encoder, max_prompt if rollout.samples else context)
+    else:
+        prepared = TrainingData([], (), split_sources(train_sets, data.eval_share, data.prompt)[1])
+    examples = prepared.examples
+    if data.eval_share:
+        held_out_sets = held_out_share(train_sets[0], prepared.held_out)
     eval_encoder = Encoder(render, "prompts", data.prompt) if eval_rewards else encoder
     eval_sets = {}
     census = {}
@@ -125,7 +136,7 @@ def build_task(
     )
     if eval_sets and config.eval.against is not None:
         task = dataclasses.replace(task, rival=open_baseline(config, task, original_template))
-    return TaskAndExamples(task, examples, shares)
+    return TaskAndExamples(task, examples, prepared.shares)
 
 
 def open_policy(config: Config, method: Method, mesh: Mesh, training: bool, with_tokenizer: bool = True) -> ModelSource:

@@ -2,15 +2,18 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
-from jaxrl_llm.config.data_config import DataConfig, OpenedSource
+from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.dataset import check_first_row
+from jaxrl_llm.data.dropped_rows import RowTally
 from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.data.holdout import LocatedRow, split_by_prompt
+from jaxrl_llm.data.readers import Located
+from jaxrl_llm.data.sources import OpenedSource
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.evaluation.task import MAX_ROWS_COUNTED, RowCounts
 from jaxrl_llm.rewards.specification import SUPPLIED, SUPPLIED_IF_NAMED, Reward, check_columns
@@ -45,33 +48,21 @@ def check_needed_columns(
 def open_sets(
     data: DataConfig, wanted: tuple[str, ...], training: bool, prompts_optional: bool = False
 ) -> tuple[list[OpenedSource], dict[str, list[OpenedSource]]]:
-    """Return the training sets, which are empty unless `training`, and the held-out sets by name.
+    """Return the sources of `data.train`, if `training` or a held-out share needs them, and the held-out sets by name.
 
     `wanted` names the columns that rewards read. With `prompts_optional`, a row without a prompt gets a placeholder.
     """
-
-    def opened(source: object, key: str, split: str) -> list[OpenedSource]:
-        sets = data.sets(source, key, split, wanted)
-        return [_with_placeholders(part, data.prompt) for part in sets] if prompts_optional else sets
-
+    finish = functools.partial(with_placeholder, column=data.prompt) if prompts_optional else None
     if data.eval_share and data.train is None:
         raise ConfigError(f"data.eval is {data.eval_share}, which is a share of data.train. Set that too.")
-    train = opened(data.train, "data.train", "train") if training or data.eval_share else []
-    if not data.eval_share:
-        sources = data.eval_sources()
-        return train, {name: opened(source, "data.eval", "test") for name, source in sources.items()}
-    kept_rows, held_out = split_by_prompt([source.rows for source in train], data.eval_share, data.prompt)
-    kept = [_in_memory(source.key, rows, source.weight) for source, rows in zip(train, kept_rows, strict=True)]
-    return kept if training else [], {"eval": [_in_memory("data.eval", held_out, None)]}
+    train = data.sets(data.train, "data.train", "train", wanted, finish) if training or data.eval_share else []
+    sources = data.eval_sources()
+    return train, {name: data.sets(source, "data.eval", "test", wanted, finish) for name, source in sources.items()}
 
 
-def _with_placeholders(source: OpenedSource, column: str) -> OpenedSource:
-    rows = ((where, with_placeholder(row, column)) for where, row in source.rows)
-    return source._replace(rows=itertools.tee(rows, 1)[0])
-
-
-def _in_memory(key: str, rows: list[LocatedRow], weight: float | None) -> OpenedSource:
-    return OpenedSource(key, itertools.tee(rows, 1)[0], weight, iter(()))
+def held_out_share(train: OpenedSource, rows: Located) -> dict[str, list[OpenedSource]]:
+    """Return the held-out sets of a run that has split these rows off its training sources, of which `train` is one."""
+    return {"eval": [train._replace(key="data.eval", rows=rows, weight=None, unread=iter(()), left_out=RowTally())]}
 
 
 def read_held_out(
@@ -79,10 +70,10 @@ def read_held_out(
 ) -> tuple[list[Example], RowCounts]:
     """Return a held-out set's examples, and what became of each row. A mix has several `parts`."""
     taken = [list(itertools.islice(part.rows, config.eval.limit)) for part in parts]
-    beyond = sum(map(_count_remaining, parts))
     examples, _ = config.data.examples(
         [part._replace(rows=iter(rows)) for part, rows in zip(parts, taken, strict=True)], encoder, room
     )
+    beyond = sum(map(_count_remaining, parts))
     # Rows are told apart by identity, because all the rows that data.map makes from one row share its place.
     places = {id(row): (number, where) for number, (where, row) in enumerate(itertools.chain(*taken), 1)}
     used = {id(example.row) for example in examples}

@@ -7,8 +7,9 @@ import dataclasses
 import itertools
 import math
 import os
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxrl_llm.config.names import Description, describe, is_function, resolve_part
 from jaxrl_llm.config.values import Name, Setting, Source, build, convert
@@ -16,9 +17,9 @@ from jaxrl_llm.data.columns import Columns
 from jaxrl_llm.data.dataset import build_examples
 from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.data.examples import Example, Share
-from jaxrl_llm.data.readers import Located, read_text
+from jaxrl_llm.data.readers import Located, Row, read_text
 from jaxrl_llm.data.row_formats import COLUMNS
-from jaxrl_llm.data.sources import read_rows
+from jaxrl_llm.data.sources import OpenedSource, open_source
 from jaxrl_llm.errors import ConfigError, Error, at_least, missing_path, summary
 
 
@@ -27,8 +28,8 @@ class SourceConfig:
     """A [source](data.md#sources) of rows, such as `data.train`. For a function, any other keys are its arguments.
 
     Attributes:
-        name: A file, a hub dataset, a dataset folder or a function. From Python it may also be a `Dataset`, a
-            `DatasetDict` or a list of dicts.
+        name: A file, a glob, a hub dataset, a dataset folder or a function. From Python it may also be a `Dataset`, a
+            `DatasetDict`, an `IterableDataset` or a list of dicts.
         subset: A hub dataset's configuration.
         split: A split or a slice of one, such as `train[90%:]`. The default is `train`, or `test` for `data.eval`. A
             file has the one split `train`, which holds all its rows.
@@ -56,15 +57,6 @@ class SourceConfig:
 _SOURCE_KEYS = {field.name for field in dataclasses.fields(SourceConfig)}
 
 
-class OpenedSource(NamedTuple):
-    """An opened source of rows."""
-
-    key: str  # Its place in the config, such as "data.train[1]".
-    rows: Located  # The rows after `rename` and `map`. A `copy.copy` reads ahead without consuming them.
-    weight: float | None
-    unread: Located  # The source's raw rows that `rows` has not read yet.
-
-
 @dataclasses.dataclass(frozen=True)
 class DataConfig:
     """Which [rows](data.md) are read, and how they are rendered. A bare source stands for `{train: ...}`.
@@ -90,6 +82,11 @@ class DataConfig:
         system: A system turn, for prompts without one.
         template: A chat template to use in place of the tokenizer's, as Jinja text or a file. Exports carry it.
         template_args: Variables for the template, such as `enable_thinking`.
+        cache: Whether large training data is [tokenised once and kept on disk](data.md#large-datasets). With `false`,
+            every launch tokenises all the rows, and holds them in memory.
+        streaming: Whether `train` is [read as the run goes](data.md#streaming). By default only an `IterableDataset`
+            is.
+        shuffle_buffer: The number of rows among which a stream is shuffled.
     """
 
     train: Source = None
@@ -107,9 +104,12 @@ class DataConfig:
     template: str | None = None
     template_args: dict[str, Any] = dataclasses.field(default_factory=dict)
     encoding: str | None = None
+    cache: bool = True
+    streaming: bool | None = None
+    shuffle_buffer: int = 10_000
 
     def __post_init__(self) -> None:
-        at_least(self, max_prompt_tokens=1, max_tokens=2)
+        at_least(self, max_prompt_tokens=1, max_tokens=2, shuffle_buffer=1)
         if isinstance(self.eval, int | float) and not 0 < self.eval < 1:
             raise ConfigError(f"eval is {self.eval}. A share of the rows must be between 0 and 1, such as 0.1.")
         try:
@@ -146,14 +146,22 @@ class DataConfig:
             return by_name
         return {"eval": sets}
 
-    def sets(self, source: Source, key: str, split: str, wanted: tuple[str, ...] = ()) -> list[OpenedSource]:
+    def sets(
+        self,
+        source: Source,
+        key: str,
+        split: str,
+        wanted: tuple[str, ...] = (),
+        finish: Callable[[Row], Row] | None = None,
+    ) -> list[OpenedSource]:
         """Open a source, or each source of a mix, right away, so that a wrong path is reported before anything slow.
 
-        `split` is the default split, and `wanted` names the columns that rewards read.
+        `split` is the default split, and `wanted` names the columns that rewards read. `finish` is a last change
+        to each row.
         """
         if not is_mix(source):
-            return [self._set(source, key, split, wanted)]
-        sets = [self._set(item, f"{key}[{number}]", split, wanted) for number, item in enumerate(source)]
+            return [self._set(source, key, split, wanted, finish)]
+        sets = [self._set(item, f"{key}[{number}]", split, wanted, finish) for number, item in enumerate(source)]
         if len({opened.weight is None for opened in sets}) > 1:
             raise ConfigError(f"Only some sets of {key} have a weight. Give all a weight, or none to mix by size.")
         return sets
@@ -163,35 +171,49 @@ class DataConfig:
         sets = dataclasses.replace(self, rename={}, map=None).sets(source, key, split)
         return itertools.chain(*(opened.rows for opened in sets))
 
-    def _set(self, source: object, key: str, split: str, wanted: tuple[str, ...]) -> OpenedSource:
+    def _set(
+        self, source: object, key: str, split: str, wanted: tuple[str, ...], finish: Callable[[Row], Row] | None
+    ) -> OpenedSource:
         settings = dict(source) if type(source) is dict else {"name": source}
         if settings.get("name") is None:
             raise ConfigError(f"{key} names no data. Give a file, a hub name, a Dataset or a list of dicts.")
         if is_function(settings["name"]):
-            settings = _with_generated_rows(settings, key)
+            settings = _with_generated_rows(settings, key, bool(self.streaming))
         config = build(SourceConfig, settings, key)
         rename = self.rename if config.rename is None else config.rename
         rename = {str(old): str(new) for old, new in rename.items()}  # YAML reads a column named 1 as a number.
         row_map = settings.get("map", self.map)
         expected = (self.prompt, *wanted, *COLUMNS)
-        columns = Columns(expected, rename, None if row_map is None else resolve_part(row_map, "data.map", {}))
-        header = (*rename, *expected)
-        rows = read_rows(config.name, key, header, config.split, config.subset, config.columns, split, self.encoding)
-        return OpenedSource(key, itertools.tee(columns(rows), 1)[0], config.weight, rows)
+        function = None if row_map is None else resolve_part(row_map, "data.map", {})
+        raw = open_source(
+            config.name,
+            key,
+            known=(*rename, *expected),
+            split=config.split,
+            subset=config.subset,
+            names=config.columns,
+            usual_split=split,
+            encoding=self.encoding,
+            streaming=bool(self.streaming),
+        )
+        return OpenedSource.of(key, raw, Columns(expected, rename, function, finish), config.weight)
+
+    def prompt_limit(self, room: int) -> int:
+        """Return the most tokens that a prompt may have, where the model's context leaves `room` for it."""
+        return min(room, self.max_prompt_tokens or room)
 
     def examples(
         self, sets: list[OpenedSource], encoder: Encoder, room: int
     ) -> tuple[list[Example], tuple[Share, ...]]:
         """Return the sets' examples, and the shares of a mix with weights. A prompt may have `room` tokens at most."""
         examples: list[Example] = []
-        shares = []
-        limit = min(room, self.max_prompt_tokens or room)
+        sizes = []
+        limit = self.prompt_limit(room)
         for source in sets:
-            built = build_examples(source.rows, source.key, encoder, limit, len(examples))
+            built = build_examples(source.rows, source.key, encoder, limit, len(examples), source.left_out)
             examples += built
-            if source.weight and len(sets) > 1:
-                shares.append(Share(len(built), source.weight))
-        return examples, tuple(shares)
+            sizes.append(len(built))
+        return examples, shares_of(sets, sizes)
 
     def description(self) -> Description:
         """Return these keys as plain data."""
@@ -201,6 +223,12 @@ class DataConfig:
             is_source = field.name in ("train", "eval", "pretraining")
             description[field.name] = _describe_source(value) if is_source else describe(value)
         return description
+
+
+def shares_of(sets: list[OpenedSource], sizes: list[int]) -> tuple[Share, ...]:
+    """Return the shares of sources with so many examples each. Only a mix with weights has any."""
+    weighted = [(size, source.weight) for size, source in zip(sizes, sets, strict=True)]
+    return tuple(Share(size, weight) for size, weight in weighted if weight and len(sets) > 1)
 
 
 def is_mix(value: object) -> bool:
@@ -225,16 +253,27 @@ def _could_name_source(name: object) -> bool:
     return is_function(name) or (("." in name or "/" in name) and (" " not in name or os.path.exists(name)))
 
 
-def _with_generated_rows(settings: dict[str, Setting], key: str) -> dict[str, Setting]:
+@dataclasses.dataclass(frozen=True)
+class _Regenerated:
+    """The rows of a function that returns a generator. The function is called again each time that they are read."""
+
+    make_rows: Callable[[], Iterable[Row]]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.make_rows())
+
+
+def _with_generated_rows(settings: dict[str, Setting], key: str, streaming: bool) -> dict[str, Setting]:
     """Call the function that a source names, and return the source's settings with the rows as its `name`."""
     source_keys = {name: settings[name] for name in ("weight", "rename", "map") if name in settings}
     make_rows = resolve_part({name: value for name, value in settings.items() if name not in source_keys}, key, {})
     try:
-        return {"name": make_rows()} | source_keys
+        rows = make_rows()
     except Error:
         raise
     except Exception as error:  # The user's code may raise anything.
         raise ConfigError(f"{key} is {settings['name']!r}, which raised {summary(error)}.") from error
+    return {"name": _Regenerated(make_rows) if streaming and isinstance(rows, Iterator) else rows} | source_keys
 
 
 def _describe_source(value: Source) -> Setting:

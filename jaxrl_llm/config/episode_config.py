@@ -16,6 +16,7 @@ from jaxrl_llm.config.values import checked, named
 from jaxrl_llm.data.assistant_turns import reply_ids
 from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.conversations import tool_parameters
+from jaxrl_llm.data.dataset_summary import summary_of
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.environments import TRL, Environment, Gymnasium, Isolated, OpenEnv, SelfCorrection, ToolCalls, Verifiers
 from jaxrl_llm.errors import ConfigError, Error, suggest, summary
@@ -152,7 +153,7 @@ def check_template(episodes: Episodes | None, render: Renderer) -> None:
         )
 
 
-def check_rows(episodes: Episodes | None, all_rewards: Sequence[Reward], sets: Sequence[list[Example]]) -> None:
+def check_rows(episodes: Episodes | None, all_rewards: Sequence[Reward], sets: Sequence[Sequence[Example]]) -> None:
     """Raise `ConfigError` if a reward does not suit the run's episodes, or a row lacks a column that they read."""
     for reward in all_rewards:
         if episodes is None and "episodes" in reward.spec.required:
@@ -166,7 +167,8 @@ def check_rows(episodes: Episodes | None, all_rewards: Sequence[Reward], sets: S
     if episodes is None:
         return
     for column in (*episodes.needs, *episodes.scored_by):
-        for example in itertools.chain(*sets):
+        lacking = [examples for examples in sets if column not in summary_of(examples).shared_columns]
+        for example in itertools.chain(*lacking):
             if column not in example.row:
                 owner = "agent" if isinstance(episodes, Agents) else "environment"
                 raise ConfigError(

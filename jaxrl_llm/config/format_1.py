@@ -37,6 +37,7 @@ from jaxrl_llm.config.values import named
 from jaxrl_llm.data.cells import common_prefix_length, is_blank, parsed
 from jaxrl_llm.data.chat_templates import PLACEHOLDER, Omission, Prompt, Renderer
 from jaxrl_llm.data.conversations import Message, is_message
+from jaxrl_llm.data.dataset_summary import summary_of
 from jaxrl_llm.data.encoding import Encoder, MaskedTokens, as_turns, is_unfinished, plain_passage, whole_passage
 from jaxrl_llm.data.examples import digest
 from jaxrl_llm.data.passages import Passage, Tokenised, conversation_of
@@ -205,7 +206,7 @@ def _format_1_digests(config: Config, job: Job) -> Iterator[str]:
     data = config.data
     context = task.model.decoder.architecture.context
     prompt_limit = prompt_room(config, task.model, job.method) if job.method.needs.rollout.samples else context
-    columns = tuple({name: None for example in job.examples for name in example.row})
+    columns = summary_of(job.examples).columns
     stop_ids = task.model.files.stop_ids
     for stops, keeps_nulls in itertools.product((stop_ids, stop_ids[:-1]), (True, False)):
         render = _Format1Renderer(task.model.files.tokenizer, task.chat, stops)

@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from jaxrl_llm.data.cells import is_blank, parsed
 from jaxrl_llm.data.conversations import as_content
+from jaxrl_llm.data.dropped_rows import DropReason, RowTally
 from jaxrl_llm.data.limits import check_row
 from jaxrl_llm.data.readers import Located, Row, normalised_name
 from jaxrl_llm.errors import ConfigError, suggest, summary
 
 _PROMPT_COLUMNS = {"prompt", "instruction", "input", "messages", "conversations", "conversation", "text"}
+_LEFT_OUT = DropReason("being left out by data.map")
 
 
 def with_usual_columns(row: Row) -> Row:
@@ -92,14 +94,19 @@ class Columns:
             name. If several match, the earliest wins.
         rename: The setting `data.rename`, from old names to new names.
         function: The setting `data.map`.
+        finish: A last change to each row, for a run whose rows need no prompt.
     """
 
     known: tuple[str, ...]
     rename: Mapping[str, str]
     function: Callable[[Row], object] | None = None
+    finish: Callable[[Row], Row] | None = None
 
-    def __call__(self, rows: Located) -> Located:
-        """Yield each row with its location, after renaming, mapping and translating its columns."""
+    def __call__(self, rows: Located, left_out: RowTally) -> Located:
+        """Yield each row with its location, after renaming, mapping and translating its columns.
+
+        The rows that `data.map` drops are counted in `left_out`.
+        """
         for number, (where, row) in enumerate(rows):
             if not isinstance(row, Mapping):
                 raise ConfigError(
@@ -107,14 +114,17 @@ class Columns:
                 )
             if self.rename:
                 row = self._renamed(row, where, first=number == 0)
-            mapped_rows = _mapped(self.function, row, where) if self.function else (row,)
+            mapped_rows = list(_mapped(self.function, row, where)) if self.function else [row]
+            if not mapped_rows:
+                left_out.rows += 1
+                left_out.drop(_LEFT_OUT, where)
             for mapped in mapped_rows:
                 respelled = _with_known_spellings(mapped, self.known, where)
                 try:
                     translated = with_usual_columns(respelled)
                 except ConfigError as error:
                     raise ConfigError(f"{where} {error}") from None
-                yield where, translated
+                yield where, self.finish(translated) if self.finish else translated
 
     def _renamed(self, row: Mapping[str, object], where: str, first: bool) -> Row:
         """Return the row after `data.rename`. Only the `first` row must have every column that is renamed."""

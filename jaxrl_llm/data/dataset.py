@@ -3,16 +3,15 @@
 Rows are handled in chunks. A background thread tokenises one chunk while the main thread renders the next.
 """
 
-import collections
 import concurrent.futures
 import contextlib
 import gc
 import itertools
-import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxrl_llm.data.cells import is_blank
+from jaxrl_llm.data.dropped_rows import DropReason, RowTally
 from jaxrl_llm.data.encoding import Draft, Encoder, read
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.passages import Tokenised, is_surely_over, tokenise
@@ -23,13 +22,6 @@ from jaxrl_llm.errors import ConfigError
 _ROWS_AT_ONCE = 512
 
 
-class _DropReason(NamedTuple):
-    """Why a row is dropped, and what the user can change to keep it."""
-
-    phrase: str  # It completes "Dropped 3 rows for ...", so it starts with "being" or "having".
-    advice: str = ""
-
-
 class _TokenisedRow(NamedTuple):
     """A rendered row with its location and the tokens of each of its passages."""
 
@@ -38,7 +30,7 @@ class _TokenisedRow(NamedTuple):
     sequences: list[Tokenised]
 
 
-_Dropped = dict[_DropReason, list[str]]  # The values are the locations of the dropped rows.
+ColumnTypes = set[tuple[str, str]]  # Each pair is a column's name, and "text" or "number".
 
 
 def check_first_row(rows: Located, form: str, column: str) -> None:
@@ -76,73 +68,70 @@ def _garbage_collection_paused() -> Iterator[None]:
 
 
 @_garbage_collection_paused()
-def build_examples(rows: Located, key: str, encoder: Encoder, prompt_limit: int, first: int = 0) -> list[Example]:
-    """Return the examples of a source, numbered from `first`. `key` is the setting that names the source.
+def build_examples(
+    rows: Located, key: str, encoder: Encoder, prompt_limit: int, first: int = 0, left_out: RowTally | None = None
+) -> list[Example]:
+    """Return the examples of a source, numbered from `first`, and warn of the rows that were dropped.
+
+    `key` is the setting that names the source. `left_out` counts the rows that `data.map` drops as `rows` is read.
+    """
+    tally = RowTally()
+    examples = list(encode_rows(rows, encoder, prompt_limit, tally, first))
+    tally.add(left_out or RowTally())
+    if not examples:
+        raise tally.no_examples_error(key, encoder.unit)
+    tally.warn(key, encoder.unit, encoder.limit)
+    text_columns = mixed_columns(column_types(examples))
+    for example in examples:
+        example.row.update(numbers_as_text(example.row, text_columns))
+    return examples
+
+
+def encode_rows(
+    rows: Located, encoder: Encoder, prompt_limit: int, tally: RowTally, first: int = 0
+) -> Iterator[Example]:
+    """Yield the examples of some rows, numbered from `first`, and count in `tally` what becomes of each row.
 
     A row over a token limit is dropped and counted, because truncation would remove role markers or the row's end.
     """
-    examples: list[Example] = []
-    dropped: _Dropped = collections.defaultdict(list)
-    total_rows = 0
-    split_rows = 0
-    for size, chunk in _tokenised_chunks(rows, encoder, prompt_limit, dropped):
-        total_rows += size
-        gc.collect(0)  # Free the reference cycles that the chat template or data.map has left.
+    index = first
+    for size, chunk in _tokenised_chunks(rows, encoder, prompt_limit, tally):
+        tally.rows += size
+        if not gc.isenabled():
+            gc.collect(0)  # Free the reference cycles that the chat template or data.map has left.
         for where, draft, sequences in chunk:
             try:
                 pieces = list(encoder.encode(draft, sequences))
             except Unusable as reason:
-                dropped[_DropReason(str(reason))].append(where)
+                tally.drop(DropReason(str(reason)), where)
                 continue
             except ConfigError as error:
                 raise ConfigError(f"{where} {error}") from None
             if len(pieces) > 1:
-                split_rows += 1
+                tally.split += 1
             record = draft.record
             for ids, responses in pieces:
-                index = first + len(examples)
                 example = Example(index, record.prompt or "", ids, record.row, where, responses, draft.margin)
                 if len(ids) > prompt_limit:
-                    dropped[_long_prompt(encoder, prompt_limit)].append(where)
+                    tally.drop(_long_prompt(encoder, prompt_limit), where)
                 elif example.length > encoder.limit:
-                    dropped[_long_row(encoder)].append(where)
+                    tally.drop(_long_row(encoder), where)
                 else:
-                    examples.append(example)
-
-    unit = "prompt" if encoder.form == "prompts" else "row"
-    if not examples:
-        raise _no_examples_error(key, unit, dropped)
-    log = logging.getLogger(__name__)
-    for (phrase, advice), locations in dropped.items():
-        count = f"Dropped {len(locations)} of the {total_rows} {unit}s of {key}"
-        log.warning("%s", f"{count} for {phrase}; the first is {locations[0]}. {advice}".strip())
-    if split_rows:
-        message = "%d of the %d texts of %s are over %d tokens, and were split."
-        log.warning(message, split_rows, total_rows, key, encoder.limit)
-    _unify_types(examples)
-    return examples
+                    index += 1
+                    yield example
 
 
-def _no_examples_error(key: str, unit: str, dropped: _Dropped) -> ConfigError:
-    """Return the error for a source that is empty, or whose rows were all dropped."""
-    if not dropped:
-        return ConfigError(f"{key} has no rows. Give a source with at least one row.")
-    reasons = " or ".join(reason.phrase.replace("being", "is").replace("having", "has") for reason in dropped)
-    advice = " ".join(reason.advice for reason in dropped if reason.advice)
-    return ConfigError(f"Every {unit} of {key} {reasons}. {advice}".strip())
-
-
-def _long_prompt(encoder: Encoder, limit: int) -> _DropReason:
+def _long_prompt(encoder: Encoder, limit: int) -> DropReason:
     subject = "being" if encoder.form == "prompts" else "having a prompt"
     advice = "Raise data.max_prompt_tokens, or lower rollout.max_new_tokens if the model's context is the limit."
-    return _DropReason(f"{subject} over {limit} tokens", advice)
+    return DropReason(f"{subject} over {limit} tokens", advice)
 
 
-def _long_row(encoder: Encoder) -> _DropReason:
-    return _DropReason(f"being over {encoder.limit} tokens", "Raise data.max_tokens, if the model's context allows.")
+def _long_row(encoder: Encoder) -> DropReason:
+    return DropReason(f"being over {encoder.limit} tokens", "Raise data.max_tokens, if the model's context allows.")
 
 
-def _far_too_long(draft: Draft, encoder: Encoder, prompt_limit: int) -> _DropReason | None:
+def _far_too_long(draft: Draft, encoder: Encoder, prompt_limit: int) -> DropReason | None:
     """Return why a huge row is dropped, or None. Tokenising such a row would take hundreds of bytes a character."""
     if encoder.splits(draft):
         return None
@@ -159,7 +148,7 @@ def _far_too_long(draft: Draft, encoder: Encoder, prompt_limit: int) -> _DropRea
 
 
 def _tokenised_chunks(
-    rows: Located, encoder: Encoder, prompt_limit: int, dropped: _Dropped
+    rows: Located, encoder: Encoder, prompt_limit: int, tally: RowTally
 ) -> Iterator[tuple[int, list[_TokenisedRow]]]:
     """Yield the number of rows read for each chunk, and those of its rows that were not dropped.
 
@@ -176,7 +165,7 @@ def _tokenised_chunks(
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         pending = []
         while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            drafts = _drafts(chunk, encoder, prompt_limit, dropped)
+            drafts = _drafts(chunk, encoder, prompt_limit, tally)
             pending.append(thread.submit(tokenise_chunk, len(chunk), drafts))
             if len(pending) > 1:
                 yield pending.pop(0).result()
@@ -185,9 +174,9 @@ def _tokenised_chunks(
 
 
 def _drafts(
-    chunk: list[tuple[str, Row]], encoder: Encoder, prompt_limit: int, dropped: _Dropped
+    chunk: list[tuple[str, Row]], encoder: Encoder, prompt_limit: int, tally: RowTally
 ) -> list[tuple[str, Draft]]:
-    """Return the rendered rows of a chunk with their locations, and add the rows that are left out to `dropped`."""
+    """Return the rendered rows of a chunk with their locations, and count the rows that are left out in `tally`."""
     drafts = []
     for where, row in chunk:
         try:
@@ -196,7 +185,7 @@ def _drafts(
                 for branch in (passage, *passage.branches):
                     branch.text.encode()  # This finds an unpaired surrogate while the row's location is known.
         except Unusable as reason:
-            dropped[_DropReason(str(reason))].append(where)
+            tally.drop(DropReason(str(reason)), where)
             continue
         except UnicodeEncodeError as error:
             raise ConfigError(f"{where} cannot be tokenised: {error}. Remove that character.") from None
@@ -204,7 +193,7 @@ def _drafts(
             raise _located(where, error) from None
         too_long = _far_too_long(draft, encoder, prompt_limit)
         if too_long:
-            dropped[too_long].append(where)
+            tally.drop(too_long, where)
         else:
             drafts.append((where, draft))
     return drafts
@@ -215,12 +204,18 @@ def _located(where: str, error: ConfigError) -> ConfigError:
     return ConfigError(f"{where}{' ' if str(error)[0].islower() else ' cannot be used. '}{error}")
 
 
-def _unify_types(examples: list[Example]) -> None:
-    """Convert numbers to text in any column that holds both, so that a reward sees one type. NaN becomes None."""
-    column_types = {(name, type(value)) for example in examples for name, value in example.row.items()}
-    mixed = {name for name, kind in column_types if kind in (int, float) and (name, str) in column_types}
-    for name in mixed:
-        for example in examples:
-            value = example.row.get(name)
-            if type(value) in (int, float):
-                example.row[name] = None if is_blank(value) else str(value)
+def column_types(examples: Iterable[Example]) -> ColumnTypes:
+    """Return which columns hold text, and which hold numbers, in any of the examples."""
+    types = {(name, type(value)) for example in examples for name, value in example.row.items()}
+    return {(name, "text" if kind is str else "number") for name, kind in types if kind in (str, int, float)}
+
+
+def mixed_columns(types: ColumnTypes) -> frozenset[str]:
+    """Return the columns that hold both text and numbers. They are read as text, so that a reward sees one type."""
+    return frozenset(name for name, kind in types if kind == "number" and (name, "text") in types)
+
+
+def numbers_as_text(row: Row, columns: frozenset[str]) -> Row:
+    """Return those of the `columns` in which the row has a number, each with that number as text. NaN becomes None."""
+    numbers = {name: row[name] for name in columns if type(row.get(name)) in (int, float)}
+    return {name: None if is_blank(value) else str(value) for name, value in numbers.items()}

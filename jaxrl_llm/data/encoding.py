@@ -8,7 +8,6 @@ In shapes, `T` is the number of tokens.
 """
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,13 +15,14 @@ import numpy as np
 
 from jaxrl_llm.data.assistant_turns import Conversation
 from jaxrl_llm.data.cells import cell_error, common_prefix_length
-from jaxrl_llm.data.chat_templates import Prompt, Renderer, marker_pattern
+from jaxrl_llm.data.chat_templates import Prompt, Renderer
 from jaxrl_llm.data.conversations import Message, is_trained
 from jaxrl_llm.data.examples import Response
 from jaxrl_llm.data.limits import check_text
 from jaxrl_llm.data.passages import Passage, Tokenised, conversation_of, prompt_passage, step_passage
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.row_formats import COLUMNS, FORMS, Answer, Record, Unusable, margin_of, read_record
+from jaxrl_llm.data.turn_passages import turn_passages
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.models.packing import common_prefix
 
@@ -42,7 +42,7 @@ def response_passage(render: Renderer, record: Record, content: Prompt, every_tu
     turns = [turn for turn, message in enumerate(conversation.messages) if turn >= first and is_trained(message)]
     if not turns:
         raise Unusable("having no assistant turn with a weight")
-    trunk, *branches = _branches(conversation, turns)
+    trunk, *branches = turn_passages(conversation, turns)
     return trunk._replace(branches=tuple(branches))
 
 
@@ -96,50 +96,6 @@ def as_turns(content: Prompt) -> list[Message]:
     if not assistant_turns:
         raise ConfigError("has a response with no assistant turn. Give one of its messages the role 'assistant'.")
     return content[: assistant_turns[-1] + 1]
-
-
-def _branches(conversation: Conversation, turns: list[int]) -> list[Passage]:
-    """Return one passage for each trained turn, which holds the turn's prompt and then the turn.
-
-    A passage omits the prefix that it shares with the previous passage, up to a special token. Tokenisation restarts at
-    a special token, so every prompt still gets the ids that it would get in generation.
-    """
-    markers = marker_pattern(conversation.render.tokenizer)
-    ends = tuple(conversation.render.ends)
-    branches: list[Passage] = []
-    full_text = ""
-    characters = 0
-    for number, turn in enumerate(turns):
-        prompt = conversation.prompt(turn)
-        shared = len(full_text) if prompt.startswith(full_text) else common_prefix_length(full_text, prompt)
-        if shared < len(full_text):
-            conversation.check_shown(turns[number - 1])
-        elif branches and not full_text.endswith(ends):  # Some templates end a turn only with the next one's marker.
-            closing = next((end for end in ends if prompt.startswith(end, shared)), "")
-            last = branches.pop()
-            ((start, stop),) = last.spans
-            branches.append(last._replace(text=last.text + closing, spans=[(start, stop + len(closing))]))
-        offset = _branch_offset(markers, prompt, shared, branches[-1]) if branches else 0
-        full_text = prompt + conversation.target(turn, prompt)
-        characters += len(full_text) - offset
-        check_text(characters)
-        span = (len(prompt) - offset, len(full_text) - offset)
-        branches.append(Passage(full_text[offset:], [span], plain=False, apart=True, offset=offset))
-    conversation.check_shown(turns[-1])
-    return branches
-
-
-def _branch_offset(markers: re.Pattern[str], prompt: str, shared: int, previous: Passage) -> int:
-    """Return where the last special token starts in the prefix that `prompt` shares with the `previous` turn's prompt.
-
-    The previous turn's text is tokenised again, because its first token may now merge with the end of its prompt.
-    """
-    stop = min(shared, previous.offset + previous.spans[0][0])
-    for start in (previous.offset, 0):
-        marker_starts = [marker.start() for marker in markers.finditer(prompt, start, stop)]
-        if marker_starts:
-            return marker_starts[-1]
-    return 0
 
 
 def as_one_text(passage: Passage) -> Passage:
@@ -222,6 +178,11 @@ class Encoder:
     separator: str = "\n"
     classifier: bool = False
     pad: int | None = None
+
+    @property
+    def unit(self) -> str:
+        """Return the word for what a row gives, for messages that count rows."""
+        return "prompt" if self.form == "prompts" else "row"
 
     def draft(self, row: Row) -> Draft:
         """Read a row and render its passages. Raise `Unusable` if the method has no use for the row."""

@@ -7,8 +7,8 @@ import bisect
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -56,7 +56,8 @@ class Example:
     """One tokenised prompt, with any responses that the dataset gives for it.
 
     Attributes:
-        index: The example's position in the dataset, which identifies it across epochs.
+        index: The example's position in the dataset, which identifies it across epochs. It is negative if the
+            example is streamed or generated.
         prompt: The prompt as the dataset has it, before the chat template is applied.
         ids: [T] The token ids of the rendered prompt.
         row: Every column of the row.
@@ -123,20 +124,33 @@ class Order:
         return self._columns[read, name]
 
 
-def digest(examples: list[Example]) -> str:
+@runtime_checkable
+class _Digested(Protocol):
+    """Examples whose digest has already been computed."""
+
+    checksum: str
+
+
+def digest(examples: Iterable[Example]) -> str:
     """Return a checksum that changes when any row or its tokenisation changes. Resuming a run compares it."""
-
-    def as_json(value: object) -> object:
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        return type(value).__name__ if " at 0x" in repr(value) else str(value)  # Addresses differ between runs.
-
+    if isinstance(examples, _Digested):
+        return examples.checksum
     checksum = hashlib.sha256()
     previous_row = None
     for example in examples:
         row = {} if example.row is previous_row else example.row  # The pieces of a split text share one row.
         previous_row = example.row
-        checksum.update(json.dumps([example.ids, sorted(row.items())], default=as_json).encode())
+        checksum.update(as_json([example.ids, sorted(row.items())]).encode())
         for response in example.given:
             checksum.update(response.ids.astype("<i4").tobytes() + response.trained.tobytes())
     return checksum.hexdigest()[:16]
+
+
+def _plain(value: object) -> object:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return type(value).__name__ if " at 0x" in repr(value) else str(value)  # Addresses differ between runs.
+
+
+# This returns any value as JSON text that is the same in every launch.
+as_json = json.JSONEncoder(default=_plain).encode

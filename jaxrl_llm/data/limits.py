@@ -12,11 +12,11 @@ from jaxrl_llm.errors import ConfigError, summary
 
 DEPTH = 64  # Lists and mappings may nest this many levels deep.
 VALUES = 10_000_000  # A row or a setting may hold this many values.
-ROW = 250_000_000  # A row may have this many characters, and a line of a file this many bytes.
+ROW = 250_000_000  # A row, and a line of a file, may have this many characters.
 TEXT = 10_000_000  # This many characters of a row may be tokenised.
 TURNS = 5_000  # A conversation may have this many turns.
 CONFIG_FILE = 1_000_000  # A config file may have this many bytes. YAML aliases may add as many values and characters.
-GZIP_RATIO = 100  # A file that unpacks to more than ROW bytes may grow by at most this factor.
+GZIP_RATIO = 100  # A file that unpacks to more than ROW characters may grow by at most this factor.
 TOO_DEEP = f"is nested over {DEPTH} levels deep, or holds itself"
 
 

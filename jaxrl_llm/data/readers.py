@@ -9,13 +9,15 @@ numbers for error messages. `csv.Sniffer` is not used because it cannot find a h
 import collections
 import contextlib
 import csv
+import dataclasses
 import gzip
-import io
+import itertools
 import json
 import re
 import reprlib
+import sys
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -38,78 +40,100 @@ _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20  # A table's header must be within this many lines of the top.
 _TEXT_COLUMN = "text"
 
-_BLOCK_BYTES = 2**20
-_SAVE_ADVICE = "Save it as UTF-8"
-
 
 def read_text(path: Path, encoding: str | None = None, setting: str | None = None) -> str:
     """Return a file's text, decoded as `encoding` or else UTF-8. Errors name `setting` as the key for the encoding."""
-    try:
-        content = _read_bytes(path)
-    except (OSError, EOFError, zlib.error) as error:
-        raise ConfigError(f"{path} cannot be read ({summary(error)}).") from None
-    advice = (
-        f"{_SAVE_ADVICE}, or set {setting} to its encoding, such as cp1252 or utf-16."
-        if setting
-        else f"{_SAVE_ADVICE}."
-    )
-    try:
-        text = content.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line} is not valid {encoding or 'UTF-8'}. {advice}") from None
-    if "\0" in text:
-        raise ConfigError(f"{path} holds NUL bytes, so it is not text in {encoding or 'UTF-8'}. {advice}")
-    return text.removeprefix("\ufeff")
+    return "".join(TextFile(path, encoding, setting, newline=""))
 
 
-def _read_bytes(path: Path) -> bytearray:
-    """Return a file's bytes, decompressed if need be, and raise `ConfigError` as soon as a size limit is passed."""
-    is_gzip = path.suffix.lower() == ".gz"
-    # A .json file may list all its rows on one line, so its lines have no length limit.
-    is_json = path.name.lower().removesuffix(".gz").endswith(".json")
-    content = bytearray()
-    line_start = 0
-    with gzip.open(path) if is_gzip else path.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
-            end = max(block.rfind(b"\n"), block.rfind(b"\r"))
-            if end >= 0:
-                line_start = len(content) + end + 1
-            content += block
-            if len(content) - line_start > limits.ROW and not is_json:
-                line = content.count(b"\n", 0, line_start) + 1
-                raise ConfigError(
-                    f"{path}, line {line} has over {limits.ROW:,} bytes. Shorten that row or, if the line is a list "
-                    "of rows, end the file's name in .json."
-                )
-            if is_gzip and len(content) > max(limits.ROW, limits.GZIP_RATIO * path.stat().st_size):
-                raise ConfigError(
-                    f"{path} unpacks to over {limits.GZIP_RATIO} times its size. If that is right, unpack it first."
-                )
-    return content
+@dataclasses.dataclass(frozen=True)
+class TextFile:
+    """A text file, which may be compressed. Iterating over it reads its lines, and holds only one at a time.
+
+    Attributes:
+        path: The file.
+        encoding: Its encoding. The default is UTF-8.
+        setting: The key that sets the encoding, for error messages.
+        newline: As for `open`. By default, every kind of line end becomes a line feed.
+    """
+
+    path: Path
+    encoding: str | None = None
+    setting: str | None = None
+    newline: str | None = None
+
+    def __iter__(self) -> Iterator[str]:
+        """Yield each line with its end, and raise `ConfigError` as soon as a size limit is passed."""
+        path = self.path
+        is_gzip = path.suffix.lower() == ".gz"
+        # A .json file may list all its rows on one line, so its lines have no length limit.
+        is_json = path.name.lower().removesuffix(".gz").endswith(".json")
+        opener = gzip.open if is_gzip else open
+        number = 0
+        try:
+            room = max(limits.ROW, limits.GZIP_RATIO * path.stat().st_size) if is_gzip else sys.maxsize - 2
+            longest = room if is_json else limits.ROW
+            with opener(path, "rt", encoding=self._codec, errors="surrogateescape", newline=self.newline) as file:
+                while line := file.readline(longest + 2):
+                    number += 1
+                    room -= len(line)
+                    if len(line) > longest and not is_json and len(line.rstrip("\r\n")) > longest:
+                        raise ConfigError(
+                            f"{path}, line {number} has over {longest:,} characters. Shorten that row or, if the line "
+                            "is a list of rows, end the file's name in .json."
+                        )
+                    if room < 0:
+                        raise ConfigError(
+                            f"{path} unpacks to over {limits.GZIP_RATIO} times its size. If that is right, unpack it "
+                            "first."
+                        )
+                    if not line.isascii():
+                        line.encode()  # This fails on a byte that could not be decoded.
+                    if "\0" in line:
+                        raise ConfigError(f"{path} holds NUL bytes, so it is not text in {self._codec}. {self._advice}")
+                    yield line.removeprefix(_BYTE_ORDER_MARK) if number == 1 else line
+        except UnicodeError:
+            raise ConfigError(f"{path}, line {max(number, 1)} is not valid {self._codec}. {self._advice}") from None
+        except (OSError, EOFError, zlib.error) as error:
+            raise ConfigError(f"{path} cannot be read ({summary(error)}).") from None
+
+    @property
+    def _codec(self) -> str:
+        return self.encoding or "UTF-8"
+
+    @property
+    def _advice(self) -> str:
+        if self.setting is None:
+            return "Save it as UTF-8."
+        return f"Save it as UTF-8, or set {self.setting} to its encoding, such as cp1252 or utf-16."
 
 
 def json_rows(path: Path) -> Located:
     """Return the rows of a JSON or JSONL file, each with its location."""
-    return parse_json(read_text(path), path)
+    return parse_json(TextFile(path))
 
 
-def parse_json(text: str, path: Path) -> Located:
+def parse_json(file: TextFile) -> Located:
     """Yield the items of a JSON list, or else the value on each line. The content decides, not the file's suffix."""
-    if not _SINGLE_DOCUMENT.match(text):
-        for number, line in _numbered_lines(text):
+    path = file.path
+    lines = enumerate(file, 1)
+    first = next(((number, line) for number, line in lines if line.strip()), None)
+    if first is None:
+        return
+    if not _SINGLE_DOCUMENT.match(first[1]):
+        for number, line in _without_blanks(itertools.chain([first], lines)):
             yield f"{path}, line {number}", _parse_value(line.removeprefix(_BYTE_ORDER_MARK), path, number)
         return
-    document = _parse_value(text, path, 1)
+    document = _parse_value("".join(line for _, line in itertools.chain([first], lines)), path, first[0])
     if isinstance(document, list):
         yield from ((f"{path}, item {number}", item) for number, item in enumerate(document, 1))
     else:
         yield f"{path}, line 1", document
 
 
-def parse_lines(text: str, path: Path) -> Located:
+def parse_lines(file: TextFile) -> Located:
     """Yield each line that is not blank, as the column `text`."""
-    return ((f"{path}, line {number}", {"text": line}) for number, line in _numbered_lines(text))
+    return ((f"{file.path}, line {number}", {"text": line}) for number, line in _without_blanks(enumerate(file, 1)))
 
 
 def normalised_name(name: str) -> str:
@@ -117,8 +141,7 @@ def normalised_name(name: str) -> str:
     return "_".join(name.lower().split())
 
 
-def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    lines = enumerate(io.StringIO(text, newline=None), 1)
+def _without_blanks(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     return ((number, line.rstrip("\n")) for number, line in lines if line.strip())
 
 
@@ -137,21 +160,25 @@ def _parse_value(text: str, path: Path, first_line: int) -> object:
         raise ConfigError(f"{path}, line {first_line} cannot be read ({summary(error)}). Fix that value.") from None
 
 
-def parse_table(text: str, path: Path, known: Sequence[str], names: Sequence[str] = ()) -> Located:
+def parse_table(file: TextFile, known: Sequence[str], names: Sequence[str] = ()) -> Located:
     """Yield the rows of a delimited table, with every value as text.
 
     The header is the line with the most `known` column names. If `names` is given, the table has no header.
     """
-    csv.field_size_limit(max(len(text), csv.field_size_limit()))
-    lines = list(io.StringIO(text, newline=None))
-    delimiter, skip = _find_header(lines[:_TITLE_LINES], {normalised_name(name) for name in known}, len(names))
-    _check_title(path, lines[: skip + 1], delimiter)
-    lines = lines[skip:]
+    path = file.path
+    csv.field_size_limit(max(limits.ROW + 1, csv.field_size_limit()))
+    remaining = iter(file)
+    top = list(itertools.islice(remaining, _TITLE_LINES))
+    delimiter, skip = _find_header(top, {normalised_name(name) for name in known}, len(names))
+    _check_title(path, top[: skip + 1], delimiter)
+    lines: Iterable[str] = itertools.chain(top[skip:], remaining)
+    first_line = "".join(top[skip : skip + 1])
     header = list(names)
     # If every line has the same number of tabs, each tab is a delimiter, even one that follows a quotation mark.
-    if delimiter == "\t" and len({line.count("\t") for line in lines if line.strip()}) == 1 and "\t" in lines[0]:
-        lines = list(map(_with_bare_quotes_escaped, lines))
-    spaced = bool(lines) and not names and f"{delimiter} " in lines[0]  # The header reads "a, b".
+    tabs = first_line.count("\t") if delimiter == "\t" else 0
+    if tabs and all(line.count("\t") == tabs for line in itertools.islice(file, skip, None) if line.strip()):
+        lines = map(_with_bare_quotes_escaped, lines)
+    spaced = not names and f"{delimiter} " in first_line  # The header reads "a, b".
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = skip + 1
     try:

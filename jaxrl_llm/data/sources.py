@@ -1,58 +1,169 @@
 """This module opens a data source and yields its rows. It is the first stage of loading.
 
-A source is a file, a folder, a hub dataset, a `datasets.Dataset` or a list of dicts. `datasets` loads hub datasets,
-folders and Parquet files, and parses split slices such as `train[90%:]` or `train[:100]+test`. The module `readers`
-parses text files.
+A source is a file, a glob of files, a folder, a hub dataset, a `datasets` object or a list of dicts. `datasets` loads
+hub datasets and folders, and parses split slices such as `train[90%:]` or `train[:100]+test`. The module `readers`
+parses text files. Rows are read as they are needed, and a source can be read any number of times.
 """
 
+import dataclasses
+import functools
+import glob
+import hashlib
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import xxhash
+
+from jaxrl_llm.data.columns import Columns
 from jaxrl_llm.data.conversations import is_message
+from jaxrl_llm.data.dropped_rows import RowTally
 from jaxrl_llm.data.limits import check_row
-from jaxrl_llm.data.readers import Located, parse_json, parse_lines, parse_table, read_text
-from jaxrl_llm.errors import ConfigError, missing_path, suggest, summary
+from jaxrl_llm.data.readers import Located, TextFile, parse_json, parse_lines, parse_table
+from jaxrl_llm.data.row_pickles import pickled_row
+from jaxrl_llm.errors import ConfigError, Error, missing_path, suggest, summary
 from jaxrl_llm.models.files import looks_local
 
 ONLY_SPLIT = "train"  # `datasets` gives this split name to all the rows of a file.
 _FORMATS = (".jsonl", ".json", ".csv", ".tsv", ".txt", ".parquet")
+_TABLES = (".csv", ".tsv", ".txt")
 _RENDERED_COLUMNS = ("tools", "functions", "chat_template_kwargs")  # The chat template reads these columns.
+_BATCH_ROWS = 1000  # Arrow data is converted or hashed this many rows at a time.
 
 
-def take_split(split: str, key: str, names: Collection[str], rows_of: Callable[[str], Located]) -> Located:
-    """Return the rows that `split` selects from a source whose splits have these `names`."""
-    parts = [part.strip() for part in split.split("+")]
-    for part in parts:
-        name = part.partition("[")[0]
-        if name not in names:
-            message = f"{key} has no split {name!r}. {suggest(name, names)}"
-            if list(names) == [ONLY_SPLIT]:
-                message += " All its rows are in that split, and 'train[90%:]' takes a share of them."
-            raise ConfigError(message)
-    return itertools.chain(*(_sliced(part, key, rows_of) if "[" in part else rows_of(part) for part in parts))
+@dataclasses.dataclass(frozen=True)
+class _Files:
+    """One file, or the shards that a glob matches, with the settings for reading them."""
+
+    paths: tuple[Path, ...]
+    known: tuple[str, ...]
+    names: tuple[str, ...]
+    encoding: str | None
+    setting: str | None
+
+    def rows(self, generator: random.Random | None) -> Located:
+        """Yield the rows of each file. With a `generator`, the files come in a random order."""
+        for path in generator.sample(self.paths, len(self.paths)) if generator else self.paths:
+            yield from _size_checked(self._rows_of(path))
+
+    def _rows_of(self, path: Path) -> Located:
+        suffix = _suffix(path)
+        file = TextFile(path, self.encoding, self.setting)
+        if suffix == ".parquet":
+            return _parquet_rows(path)
+        if self.names or suffix in (".csv", ".tsv"):
+            return parse_table(file, self.known, self.names)
+        return parse_lines(file) if suffix == ".txt" else parse_json(file)
 
 
-def _sliced(part: str, key: str, rows_of: Callable[[str], Located]) -> Located:
-    """Return the rows of one sliced split, such as `train[:100]`."""
-    import datasets
+@dataclasses.dataclass(frozen=True)
+class RawSource:
+    """The rows of a source before `data.rename` and `data.map`.
 
-    name = part.partition("[")[0]
-    try:
-        instruction = datasets.ReadInstruction.from_spec(part)
-    except ValueError as error:
-        raise ConfigError(
-            f"{key} has the split {part!r}, which cannot be read ({summary(error)}). Write it as '{name}[:100]' or "
-            f"'{name}[90%:]'."
-        ) from None
-    rows = list(rows_of(name))
-    (bounds,) = instruction.to_absolute({name: len(rows)})
-    return iter(rows[bounds.from_ : bounds.to])
+    Attributes:
+        key: The setting or the dataset's name, for error messages.
+        splits: By each split's name, its files, its `datasets` object or any other iterable of rows.
+        split: The splits or slices to take.
+    """
+
+    key: str
+    splits: Mapping[str, Any]
+    split: str
+
+    def __post_init__(self) -> None:
+        for name in self._taken:
+            if name not in self.splits:
+                message = f"{self.key} has no split {name!r}. {suggest(name, self.splits)}"
+                if list(self.splits) == [ONLY_SPLIT]:
+                    message += " All its rows are in that split, and 'train[90%:]' takes a share of them."
+                raise ConfigError(message)
+
+    @property
+    def is_stream(self) -> bool:
+        """Return whether the source is an `IterableDataset`."""
+        return any(_is_arrow(self.splits[name]) and not isinstance(self.splits[name], Sized) for name in self._taken)
+
+    def rows(self, generator: random.Random | None = None) -> Located:
+        """Return the rows with their locations. With a `generator`, the shards of a whole split are shuffled."""
+        parts = [self._sliced(part) if "[" in part else self._split_rows(part, generator) for part in self._parts]
+        return itertools.chain(*parts)
+
+    def content_digest(self) -> str | None:
+        """Return a hash of everything that decides the rows, or None if the source must be read whole to know them."""
+        checksum = xxhash.xxh3_128(ascii((self.key, self.split)).encode())
+        for name in dict.fromkeys(self._taken):
+            for content in _contents(self.splits[name]):
+                if content is None:
+                    return None
+                checksum.update(content)
+        return checksum.hexdigest()
+
+    @property
+    def _parts(self) -> list[str]:
+        return [part.strip() for part in self.split.split("+")]
+
+    @property
+    def _taken(self) -> list[str]:
+        return [part.partition("[")[0] for part in self._parts]
+
+    def _split_rows(self, name: str, generator: random.Random | None = None) -> Located:
+        split = self.splits[name]
+        return split.rows(generator) if isinstance(split, _Files) else _listed_rows(split, self.key)
+
+    def _sliced(self, part: str) -> Located:
+        """Return the rows of one sliced split, such as `train[:100]`."""
+        import datasets
+
+        name, _, bounds = part.partition("[")
+        try:
+            instruction = datasets.ReadInstruction.from_spec(part)
+        except ValueError as error:
+            raise ConfigError(
+                f"{self.key} has the split {part!r}, which cannot be read ({summary(error)}). Write it as "
+                f"'{name}[:100]' or '{name}[90%:]'."
+            ) from None
+        split = self.splits[name]
+        if isinstance(split, Sized):
+            size = len(split)
+        else:  # Only a bound that is a share, or that counts from the end, needs the rows to be counted.
+            size = sum(1 for _ in self._split_rows(name)) if "%" in bounds or "-" in bounds else sys.maxsize
+        (absolute,) = instruction.to_absolute({name: size})
+        return itertools.islice(self._split_rows(name), absolute.from_, absolute.to)
 
 
-def read_rows(
+class OpenedSource(NamedTuple):
+    """An opened source of rows."""
+
+    key: str  # Its place in the config, such as "data.train[1]".
+    rows: Located  # The rows after `rename` and `map`. A `copy.copy` reads ahead without consuming them.
+    weight: float | None
+    unread: Located  # The source's raw rows that `rows` has not read yet.
+    left_out: RowTally  # The rows that `map` has dropped so far.
+    raw: RawSource
+    columns: Columns
+
+    @classmethod
+    def of(cls, key: str, raw: RawSource, columns: Columns, weight: float | None = None) -> "OpenedSource":
+        """Return a source that is about to yield its first row."""
+        unread = raw.rows()
+        left_out = RowTally()
+        return cls(key, itertools.tee(columns(unread, left_out), 1)[0], weight, unread, left_out, raw, columns)
+
+    def read_again(self, generator: random.Random | None, left_out: RowTally) -> Located:
+        """Return the rows from the start. With a `generator`, shards come in a random order."""
+        return self.columns(self.raw.rows(generator), left_out)
+
+
+def read_rows(source: Any, key: str, known: Sequence[str], split: str | None, subset: str | None = None) -> Located:
+    """Return each row of a source with its location. The arguments are those of `open_source`."""
+    return open_source(source, key, known, split, subset).rows()
+
+
+def open_source(
     source: Any,
     key: str,
     known: Sequence[str],
@@ -61,11 +172,12 @@ def read_rows(
     names: Sequence[str] = (),
     usual_split: str = ONLY_SPLIT,
     encoding: str | None = None,
-) -> Located:
-    """Return each row of a file, a hub dataset, a `Dataset` or a list of dicts, with its location.
+    streaming: bool = False,
+) -> RawSource:
+    """Find a file, a glob, a hub dataset, a `Dataset` or a list of dicts, without reading its rows.
 
     Args:
-        source: The path, hub name or object.
+        source: The path, pattern, hub name or object.
         key: The setting that names the source, for error messages.
         known: Column names that the source may have. They are used to find a table's header.
         split: The split or slice to take.
@@ -73,45 +185,87 @@ def read_rows(
         names: The column names of a delimited file that has no header.
         usual_split: The split to take from a source that has several, if `split` is None.
         encoding: The encoding of a text file. The default is UTF-8.
+        streaming: Whether a hub dataset or a folder is read in place, and not first converted to Arrow.
     """
     is_named = isinstance(source, str | os.PathLike)
-    path = Path(source).expanduser() if is_named else Path()
-    suffix = _file_format(source, path, key) if is_named else None
-    if subset is not None and (suffix or not is_named):
+    paths = _files_named(source, key) if is_named else ()
+    if subset is not None and (paths or not is_named):
         raise ConfigError(f"{key}.subset is {subset!r}, but only a hub dataset or a folder has subsets. Leave it out.")
-    if names and suffix not in (".csv", ".tsv", ".txt"):
+    if names and not (paths and all(_suffix(path) in _TABLES for path in paths)):
         raise ConfigError(f"{key}.columns is for a .csv, .tsv or .txt file with no header. Use data.rename.")
+    if paths:
+        files = _Files(
+            paths, tuple(known), tuple(names), encoding, "data.encoding" if key.startswith("data.") else None
+        )
+        return RawSource(key, {ONLY_SPLIT: files}, split or ONLY_SPLIT)
 
-    def text_rows(_: str) -> Located:
-        text = read_text(path, encoding, "data.encoding" if key.startswith("data.") else None)
-        if names or suffix in (".csv", ".tsv"):
-            yield from parse_table(text, path, known, names)
-        elif suffix == ".txt":
-            yield from parse_lines(text, path)
-        else:
-            yield from parse_json(text, path)
-
-    if suffix and suffix != ".parquet":
-        return _size_checked(take_split(split or ONLY_SPLIT, key, [ONLY_SPLIT], text_rows))
     if is_named:
         source_name = str(source)
-        source = _load_dataset(path if path.exists() else source_name, key, subset)
+        path = Path(source).expanduser()
+        source = _load_dataset(path if path.exists() else source_name, key, subset, streaming)
         key = source_name  # From here on, messages locate a row by the dataset's name.
     if not isinstance(source, Iterable):
         raise ConfigError(f"{key} is {source!r}. Give a file, a hub name, a Dataset or a list of dicts.")
-    splits = source if isinstance(source, Mapping) else {ONLY_SPLIT: source}
-    split = split or (usual_split if splits is source and not suffix else ONLY_SPLIT)
-    return take_split(split, key, splits, lambda name: _listed_rows(splits[name], key))
+    if isinstance(source, Mapping):
+        return RawSource(key, source, split or usual_split)
+    if isinstance(source, Iterator) and streaming:
+        raise ConfigError(
+            f"{key} is a generator, which can be read only once, but a stream is read again for each epoch and each "
+            "resume. Give the function that returns the generator."
+        )
+    if isinstance(source, Iterator) and split:  # A slice may read the rows twice.
+        source = list(source)
+    return RawSource(key, {ONLY_SPLIT: source}, split or ONLY_SPLIT)
 
 
-def _file_format(source: object, path: Path, key: str) -> str | None:
-    """Return the suffix that tells a file's format, or None for a folder or a hub name."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if not path.exists() and (suffix in _FORMATS or looks_local(str(source))):
+def file_digest(path: Path) -> str:
+    """Return a hash of a file's content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def _contents(split: object) -> Iterator[bytes | None]:
+    """Yield bytes that determine a split's rows. A None says that the rows cannot be known in this way."""
+    if isinstance(split, _Files):
+        yield ascii((split, [file_digest(path) for path in split.paths])).encode()
+    elif isinstance(split, list | tuple):
+        yield from map(functools.partial(pickled_row, ""), split)
+    elif _is_arrow(split) and isinstance(split, Sized):
+        for table in split.with_format("arrow").iter(_BATCH_ROWS):  # type: ignore[attr-defined]
+            yield table.schema.serialize()
+            yield from (batch.serialize() for batch in table.combine_chunks().to_batches())
+    else:
+        yield None
+
+
+def _files_named(source: str | os.PathLike[str], key: str) -> tuple[Path, ...]:
+    """Return the file that a source names, or the files that it matches. A folder or a hub name gives none."""
+    path = Path(source).expanduser()
+    if path.exists():
+        paths = [path] if path.is_file() else []
+    elif glob.escape(str(path)) != str(path):
+        paths = sorted(Path(match) for match in glob.glob(str(path), recursive=True) if os.path.isfile(match))
+        if not paths:
+            raise ConfigError(f"{key} is {str(source)!r}, which matches no file. Paths start from {Path.cwd()}.")
+    elif _suffix(path) in _FORMATS or looks_local(str(source)):
         raise missing_path(key, path)
-    if path.is_file() and suffix not in _FORMATS:
-        raise ConfigError(f"{key} is {source}, whose format is not known. Use one of {', '.join(_FORMATS)}.")
-    return suffix if path.is_file() else None
+    else:
+        paths = []
+    for file in paths:
+        if _suffix(file) not in _FORMATS:
+            named = f"is {source}" if file == path else f"matches {file}"
+            raise ConfigError(f"{key} {named}, whose format is not known. Use one of {', '.join(_FORMATS)}.")
+    return tuple(paths)
+
+
+def _suffix(path: Path) -> str:
+    """Return the suffix that tells a file's format."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _is_arrow(source: object) -> bool:
+    """Return whether a source is a `Dataset` or an `IterableDataset`, without importing `datasets`."""
+    return hasattr(source, "with_format")
 
 
 def _size_checked(rows: Located) -> Located:
@@ -123,16 +277,39 @@ def _size_checked(rows: Located) -> Located:
 
 def _listed_rows(source: Any, key: str) -> Located:
     """Return the rows of a `Dataset` or any other iterable, each with its row number as its location."""
-    is_arrow = hasattr(source, "with_format")
-    numbered = enumerate(source.with_format(None) if is_arrow else source, 1)
-    rows = _size_checked((f"{key}, row {number}", row) for number, row in numbered)
-    if not is_arrow:
-        return rows
-    return ((where, {name: _without_arrow_nulls(name, value) for name, value in row.items()}) for where, row in rows)
+    if _is_arrow(source):
+        return _size_checked(_arrow_rows(source.with_format(None), key))
+    return _size_checked((f"{key}, row {number}", row) for number, row in enumerate(source, 1))
 
 
-def _load_dataset(source: Path | str, key: str, subset: str | None) -> Any:
-    """Return a Parquet file, a folder or a hub dataset, as loaded by `datasets`."""
+def _arrow_rows(rows: Iterable[Mapping[str, object]], key: str) -> Located:
+    """Yield rows that `datasets` reads, each with its row number as its location."""
+    try:
+        for number, row in enumerate(rows, 1):
+            yield f"{key}, row {number}", {name: _without_arrow_nulls(name, value) for name, value in row.items()}
+    except Error:
+        raise
+    except Exception as error:  # `datasets` passes on errors from Arrow, the hub client and HTTP.
+        raise ConfigError(f"{key} cannot be loaded ({summary(error)}). Check the data, and try again.") from error
+
+
+def _parquet_rows(path: Path) -> Located:
+    """Return the rows of a Parquet file, which `datasets` decodes by the features that the file records."""
+    import datasets
+    import pyarrow
+    import pyarrow.parquet
+
+    def rows() -> Iterator[Mapping[str, object]]:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(_BATCH_ROWS):
+                # A fingerprint is given, since `datasets` would otherwise hash each table.
+                yield from datasets.Dataset(pyarrow.Table.from_batches([batch]), fingerprint="batch")
+
+    return _arrow_rows(rows(), str(path))
+
+
+def _load_dataset(source: Path | str, key: str, subset: str | None, streaming: bool) -> Any:
+    """Return a folder or a hub dataset, as loaded by `datasets`."""
     import datasets
 
     is_saved = isinstance(source, Path) and any(
@@ -141,11 +318,14 @@ def _load_dataset(source: Path | str, key: str, subset: str | None) -> Any:
     if is_saved and subset is not None:
         raise ConfigError(f"{key}.subset is {subset!r}, but a saved dataset has no subsets. Leave it out.")
     try:
-        if isinstance(source, Path) and source.is_file():
-            return datasets.load_dataset("parquet", data_files=str(source))
-        return datasets.load_from_disk(source) if is_saved else datasets.load_dataset(str(source), subset)
+        if is_saved:
+            return datasets.load_from_disk(source)
+        return datasets.load_dataset(str(source), subset, streaming=streaming)
     except Exception as error:  # `datasets` passes on errors from Arrow, the hub client and HTTP.
-        advice = "Check the file." if isinstance(source, Path) else "Check the name and `subset`, or name a local file."
+        if isinstance(source, Path):
+            advice = f"Check its files, or name them with a pattern such as {source / '*.jsonl'}."
+        else:
+            advice = "Check the name and `subset`, or name a local file."
         raise ConfigError(f"{key} is {str(source)!r}, which cannot be loaded ({summary(error)}). {advice}") from None
 
 

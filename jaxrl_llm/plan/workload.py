@@ -7,7 +7,6 @@ Axes: P prompts, G responses to a prompt, T tokens of a response.
 
 import dataclasses
 import functools
-import itertools
 from typing import NamedTuple
 
 from jax.sharding import Mesh
@@ -30,6 +29,7 @@ from jaxrl_llm.config.model_config import open_critic, open_reference
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.reward_config import reward_model_bytes
 from jaxrl_llm.config.schema import Config
+from jaxrl_llm.data.dataset_summary import summary_of
 from jaxrl_llm.data.row_formats import FORMS
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.bin_packing import arrange
@@ -93,13 +93,16 @@ class Workload:
         if prompt_tokens is None:
             task, examples, _ = build_task(config, start, True, mesh, method, episodes)
             source = task.model
-            prompt_tokens = max(len(example.ids) for example in itertools.chain(examples, *task.eval_sets.values()))
+            prompt_tokens = max(
+                int(summary_of(each).lengths.prompt.max()) for each in (examples, *task.eval_sets.values())
+            )
             data_shape = padded_response_shape(examples)
             lengths = expected_lengths(examples, responses, config.batch_size, minibatches)
             if not method_samples:  # The longest prompt and the longest response need not be in the same example.
-                largest = max(examples, key=lambda example: example.length)
-                prompt_tokens = len(largest.ids)
-                new_tokens = largest.length - prompt_tokens
+                sizes = summary_of(examples).lengths
+                largest = (sizes.prompt + sizes.longest_branch).argmax()
+                prompt_tokens = int(sizes.prompt[largest])
+                new_tokens = int(sizes.longest_branch[largest])
                 data_shape = (data_shape[0], new_tokens)
         else:
             source = open_policy(config, method, mesh, training=True, with_tokenizer=False)

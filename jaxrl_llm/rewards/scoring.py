@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from jaxrl_llm.data.chat_templates import Prompt
+from jaxrl_llm.data.dataset_summary import summary_of
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.row_formats import Record, read_record
 from jaxrl_llm.data.transcripts import Episode
@@ -111,14 +112,13 @@ class Scorer:
     """
 
     def __init__(
-        self, rewards: Sequence[Reward], datasets: Sequence[list[Example]], prompt_column: str, chat: bool
+        self, rewards: Sequence[Reward], datasets: Sequence[Sequence[Example]], prompt_column: str, chat: bool
     ) -> None:
         self.rewards = rewards
         self.stages = reward_stages(rewards)  # The rewards, in the stages in which they run.
         self.prompt_column = prompt_column
         self.chat = chat
-        every_example = itertools.chain.from_iterable(datasets)
-        columns = list(dict.fromkeys(name for example in every_example for name in example.row))
+        columns = list(dict.fromkeys(name for examples in datasets for name in summary_of(examples).columns))
         self.columns = [name for name in columns if name not in SUPPLIED]
         self._warned: set[str] = set()
         self._outages = OutageMonitor()
@@ -169,7 +169,7 @@ class Scorer:
             return []
         return [content if isinstance(content, str) else str(content[-1]["content"])]
 
-    def check_rivals(self, datasets: Iterable[list[Example]]) -> None:
+    def check_rivals(self, datasets: Iterable[Sequence[Example]]) -> None:
         """Raise `ConfigError` if all rewards are pairwise, and a dataset's rows have no response to compare with.
 
         Call this for the datasets whose prompts get one sampled response each.

@@ -12,6 +12,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from jaxrl_llm.data.dataset_summary import summary_of
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.parts import Part, PartSpec, run_check, spec_of
@@ -191,12 +192,12 @@ def check_columns(rewards: Sequence[Reward], columns: list[str], prompt_column: 
         _check_spelling(reward, columns)
 
 
-def check_dataset(rewards: Sequence[Reward], examples: list[Example], columns: list[str]) -> None:
+def check_dataset(rewards: Sequence[Reward], examples: Sequence[Example], columns: list[str]) -> None:
     """Raise `ConfigError` if no reward can score this dataset, and run each reward's own check on whole columns.
 
     A dataset may lack one reward's columns, as long as another reward can score it.
     """
-    present = {name for example in examples for name in example.row}.union(_RUN_ARGUMENTS)
+    present = {*summary_of(examples).columns, *_RUN_ARGUMENTS}
     missing_by_reward = [[name for name in reward.spec.required if name not in present] for reward in rewards]
     if rewards and all(missing_by_reward):
         missing = missing_by_reward[0][0]
@@ -211,8 +212,13 @@ def check_dataset(rewards: Sequence[Reward], examples: list[Example], columns: l
                 f"Reward {reward.name}'s gold is {gold!r}, which is not a column of the data. {suggest(gold, columns)}"
             )
         if reward.spec.traits.check:
-            values = {name: [example.row.get(name) for example in examples] for name in reward.receives(columns)}
-            run_check(reward.function, values | {"prompts": [example.prompt for example in examples]})
+            check = spec_of(reward.spec.traits.check)
+            # Reading a column reads every row, so only the columns that the check takes are read.
+            taken = [name for name in reward.receives(columns) if check.takes_anything or name in check.parameters]
+            values = {name: [example.row.get(name) for example in examples] for name in taken}
+            if check.takes_anything or "prompts" in check.parameters:
+                values["prompts"] = [example.prompt for example in examples]
+            run_check(reward.function, values)
 
 
 def _check_name_clashes(reward: Reward, columns: list[str], prompt_column: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_llm.data.dataset_summary import summary_of
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.transcripts import Episode
 from jaxrl_llm.errors import ConfigError, suggest
@@ -304,10 +305,10 @@ def turn_ends(origin: np.ndarray, turns: np.ndarray) -> np.ndarray:
     return (sampled_turns >= 0) & (np.diff(sampled_turns, append=-1) != 0)
 
 
-def padded_response_shape(examples: list[Example]) -> tuple[int, int]:
+def padded_response_shape(examples: Sequence[Example]) -> tuple[int, int]:
     """Return a shape [G, T] that holds any example's own responses, so that one compiled program serves a dataset."""
-    longest = max((len(response.ids) for example in examples for response in example.given), default=0)
-    return max(len(example.given) for example in examples), bucket(longest, 16)
+    summary = summary_of(examples)
+    return summary.most_responses, bucket(int(summary.lengths.longest_response.max()), 16)
 
 
 def abstract_arrays(shape: tuple[int, int, int], *more: str, rewards: int = 1) -> dict[str, Any]:

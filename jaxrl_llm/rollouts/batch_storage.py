@@ -7,6 +7,7 @@ batches that a lagged run has sampled ahead.
 import base64
 import dataclasses
 import io
+import json
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,8 @@ import jax
 import numpy as np
 
 from jaxrl_llm.data.chat_templates import Prompt
-from jaxrl_llm.data.examples import Example
+from jaxrl_llm.data.examples import Example, as_json
+from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.transcripts import Call, Episode, Turn
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.rollouts.batch import Batch
@@ -86,7 +88,8 @@ def _encode(value: object) -> Json:
     if isinstance(value, np.ndarray | jax.Array):
         return {"array": packed(value)}
     if isinstance(value, Example):
-        return {"example": [int(value.index), value.prompt, packed(value.ids)]}
+        row = [json.loads(as_json(value.row))] if value.index < 0 else []  # No dataset could supply this row.
+        return {"example": [int(value.index), value.prompt, packed(value.ids), *row]}
     if isinstance(value, Episode):
         return {"episode": [list(value.messages), value.failure, *value.turns]}
     if isinstance(value, dict):  # A dict is stored as pairs because the order of `scores` matters.
@@ -98,8 +101,10 @@ def _encode(value: object) -> Json:
     return value
 
 
-def _restore_example(dataset: Sequence[Example], index: int, prompt: Prompt, ids: str) -> Example:
-    """Return the dataset's example with the stored prompt. An index outside the dataset gets an empty row."""
+def _restore_example(
+    dataset: Sequence[Example], index: int, prompt: Prompt, ids: str, row: Row | None = None
+) -> Example:
+    """Return the dataset's example with the stored prompt. An index outside the dataset gets the stored row."""
     if 0 <= index < len(dataset):
         return dataclasses.replace(dataset[index], prompt=prompt, ids=unpacked(ids))
-    return Example(index, prompt, unpacked(ids), {}, "a generated row")
+    return Example(index, prompt, unpacked(ids), row or {}, "a generated row")

@@ -155,7 +155,8 @@ def _completion_from_json(saved: Json) -> Completion:
 
 def _example_to_json(example: Example, dataset: Sequence[Example]) -> Json:
     """Return an example as JSON. It has a row only if a prompt source made or changed the row."""
-    is_from_dataset = 0 <= example.index < len(dataset) and example.row is dataset[example.index].row
+    own_row = dataset[example.index].row if 0 <= example.index < len(dataset) else None
+    is_from_dataset = example.row is own_row or repr(example.row) == repr(own_row)  # A row on disk is read anew.
     row = None if is_from_dataset else example.row
     return {"index": int(example.index), "prompt": example.prompt, "ids": packed(example.ids), "row": row}
 

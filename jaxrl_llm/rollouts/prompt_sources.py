@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxrl_llm.data.cells import as_number, is_blank
 from jaxrl_llm.data.examples import Example, Order
+from jaxrl_llm.data.streaming import START, Place, Stream
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.kernels.protocol import check_settings
 from jaxrl_llm.parts import name_of
@@ -56,6 +57,23 @@ class Epochs:
         return state + count, [order[index] for index in range(state, state + count)]
 
     def observe(self, state: int, batch: Batch) -> int:
+        """Return the state unchanged."""
+        return state
+
+
+@dataclasses.dataclass(frozen=True)
+class Streamed:
+    """What takes the place of `Epochs` when the data is streamed. Its state is a place in the stream."""
+
+    def init(self, size: int) -> Place:
+        """Return the start of the stream."""
+        return START
+
+    def draw(self, state: Place, order: Stream, count: int) -> tuple[Place, list[Example]]:
+        """Return the next place and the next `count` examples."""
+        return order.take(state, count)
+
+    def observe(self, state: Place, batch: Batch) -> Place:
         """Return the state unchanged."""
         return state
 

@@ -17,10 +17,14 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import itertools
+import os
+import pickle
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -39,6 +43,14 @@ def function_digest(function: object) -> str:
     code = _FactReader(as_written=True).digest(function)
     values = _FactReader(as_written=False).digest(function)
     return f"{sys.implementation.cache_tag}:{code}:{values}"
+
+
+def state_digest(function: object) -> str:
+    """Return a hash of a function's code and of every value that it can reach. The cache of tokenised data uses it.
+
+    Unlike `function_digest`, it would rather change without cause than miss a change.
+    """
+    return f"{sys.implementation.cache_tag}:{_StateReader().digest(function)}"
 
 
 def is_user_code(value: FunctionType | type | ModuleType) -> bool:
@@ -247,6 +259,57 @@ class _FactReader:
             module = sys.modules.get(importlib.util.resolve_name(source, scope.module.get("__package__")))
             if module is not None and is_user_code(module):
                 yield from self._variable(name, vars(module).get(name), _Scope.of(module), [])
+
+
+class _StateReader(_FactReader):
+    """Lists the current value of every variable, including containers, arrays and the files that a value names."""
+
+    def __init__(self) -> None:
+        super().__init__(as_written=False)
+
+    def facts(self, value: object, follow: bool = False) -> Iterator[str]:
+        """Yield the facts of a value. An object from an installed package is represented by its pickle."""
+        if isinstance(value, str | PurePath):
+            yield from _file_facts(value)
+        is_walked = isinstance(value, (*_CONSTANT, dict, list, tuple, ModuleType)) or callable(value)
+        if isinstance(value, set | frozenset):
+            yield repr(sorted(map(repr, value)))
+        elif not is_walked and not is_user_code(type(value)):
+            with contextlib.suppress(Exception):  # A lock or a connection has no pickle, and may raise anything.
+                yield hashlib.sha256(pickle.dumps(value)).hexdigest()
+        elif isinstance(value, dict) and id(value) not in self.seen:  # Masking a secret could hide a change.
+            self.seen[id(value)] = value
+            for item in itertools.chain(*value.items()):
+                yield from self.facts(item)
+            return
+        yield from super().facts(value, follow)
+
+    def _function(self, function: FunctionType) -> Iterator[str]:
+        yield from super()._function(function)
+        constants = [op.argval for op in _instructions(function.__code__) if isinstance(op.argval, str)]
+        yield from self.facts([constants, function.__defaults__, function.__kwdefaults__])
+
+    def _attributes(self, instance: object) -> Iterator[str]:
+        yield from super()._attributes(instance)
+        yield from self.facts(getattr(instance, "__dict__", None))
+
+    def _argument(self, name: str, value: object, is_mutable: bool) -> Iterator[str]:
+        yield from self.facts(value)
+
+    def _variable(self, name: str, value: object, scope: _Scope, attributes: list[str]) -> Iterator[str]:
+        if not isinstance(value, ModuleType):
+            yield from self.facts(value)
+        elif is_user_code(value):
+            for attribute in sorted(vars(value).keys() & set(attributes)):
+                others = [other for other in attributes if other != attribute]
+                yield from self._variable(attribute, vars(value)[attribute], scope, others)
+
+
+def _file_facts(name: str | PurePath) -> Iterator[str]:
+    """Yield the size and the times of the file that a value names, if it names one."""
+    if os.path.isfile(name):
+        status = os.stat(name)
+        yield f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -199,9 +199,14 @@ def warn(message: str, *values: object) -> None:
         logging.getLogger(__name__).warning(message, *values)
 
 
+def rank() -> int:
+    """Return this process's place among those that take part in collectives."""
+    return members().index(jax.process_index())
+
+
 def share(count: int) -> range:
     """Return the indices of this process's share of `count` items."""
-    process = members().index(jax.process_index())
+    process = rank()
     processes = len(members())
     return range(count * process // processes, count * (process + 1) // processes)
 
@@ -291,15 +296,42 @@ def agreed[T](action: Callable[[], T]) -> T:
         return action()
     try:
         result = action()
+    except _FailedElsewhere as failed:
+        raise failed.error from None
     except Exception as error:
         gather([type(error).__name__, str(error) if isinstance(error, Error) else summary(error)])
         vars(error)[_AGREED] = True
         raise
-    for process, failure in zip(members(), gather(None), strict=True):
-        if failure:
-            type_name, message = failure
-            raise error_type(type_name)(f"On process {process}: {message}")
+    if failure := _first_failure(gather(None)):
+        raise failure
     return result
+
+
+class _FailedElsewhere(Exception):
+    """Carries the error of a process that has already left `agreed`, which must then not be waited for again."""
+
+    def __init__(self, error: Error) -> None:
+        self.error = error
+
+
+def exchange(value: Json) -> list[Json]:
+    """Return every process's `value`, as `gather` does, from inside the action of `agreed`.
+
+    If the action has failed on another process before reaching this call, `agreed` raises that error here too.
+    """
+    messages = gather({"value": value})
+    if failure := _first_failure(messages):
+        raise _FailedElsewhere(failure)
+    return [message["value"] for message in messages]
+
+
+def _first_failure(messages: list[Json]) -> Error | None:
+    """Return the first error that a process has reported from `agreed`, or None. A report is a list."""
+    for process, message in zip(members(), messages, strict=True):
+        if isinstance(message, list):
+            type_name, text = message
+            return error_type(type_name)(f"On process {process}: {text}")
+    return None
 
 
 def error_type(name: str) -> type[Error]:

@@ -143,7 +143,7 @@ def step_key(job: Job, step: int) -> Array:
 
 def trainer_state(job: Job, host: HostState, finished: int) -> TrainerState:
     """Return what rewards are told of the run's progress, after `finished` steps."""
-    return TrainerState(finished, job.task.settings.steps, host.drawn / len(job.examples))
+    return TrainerState(finished, job.task.settings.steps, job.epochs_done(host))
 
 
 def training_sampler(job: Job, model: Model, routes: bool) -> Sampler:

@@ -6,7 +6,7 @@ got a score makes no update, and several such batches in a row stop the run.
 
 import collections
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -28,7 +28,7 @@ MOST_UNSCORED_IN_A_ROW = 3
 class DynamicSampling:
     """Samples rounds of prompts until enough groups are useful."""
 
-    def __init__(self, method: Method, examples: list[Example]) -> None:
+    def __init__(self, method: Method, examples: Sequence[Example]) -> None:
         self.method = method
         self.examples = examples
         self._warned = False

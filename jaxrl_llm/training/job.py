@@ -1,7 +1,7 @@
 """A checked job: everything that the loop needs, with no weights loaded yet. `config/` builds it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import jax
@@ -9,12 +9,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl_llm.data.examples import Example, Order, Share
+from jaxrl_llm.data.streaming import Stream, StreamSample
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.rewards.scoring import ScoringContext
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runs.model_source import ModelSource
+from jaxrl_llm.runs.state import HostState
 from jaxrl_llm.sampler.sizes import Demand
 from jaxrl_llm.training.minibatches import Updates
 from jaxrl_llm.training.optimizer import Optimizers, TrainedState
@@ -73,7 +75,7 @@ class Job:
 
     Attributes:
         task: The model, the held-out prompts and the rewards.
-        examples: The tokenised training examples.
+        examples: The tokenised training examples, which may be on disk. Of a stream, they are only the first.
         shares: Each source's share of the prompts, if the data is a mix with weights.
         shuffle: Whether each epoch has a new order.
         method: The method, with any importance correction that the run adds.
@@ -93,7 +95,7 @@ class Job:
     """
 
     task: Task
-    examples: list[Example]
+    examples: Sequence[Example]
     shares: tuple[Share, ...]
     shuffle: bool
     method: Method
@@ -113,7 +115,15 @@ class Job:
 
     def order(self) -> Order:
         """Return the order in which the run draws its examples."""
+        if isinstance(self.examples, StreamSample):
+            return Stream(self.examples, self.shuffle, self.task.settings.seed)
         return Order(self.examples, self.shuffle, self.task.settings.seed, self.shares)
+
+    def epochs_done(self, host: HostState) -> float:
+        """Return the number of passes over the data so far. Only whole passes over a stream can be counted."""
+        if isinstance(self.examples, StreamSample):
+            return float(host.prompts["epoch"])
+        return host.drawn / len(self.examples)
 
     def prompts_at(self, step: int) -> int:
         """Return the number of prompts that a step draws. With `epochs`, an epoch's last step draws the remainder.
@@ -129,8 +139,11 @@ class Job:
     def describe_length(self) -> str:
         """Return a sentence that gives the run's length in both steps and epochs."""
         settings = self.task.settings
-        epochs = settings.epochs or settings.steps * settings.batch_size / len(self.examples)
         more = ", or more with dynamic sampling" if self.method.refill else ""
+        if isinstance(self.examples, StreamSample):
+            examples = settings.steps * settings.batch_size
+            return f"Training takes {settings.steps:,} steps, on {examples:,} streamed examples{more}."
+        epochs = settings.epochs or settings.steps * settings.batch_size / len(self.examples)
         return (
             f"Training takes {settings.steps:,} steps, which is {epochs:.3g} epochs of {len(self.examples):,} "
             f"examples{more}."

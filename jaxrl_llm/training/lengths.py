@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrl_llm.data.dataset_summary import summary_of
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models import costs
@@ -40,10 +41,11 @@ def expected_lengths(
     """Return the lengths of a run's minibatches. They depend on no seed and no step, so a resumed run packs alike."""
     drawn = np.random.default_rng(0).integers(len(examples), size=(_SIMULATED_MINIBATCHES, batch_size // minibatches))
     by_position = zip(*(examples[number].ids for number in np.unique(drawn).tolist()), strict=False)
+    lengths = summary_of(examples).lengths
     data = _DataLengths(
-        prompts=np.array([len(example.ids) for example in examples]) + responses.prompt_tokens,
-        responses_total=np.array([sum(len(response.ids) for response in example.given) for example in examples]),
-        responses_longest=np.array([example.length - len(example.ids) for example in examples]),
+        prompts=lengths.prompt.astype(int) + responses.prompt_tokens,
+        responses_total=lengths.responses,
+        responses_longest=lengths.longest_branch,
         common_prefix=sum(1 for _ in itertools.takewhile(lambda tokens: len(set(tokens)) == 1, by_position)),
     )
     return _simulated_lengths(data, drawn, responses, batch_size)
@@ -75,7 +77,7 @@ def _simulated_lengths(
         known=int(np.quantile((data.prompts + data.responses_longest)[drawn].max(-1), 0.9)),
         group=int(groups.max()),
         minibatch=int(groups.max()) * drawn.shape[1],
-        targets=int(data.responses_total.max() + sampled_tokens) * batch_size,
+        targets=(int(data.responses_total.max()) + sampled_tokens) * batch_size,
         trunk=data.common_prefix,
         split=int(repeated_tokens + (sequences - data.prompts).mean() / 8),
         totals=tuple((typical_groups - data.common_prefix).sum(-1).ravel().tolist()),

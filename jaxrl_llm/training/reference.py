@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_llm.data.examples import Example, Order
+from jaxrl_llm.data.streaming import Stream
 from jaxrl_llm.methods.records import Resets
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params
@@ -17,6 +18,8 @@ from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.runs.state import HostState
 from jaxrl_llm.training.learner import Learner
 from jaxrl_llm.training.minibatches import keep_first, padded
+
+_MOST_CACHED_TOKENS = 2**25  # These take 128 MiB. Any that are forgotten are computed again, to the same bits.
 
 
 class ReferenceCache:
@@ -31,8 +34,9 @@ class ReferenceCache:
         self.learner = learner
         self.order = order
         self.size = size
-        self._chunks: list[list[Example]] = []
-        self._chunk_numbers: dict[int, int] = {}  # By an example's index.
+        self._chunks: list[np.ndarray] = []  # The indices of each chunk's examples.
+        self._chunk_numbers = np.full(len(order.examples), -1, np.int32)  # By an example's index.
+        self._tokens = 0  # The number of log-probs that are held.
         self._logp: dict[int, np.ndarray] = {}  # By an example's index, of its trained tokens alone.
 
     def with_ref_logp(self, reference: Model | None, batch: Batch) -> Batch:
@@ -40,6 +44,10 @@ class ReferenceCache:
         method = self.learner.method
         if reference is None or "ref_logp" not in method.needs.arrays or method.needs.rollout.samples or method.paired:
             return batch
+        if isinstance(self.order, Stream):  # A stream's examples cannot be looked up, and may never come again.
+            return batch
+        if self._tokens > _MOST_CACHED_TOKENS:
+            self.clear()
         mask = batch.mask
         ref_logp = np.zeros(batch.tokens.shape, np.float32)
         for row, example in enumerate(batch.examples):
@@ -49,8 +57,9 @@ class ReferenceCache:
         return batch.replace(ref_logp=ref_logp)
 
     def clear(self) -> None:
-        """Forget the log-probs, since the reference has changed."""
+        """Forget the log-probs, since the reference has changed or they take too much memory."""
         self._logp.clear()
+        self._tokens = 0
 
     def _compute(self, reference: Model, chunk: list[Example], room: tuple[int, int]) -> None:
         """Cache the log-probs of a chunk's examples, laid out with room for [G, T] each."""
@@ -59,16 +68,18 @@ class ReferenceCache:
         mask = batch.mask
         for row, example in enumerate(chunk):
             self._logp[example.index] = logp[row][mask[row]]
+        self._tokens += int(mask.sum())
 
     def _chunk_of(self, example: Example) -> list[Example]:
         """Return the examples with which this example is computed, itself included."""
-        while example.index not in self._chunk_numbers:
+        while self._chunk_numbers[example.index] < 0:
             number = len(self._chunks)
             drawn = [self.order[place] for place in range(number * self.size, (number + 1) * self.size)]
-            new = {member.index: member for member in drawn if member.index not in self._chunk_numbers}
-            self._chunks.append(list(new.values()))
-            self._chunk_numbers |= dict.fromkeys(new, number)
-        return self._chunks[self._chunk_numbers[example.index]]
+            indices = np.array(list(dict.fromkeys(member.index for member in drawn)))
+            new = indices[self._chunk_numbers[indices] < 0]
+            self._chunks.append(new)
+            self._chunk_numbers[new] = number
+        return [self.order.examples[index] for index in self._chunks[self._chunk_numbers[example.index]].tolist()]
 
 
 def reset_is_due(resets: Resets, host: HostState, held_out_reward: float | None) -> bool:

@@ -51,7 +51,7 @@ class Collected(NamedTuple):
         return json.dumps([batch_to_json(self.batch), self.metrics, self.tokens], default=str)
 
     @classmethod
-    def from_json(cls, text: str, examples: list[Example]) -> "Collected":
+    def from_json(cls, text: str, examples: Sequence[Example]) -> "Collected":
         """Return the batch that `to_json` wrote. `examples` are the run's training examples."""
         batch, metrics, tokens = json.loads(text)
         return cls(batch_from_json(batch, examples), metrics, tokens)

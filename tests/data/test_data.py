@@ -97,7 +97,7 @@ def test_parquet_datasets_and_functions_give_the_same_rows(load, tmp_path):
 
 def test_a_hub_name_goes_to_datasets_with_its_subset_and_split(load, monkeypatch):
     hub = {("someone/sums", "main"): datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS))}
-    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset: hub[name, subset])
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, subset, streaming: hub[name, subset])
     assert [example.row for example in load({"name": "someone/sums", "subset": "main"})] == ROWS
     with pytest.raises(jr.ConfigError, match=r"no split 'trian'\. Did you mean 'train'"):
         load({"name": "someone/sums", "subset": "main", "split": "trian"})

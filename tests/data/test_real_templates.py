@@ -10,6 +10,7 @@ import pytest
 from chats import MARKER, byte_tokenizer, examples_of, trained_texts
 
 import jaxrl_llm as jr
+from jaxrl_llm.data import turn_passages
 
 pytestmark = pytest.mark.parity
 AXOLOTL = Path(sys.prefix, "axolotl/axolotl/utils/chat_templates/templates")
@@ -78,3 +79,17 @@ def test_each_trained_turn_is_whole_and_behind_the_prompt_of_generation(name):
             assert '\\"port\\"' not in text
             if "tools" not in row and not re.search("developer|reasoning_content", str(before)):
                 assert prompt == tokenizer.apply_chat_template(before, tokenize=False, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_long_conversation_rendered_in_windows_has_the_tokens_of_one_rendered_whole(name, monkeypatch):
+    template = TEMPLATES[name].read_text("utf-8")
+    tokenizer = byte_tokenizer(template, sorted(set(MARKER.findall(template))))
+    for seeds in ([0] * 4, [1, 2, 3, 4]):
+        parts = [conversation(seed)["messages"] for seed in seeds]
+        messages = [message for part in parts for message in part if message["role"] not in ("system", "developer")]
+        row = {"messages": messages} | ({"tools": TOOLS} if "tool_calls" in str(messages) else {})
+        monkeypatch.setattr(turn_passages, "_WINDOW_TURNS", 2)
+        in_windows = rendered(tokenizer, row)
+        monkeypatch.setattr(turn_passages, "_WINDOW_TURNS", 100)
+        assert in_windows == rendered(tokenizer, row)
