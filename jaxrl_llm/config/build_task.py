@@ -217,6 +217,7 @@ def _columns_read(rewards: Sequence[Reward], method: Method, episodes: Episodes 
     columns += [reward.model.gold for reward in rewards if reward.model and reward.model.gold]
     _, rollout_settings = unbind(method.rollout)
     columns += [name for name in (rollout_settings.get("column"), getattr(method.prompts, "column", None)) if name]
+    columns += method.needs.columns
     if episodes:
         columns += episodes.takes
     return tuple(columns)

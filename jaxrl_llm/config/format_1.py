@@ -250,6 +250,9 @@ def as_recorded(
     if (config.tools or config.environment) and config.moe.replay is None:  # Format 1 replayed no episode's routing.
         stated["moe"] = {**(stated["moe"] or {}), "replay": False}
         saved["moe"] = saved["moe"] | {"replay": False}
+    if saved["model"].get("lora") and config.model.lora is None:  # Format 1 ignored the dropout of a PEFT adapter.
+        name, settings = named(stated["model"], "model")
+        stated["model"] = {"name": name} | settings | {"lora": saved["model"]["lora"]}
     restored: dict[str, object] = {}
     filled = _with_recorded_values(stated, saved, (), restored)
     if restored:

@@ -199,7 +199,8 @@ class Collector:
 
     def _select(self, actors: Actors, batch: Batch, key: Array) -> Batch:
         """Mark which responses are correct, and which the method's `select` kernels keep."""
-        flags = self._select_kernels(batch.arrays() | {"key": key, "state": actors.kernel_state})
+        arrays = batch.arrays(self.method.needs.columns)
+        flags = self._select_kernels(arrays | {"key": key, "state": actors.kernel_state})
         return batch.replace(**jax.device_get(flags))
 
     def _collected(self, batch: Batch, sampled: Batch, actors: Actors) -> Collected:
