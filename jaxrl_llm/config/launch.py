@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 
@@ -51,55 +53,114 @@ def parse_and_connect(keys: Mapping[str, object]) -> Config:
     return config
 
 
+class Prepared(NamedTuple):
+    """A checked job, with all that a run folder records of it. No weights are loaded yet."""
+
+    config: Config
+    job: Job
+    outset: RunStart
+    code: dict[str, str]  # A digest of each of the user's functions.
+    description: Description  # What config.yaml is to hold. It is empty for a run on one host without a folder.
+
+
 @kept_programs()
 def launch(stated: Config, keys: Mapping[str, object]) -> Run:
     """Build the job, check it against any run that the output folder holds, and train. `stated` is `keys`, parsed."""
-    # A run that is already in the folder keeps its defaults, its schedule and its models' commits.
     output = locate(stated.output) if stated.output else None
-    stored = hosts.agreed(lambda: folder.saved_config(output) if output and folder.is_used(output) else None)
-    config, saved = hosts.agreed(lambda: as_recorded(stated, keys, stored))
-    outset = RunStart.of(config, saved)
-    resumes = hosts.agreed(lambda: bool(output and folder.saved_steps(output)))
-    origins = model_pinning.ModelPins(saved["record"].get("models", {}) if saved and resumes else None, config.model)
-
-    with model_pinning.noting(origins):
-        job, description = hosts.agreed(lambda: build_job(config, outset))
-    config = dataclasses.replace(config, steps=job.task.settings.steps)  # With `epochs`, the data decides this.
-    outset = outset.spanning(config)
-    code = code_digests(keys) if output else {}
+    prepared, saved = prepare_for(output, stated, keys)
 
     # The loop imports Orbax, which takes seconds. An error in the config should not wait for that.
     from jaxrl_llm.training.loop import run_job
 
-    if output is not None or jax.process_count() > 1:
-        mixes = [name for name, source in config.data.eval_sources().items() if is_mix(source)]
-        recorded = record(outset, job, origins.record(), code, mixes)
-        description = redacted(describe_models(config, job) | description | {"record": recorded})
-        check_hosts(description)
     if output is None:
-        return run_job(job, None, code)
-    if notice := hidden_notice(description):
+        return run_job(prepared.job, None, prepared.code)
+    if notice := hidden_notice(prepared.description):
         hosts.warn("%s", notice)
 
     def prepare_folder() -> None:
         held.enter_context(folder.claim(output))
         commits.check_drafts(output)
         if saved:
-            if outset.format == 1:
-                accept_rows_of_format_1(config, job, saved["record"], description["record"])
-            check_resume(output, saved, description)
-            check_models_and_held_out(output, saved, description, job)
-            check_finished_code(output, config.steps, code)
-        _write_first_files(output, description, job)
+            check_continues(output, saved, prepared)
+        write_first_files(output, prepared.description, prepared.job)
 
     with contextlib.ExitStack() as held:
         hosts.lead(prepare_folder)
-        check_shared(output, outset)
+        check_shared(output, prepared.outset)
         held.enter_context(kept_with_run(output))
-        return run_job(job, output, code)
+        return run_job(prepared.job, output, prepared.code)
 
 
-def _write_first_files(output: Location, description: Description, job: Job) -> None:
+def prepare_for(
+    output: Location | None, stated: Config, keys: Mapping[str, object]
+) -> tuple[Prepared, Description | None]:
+    """Return the job, and the config of any run that is in `output` already. Nothing is written.
+
+    Such a run keeps its defaults, its schedule and its models' commits.
+    """
+    stored = hosts.agreed(lambda: _stored_config(output) if output else None)
+    config, saved = hosts.agreed(lambda: as_recorded(stated, keys, stored))
+    outset = RunStart.of(config, saved)
+    resumes = hosts.agreed(lambda: bool(output and folder.saved_steps(output)))
+    prepared = prepare(config, keys, outset, saved["record"].get("models", {}) if saved and resumes else None)
+    if saved and "parent" in saved["record"]:
+        prepared.description["record"]["parent"] = saved["record"]["parent"]
+    return prepared, saved
+
+
+def prepare(
+    config: Config, keys: Mapping[str, object], outset: RunStart, pinned: dict[str, model_pinning.ModelPin] | None
+) -> Prepared:
+    """Build the job and describe it. Each model in `pinned` is opened at the version that is recorded there."""
+    origins = model_pinning.ModelPins(pinned, config.model)
+    with model_pinning.noting(origins):
+        job, settings = hosts.agreed(lambda: build_job(config, outset))
+    config = dataclasses.replace(config, steps=job.task.settings.steps)  # With `epochs`, the data decides this.
+    outset = outset.spanning(config)
+    code = code_digests(keys) if config.output else {}
+    description: Description = {}
+    if config.output or jax.process_count() > 1:
+        mixes = [name for name, source in config.data.eval_sources().items() if is_mix(source)]
+        recorded = record(outset, job, origins.record(), code, mixes)
+        description = redacted(describe_models(config, job) | settings | {"record": recorded})
+        check_hosts(description)
+    return Prepared(config, job, outset, code, description)
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """Hide the package's warnings while a job is only checked, since its launch will give them."""
+    logger = logging.getLogger("jaxrl_llm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def check_continues(output: Location, saved: Description, prepared: Prepared) -> None:
+    """Raise `ConfigError` unless the job may resume the run in `output`, whose config is `saved`."""
+    description = prepared.description
+    if prepared.outset.format == 1:
+        accept_rows_of_format_1(prepared.config, prepared.job, saved["record"], description["record"])
+    check_resume(output, saved, description)
+    check_models_and_held_out(output, saved, description, prepared.job)
+    check_finished_code(output, prepared.config.steps, prepared.code)
+
+
+def _stored_config(output: Location) -> Description | None:
+    """Return the config of the run in `output`, or None if the folder holds no training."""
+    saved = folder.saved_config(output)
+    if saved and "parent" in saved["record"] and not folder.saved_steps(output):
+        raise ConfigError(
+            f"{output} is a fork without a checkpoint, so it cannot be resumed. If the fork was cut off as it began, "
+            "run the fork command again. Otherwise choose another output folder."
+        )
+    return saved if folder.is_used(output) else None
+
+
+def write_first_files(output: Location, description: Description, job: Job) -> None:
     """Write config.yaml, and the tokenizer too if the run has no checkpoint yet."""
     folder.write_config(output, description)
     if not folder.saved_steps(output):

@@ -101,16 +101,22 @@ def record(
     return outset._asdict() | inputs | {"versions": versions}
 
 
+def changed_settings(saved: Description, config: Description) -> dict[str, str]:
+    """Return, by its dotted key, a line on each setting that differs from the run's and is not in `MAY_CHANGE`."""
+    return dict(_differences(redacted(saved), config, ()))
+
+
 def check_resume(run: Location, saved: Description, config: Description) -> None:
     """Raise `ConfigError` if the settings or the training data differ from the run's, or if it cannot continue."""
-    changes = list(_differences(redacted(saved), config, ()))
+    changes = list(changed_settings(saved, config).values())
     if not changes and saved["record"]["data"] != config["record"]["data"]:
         mixed = " or data.pretraining" if config["data"]["pretraining"] else ""
         changes = [f"data.train{mixed}: its rows, or their tokens, are not the same"]
     if changes:
         raise ConfigError(
             f"{run} holds a run with other settings:\n  " + "\n  ".join(changes) + "\nSet them back to resume it, "
-            f"or choose another output folder. These may change: {', '.join(MAY_CHANGE)}."
+            f"or choose another output folder. These may change: {', '.join(MAY_CHANGE)}. To go on from its "
+            "checkpoint with other settings, use `jaxrl-llm fork`."
         )
     if not saved_steps(run) and is_exported(run):
         raise ConfigError(
@@ -233,8 +239,8 @@ def check_shared(run: Location, outset: RunStart) -> None:
         hosts.agreed(check)
 
 
-def _differences(old: object, new: object, path: KeyPath) -> Iterator[str]:
-    """Yield a line for each key under `path` that differs and is not in `MAY_CHANGE`."""
+def _differences(old: object, new: object, path: KeyPath) -> Iterator[tuple[str, str]]:
+    """Yield each key under `path` that differs and is not in `MAY_CHANGE`, with a line that says how."""
     key = ".".join(map(str, path))
     if re.sub(r"^reward\.\d+\.(?=judge\.)", "", key) in (*MAY_CHANGE, "record"):  # A reward may have its own judge.
         return
@@ -246,7 +252,7 @@ def _differences(old: object, new: object, path: KeyPath) -> Iterator[str]:
         for name in new | old:
             yield from _differences(old.get(name), new.get(name), (*path, name))
     elif old != new and HIDDEN not in (old, new):  # A secret may change, and only one side may have been redacted.
-        yield f"{key}: was {old!r}, now {new!r}"
+        yield key, f"{key}: was {old!r}, now {new!r}"
 
 
 def _with_new_defaults(old: Description, new: Description, path: KeyPath) -> Description:

@@ -60,8 +60,12 @@ def read_config(name: str, overrides: Sequence[str] = ()) -> dict[str, Setting]:
 
 
 def with_overrides(config: dict[str, Setting], overrides: Sequence[str]) -> dict[str, Setting]:
-    """Return the keys with each `key=value` override applied in order. `steps` and `epochs` replace each other."""
-    parsed = [parse_override(override) for override in overrides]
+    """Return the keys with each `key=value` override applied in order."""
+    return with_values(config, [parse_override(override) for override in overrides])
+
+
+def with_values(config: dict[str, Setting], parsed: Sequence[tuple[str, object]]) -> dict[str, Setting]:
+    """Return the keys with each value set at its dotted key, in order. `steps` and `epochs` replace each other."""
     if any(key in _LENGTH_KEYS and value is not None for key, value in parsed):
         config = {key: value for key, value in config.items() if key not in _LENGTH_KEYS}
     for key, value in parsed:

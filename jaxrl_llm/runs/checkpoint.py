@@ -114,9 +114,7 @@ class Checkpoints:
             sampler: The weights from which a resume must sample the batch that a lagged run is missing.
         """
         host = state.host
-        flattened = {name: _flatten(getattr(state, name)) for name in _FLATTENED}
-        arrays = {"params": state.params, SAMPLER: sampler} | flattened
-        arrays = {name: tree for name, tree in arrays.items() if tree}
+        arrays = stored_trees(state) | ({SAMPLER: sampler} if sampler else {})
         host_json = json.dumps({"format": folder.FORMAT} | dataclasses.asdict(host)).encode()
         self.wait()
         check_not_diverged(state, self._largest_at_launch)
@@ -230,18 +228,34 @@ class Checkpoints:
             ) from error
 
 
+def stored_trees(state: State) -> dict[str, Params]:
+    """Return the state's arrays as a checkpoint names them."""
+    trees = {"params": state.params} | {name: _flatten(getattr(state, name)) for name in _FLATTENED}
+    return {name: tree for name, tree in trees.items() if tree}
+
+
+def stored_shapes(run: Location, step: int) -> dict[str, PyTree]:
+    """Return a checkpoint's trees with a record in place of each array, which has its `shape`. No array is read."""
+    path = commits.checkpoint_folder(run, step)
+    with _explaining_load_errors(path), orbax_context():
+        return dict(ocp.checkpointables_metadata(path).metadata)
+
+
+def read_part(run: Location, step: int, name: str, abstract: Params) -> Params:
+    """Return the arrays that `abstract` names of one of a checkpoint's trees, which may hold other arrays too."""
+    return _load(run, step, {name: abstract}, partial=True)[name]
+
+
 def restore(run: Location, abstract: State) -> State:
     """Return the state at step `abstract.host.step`, sharded as `abstract` is, whatever mesh it was saved from.
 
     `abstract.host` must be the checkpoint's own host state. It is passed on unchanged.
     """
-    flattened = {name: _flatten(getattr(abstract, name)) for name in _FLATTENED}
-    wanted = {"params": abstract.params} | {name: tree for name, tree in flattened.items() if tree}
-    loaded = _load(run, abstract.host.step, wanted)
+    loaded = _load(run, abstract.host.step, stored_trees(abstract))
 
     def unflatten(name: str) -> PyTree:
         def array_at(path: tuple[object, ...], leaf: jax.ShapeDtypeStruct) -> PyTree:
-            return loaded[name][_stored_name(path)] if leaf.size else _empty_array(leaf)
+            return loaded[name][stored_name(path)] if leaf.size else _empty_array(leaf)
 
         return jax.tree.map_with_path(array_at, getattr(abstract, name))
 
@@ -258,17 +272,13 @@ def read_sampler(run: Location, step: int, abstract: Params) -> Params:
     return _load(run, step, {SAMPLER: abstract})[SAMPLER]
 
 
-def _load(run: Location, step: int, abstract: dict[str, Params]) -> dict[str, Params]:
+def _load(run: Location, step: int, abstract: dict[str, Params], partial: bool = False) -> dict[str, Params]:
     """Load the named trees of a checkpoint, and compare them with any checksums that were taken before the upload."""
     path = commits.checkpoint_folder(run, step)
-    try:
-        with orbax_context():
-            arrays: dict[str, Params] = ocp.load_checkpointables(path, abstract)
-    except Exception as error:  # Orbax and TensorStore raise many kinds of error.
-        raise Error(
-            f"The checkpoint {path} is not damaged, but cannot be loaded ({_reason(error)}). Check the connection to "
-            "it, and that the model and the optimizer's version are those that it was written with."
-        ) from error
+    context = orbax_context()
+    context.pytree.loading.partial_load = partial
+    with _explaining_load_errors(path), context:
+        arrays: dict[str, Params] = ocp.load_checkpointables(path, abstract)
     sent = hosts.agreed(lambda: Extras.read(run, step).sums)
     if sent:
         for name, (dtype, total) in array_sums(arrays).items():
@@ -279,6 +289,17 @@ def _load(run: Location, step: int, abstract: dict[str, Params]) -> dict[str, Pa
                     "one before it will be used."
                 )
     return arrays
+
+
+@contextlib.contextmanager
+def _explaining_load_errors(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and TensorStore raise many kinds of error.
+        raise Error(
+            f"The checkpoint {path} is not damaged, but cannot be loaded ({_reason(error)}). Check the connection to "
+            "it, and that the model and the optimizer's version are those that it was written with."
+        ) from error
 
 
 def largest_weight(state: State) -> float:
@@ -294,7 +315,7 @@ def check_not_diverged(state: State, largest_at_launch: float) -> None:
         symptom = "some are not finite" if math.isinf(largest) else f"one has grown to {largest:.2g}"
         raise TrainingError(
             f"The weights have diverged by step {state.host.step}: {symptom}. They were not saved, and any earlier "
-            "checkpoints are intact. Start a new run from an earlier checkpoint, with a lower optimizer.learning_rate."
+            "checkpoints are intact. Fork the run from an earlier checkpoint, with a lower optimizer.learning_rate."
         )
 
 
@@ -363,13 +384,14 @@ def _reason(error: Exception) -> str:
     return disk.why_full(error) or summary(list(disk.causes(error))[-1])[:300]
 
 
-def _stored_name(path: tuple[object, ...]) -> str:
+def stored_name(path: tuple[object, ...]) -> str:
+    """Return the name under which a checkpoint stores the array at a path in the optimizer's or the auxiliary state."""
     return jax.tree_util.keystr(path, simple=True, separator="-") or "state"
 
 
 def _flatten(tree: PyTree) -> Params:
     """Return the arrays by name, so that no Optax class is stored. Leave out empty arrays, which Orbax refuses."""
-    return {_stored_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
+    return {stored_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree) if leaf.size}
 
 
 def _empty_array(leaf: jax.ShapeDtypeStruct) -> jax.Array:

@@ -185,6 +185,13 @@ def measure_logs(run: Location, step: int) -> dict[str, int]:
     return sizes
 
 
+def copy_logs(source: Location, run: Location, step: int) -> None:
+    """Replace a run's logs with those of the run in `source`, through `step`."""
+    for name, size in measure_logs(source, step).items():
+        with open_file(source / name) as log:
+            _truncate(run / name, 0, log.read(size))
+
+
 def _size_through(step: int, lines: Iterable[bytes], log: Location) -> int:
     """Return the byte length of the log through `step`. A crash or a full disk may have corrupted later lines."""
     size = 0

@@ -1,9 +1,10 @@
 """The training loop. It repeats the step of `step.py`, and evaluates, calls back, logs and saves after each."""
 
 import contextlib
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jax.profiler import TraceAnnotation
@@ -18,6 +19,7 @@ from jaxrl_llm.runs.kept_towers import keep_towers
 from jaxrl_llm.runs.logs import Logs
 from jaxrl_llm.runs.recovery import Extras, Unfinished, warn_of_other_values
 from jaxrl_llm.runs.run import Run
+from jaxrl_llm.runs.settings import Logging
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.compilation import Compiler, counting_compilations
 from jaxrl_llm.runtime.signals import StopSignals
@@ -36,7 +38,7 @@ from jaxrl_llm.training.precompile import Precompilation
 from jaxrl_llm.training.profiler import Profiler
 from jaxrl_llm.training.reference import reset_is_due
 from jaxrl_llm.training.rescue import Rescue
-from jaxrl_llm.training.run_models import RunModels
+from jaxrl_llm.training.run_models import RunModels, Start
 from jaxrl_llm.training.sampling_hosts import RemoteCollector, is_sampling_host, serve_batches
 from jaxrl_llm.training.step import BatchSource, Collected, Collector, Stages, StepResult
 
@@ -92,8 +94,27 @@ def _train(
     return run
 
 
+@contextlib.contextmanager
+def in_memory(job: Job, start: Start | None) -> Iterator["Loop"]:
+    """Yield a loop whose `repeat_step` takes the job's steps, but which shows, calls back and writes nothing.
+
+    It evaluates only for a method that has `resets`, since no other method learns from the held-out scores.
+    """
+    task = job.task if job.method.resets else dataclasses.replace(job.task, eval_sets={})
+    job = dataclasses.replace(job, task=task, callbacks=())
+    silent = Logging(quiet=True)
+    display = Display(silent, task.settings.steps)
+    with oom.naming_memory_errors(), Logs(None, silent) as logs, Compiler() as compiler:
+        loop = Loop(job, None, display, logs, None, StopSignals(), compiler, lambda: 0, None, start)
+        with contextlib.closing(loop.stages.collector):
+            loop.precompilation.wait_for_start()
+            if start and start.unfinished:
+                loop.finish_resumed_step(start.unfinished)
+            yield loop
+
+
 class Loop:
-    """One launch of a run. Making it loads the weights, and resumes from `output` if that has a checkpoint."""
+    """One launch of a run. Making it loads the weights, from `start` or from any checkpoint in `output`."""
 
     def __init__(
         self,
@@ -106,6 +127,7 @@ class Loop:
         compiler: Compiler,
         count_compilations: Callable[[], int],
         remote: RemoteCollector | None,
+        start: Start | None = None,
     ) -> None:
         self.job = job
         self.settings = job.task.settings
@@ -118,12 +140,12 @@ class Loop:
 
         # This imports grain, which replaces Python's `__import__` meanwhile. No other thread may be tracing then.
         order = job.order()
-        self.learner = _make_learner(job)
+        self.learner = make_learner(job)
         display.say(describe_kernels(job, self.learner.networks.pack.shapes.lengths))
         self.precompilation = Precompilation(job, self.learner, compiler)
         self.held_out = HeldOut(job, self.learner)  # A baseline model answers now, and then leaves the devices.
 
-        self.models = RunModels(job, output, self.learner)
+        self.models = RunModels(job, output, self.learner, start)
         self.host = self.models.state.host
         if output and (towers := keep_towers(output, job.task.model.files, is_new=self.host.step == 0)):
             self.models.source = self.models.source.with_towers(towers)
@@ -137,7 +159,8 @@ class Loop:
         self.queue = [Collected.from_json(text, job.examples) for text in self.host.queue]
         self.rescue = Rescue(self.models.state, self.queue, enabled=output is not None)
         self.stages = Stages(job, order, self.learner, self.models, self.run, self._collector(order, remote))
-        self.lagged = LaggedSteps(self.stages, self.queue, self.rescue, output) if job.rollouts.lag else None
+        run_folder = start.run if start else output
+        self.lagged = LaggedSteps(self.stages, self.queue, self.rescue, run_folder) if job.rollouts.lag else None
         self.health = Health(job)
 
     def _collector(self, order: Order, remote: RemoteCollector | None) -> BatchSource:
@@ -156,7 +179,7 @@ class Loop:
         self.logs.resume(self.run.metrics)
         if self.host.step < steps or unfinished:
             self._prepare()
-        if unfinished and self._finish_resumed_step(unfinished):
+        if unfinished and self.finish_resumed_step(unfinished):
             return
         if self.host.step == 0 and self.job.task.eval_sets:
             self.run.metrics.append({"step": 0} | self._evaluate())
@@ -167,6 +190,12 @@ class Loop:
             while self.host.step < steps and not leaving:
                 with profiler.step(self.host.step + 1):
                     leaving = self._advance()
+
+    def repeat_step(self) -> StepResult:
+        """Take a step that the run has taken before, without the warnings that it gave then."""
+        result = self._step()
+        self._after_update(result.lines, None)
+        return result
 
     def _advance(self) -> bool:
         """Take a step and do all that follows it. Return whether to leave the loop."""
@@ -226,7 +255,7 @@ class Loop:
         with self.signals.interruptible():
             self.precompilation.wait_for_start()
 
-    def _finish_resumed_step(self, unfinished: Unfinished) -> bool:
+    def finish_resumed_step(self, unfinished: Unfinished) -> bool:
         """Do the rest of the step in which the last launch failed. Return whether to leave the loop."""
         if self.lagged:
             self.lagged.collect_missing(unfinished)
@@ -300,7 +329,8 @@ class Loop:
             self.checkpoints.trust_newest()
 
 
-def _make_learner(job: Job) -> Learner:
+def make_learner(job: Job) -> Learner:
+    """Return the job's learner. No weights are loaded."""
     policy = job.task.model.decoder
     learner = Learner(policy, job.method, job.optimizers, job.updates, job.critic.decoder if job.critic else None)
     if job.method.pretraining and job.corpus is not None:

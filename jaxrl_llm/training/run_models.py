@@ -1,6 +1,8 @@
 """The models of a run, new or resumed: the state that training changes, and the weights that stay frozen."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 
@@ -10,19 +12,35 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.weights import fingerprint
 from jaxrl_llm.runs import oom
-from jaxrl_llm.runs.checkpoint import restore
+from jaxrl_llm.runs.checkpoint import restore, stored_shapes
 from jaxrl_llm.runs.model_source import ModelSource, check_base
-from jaxrl_llm.runs.recovery import resume_point
+from jaxrl_llm.runs.recovery import Unfinished, resume_point
 from jaxrl_llm.runs.schedule_free import averaged
 from jaxrl_llm.runs.state import Frozen, HostState, State
 from jaxrl_llm.storage import Location
+from jaxrl_llm.training.critic import CriticLearner
 from jaxrl_llm.training.job import Job
 from jaxrl_llm.training.learner import Learner
+from jaxrl_llm.training.optimizer import TrainedState
 from jaxrl_llm.training.reference import abstract_snapshot, copy_weights
 
 
+class Start(NamedTuple):
+    """A state to begin from, in a run folder that is only read.
+
+    Attributes:
+        run: The folder, which also holds any copy of LoRA's base.
+        load: Returns the state.
+        unfinished: What is left to do of the state's step.
+    """
+
+    run: Location
+    load: Callable[["RunModels"], State]
+    unfinished: Unfinished | None = None
+
+
 class RunModels:
-    """Loads a run's weights, from the newest undamaged checkpoint in `output` if there is one.
+    """Loads a run's weights: from `start` if it is given, or else from any undamaged checkpoint in `output`.
 
     Attributes:
         state: All that training changes, and so all that a checkpoint holds.
@@ -30,15 +48,16 @@ class RunModels:
         auxiliary: The models that the run trains beside the policy, each on batches of its own.
     """
 
-    def __init__(self, job: Job, output: Location | None, learner: Learner) -> None:
+    def __init__(self, job: Job, output: Location | None, learner: Learner, start: Start | None = None) -> None:
         self.job = job
         self.learner = learner
         self.auxiliary = [make() for make in job.auxiliary_models]
-        self.state = self._load_state(output)
+        self.state = self._load_state(output, start)
         for model in self.auxiliary:
             model.attach(self.state.auxiliary[model.name])
 
-        self.source, base = _load_base(job.task.model, output, self.state)
+        is_saved = start is not None or self.state.host.step > 0
+        self.source, base = _load_base(job.task.model, start.run if start else output, self.state, is_saved)
         self.frozen = Frozen(base)
         self.frozen.reference = self._load_reference()
         if job.critic:
@@ -64,35 +83,49 @@ class RunModels:
         self.state.auxiliary["reference"] = copy_weights(self.source.decoder, self.state.params)
         self.frozen.reference = self._load_reference()
 
-    def _load_state(self, output: Location | None) -> State:
-        host = resume_point(output) if output else None
-        with oom.loading():
-            state = restore(output, self._abstract_state(host)) if output and host else self._new_state()
-            jax.block_until_ready((state.params, state.optimizer, state.auxiliary))  # An OOM must surface here.
-        return state
-
-    def _new_state(self) -> State:
-        job = self.job
-        params = job.task.model.read()
-        state = State(params, self.learner.policy.init(params), HostState(job.method.prompts.init(len(job.examples))))
-        state.host.keep(job.method.init())
+    def new_state(self) -> State:
+        """Return the state before the first step."""
+        params = self.job.task.model.read()
+        state = State(params, self.learner.policy.init(params), self.new_host_state())
         if self.learner.critic:
-            network = job.critic.read() if job.critic else None
-            state.auxiliary["critic"] = self.learner.critic.start(network, job.task.settings.seed)
+            state.auxiliary["critic"] = self.new_critic(self.learner.critic)
         for model in self.auxiliary:
             state.auxiliary[model.name] = model.start()
         return state
 
-    def _abstract_state(self, host: HostState) -> State:
-        """Return the shapes and shardings into which a checkpoint with this host state is read."""
-        job = self.job
+    def new_host_state(self) -> HostState:
+        """Return the part of the state before the first step that is not arrays."""
+        method = self.job.method
+        host = HostState(method.prompts.init(len(self.job.examples)))
+        host.keep(method.init())
+        return host
+
+    def saved_state(self, run: Location, host: HostState) -> State:
+        """Return the state in the checkpoint that has this host state."""
         state = State(*self.learner.policy.abstract, host)
         if self.learner.critic:
             state.auxiliary["critic"] = self.learner.critic.abstract()
         for model in self.auxiliary:
             state.auxiliary[model.name] = model.abstract()
-        if host.resets and job.reference and job.method.resets and job.method.resets.reference:
-            state.auxiliary["reference"] = abstract_snapshot(job.task.model.decoder)
+        if host.resets and self.job.reference:  # A fork may have a reference that its own method would not reset.
+            names = stored_shapes(run, host.step).get("auxiliary", {})
+            if any(name.startswith("reference-") for name in names):
+                state.auxiliary["reference"] = abstract_snapshot(self.job.task.model.decoder)
+        return restore(run, state)
+
+    def new_critic(self, critic: CriticLearner) -> TrainedState:
+        """Return the state of a critic that has not been trained."""
+        job = self.job
+        return critic.start(job.critic.read() if job.critic else None, job.task.settings.seed)
+
+    def _load_state(self, output: Location | None, start: Start | None) -> State:
+        host = resume_point(output) if output else None
+        with oom.loading():
+            if start:
+                state = start.load(self)
+            else:
+                state = self.saved_state(output, host) if output and host else self.new_state()
+            jax.block_until_ready((state.params, state.optimizer, state.auxiliary))  # An OOM must surface here.
         return state
 
     def _load_reference(self) -> Model | None:
@@ -118,18 +151,21 @@ class RunModels:
         return jax.block_until_ready(transfers.to_host(reference)) if offloaded else reference
 
 
-def _load_base(source: ModelSource, output: Location | None, state: State) -> tuple[ModelSource, Params | None]:
+def _load_base(
+    source: ModelSource, output: Location | None, state: State, is_saved: bool
+) -> tuple[ModelSource, Params | None]:
     """Return the policy's source and the base weights that LoRA freezes, which are None without LoRA.
 
-    Checkpoints leave the base out. So if the base has no lasting address, the run folder keeps one copy of it.
+    Checkpoints leave the base out. So if the base has no lasting address, the run folder keeps one copy of it,
+    which is written now unless it `is_saved`.
     """
     if not source.decoder.lora:
         return source, None
     host = state.host
     own_copy = output / "base" if output and not source.address else None
     if own_copy:
-        source = source.with_base_in(own_copy, saved=host.step > 0)
-    if own_copy and host.step == 0:
+        source = source.with_base_in(own_copy, saved=is_saved)
+    if own_copy and not is_saved:
         original = source.with_quantized_base(None)
         with_heads = (original.read_base() or {}) | {name: state.params[name] for name in source.decoder.head_table()}
         Model(with_heads, dataclasses.replace(original.decoder, lora=None), source.files).save(own_copy, overwrite=True)
