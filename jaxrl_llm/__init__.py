@@ -8,7 +8,7 @@ from jaxrl_llm.parts import bind
 
 if TYPE_CHECKING:
     from jaxrl_llm import environments, judges, kernels, methods, prompts, recipes, rewards, rollouts, search, tools
-    from jaxrl_llm.api import evaluate, from_nnx, generate, load, logprobs, merge, score, to_nnx, train
+    from jaxrl_llm.api import evaluate, fork, from_nnx, generate, load, logprobs, merge, score, to_nnx, train
     from jaxrl_llm.methods import Method, gradient_coefficient
     from jaxrl_llm.models.model import Model
     from jaxrl_llm.runs.run import Run
@@ -25,6 +25,7 @@ __all__ = [
     "bind",
     "environments",
     "evaluate",
+    "fork",
     "from_nnx",
     "generate",
     "gradient_coefficient",

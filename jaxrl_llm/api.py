@@ -55,6 +55,30 @@ def train(**keys: object) -> Run:
     return launch(parse_and_connect(keys), keys)
 
 
+@reused_heap()
+@closing_services()
+def fork(run: str | os.PathLike[str], new: str | os.PathLike[str], /, **keys: object) -> Run:
+    """Go on from a step of a run, in a new folder and under changed settings (docs/how-to/experiments.md).
+
+    The same call resumes the fork. The run's config.yaml is used as a config, so the code that it names is imported.
+
+    Args:
+        run: The run folder, as `RUN` for its newest checkpoint, `RUN@STEP` or `RUN@best`. It is only read.
+        new: The fork's folder.
+        **keys: The keys of `train` that change. A mapping changes only the settings that it names. Rows, functions and
+            models that the run was given as Python objects must be passed again.
+
+    Returns:
+        The fork, whose `metrics` begin with those of its parent.
+
+    Raises:
+        ConfigError: A setting cannot be used or cannot change in a fork, or `new` holds another run.
+    """
+    from jaxrl_llm.experiments.fork import fork_run  # It imports Orbax, which takes seconds.
+
+    return fork_run(run, new, list(keys.items()))
+
+
 @closing_services()
 def evaluate(*, into: str | os.PathLike[str] | None = None, **keys: object) -> dict[str, float]:
     """Score `model` on `data.eval` (docs/how-to/evaluation.md).

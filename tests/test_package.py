@@ -30,6 +30,7 @@ LAYERS = [
     ["evaluation", "search"],
     ["training"],
     ["config"],
+    ["experiments"],
     ["api"],
     ["__init__"],
     ["report"],

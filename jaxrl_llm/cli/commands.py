@@ -4,13 +4,16 @@ Each function imports what it needs itself, so that `--help` and a mistyped comm
 """
 
 import contextlib
+import dataclasses
 import json
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jaxrl_llm as jr
 from jaxrl_llm.errors import missing_path, printable
+from jaxrl_llm.redaction import scrubbed
 from jaxrl_llm.storage import locate
 
 
@@ -22,6 +25,51 @@ def train(config: str, overrides: list[str]) -> None:
     if not keys.get("output"):
         print("warning: output is not set, so this run will keep nothing.", file=sys.stderr)
     jr.train(**keys)
+
+
+def fork(run: str, new: str, overrides: list[str]) -> None:
+    """Go on from a step of a run, in a new folder and under changed settings. The same command again resumes."""
+    from jaxrl_llm.config.yaml_text import parse_override
+
+    changes = [parse_override(override) for override in overrides]
+    with _experiment():
+        from jaxrl_llm.experiments.fork import fork_run
+
+        fork_run(run, new, changes)
+
+
+def replay(run: str, step: int, overrides: list[str], top: int, into: str | None) -> int:
+    """Repeat a step, and show what made up its gradient. The exit status is 1 if it is not the logged step."""
+    from jaxrl_llm.config.yaml_text import parse_override
+
+    changes = [parse_override(override) for override in overrides]
+    if top < 1:
+        raise jr.ConfigError(f"--top is {top}. It must be 1 or more.")
+    with _experiment():
+        from jaxrl_llm.experiments.replay_text import replay_text
+        from jaxrl_llm.experiments.step_replay import replay_step
+
+        replayed = replay_step(run, step, changes, into)
+    _show(replay_text(replayed, top) + (f"\n\nEvery response is in {into}." if into else ""))
+    return 0 if replayed.matches else 1
+
+
+def sweep(config: str, overrides: list[str]) -> int:
+    """Train a grid of runs, and compare them. The same command again resumes. The exit status is 1 if a run fails."""
+    from jaxrl_llm.config.yaml_text import read_config
+
+    keys = read_config(config)
+    with _experiment():
+        from jaxrl_llm.experiments.sweep import run_sweep
+
+        finished, failures = run_sweep(keys, overrides)
+    if finished:
+        from jaxrl_llm.report.comparison import comparison_text
+
+        _show(f"\n{comparison_text(finished)}")
+    for name, reason in failures.items():
+        _remark(scrubbed(f"error: The run {name} failed, and the same command resumes it: {reason}"))
+    return 1 if failures else 0
 
 
 def evaluate(config: str, overrides: list[str], into: str | None) -> None:
@@ -175,8 +223,16 @@ def report(runs: list[str], into: str) -> None:
     print(printable(f"The report is in {into}."))
 
 
-def methods(names: list[str], as_json: bool) -> None:
+def methods(names: list[str], as_json: bool, on: str | None) -> None:
     """List the methods; show the settings and parts of one; or show how several differ, part by part."""
+    overrides = [name for name in names if re.match(r"[\w.]+=", name)]
+    names = [name for name in names if name not in overrides]
+    if on is not None:
+        _compare_gradients(names, as_json, on, overrides)
+        return
+    if overrides:
+        raise jr.ConfigError("A key=value changes the config that --on names, and there is none. Add --on CONFIG.")
+
     from jaxrl_llm.cli import catalogue
 
     entries = {name: catalogue.entry(name) for name in names or jr.methods.PRESETS}
@@ -186,6 +242,38 @@ def methods(names: list[str], as_json: bool) -> None:
         print(printable(catalogue.comparison(entries)))
     else:
         print(printable(catalogue.listing(entries)))
+
+
+def _compare_gradients(names: list[str], as_json: bool, config: str, overrides: list[str]) -> None:
+    from jaxrl_llm.config.yaml_text import parse_override, read_config
+
+    if len(names) != 2:
+        raise jr.ConfigError(f"--on compares two methods, and was given {len(names)}. Name two, as in: grpo dapo.")
+    keys = read_config(config, overrides)
+    first, second = (parse_override(f"method={name}")[1] for name in names)
+    with _experiment():
+        from jaxrl_llm.experiments.method_gradients import compare_methods
+
+        result = compare_methods(first, second, keys)
+    _show(json.dumps(dataclasses.asdict(result), indent=2) if as_json else result.text())
+
+
+@contextlib.contextmanager
+def _experiment() -> Iterator[None]:
+    """Set the process up for training, as `jr.train` does."""
+    from jaxrl_llm.rollouts.adapters.services import closing_services
+    from jaxrl_llm.runtime.process_settings import reused_heap
+
+    with reused_heap(), closing_services():
+        yield
+
+
+def _show(text: str) -> None:
+    """Print a result, which may quote users' text, on the first host."""
+    from jaxrl_llm.runtime.hosts import is_first
+
+    if is_first():
+        print(printable(scrubbed(text)))
 
 
 def _use_only_the_cpu() -> None:
@@ -201,6 +289,9 @@ def _remark(text: str) -> None:
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
     "train": train,
+    "fork": fork,
+    "replay": replay,
+    "sweep": sweep,
     "eval": evaluate,
     "report": report,
     "recipe": recipe,

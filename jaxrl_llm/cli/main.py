@@ -31,6 +31,22 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         "--into", metavar="FILE", help="a new .jsonl for each row's result; default: in evals/"
     )
 
+    add = parsers["fork"].add_argument
+    add("run", metavar="RUN[@STEP]", help="a run folder, with a step or 'best'; default: its newest checkpoint")
+    add("new", metavar="NEW", help="the fork's folder")
+    add("overrides", nargs="*", default=[], metavar="key=value", help="such as optimizer.learning_rate=1e-6")
+
+    add = parsers["replay"].add_argument
+    add("run", metavar="RUN", help="a run folder, which is only read")
+    add("step", type=int, metavar="STEP", help="a step that the run has logged")
+    add("overrides", nargs="*", default=[], metavar="key=value", help="a secret, or another device layout")
+    add("--top", type=int, default=5, metavar="N", help="how many of each ranking to show; default: %(default)s")
+    add("--into", metavar="FILE", help="a new .jsonl with a line for every response")
+
+    add = parsers["sweep"].add_argument
+    add("config", help="a YAML file, or a shipped config's name; its output holds a folder for each run")
+    add("overrides", nargs="+", metavar="key=a,b", help="such as method.name=grpo,dapo seed=0,1,2")
+
     add = parsers["recipe"].add_argument
     add("name", help="such as rlhf, r1 or tulu3; or file.py:function")
     add("config", help="small, full, or a YAML file")
@@ -124,6 +140,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 
     parsers["methods"].add_argument("names", nargs="*", default=[], metavar="NAME", help="show these, part by part")
     parsers["methods"].add_argument("--json", action="store_true", dest="as_json")
+    parsers["methods"].add_argument(
+        "--on", metavar="CONFIG", help="compare two methods' gradients on a batch of this config, with any key=value"
+    )
     return parser, parsers
 
 
@@ -177,5 +196,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         logger.removeHandler(handler)
         logger.propagate = True
-        if arguments[0] in ("train", "recipe"):  # Their results are in files.
+        if arguments[0] in ("train", "fork", "recipe"):  # Their results are in files.
             _drop_unwritable_output()
