@@ -87,7 +87,7 @@ def try_method(job: Job, method: Method, updates: Updates, batch: Batch, with_gr
 
 def _selected(method: Method, batch: Batch, inputs: Arrays) -> tuple[Batch, np.ndarray]:
     """Return the batch as the method would train on it, and [P, G] the place that each response had in its group."""
-    flags = jax.jit(functools.partial(select_responses, method))(batch.arrays() | inputs)
+    flags = jax.jit(functools.partial(select_responses, method))(batch.arrays(method.needs.columns) | inputs)
     batch = batch.replace(**jax.device_get(flags))
     places = np.indices(batch.keep.shape)[1]
     if not method.paired:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from jaxrl_llm.config.launch import Prepared, launch, parse_and_connect, prepare, without_warnings, write_first_files
 from jaxrl_llm.config.method_config import updates_per_step
+from jaxrl_llm.config.optimizer_config import OptimizerConfig
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.errors import ConfigError
@@ -138,12 +139,21 @@ def _check_length(config: Config, parent: StoredRun, step: int) -> None:
 def _outset(parent: StoredRun, config: Config) -> RunStart:
     """Return the parent's date and the span of its schedule. A changed schedule spans the fork's own steps."""
     old = RunStart.of(config, parent.settings)
-    rate = config.optimizer.get("learning_rate") if isinstance(config.optimizer, Mapping) else None
-    is_new_schedule = isinstance(rate, Mapping) and rate != parent.settings["optimizer"].get("learning_rate")
+    schedule = _schedule_keys(config.optimizer)
+    is_new_schedule = schedule and schedule != _schedule_keys(parent.settings["optimizer"])
     horizon = 0 if is_new_schedule else old.horizon // parent.updates_per_step * updates_per_step(config)
     # Chat templates must see the parent's date, but trackers tell runs apart by the exact time of their start.
     started = old.started.replace(microsecond=RunStart.of(config).started.microsecond)
     return RunStart(horizon, started)
+
+
+def _schedule_keys(optimizer: object) -> Keys:
+    """Return the settings that give a learning rate its shape. A constant rate has none."""
+    settings = dict(optimizer) if isinstance(optimizer, Mapping) else {}
+    if isinstance(settings.get("learning_rate"), Mapping):
+        return {"learning_rate": settings["learning_rate"]}
+    defaults = {"schedule": OptimizerConfig.schedule, "warmup": OptimizerConfig.warmup}
+    return {key: settings[key] for key, default in defaults.items() if settings.get(key, default) != default}
 
 
 def _first_checkpoint(inheritance: Inheritance, step: int, keys: Keys) -> _FirstCheckpoint:

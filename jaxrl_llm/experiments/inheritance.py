@@ -9,6 +9,7 @@ import numpy as np
 from jaxrl_llm.config.launch import Prepared
 from jaxrl_llm.config.method_config import PARTS, build_method, describe_method
 from jaxrl_llm.config.resume import check_models_and_held_out
+from jaxrl_llm.data.streaming import START, StreamSample
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.experiments.snapshots import Snapshot, shapes_of
 from jaxrl_llm.experiments.stored_run import StoredRun, is_under
@@ -60,6 +61,7 @@ class Inheritance:
             raise self._other_model("its model, with any heads of its method, has weights of other names or shapes")
         is_edited = bool(snapshot.extras.edited(self.prepared.code))
         collects_alike = self.has_same_rows and not is_edited and not self._changed(*_COLLECTION_KEYS)
+        collects_alike &= self._has_same_stream(snapshot.host.prompts)
         collects_alike &= self.changed_parts.isdisjoint(_COLLECTION_PARTS)
         unfinished = snapshot.extras.unfinished
         if unfinished and not (collects_alike and self._kernels_alike()):
@@ -196,6 +198,10 @@ class Inheritance:
             self.notices.append("The training data has changed, so the fork starts at its beginning.")
             host.prompts = new.prompts
             host.drawn = 0
+        elif not self._has_same_stream(old.prompts):
+            self.notices.append("The data is streamed in another order now, so the fork starts at its beginning.")
+            host.prompts = new.prompts
+            host.drawn = 0
         elif "prompts" in self.changed_parts and not self._has_same_prompt_source():
             self.notices.append("The prompt source is another, so it starts afresh from the same place in the data.")
             host.prompts = _at_position(new.prompts, old.prompts)
@@ -208,6 +214,14 @@ class Inheritance:
                 "or stored are dropped. Their prompts are not drawn again in this epoch."
             )
         return dataclasses.replace(host, queue=[], surplus=None, in_flight=None, memory={}, peak=None, stalled=0)
+
+    def _has_same_stream(self, place: JsonValue) -> bool:
+        """Return whether the parent's `place` holds for the fork. A place in a stream depends on the rows before it."""
+        was_streamed = isinstance(place, dict) and place.keys() == START.keys()
+        if was_streamed != isinstance(self.job.examples, StreamSample):
+            return False
+        reorders = any(is_under(key, "seed", "data") and not is_under(key, "data.eval") for key in self.changes)
+        return not (was_streamed and reorders)
 
     def _has_same_prompt_source(self) -> bool:
         method = self.parent.method

@@ -155,6 +155,21 @@ def test_a_fork_that_cannot_be_is_refused_and_leaves_no_folder(plain, at, overri
     assert not (tmp_path / "new").exists()
 
 
+def test_a_streamed_fork_keeps_its_place_unless_the_order_changes(keys, tmp_path, caplog):
+    run = tmp_path / "run"
+    jr.train(**keys | {"data": keys["data"] | {"streaming": True, "max_prompt_tokens": 20}, "steps": 2}, output=run)
+    jr.fork(f"{run}@1", tmp_path / "same")
+    assert_identical(tmp_path / "same", run, 2)
+    jr.fork(f"{run}@1", tmp_path / "other", seed=1)
+    assert "streamed in another order" in caplog.text
+    assert host(tmp_path / "other", 2)["prompts"]["rows"] == 2
+
+
+def test_a_new_schedule_spans_the_forks_steps(plain, tmp_path):
+    run = jr.fork(plain, tmp_path / "new", optimizer={"schedule": "linear"}, steps=4)
+    assert run.metrics[-1]["learning_rate"] == pytest.approx(1e-2 / 4)
+
+
 def test_a_fork_never_overwrites_a_run(plain, elaborate, capsys):
     for target in (plain, elaborate):
         assert fork(f"{plain}@2", target) == 1

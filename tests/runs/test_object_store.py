@@ -420,3 +420,13 @@ def test_a_run_in_a_bucket_keeps_its_towers_and_exports_whole(store, job, tmp_pa
     bucket.remove_folder(locate("gs://bucket/start"))
     assert main(["export", RUN, str(tmp_path / "export")]) == 0
     multimodal.assert_whole(tmp_path / "export", run.model)
+
+
+def test_a_run_in_a_bucket_is_forked_into_a_bucket(job, store):
+    job |= {"checkpoint": {"every": 1, "export": False}}
+    parent = jr.train(**job, output=RUN)
+    before = store.files("run")
+    fork = jr.fork(f"{RUN}@1", RUN.replace("/run", "/fork"), data=job["data"])
+    assert tiny.untimed(fork.metrics) == tiny.untimed(parent.metrics)
+    assert (tiny.flat(fork.params) == tiny.flat(parent.params)).all()
+    assert store.files("run") == before
