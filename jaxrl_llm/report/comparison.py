@@ -246,7 +246,7 @@ def _measure(sides: tuple[_Side, _Side], metric: str, read: RowReader) -> _Measu
     steps = " against ".join(dict.fromkeys(f"step {side.steps[0]:,}" for side in reversed(sides)))
     basis = f"{seeds} at {steps}{over}.{rows}"
     if not of_seeds:
-        basis += " With a single seed, seed noise cannot be estimated. Run more seeds."
+        basis += " With a single seed, seed noise cannot be estimated and is not in the interval. Run more seeds."
     return _Measured(sides, metric, (float(first.mean()), float(second.mean())), of_seeds, of_rows, basis)
 
 
@@ -284,6 +284,7 @@ def _difference(measured: _Measured, error_rate: float) -> Difference:
     value = measured.scores[1] - measured.scores[0]
     noises = measured.of_seeds + measured.of_rows
     reach = half_width(noises, error_rate)
+    basis = measured.basis
     if abs(value) <= reach:
         verdict = Verdict.WITHIN_NOISE
     elif not measured.of_seeds:
@@ -291,7 +292,9 @@ def _difference(measured: _Measured, error_rate: float) -> Difference:
     else:
         lower_is_better = measured.sides[0].runs[0].metrics.score_name == "eval/loss"
         verdict = Verdict.BETTER if (value < 0) == lower_is_better else Verdict.WORSE
+        if any(noise.degrees_of_freedom == 1 for noise in measured.of_seeds):
+            basis += " Two seeds can agree by chance if some seeds collapse, so confirm this with a third."
     first, second = (side.name for side in measured.sides)
     interval = (value - reach, value + reach) if noises else None
     metric = shown(measured.metric, 200)
-    return Difference(first, second, metric, measured.scores, value, interval, verdict, measured.basis)
+    return Difference(first, second, metric, measured.scores, value, interval, verdict, basis)

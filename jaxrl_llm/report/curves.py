@@ -66,7 +66,9 @@ class MetricsLog:
 
         self.steps = np.array(steps, np.int64)
         self.columns = {name: Column(np.array(lines), np.array(values)) for name, (lines, values) in columns.items()}
-        self.score_name = next((name for name in _SCORES if name in self.columns), "")
+        scores = [name for name in _SCORES if name in self.columns]
+        # A fork may be evaluated in another way than its parent was, so the latest evaluation decides.
+        self.score_name = max(scores, key=lambda name: self.columns[name].lines[-1], default="")
         self.evaluated_steps: list[int] = []
         if self.score_name:
             self.evaluated_steps = self.steps[self.columns[self.score_name].lines].tolist()

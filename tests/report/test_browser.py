@@ -168,7 +168,7 @@ def test_seeds_are_one_band_and_the_page_leads_with_scores_and_differences(show,
             write_scored(tmp_path / f"runs/{method}{seed}", scores, seed=seed, method={"name": method})
     page = show(tmp_path / "runs")
     expect(page.locator("main section").first.locator("#finals tbody tr").first).to_have_text(
-        "dapo0method.name=dapo · seed 0eval/reward0step 00.4step 400.4step 40"
+        "dapo00.4step 400.4step 400step 0eval/rewardmethod.name=dapo · seed 0"
     )
     expect(page.locator("#paired tbody tr")).to_contain_text(
         re.compile(r"grpomean 0.2.*dapomean 0.5.*0.3worse3 paired")

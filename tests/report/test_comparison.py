@@ -54,6 +54,8 @@ def test_pairing_removes_what_the_groups_share_and_other_seeds_are_not_paired():
     first = sweep("a", scores)
     (paired,) = compare(groups(*first, *sweep("b", scores - 0.01, method=DAPO))).differences
     assert (paired.verdict, reach(paired)) == ("worse", pytest.approx(0, abs=1e-9))
+    (of_two,) = compare(groups(*first[:2], "b0", "b1")).differences
+    assert "confirm this with a third" in of_two.basis
     (apart,) = compare(groups(*first, *sweep("c", scores[:2], seeds=[2, 7], method=DAPO))).differences
     assert reach(apart) == pytest.approx(math.sqrt(T_2**2 * 0.01 / 3 + T_1**2 * 0.005 / 2), rel=1e-5)
     assert apart.basis.startswith("2 against 3 unpaired seeds")

@@ -74,6 +74,7 @@ def test_a_slow_step_that_compiled_nothing_counts_as_compute():
 
 def test_the_best_score_is_the_lowest_loss_and_a_forks_own():
     metrics = [{"step": step, "eval/loss": loss, "time/step": 1} for step, loss in enumerate([5, 1, 4, 2, 3])]
+    metrics[0]["eval/reward"] = 1  # As if an ancestor had been evaluated by a reward.
     record = RECORD | {"parent": {"run": "gone", "step": 2}}
     whole, fork = reported(write_run(Path("a"), metrics), write_run(Path("b"), metrics, record=record))
     for run, steps in [(whole, [0, 4, 1]), (fork, [2, 4, 3])]:

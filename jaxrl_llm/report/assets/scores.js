@@ -14,9 +14,9 @@ function scoreRow(run) {
     "tr",
     {},
     html("th", { scope: "row" }, named(run)),
-    html("td", { class: "about" }, about.filter(Boolean).join(" · ")),
+    [run.scores?.final, run.scores?.best, run.scores?.first].map(scoreCell),
     html("td", {}, run.scores?.metric ?? "–"),
-    [run.scores?.first, run.scores?.final, run.scores?.best].map(scoreCell),
+    html("td", { class: "about" }, about.filter(Boolean).join(" · ")),
   );
 }
 
@@ -39,7 +39,7 @@ function showScores() {
   const chosen = visibleRuns();
   const scored = chosen.some((run) => run.scores);
   const nothing = chosen.length ? "No chosen run has a held-out score. A run has one if data.eval is set." : "No run is chosen.";
-  const headings = ["Run", "Settings", "Score", "First", "Final", "Best"];
+  const headings = ["Run", "Final", "Best", "First", "Score", "Settings"];
   put(byId("finals"), scored ? table(headings, chosen.map(scoreRow)) : empty(nothing));
   const caution = "The best step was picked on the same rows that score it, so its score is too good on average.";
   put(byId("finals-note"), scored && `Ranges are 95% intervals over the held-out rows of one run. ${caution}`);
