@@ -13,10 +13,10 @@ from jaxrl_llm.storage import Location
 
 
 class Tally(NamedTuple):
-    """A row's part in a metric, which is the sum of all the rows' totals over the sum of their counts."""
+    """A row's part in a metric, which is the sum of all the rows' totals over the sum of their weights."""
 
     total: float
-    count: float
+    weight: float
 
 
 class Row(NamedTuple):
@@ -49,8 +49,8 @@ def read_rows(run: Location, step: int) -> Rows:
 def mean_of(rows: Rows, metric: str) -> float:
     """Return the metric over all the rows, or NaN if no row has it."""
     tallies = [row.tallies[metric] for row in rows.values() if metric in row.tallies]
-    count = sum(tally.count for tally in tallies)
-    return sum(tally.total for tally in tallies) / count if count else math.nan
+    weight = sum(tally.weight for tally in tallies)
+    return sum(tally.total for tally in tallies) / weight if weight else math.nan
 
 
 def score_table(runs: Sequence[Rows], metric: str) -> np.ndarray | None:
@@ -66,11 +66,11 @@ def score_table(runs: Sequence[Rows], metric: str) -> np.ndarray | None:
     table = []
     for rows in runs:
         tallies = np.array([rows[identity].tallies.get(metric, Tally(0, 0)) for identity in shared])
-        totals, counts = (np.bincount(indices, column) for column in tallies.T)
-        if not counts.any():
+        totals, weights = (np.bincount(indices, column) for column in tallies.T)
+        if not weights.any():
             return None
-        score = totals.sum() / counts.sum()
-        table.append(score + (totals - score * counts) / counts.mean())
+        score = totals.sum() / weights.sum()
+        table.append(score + (totals - score * weights) / weights.mean())
     return np.array(table)
 
 
