@@ -69,7 +69,7 @@ def try_method(job: Job, method: Method, updates: Updates, batch: Batch, with_gr
         grads = [net.pull(view, slopes)[0] if is_needed else net.zeros() for net in nets]
         if with_gradient:
             leaves = [hosts.fetch(leaf) / updates.count for leaf in jax.tree.leaves(grads[0].params)]
-            total[:] = map(np.add, total, leaves) if total else leaves
+            total[:] = [old + new for old, new in zip(total, leaves, strict=True)] if total else leaves
         return grads, view, gradient.measure(*hosts.place((view, gradient.without_unread(arrays)), gradient.whole))
 
     intercept_gradients(learner, take)
