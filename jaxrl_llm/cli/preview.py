@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxrl_llm.config.method_config import build_method
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.examples import Example, Response
+from jaxrl_llm.data.streaming import StreamSample
 from jaxrl_llm.models.sharding import MeshShape
 
 if TYPE_CHECKING:
@@ -41,7 +43,8 @@ def preview(config: Config, show: int) -> str:
         for example in itertools.islice(of_source, max(show, 0)):
             lines += _example_lines(task.model.files.tokenizer, example, method.form)
 
-    lines += ["", *_length_table("data.train", examples)]
+    name = "The first rows of data.train" if isinstance(examples, StreamSample) else "data.train"
+    lines += ["", *_length_table(name, examples)]
     total_weight = sum(share.weight for share in shares)
     for number, share in enumerate(shares):
         drawn = share.weight / total_weight
@@ -81,14 +84,17 @@ def _marked(tokenizer: "PreTrainedTokenizerBase", example: Example, response: Re
     return "".join(pieces)
 
 
-def _length_table(key: str, examples: list[Example]) -> list[str]:
+def _length_table(key: str, examples: Sequence[Example]) -> list[str]:
     """Return percentiles of the lengths, and a histogram by powers of two of each example's longest sequence."""
-    rows = {"prompt": [len(example.ids) for example in examples]}
-    responses = [response for example in examples for response in example.given]
-    if responses:
-        rows["response"] = [len(response.ids) for response in responses]
-        rows["trained"] = [int(response.trained.sum()) for response in responses]
-        rows["longest"] = [example.length for example in examples]
+    rows: dict[str, list[int]] = {"prompt": [], "response": [], "trained": [], "longest": []}
+    for example in examples:
+        rows["prompt"].append(len(example.ids))
+        rows["response"] += [len(response.ids) for response in example.given]
+        rows["trained"] += [int(response.trained.sum()) for response in example.given]
+        rows["longest"].append(example.length)
+    counts = np.bincount([(length - 1).bit_length() for length in rows["longest"]])
+    if not rows["response"]:
+        rows = {"prompt": rows["prompt"]}
 
     headings = "".join(f"{name:>9}" for name in _PERCENTILES)
     lines = [f"{key}: {len(examples):,} examples", f"  {'tokens':<10}{headings}{'all':>14}"]
@@ -97,7 +103,6 @@ def _length_table(key: str, examples: list[Example]) -> list[str]:
         cells = "".join(f"{int(length):>9,}" for length in percentiles)
         lines.append(f"  {name:<10}{cells}{sum(lengths):>14,}")
 
-    counts = np.bincount([(example.length - 1).bit_length() for example in examples])
     for power in range(np.flatnonzero(counts)[0], len(counts)):
         bar = "█" * math.ceil(_LONGEST_BAR * counts[power] / counts.max())
         lines.append(f"  up to {2**power:>7,} {counts[power]:>10,} {bar}".rstrip())

@@ -96,6 +96,8 @@ class GenerationStage:
             models["writer"] = "policy"
         self._check_settings(models)
         config = parse(keys)
+        # The stage writes a result for every row, so it reads them all at its start.
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, streaming=False))
         self.config = config
         self.group_size = config.rollout.group_size or min_group_size
         self._check_config(min_group_size)
