@@ -89,7 +89,7 @@ def _selected(method: Method, batch: Batch, inputs: Arrays) -> tuple[Batch, np.n
     """Return the batch as the method would train on it, and [P, G] the place that each response had in its group."""
     flags = jax.jit(functools.partial(select_responses, method))(batch.arrays(method.needs.columns) | inputs)
     batch = batch.replace(**jax.device_get(flags))
-    places = np.indices(batch.keep.shape)[1]
+    places = np.indices(batch.keep.shape)[1, ...]
     if not method.paired:
         return batch, places
     return batch.best_and_worst(), batch.replace(group_ids=places).best_and_worst().group_ids

@@ -13,7 +13,7 @@ import numpy as np
 from jaxrl_llm.config.launch import parse_and_connect, prepare
 from jaxrl_llm.config.method_config import PARTS, build_method, describe_method
 from jaxrl_llm.config.resume import RunStart
-from jaxrl_llm.config.schema import Config, parse
+from jaxrl_llm.config.schema import Config, normalised, parse
 from jaxrl_llm.config.values import Setting, named
 from jaxrl_llm.config.yaml_text import with_values
 from jaxrl_llm.errors import ConfigError
@@ -109,7 +109,8 @@ class _Side(NamedTuple):
 
 def compare_methods(first: object, second: object, keys: Keys) -> GradientComparison:
     """Compare two values of the `method` key on the config's first batch."""
-    keys = with_values({key: value for key, value in keys.items() if key not in _DROPPED_KEYS}, [*_ONE_BATCH.items()])
+    keys = {key: value for key, value in normalised(keys).items() if key not in _DROPPED_KEYS}
+    keys = with_values(keys, list(_ONE_BATCH.items()))
     config = parse_and_connect(keys)
     settings = [_with_configured_settings(method, config) for method in (first, second)]
     methods = [build_method(setting, warn=False)[0] for setting in settings]
@@ -120,7 +121,7 @@ def compare_methods(first: object, second: object, keys: Keys) -> GradientCompar
         sides = [_side(setting, keys) for setting in settings]
         trained = [shapes_of(side.job.task.model.decoder.abstract_params()) for side in sides]
         if trained[0] != trained[1]:
-            raise _incomparable(*methods, "they train different heads")
+            raise _incomparable(methods[0], methods[1], "they train different heads")
         return _compared(sides[0], sides[1], first_batch(sides[sampler].job))
 
 
@@ -206,8 +207,10 @@ def _distance_by_part(first: Job, second: Job, trials: Sequence[Trial], batch: B
     for part in parts:
         method = first.method if part in counts else _variant(first, {part: getattr(second.method, part)})
         updates = dataclasses.replace(first.updates, **{part: counts[part]}) if part in counts else first.updates
-        trial = method and try_method(job, method, updates, batch, with_gradient=True)
-        shares[part] = trial and 1 - _distance(trial.gradient, target) / distance
+        shares[part] = None
+        if method:
+            gradient = try_method(job, method, updates, batch, with_gradient=True).gradient
+            shares[part] = 1 - _distance(gradient, target) / distance
     return shares
 
 

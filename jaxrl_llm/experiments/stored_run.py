@@ -117,7 +117,7 @@ class StoredRun:
     def keys_supplied_by(self, other: Keys) -> Keys:
         """Return the run's own keys, taking from `other` only the values that config.yaml could not hold."""
         other = normalised(other)
-        stated = self._stated() | {"callbacks": []}
+        stated: Keys = self._stated() | {"callbacks": []}
         return self._complete({key: _supplied(value, other.get(key), key) for key, value in stated.items()})
 
     def differences(self, prepared: Prepared, unrecorded: tuple[str, ...]) -> dict[str, str]:
