@@ -128,6 +128,7 @@ def test_a_judge_sees_both_orders_once_so_that_its_taste_for_the_first_wins_noth
     assert metrics["eval/win_rate"] == pytest.approx((won + 2 * 0.5) / 6)
     assert metrics["eval/reward"] == pytest.approx((0.7 * won + 0.3 * (4 - won) + 2 * 0.5) / 6)
     assert metrics["eval/rival_reward"] == pytest.approx(1 - metrics["eval/reward"])
+    assert metrics["eval/rival_reward/biased"] == pytest.approx(1 - metrics["eval/reward"])
 
 
 def test_a_rival_that_a_gate_bars_keeps_what_the_gate_gives(held_out, folder, rival):

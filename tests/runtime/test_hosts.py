@@ -193,6 +193,10 @@ def test_given_responses_reward_models_and_judges_train_alike_on_two_processes(j
         tiny.untimed(tiny.lines(Path(folder, "metrics.jsonl")))[-1] | {"padding": 0} for folder in ("run", "a")
     )
     assert ours == pytest.approx(theirs, abs=1e-4)
+    if method == "kto":
+        ours, theirs = (tiny.lines(Path(folder, "evaluations.jsonl"))[0]["generation"] for folder in ("run", "a"))
+        assert ours == theirs
+        assert f"response: {ours!r}" in logs[0]
 
 
 @pytest.mark.presets

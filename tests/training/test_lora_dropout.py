@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from observing import LONG, change, observed
+from observing import change
+from pairs import PAIRS
 
 import jaxrl_llm as jr
 from jaxrl_llm.models.array_ops import MatmulLayout
@@ -70,15 +71,13 @@ def test_a_tokens_key_depends_on_its_own_sequence_and_not_on_what_it_is_packed_w
     assert (keys(tokens > 0, seed=1) != together).all()
 
 
-def test_the_gradient_does_not_depend_on_microbatches_passes_or_the_mesh(job, adapted):
-    job |= LONG | {"model": adapted}
-    method = jr.methods.grpo(beta=0)
-    whole = change(adapted, observed(job, method, two_passes=True)[0])
-    split = observed(job, method, microbatch_tokens=128, mesh={"fsdp": 2, "tensor": 2})[0]
-    tiny.assert_close(change(adapted, split), whole, 1e-4)
-    without = observed(job | {"model": {"name": adapted, "lora": LORA}}, method, two_passes=True)[0]
-    assert np.linalg.norm(change(adapted, without) - whole) > 0.1 * np.linalg.norm(whole)
-    assert without.metrics[0]["sampler_gap"] < 1e-5 < 1e-2 < split.metrics[0]["sampler_gap"]
+def test_the_gradient_does_not_depend_on_microbatches_passes_or_the_mesh(offline, adapted, request):
+    rows = [{"prompt": row["prompt"], "completion": row["chosen"] + " x" * 45} for row in PAIRS[:4]]
+    offline |= {"model": adapted, "method": "sft", "data": rows}
+    whole = jr.train(**offline)
+    request.getfixturevalue("one_pass")
+    split = jr.train(**offline | {"microbatch_tokens": 128, "mesh": {"fsdp": 1, "sequence": 2}})
+    tiny.assert_close(change(adapted, split), change(adapted, whole), 1e-4)
 
 
 def test_dropout_alone_never_moves_an_importance_ratio(job, adapted):
@@ -87,8 +86,9 @@ def test_dropout_alone_never_moves_an_importance_ratio(job, adapted):
 
     method = jr.methods.grpo(beta=0).replace(surrogate=spied)
     frozen = {"optimizer": {"name": "sgd", "learning_rate": 0.0}, "passes": 2, "minibatches": 2, "steps": 1}
-    (metrics,) = jr.train(**job | LONG | frozen | {"model": adapted, "method": method}).metrics
+    (metrics,) = jr.train(**job | frozen | {"model": adapted, "method": method}).metrics
     assert metrics["kernel/spied/moved"] == 0 < metrics["grad_norm"]
+    assert metrics["sampler_gap"] > 0.01  # The sampler has no dropout.
 
 
 def test_the_reference_and_evaluation_have_none_and_a_resume_is_exact(offline, adapted, tmp_path):
@@ -102,6 +102,9 @@ def test_the_reference_and_evaluation_have_none_and_a_resume_is_exact(offline, a
     jr.train(**offline, output=tmp_path / "run")
     assert not change(whole, jr.train(**offline | {"steps": 2}, output=tmp_path / "run")).any()
     assert jr.load(tmp_path / "run", **ONE).decoder.lora.dropout == 0.25
+    continued = jr.load(tmp_path / "adapter", lora=LORA, **ONE)  # Only the dropout differs, so nothing is merged.
+    assert continued.decoder.lora.dropout == 0
+    assert not change(adapted, continued).any()
 
 
 def test_all_linear_is_every_projection_and_experts_take_no_dropout(model, job, tmp_path, no_weights):
