@@ -72,11 +72,14 @@ def test_kernels_that_run_before_the_loss_read_columns_and_log_too(job):
     def sized(logp, size):
         return 0 * logp, {"size": size}
 
+    def easy(level):
+        return level[:, None] < 3
+
     rows = [row | {"level": n + 1, "size": True} for n, row in enumerate(tiny.ROWS[:2])]
-    method = jr.methods.grpo(beta=0).replace(shaping=bonus, advantage=centred, penalties=sized)
+    method = jr.methods.grpo(beta=0).replace(select=easy, shaping=bonus, advantage=centred, penalties=sized)
     keys = {"method": method, "data": rows, "passes": 2, "steps": 1, "checkpoint": {"best": "kernel/bonus/level"}}
     (metrics,) = jr.train(**job | keys).metrics
-    assert [metrics["kernel/bonus/level"], metrics["kernel/sized/size"]] == [1.5, 1]
+    assert [metrics["kernel/bonus/level"], metrics["kernel/sized/size"], metrics["kept"]] == [1.5, 1, 1]
     assert metrics["kernel/centred/seen"] == pytest.approx(metrics["reward"] + 1.5)
 
 

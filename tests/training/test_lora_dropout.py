@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,14 @@ from observing import change
 from pairs import PAIRS
 
 import jaxrl_llm as jr
+from jaxrl_llm.config.format_1 import as_recorded
+from jaxrl_llm.config.schema import parse
 from jaxrl_llm.models.array_ops import MatmulLayout
 from jaxrl_llm.models.bin_packing import RowShapes
 from jaxrl_llm.models.layers.layer_weights import LayerWeights
 from jaxrl_llm.models.lora import Lora, layer_keys
 from jaxrl_llm.models.packing import lay_out
+from jaxrl_llm.runs.folder import saved_config
 
 pytestmark = pytest.mark.slow
 
@@ -105,6 +109,13 @@ def test_the_reference_and_evaluation_have_none_and_a_resume_is_exact(offline, a
     continued = jr.load(tmp_path / "adapter", lora=LORA, **ONE)  # Only the dropout differs, so nothing is merged.
     assert continued.decoder.lora.dropout == 0
     assert not change(adapted, continued).any()
+
+
+def test_a_run_of_format_1_goes_on_without_the_dropout_of_the_adapter_that_it_continued():
+    saved = saved_config(Path(__file__).parents[1] / "fixtures/format-1/lora")
+    keys = {"model": "an/adapter"}
+    lora = as_recorded(parse(keys), keys, saved)[0].model.lora
+    assert (lora.rank, lora.dropout) == (saved["model"]["lora"]["rank"], 0)
 
 
 def test_all_linear_is_every_projection_and_experts_take_no_dropout(model, job, tmp_path, no_weights):
