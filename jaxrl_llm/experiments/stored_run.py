@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from jaxrl_llm.config.format_1 import accept_rows_of_format_1, as_recorded
 from jaxrl_llm.config.launch import Prepared
-from jaxrl_llm.config.method_config import build_method, describe_method, update_counts
+from jaxrl_llm.config.method_config import PARTS, build_method, describe_method, update_counts
 from jaxrl_llm.config.names import Description, describe
 from jaxrl_llm.config.resume import changed_settings, defaults_of
 from jaxrl_llm.config.schema import normalised, parse
@@ -149,11 +149,11 @@ class StoredRun:
     def _stated(self) -> Keys:
         """Return the run's keys without the values that its method supplied, so that they follow a change of method."""
         keys = normalised(self.settings)
-        defaults = defaults_of(("method",), keys["method"]) if self.method else {}
+        defaults = defaults_of(("method",), keys["method"]) if self.method and not _lists_all_parts(keys) else {}
         keys["method"] = {
             key: value
             for key, value in keys["method"].items()
-            if key == "name" or key not in defaults or defaults[key] != value or "surrogate" in keys["method"]
+            if key == "name" or key not in defaults or defaults[key] != value
         }
         if self.method:
             counts = update_counts(parse(keys | {"passes": None, "minibatches": None}), self.method)
@@ -189,6 +189,8 @@ def _by_setting(stated: Keys, key: str, value: object) -> Changes:
     A method, an optimizer or the like with another name replaces its section, since the old settings may not apply.
     """
     section = stated.get(key)
+    if key == "method.name" and value != stated["method"]["name"] and _lists_all_parts(stated):
+        return [("method", value)]  # The old parts would replace every part of the new method.
     if key == "data":
         value = normalised({key: value})[key]
     elif key == "model" and not isinstance(value, Mapping):
@@ -198,6 +200,11 @@ def _by_setting(stated: Keys, key: str, value: object) -> Changes:
     if key != "model" and "name" in value and describe(value["name"]) != section.get("name"):
         return [(key, value)]
     return [(f"{key}.{name}", item) for name, item in value.items()]
+
+
+def _lists_all_parts(keys: Keys) -> bool:
+    """Return whether the method is recorded part by part, as one that was passed as a `Method` is."""
+    return set(PARTS) <= set(keys["method"])
 
 
 def _placeholders(value: object, key: str) -> Iterator[str]:

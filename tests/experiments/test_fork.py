@@ -10,6 +10,8 @@ from orbax.checkpoint import v1 as ocp
 
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
+from jaxrl_llm.config.method_config import build_method
+from jaxrl_llm.experiments.stored_run import StoredRun
 from jaxrl_llm.runs import commits
 from jaxrl_llm.runs.folder import saved_config, saved_steps
 from jaxrl_llm.storage.checksums import checksums
@@ -168,6 +170,12 @@ def test_a_streamed_fork_keeps_its_place_unless_the_order_changes(keys, tmp_path
 def test_a_new_schedule_spans_the_forks_steps(plain, tmp_path):
     run = jr.fork(plain, tmp_path / "new", optimizer={"schedule": "linear"}, steps=4)
     assert run.metrics[-1]["learning_rate"] == pytest.approx(1e-2 / 4)
+
+
+def test_a_new_name_replaces_a_method_that_was_passed_as_an_object(keys, tmp_path):
+    jr.train(**keys | {"method": jr.methods.grpo(beta=0.0), "steps": 1, "output": tmp_path / "run"})
+    forked = StoredRun.open(tmp_path / "run").keys([("method.name", "dr_grpo")])
+    assert build_method(forked["method"])[0] == jr.methods.dr_grpo()
 
 
 def test_a_fork_never_overwrites_a_run(plain, elaborate, capsys):
