@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError, suggest, summary
@@ -97,18 +98,19 @@ def initial_heads(abstract: Mapping[str, jax.ShapeDtypeStruct], seed: int) -> di
     A score head starts at zero. A Q head starts near zero, differs from its twin and equals its target network.
     """
 
-    def initial(name: str, shape: tuple[int, ...]) -> Array:
+    def initial(name: str, shape: tuple[int, ...], seed: Array) -> Array:
         if not name.endswith("q"):
             return jnp.zeros(shape)
         key = jax.random.fold_in(jax.random.key(seed), zlib.crc32(name.encode()))
         return jax.random.normal(key, shape) * 0.01 / shape[-1] ** 0.5
 
-    def make() -> dict[str, Array]:
+    def make(seed: Array) -> dict[str, Array]:
         return {
-            name: initial(name.removeprefix(TARGET), leaf.shape).astype(leaf.dtype) for name, leaf in abstract.items()
+            name: initial(name.removeprefix(TARGET), leaf.shape, seed).astype(leaf.dtype)
+            for name, leaf in abstract.items()
         }
 
-    return jax.jit(make, out_shardings={name: leaf.sharding for name, leaf in abstract.items()})()
+    return jax.jit(make, out_shardings={name: leaf.sharding for name, leaf in abstract.items()})(np.uint32(seed))
 
 
 def rating(weights: Mapping[str, Array], hidden: Array, name: str = "score") -> Array:

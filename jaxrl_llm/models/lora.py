@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError, suggest
@@ -156,7 +157,7 @@ def initial_adapter(abstract: Adapter, seed: int) -> Adapter:
     As in PEFT, A is uniform within 1 / sqrt(inputs) and B is zero, so training starts from the base model.
     """
 
-    def make() -> Adapter:
+    def make(seed: Array) -> Adapter:
         layers = {}
         for number, (name, leaf) in enumerate(sorted(abstract["layers"].items())):
             if name.endswith("_a"):
@@ -168,7 +169,8 @@ def initial_adapter(abstract: Adapter, seed: int) -> Adapter:
         return {"layers": layers}
 
     shardings = jax.tree.map(lambda leaf: leaf.sharding, {"layers": abstract["layers"]})
-    return jax.jit(make, out_shardings=shardings)()
+    # The seed is an argument, so that runs with different seeds share the program.
+    return jax.jit(make, out_shardings=shardings)(np.uint32(seed))
 
 
 def adapter_l1_norm(adapter: Adapter, lora: Any) -> Array:

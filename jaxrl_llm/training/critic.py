@@ -5,6 +5,7 @@ Its weights are a dict with the head under "probe" and, if it has its own networ
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxrl_llm.methods.records import Critic
@@ -42,7 +43,8 @@ class CriticLearner:
         """Return the critic's first state. `network` has the weights that its own network starts from."""
         width = self.network.architecture.width
         replicated = sharding(self.network.mesh)
-        params = {"probe": jax.jit(lambda: self.probe.init(width, jax.random.key(seed)), out_shardings=replicated)()}
+        new_probe = jax.jit(lambda seed: self.probe.init(width, jax.random.key(seed)), out_shardings=replicated)
+        params = {"probe": new_probe(np.uint32(seed))}
         if self.model_passes and network:
             if self.network.classifies and self.probe.layers == 1:  # A reward model's head gives the first values.
                 bias = rating(network, jnp.zeros((1, 1, width)))[0, 0]

@@ -39,18 +39,25 @@ def test_a_sweep_trains_each_point_once_and_takes_more_values_and_keys_later(swe
     assert " against " in capsys.readouterr().out
 
 
-def test_a_second_seed_compiles_nothing(sweep):
+def test_a_second_seed_compiles_nothing(elaborate, tmp_path):
+    """The adapter and the critic start from the seed. No other test has this rate, so the first run must compile."""
     compiled = []
 
     def listen(event, **_):
         compiled.extend([event] * event.endswith("cache_misses"))
 
-    overrides = ["optimizer.learning_rate=0.0123"]  # which no other test has, so that the first run has to compile
+    command = [
+        "sweep",
+        str(elaborate / "config.yaml"),
+        f"output={tmp_path}",
+        "steps=1",
+        "optimizer.learning_rate=0.0123",
+    ]
     jax.monitoring.register_event_listener(listen)
     try:
-        assert sweep("seed=10", *overrides) == 0
+        assert main([*command, "seed=10"]) == 0
         first = len(compiled)
-        assert sweep("seed=10,11", *overrides) == 0
+        assert main([*command, "seed=10,11"]) == 0
     finally:
         jax.monitoring.unregister_event_listener(listen)
     assert first > 0
