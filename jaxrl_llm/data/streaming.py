@@ -88,7 +88,7 @@ class StreamSample(ListedExamples):
         response = self.encoder.limit - 1 if responses else 0
         prompt = min(self.prompt_limit, response or self.prompt_limit)
         extremes = [(prompt, 1), (0, responses * response), (0, response), (0, response)]
-        return Lengths(*map(np.append, self.summary.lengths, extremes))
+        return Lengths(*(np.append(array, more) for array, more in zip(self.summary.lengths, extremes, strict=True)))
 
 
 class Stream(Order):

@@ -16,7 +16,7 @@ NO_EFFECT = (
     *("output", "checkpoint", "log", "profile", "eval.every", "eval.batch_size", "eval.results"),
     *("mesh", "rollout.mesh", "rollout.devices", "rollout.slots", "rollout.cache_tokens"),
     *("microbatch_tokens", "offload", "model.attention", "model.remat", "reference.attention"),
-    *("judge.concurrency", "judge.retries", "judge.api_key_env", "episode.threads"),
+    *("judge.concurrency", "judge.retries", "judge.api_key_env", "episode.threads", "data.cache"),
 )
 _DIGESTS = ("record.data", "record.code")  # They tell apart runs whose rows or code differ under the same names.
 _FORK = "fork"  # The made-up setting that says where a fork branched off.

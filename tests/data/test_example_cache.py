@@ -25,7 +25,10 @@ from jaxrl_llm.runs.function_digests import state_digest
 
 OUTSET = RunStart(1, datetime.datetime(2001, 2, 3))
 ROWS = [{"prompt": f"say {number}?", "completion": "a" * (1 + number % 5), "id": number} for number in range(90)]
-REWRITING = "{% for m in messages %}{{ m.content if loop.last or m.role == 'user' else m.content.split('?')[-1] }}{{ eos_token }}{% endfor %}"
+REWRITING = (
+    "{% for m in messages %}{{ m.content if loop.last or m.role == 'user' else m.content.split('?')[-1] }}"
+    "{{ eos_token }}{% endfor %}"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -60,8 +63,15 @@ def facts(examples):
         return (value.dtype.str, value.tolist()) if isinstance(value, np.ndarray) else value
 
     return [
-        (each.index, each.prompt, plain(each.ids), each.row, each.where, each.margin)
-        + tuple(plain(value) for response in each.given for value in response)
+        (
+            each.index,
+            each.prompt,
+            plain(each.ids),
+            each.row,
+            each.where,
+            each.margin,
+            [list(map(plain, response)) for response in each.given],
+        )
         for each in examples
     ]
 
@@ -120,7 +130,7 @@ def test_a_change_to_the_template_the_tokenizer_or_a_setting_is_seen(build, prep
     rows = [*ROWS, {"prompt": "z", "completion": "z"}]  # Only the last row shows the changes.
     template = "{% for m in messages %}{{ m.content | replace('z', LETTER) }}{% endfor %}"
     first, second = (
-        build(rows[:-1] + [rows[-1] | {"completion": "a"}], template=template.replace("LETTER", f"'{letter}'"))
+        build([*ROWS, {"prompt": "z", "completion": "a"}], template=template.replace("LETTER", f"'{letter}'"))
         for letter in "xy"
     )
     assert tiny.VOCAB[first.examples[-1].ids[-1]] + tiny.VOCAB[second.examples[-1].ids[-1]] == "xy"
@@ -140,10 +150,13 @@ def test_a_change_to_the_template_the_tokenizer_or_a_setting_is_seen(build, prep
 
 MAPS = {
     "its code": "def convert(row): return {'completion': 'LAST' if row['id'] == 89 else 'a'}",
-    "a helper": "def last(): return 'LAST'\ndef convert(row): return {'completion': last() if row['id'] == 89 else 'a'}",
+    "a helper": "last = lambda: 'LAST'\ndef convert(row): return {'completion': last() if row['id'] == 89 else 'a'}",
     "a table": "table = {89: 'LAST'}\ndef convert(row): return {'completion': table.get(row['id'], 'a')}",
     "a default": "def convert(row, table={89: 'LAST'}): return {'completion': table.get(row['id'], 'a')}",
-    "an array": "import numpy\nall = numpy.array(['a'] * 89 + ['LAST'])\nconvert = lambda row: {'completion': str(all[row['id']])}",
+    "an array": (
+        "import numpy\ntable = numpy.array(['a'] * 89 + ['LAST'])\n"
+        "def convert(row): return {'completion': str(table[row['id']])}"
+    ),
     "a file": "def convert(row): return {'completion': open('last.txt').read() if row['id'] == 89 else 'a'}",
     "an object": (
         "class Convert:\n  def __call__(self, row): return {'completion': self.table.get(row['id'], 'a')}\n"

@@ -112,7 +112,7 @@ def test_a_stream_goes_on_from_any_place_and_counts_the_rows_that_it_drops(strea
 
 def test_a_stream_whose_rows_have_changed_is_not_resumed(stream):
     place, _ = stream(ROWS).take(START, 25)
-    with pytest.raises(jr.ConfigError, match="first 25 rows of the stream data.train are not those"):
+    with pytest.raises(jr.ConfigError, match=r"first 25 rows of the stream data\.train are not those"):
         stream([*ROWS[:9], ROWS[9] | {"completion": "b"}, *ROWS[10:]]).take(place, 1)
 
 
