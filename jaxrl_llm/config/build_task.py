@@ -78,7 +78,7 @@ def build_task(
         check_evaluation(config, eval_rewards, config.rollout.top_k)
     if training:
         check_needed_columns(config, method.form, all_rewards, train_sets, held_out_sets.values())
-        data = with_streaming_decided(config, data, method, train_sets, outset.format)
+        data = with_streaming_decided(config, data, method, train_sets)
     else:
         check_needed_columns(config, method.form, all_rewards, [], [train_sets, *held_out_sets.values()])
 

@@ -13,11 +13,13 @@ from jaxrl_llm.data.dropped_rows import RowTally
 from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.readers import Located
-from jaxrl_llm.data.sources import OpenedSource
+from jaxrl_llm.data.sources import CountedRows, OpenedSource
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.evaluation.task import MAX_ROWS_COUNTED, RowCounts
 from jaxrl_llm.rewards.specification import SUPPLIED, SUPPLIED_IF_NAMED, Reward, check_columns
 from jaxrl_llm.rollouts.adapters.own_prompts import with_placeholder
+
+_MOST_ROWS_AHEAD = 10_000  # Rows that are read ahead wait in memory, and a stream may have no end.
 
 
 def check_needed_columns(
@@ -30,16 +32,16 @@ def check_needed_columns(
     """Raise `ConfigError` if the rows lack a column that the method or a reward needs.
 
     Later checks would refuse the same rows, but this one runs before the tokenizer loads, which takes seconds. It
-    consumes no rows, and reads ahead only until it has seen every needed column.
+    consumes no rows, and reads ahead only until it has seen every needed column. It leaves a long source to them.
     """
     for source in train:
         check_first_row(copy.copy(source.rows), form, config.data.prompt)
     needed = {name for reward in rewards for name in reward.spec.required} - {*SUPPLIED, *SUPPLIED_IF_NAMED}
     evaluated = (itertools.islice(copy.copy(source.rows), config.eval.limit) for sets in held_out for source in sets)
     columns: dict[str, None] = {}
-    for _, row in itertools.chain(*(copy.copy(source.rows) for source in train), *evaluated):
+    for count, (_, row) in enumerate(itertools.chain(*(copy.copy(source.rows) for source in train), *evaluated)):
         columns |= dict.fromkeys(row)
-        if needed <= columns.keys():
+        if needed <= columns.keys() or count == _MOST_ROWS_AHEAD:
             return
     if columns:
         check_columns(rewards, list(columns), config.data.prompt)
@@ -62,7 +64,8 @@ def open_sets(
 
 def held_out_share(train: OpenedSource, rows: Located) -> dict[str, list[OpenedSource]]:
     """Return the held-out sets of a run that has split these rows off its training sources, of which `train` is one."""
-    return {"eval": [train._replace(key="data.eval", rows=rows, weight=None, unread=iter(()), left_out=RowTally())]}
+    source = train._replace(key="data.eval", rows=rows, weight=None, unread=CountedRows(()), left_out=RowTally())
+    return {"eval": [source]}
 
 
 def read_held_out(

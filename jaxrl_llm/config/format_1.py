@@ -247,6 +247,8 @@ def as_recorded(
         if source is not None:
             source, saved["data"][key] = without_ignored_keys(source, saved["data"].get(key))
             stated["data"] = stated["data"] | {key: source}
+    saved["data"] = saved["data"] | {"streaming": False}  # Format 1 read even an `IterableDataset` whole.
+    stated["data"] = (stated["data"] or {}) | {"streaming": bool(config.data.streaming)}
     if (config.tools or config.environment) and config.moe.replay is None:  # Format 1 replayed no episode's routing.
         stated["moe"] = {**(stated["moe"] or {}), "replay": False}
         saved["moe"] = saved["moe"] | {"replay": False}

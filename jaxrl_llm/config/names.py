@@ -107,6 +107,12 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
+def forget_files() -> None:
+    """Make the files that configs have named run again when next named, so that one run's state reaches no other."""
+    for name in _FILE_PATHS:
+        sys.modules.pop(name, None)
+
+
 def by_file(name: str) -> str:
     """Return `module:function` as `file.py:function`, if the module is a file that a config has named.
 

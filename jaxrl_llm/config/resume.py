@@ -48,7 +48,7 @@ MAY_CHANGE = (
     *("mesh", "rollout.mesh", "rollout.devices", "rollout.slots", "rollout.cache_tokens"),
     *("microbatch_tokens", "offload", "model.attention", "model.remat", "reference.attention"),
     *("judge.concurrency", "judge.retries", "judge.timeout", "judge.api_key_env"),
-    *("episode.threads", "episode.exact", "episode.timeout", "environment.url", "data.encoding"),
+    *("episode.threads", "episode.exact", "episode.timeout", "environment.url", "data.encoding", "data.cache"),
 )
 _SHARE_ADVICE = "Set output to gs://, or to a file system that every host mounts."
 _VERSIONED = ("jaxrl-llm", "jax", "flax", "optax", "orbax-checkpoint", "transformers", "datasets", "grain", "numpy")

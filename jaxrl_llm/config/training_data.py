@@ -4,9 +4,14 @@ import copy
 import dataclasses
 import functools
 import itertools
+import pickle
+import random
+import secrets
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 from jaxrl_llm.config.data_config import DataConfig, shares_of
 from jaxrl_llm.config.schema import Config
@@ -24,7 +29,7 @@ from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import name_of
 from jaxrl_llm.rollouts.prompt_sources import Epochs
-from jaxrl_llm.runs.function_digests import state_digest
+from jaxrl_llm.runs.state_digests import state_digest
 from jaxrl_llm.runtime import hosts
 
 SMALL_BYTES = 1_000_000  # Less data than this is tokenised in about the time that opening the cache would take.
@@ -39,19 +44,17 @@ class TrainingData(NamedTuple):
     held_out: Located  # The rows that a share in `data.eval` has split off.
 
 
-def with_streaming_decided(
-    config: Config, data: DataConfig, method: Method, sources: list[OpenedSource], run_format: int
-) -> DataConfig:
+def with_streaming_decided(config: Config, data: DataConfig, method: Method, sources: list[OpenedSource]) -> DataConfig:
     """Return `data` with `streaming` set to true or false, after checking that the run can stream if it is to."""
     streaming = data.streaming
-    if streaming is None:  # Format 1 read an `IterableDataset` whole.
-        streaming = run_format > 1 and any(source.raw.is_stream for source in sources)
+    if streaming is None:
+        streaming = any(source.raw.is_stream for source in sources)
     if streaming:
-        _check_streaming(config, method)
+        _check_streaming(config, method, sources)
     return dataclasses.replace(data, streaming=streaming)
 
 
-def _check_streaming(config: Config, method: Method) -> None:
+def _check_streaming(config: Config, method: Method, sources: list[OpenedSource]) -> None:
     """Raise `ConfigError` if a run that streams its data has a setting which needs all the rows at the start."""
     fix = "or set data.streaming to false"
     if config.epochs is not None:
@@ -61,11 +64,17 @@ def _check_streaming(config: Config, method: Method) -> None:
             f"data.eval is {config.data.eval}, but a share of a stream cannot be held out. Name other rows, {fix}. "
             "For example, hold out the split 'train[:500]' and train on 'train[500:]'."
         )
-    if not isinstance(method.prompts, Epochs):
+    if type(method.prompts) is not Epochs:
         raise ConfigError(
             f"method.prompts is {name_of(method.prompts)}, which chooses among all the rows, but data.train is "
             f"streamed. Leave method.prompts out, {fix}."
         )
+    for source in sources:
+        if source.raw.is_generator:
+            raise ConfigError(
+                f"{source.key} is a generator, which can be read only once, but it is mixed with a stream. Give the "
+                f"function that returns the generator and set data.streaming to true, {fix}."
+            )
 
 
 def training_data(
@@ -131,6 +140,17 @@ def _is_worth_caching(sources: list[OpenedSource]) -> bool:
     return False
 
 
+def _map_keeps_state(source: OpenedSource) -> bool:
+    """Return whether `data.map` changes a variable, or draws a random number, when it is given some more rows."""
+
+    def state() -> tuple[str, bytes]:
+        return state_digest(source.columns.function), pickle.dumps((random.getstate(), np.random.get_state()))
+
+    before = state()
+    source.read_ahead(_SAMPLE_ROWS)
+    return state() != before
+
+
 def _entry_path(data: DataConfig, sources: list[OpenedSource], encoder: Encoder, prompt_limit: int) -> Path | None:
     """Return where the cache keeps these examples, or None if it cannot keep them."""
     from jaxrl_llm.data import example_cache
@@ -146,6 +166,10 @@ def _entry_path(data: DataConfig, sources: list[OpenedSource], encoder: Encoder,
         sample = itertools.islice(copy.copy(source.rows), _SAMPLE_ROWS)
         sample_digest = digest(encode_rows(sample, encoder, prompt_limit, RowTally()))
         facts += [source.key, content, columns.known, columns.rename, columns.finish is None, function, sample_digest]
+    # The held-out rows and the rewards may depend on the state that a map function is left in, so it must run again.
+    if any(_map_keeps_state(source) for source in sources if source.columns.function):
+        hosts.warn("data.map keeps state from one row to the next, so every launch must tokenise all the rows again.")
+        facts.append(secrets.token_hex())
     try:
         return example_cache.cache_folder(data.description()["train"]) / example_cache.hash_of(*facts)
     except OSError as error:

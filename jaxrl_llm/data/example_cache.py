@@ -109,6 +109,7 @@ def read_entry(path: Path) -> Entry | None:
     try:
         index: _Index = pickle.loads((path / _INDEX).read_bytes())
         examples = StoredExamples(path / _EXAMPLES, index.starts, index.text_columns, index.summary, index.checksum)
+        (path / _HELD_OUT).stat()  # Its rows are read later.
         os.utime(path)
     except (OSError, EOFError, pickle.UnpicklingError, pa.ArrowException):
         return None

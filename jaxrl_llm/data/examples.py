@@ -8,7 +8,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 
@@ -99,7 +99,7 @@ class Order:
 
         self.examples = examples
         self.seed = seed
-        source = grain.MapDataset.source(examples)
+        source = grain.MapDataset.range(len(examples))
         ends = np.cumsum([share.size for share in shares]).tolist()
         datasets = [source[end - share.size : end] for share, end in zip(shares, ends, strict=True)] or [source]
         if shuffle:
@@ -110,11 +110,15 @@ class Order:
         self._columns: dict[tuple[object, str], np.ndarray] = {}
 
     def __getitem__(self, position: int) -> Any:
-        return self._endless[position]
+        return self.examples[self.index_at(position)]
+
+    def index_at(self, position: int) -> int:
+        """Return the index of the example at `position`, without reading that example."""
+        return cast(int, self._endless[position])
 
     def set_at(self, position: int) -> range:
         """Return the example indices of the dataset that supplies `position`. Without shares, that is every index."""
-        end = bisect.bisect(self._bounds, self[position].index)
+        end = bisect.bisect(self._bounds, self.index_at(position))
         return range(self._bounds[end - 1], self._bounds[end])
 
     def column(self, read: Callable[[Any, str], np.ndarray], name: str) -> np.ndarray:

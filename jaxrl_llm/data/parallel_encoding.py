@@ -1,6 +1,6 @@
 """This module tokenises a large source on all the cores of all the hosts.
 
-The main process reads the rows and runs `data.map`, in order, so that a map function may keep state. Chunks of rows
+The main process reads the rows and runs `data.map`, in order, since a map function may keep state. Chunks of rows
 then go to worker processes, which render and tokenise them. Each host takes its share of the chunks, and receives
 the other hosts' results.
 """

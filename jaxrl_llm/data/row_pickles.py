@@ -9,7 +9,8 @@ from typing import IO, Any
 from jaxrl_llm.data.readers import Located, Row
 from jaxrl_llm.errors import ConfigError
 
-_DATA_MODULES = {"builtins", "collections", "datetime", "decimal", "numpy", "uuid", "zoneinfo"}
+_DATA_MODULES = {"builtins", "collections", "datetime", "decimal", "fractions", "pathlib", "uuid", "zoneinfo"}
+_DATA_MODULES |= {"dateutil", "numpy", "pandas", "pytz"}  # Parquet's timestamps come as these packages' objects.
 
 
 class _DataPickler(pickle.Pickler):

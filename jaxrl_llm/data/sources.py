@@ -5,6 +5,7 @@ hub datasets and folders, and parses split slices such as `train[90%:]` or `trai
 parses text files. Rows are read as they are needed, and a source can be read any number of times.
 """
 
+import copy
 import dataclasses
 import functools
 import glob
@@ -23,7 +24,7 @@ from jaxrl_llm.data.columns import Columns
 from jaxrl_llm.data.conversations import is_message
 from jaxrl_llm.data.dropped_rows import RowTally
 from jaxrl_llm.data.limits import check_row
-from jaxrl_llm.data.readers import Located, TextFile, parse_json, parse_lines, parse_table
+from jaxrl_llm.data.readers import Located, Row, TextFile, parse_json, parse_lines, parse_table
 from jaxrl_llm.data.row_pickles import pickled_row
 from jaxrl_llm.errors import ConfigError, Error, missing_path, suggest, summary
 from jaxrl_llm.models.files import looks_local
@@ -87,6 +88,11 @@ class RawSource:
         """Return whether the source is an `IterableDataset`."""
         return any(_is_arrow(self.splits[name]) and not isinstance(self.splits[name], Sized) for name in self._taken)
 
+    @property
+    def is_generator(self) -> bool:
+        """Return whether the source can be read only once."""
+        return any(isinstance(self.splits[name], Iterator) for name in self._taken)
+
     def rows(self, generator: random.Random | None = None) -> Located:
         """Return the rows with their locations. With a `generator`, the shards of a whole split are shuffled."""
         parts = [self._sliced(part) if "[" in part else self._split_rows(part, generator) for part in self._parts]
@@ -135,13 +141,26 @@ class RawSource:
         return itertools.islice(self._split_rows(name), absolute.from_, absolute.to)
 
 
+class CountedRows(Iterator[tuple[str, Row]]):
+    """Rows, with the `count` of those that have been read."""
+
+    def __init__(self, rows: Iterable[tuple[str, Row]]) -> None:
+        self.count = 0
+        self._rows = iter(rows)
+
+    def __next__(self) -> tuple[str, Row]:
+        row = next(self._rows)
+        self.count += 1
+        return row
+
+
 class OpenedSource(NamedTuple):
     """An opened source of rows."""
 
     key: str  # Its place in the config, such as "data.train[1]".
     rows: Located  # The rows after `rename` and `map`. A `copy.copy` reads ahead without consuming them.
     weight: float | None
-    unread: Located  # The source's raw rows that `rows` has not read yet.
+    unread: CountedRows  # The source's raw rows that `rows` has not read yet.
     left_out: RowTally  # The rows that `map` has dropped so far.
     raw: RawSource
     columns: Columns
@@ -149,9 +168,16 @@ class OpenedSource(NamedTuple):
     @classmethod
     def of(cls, key: str, raw: RawSource, columns: Columns, weight: float | None = None) -> "OpenedSource":
         """Return a source that is about to yield its first row."""
-        unread = raw.rows()
+        unread = CountedRows(raw.rows())
         left_out = RowTally()
         return cls(key, itertools.tee(columns(unread, left_out), 1)[0], weight, unread, left_out, raw, columns)
+
+    def read_ahead(self, count: int) -> None:
+        """Pass at least `count` more of the raw rows through `rename` and `map`. They stay in `rows`."""
+        end = self.unread.count + count
+        for _ in copy.copy(self.rows):
+            if self.unread.count >= end:
+                break
 
     def read_again(self, generator: random.Random | None, left_out: RowTally) -> Located:
         """Return the rows from the start. With a `generator`, shards come in a random order."""

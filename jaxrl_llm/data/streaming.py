@@ -4,6 +4,7 @@ The order of the rows depends only on the sources and the seed. So a place in th
 resume reads that many rows again, without tokenising them. A checksum shows that they are the rows that the run read.
 """
 
+import copy
 import dataclasses
 import hashlib
 import itertools
@@ -26,6 +27,7 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.runtime import hosts
 
 _SAMPLE_ROWS = 1000  # This many rows of each source are checked before the run starts.
+_REPEATED_ROWS = 64  # This many rows of each source go through `data.map` twice, which must give the same result.
 _KEY = "data.train"
 _DROPPED_BEFORE_REPORT = 10  # Dropped rows are reported at the first, and whenever their number grows by this factor.
 
@@ -65,6 +67,7 @@ class StreamSample(ListedExamples):
     def __init__(self, sources: Sequence[OpenedSource], encoder: Encoder, prompt_limit: int, buffer: int) -> None:
         examples: list[Example] = []
         for source in sources:
+            _check_map_repeats(source)
             tally = RowTally()
             rows = itertools.islice(source.rows, _SAMPLE_ROWS)
             sample = list(_fitting_examples(rows, encoder, prompt_limit, tally))
@@ -189,6 +192,19 @@ class Stream(Order):
                     f"{sources[0].key} had no rows when it was read again. A stream must give the same rows each time "
                     "that it is read, so give a file, an IterableDataset or a function that returns the rows."
                 )
+
+
+def _check_map_repeats(source: OpenedSource) -> None:
+    """Raise `ConfigError` if a source with a `data.map` gives other rows when it is read again."""
+    if source.columns.function is None:
+        return
+    first = list(itertools.islice(copy.copy(source.rows), _REPEATED_ROWS))
+    second = list(itertools.islice(source.read_again(None, RowTally()), _REPEATED_ROWS))
+    if as_json(first) != as_json(second):
+        raise ConfigError(
+            f"{source.key} gave other rows when it was read again, as a stream is for each epoch and each resume. "
+            "Make data.map depend on its row alone, without state or random numbers, or set data.streaming to false."
+        )
 
 
 def _fitting_examples(rows: Located, encoder: Encoder, prompt_limit: int, tally: RowTally) -> Iterator[Example]:

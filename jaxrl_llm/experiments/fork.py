@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from jaxrl_llm.config.launch import Prepared, launch, parse_and_connect, prepare, without_warnings, write_first_files
 from jaxrl_llm.config.method_config import updates_per_step
+from jaxrl_llm.config.names import forget_files
 from jaxrl_llm.config.optimizer_config import OptimizerConfig
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import Config
@@ -59,6 +60,7 @@ def fork_run(source: str | os.PathLike[str], new: str | os.PathLike[str], change
     keys = parent.keys(changes)
     config = parse_and_connect(keys)
     _begin(parent, wanted, target, config, keys)
+    forget_files()
     return launch(config, keys)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl_llm.config.launch import parse_and_connect, prepare
 from jaxrl_llm.config.method_config import PARTS, build_method, describe_method
+from jaxrl_llm.config.names import forget_files
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import Config, normalised, parse
 from jaxrl_llm.config.values import Setting, named
@@ -156,6 +157,7 @@ def _incomparable(first: Method, second: Method, reason: str) -> ConfigError:
 
 
 def _side(setting: dict[str, Setting], keys: Keys) -> _Side:
+    forget_files()
     keys = keys | {"method": setting}
     if not build_method(setting, warn=False)[0].needs.reference:
         keys["reference"] = None

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxrl_llm.config.launch import Prepared, prepare, without_warnings
+from jaxrl_llm.config.names import forget_files
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.errors import ConfigError
@@ -120,6 +121,7 @@ def _rebuilt(run: StoredRun, keys: Keys) -> Prepared:
     """Return the run's own job. Raise `ConfigError` if its settings or its data are no longer the run's."""
     quiet = (keys.get("log") or {}).get("quiet", False)
     keys = keys | {"output": str(run.path), "callbacks": [], "log": {"quiet": quiet}}
+    forget_files()
     config = parse(keys)
     with without_warnings():  # The run gave them when it began.
         prepared = prepare(config, keys, RunStart.of(config, run.settings), run.record.get("models", {}))

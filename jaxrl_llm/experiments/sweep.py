@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxrl_llm.config.launch import Prepared, check_continues, launch, parse_and_connect, prepare_for, without_warnings
-from jaxrl_llm.config.names import Description
+from jaxrl_llm.config.names import Description, forget_files
 from jaxrl_llm.config.resume import MAY_CHANGE, changed_settings
 from jaxrl_llm.config.schema import parse
 from jaxrl_llm.config.yaml_text import parse_override, with_overrides
@@ -70,6 +70,7 @@ def run_sweep(config: Keys, overrides: Sequence[str]) -> Outcome:
         display.say(f"\nRun {number} of {len(points)}, {output.name}{', is finished' if is_finished else ''}.")
         try:
             if not is_finished:
+                forget_files()
                 with closing_services():
                     launch(parse(keys), keys)
             outcome.finished.append(output)
@@ -143,6 +144,7 @@ def _checked(config: Keys, point: Point, root: Location, others: list[str]) -> _
 
     def planned(name: str) -> tuple[Keys, Prepared, Description | None]:
         own_keys = keys | {"output": str(root / name)}
+        forget_files()
         with closing_services(), without_warnings():
             return own_keys, *prepare_for(root / name, parse(own_keys), own_keys)
 

@@ -17,14 +17,10 @@ import functools
 import hashlib
 import importlib.util
 import inspect
-import itertools
-import os
-import pickle
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -32,7 +28,7 @@ from jaxrl_llm.redaction import masked, may_name_a_secret
 from jaxrl_llm.runs.source_variables import Definitions, definitions_in
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_CONSTANT = (str, bytes, int, float, complex, type(None), re.Pattern)
+CONSTANT = (str, bytes, int, float, complex, type(None), re.Pattern)
 # A launch on another machine may be given other addresses, which change nothing that is learned.
 _ADDRESS_NAME = re.compile(r"(^|_)(url|uri|host|port|address|endpoint|server|device|rank)s?$", re.IGNORECASE)
 _ADDRESS = re.compile(r"\w+://\S*|[\w.-]+:\d{4,5}")
@@ -40,17 +36,9 @@ _ADDRESS = re.compile(r"\w+://\S*|[\w.-]+:\d{4,5}")
 
 def function_digest(function: object) -> str:
     """Return "PYTHON:CODE:VALUES": the interpreter's bytecode tag, the code digest and the value digest."""
-    code = _FactReader(as_written=True).digest(function)
-    values = _FactReader(as_written=False).digest(function)
+    code = FactReader(as_written=True).digest(function)
+    values = FactReader(as_written=False).digest(function)
     return f"{sys.implementation.cache_tag}:{code}:{values}"
-
-
-def state_digest(function: object) -> str:
-    """Return a hash of a function's code and of every value that it can reach. The cache of tokenised data uses it.
-
-    Unlike `function_digest`, it would rather change without cause than miss a change.
-    """
-    return f"{sys.implementation.cache_tag}:{_StateReader().digest(function)}"
 
 
 def is_user_code(value: FunctionType | type | ModuleType) -> bool:
@@ -63,7 +51,7 @@ def is_user_code(value: FunctionType | type | ModuleType) -> bool:
     return (name == "__main__" or module is None) if file is None else not file.startswith(_INSTALLED)
 
 
-class _Scope(NamedTuple):
+class Scope(NamedTuple):
     """Where a variable is defined: the module, a class or a function, by its qualified `name`."""
 
     file: Definitions
@@ -71,7 +59,7 @@ class _Scope(NamedTuple):
     module: Mapping[str, Any]
 
     @classmethod
-    def of(cls, owner: FunctionType | type | ModuleType) -> "_Scope":
+    def of(cls, owner: FunctionType | type | ModuleType) -> "Scope":
         """Return the scope of a function's body, a class's body or a module."""
         file: str | None
         if isinstance(owner, FunctionType):
@@ -90,7 +78,7 @@ class _Scope(NamedTuple):
             file = next(files, module.get("__file__"))  # In a notebook, only a method tells the cell.
         return cls(definitions_in(file or "", module), name.replace(".<locals>", ""), module)
 
-    def around(self, variable: str) -> "_Scope":
+    def around(self, variable: str) -> "Scope":
         """Return the nearest scope, this one or one around it, that defines the variable. The last is the module."""
         name = self.name
         while name and (name, variable) not in self.file.assigned and (name, variable) not in self.file.parameters:
@@ -98,7 +86,7 @@ class _Scope(NamedTuple):
         return self._replace(name=name)
 
 
-class _FactReader:
+class FactReader:
     """Lists the facts that decide how a function behaves, each as a line of text.
 
     With `as_written`, a variable contributes its definition. Otherwise it contributes its current value.
@@ -115,14 +103,14 @@ class _FactReader:
 
     def facts(self, value: object, follow: bool = False) -> Iterator[str]:
         """Yield the facts of a value. Installed code is only named, unless `follow` is set."""
-        if isinstance(value, _CONSTANT):
+        if isinstance(value, CONSTANT):
             yield repr(value)
             return
         if id(value) in self.seen:
             return
         self.seen[id(value)] = value  # The reference keeps its id from being used again.
         if isinstance(value, set | frozenset):
-            yield repr(sorted(repr(item) for item in value if isinstance(item, _CONSTANT)))
+            yield repr(sorted(repr(item) for item in value if isinstance(item, CONSTANT)))
         elif isinstance(value, dict):
             for name, item in value.items():
                 yield from self.facts(name)
@@ -154,12 +142,12 @@ class _FactReader:
     def _function(self, function: FunctionType) -> Iterator[str]:
         """Yield the facts of a function's bytecode, then of its globals, its closure and its defaults."""
         code = function.__code__
-        scope = _Scope.of(function)
-        instructions = list(_instructions(code))
+        scope = Scope.of(function)
+        instructions = list(instructions_of(code))
         for op in instructions:
             yield op.opname if isinstance(op.argval, CodeType | frozenset) else f"{op.opname} {op.argval!r}"
             if isinstance(op.argval, frozenset):  # A set's repr has no fixed order.
-                yield from _FactReader(as_written=False).facts(op.argval)
+                yield from FactReader(as_written=False).facts(op.argval)
 
         names = [op.argval for op in instructions if op.opcode in dis.hasname]
         for name in dict.fromkeys(op.argval for op in instructions if op.opname == "LOAD_GLOBAL"):
@@ -180,7 +168,7 @@ class _FactReader:
 
     def _class(self, kind: type, follow: bool) -> Iterator[str]:
         """Yield the facts of a class's own methods and variables."""
-        scope = _Scope.of(kind)
+        scope = Scope.of(kind)
         for name, member in vars(kind).items():
             if isinstance(member, FunctionType):
                 yield from self.facts(member, follow)
@@ -189,7 +177,7 @@ class _FactReader:
 
     def _attributes(self, instance: object) -> Iterator[str]:
         """Yield the facts of what an object was made with, leaving out what it counts or caches as it runs."""
-        scopes = [_Scope.of(kind) for kind in type(instance).__mro__[:-1]]
+        scopes = [Scope.of(kind) for kind in type(instance).__mro__[:-1]]
         from_init = [name for scope in scopes for name in scope.file.init_attributes.get(f"{scope.name}.__init__", [])]
         for name in from_init if self.as_written else list(getattr(instance, "__dict__", ())):
             if not any(f".{name}" in scope.file.rebound for scope in scopes):
@@ -208,7 +196,7 @@ class _FactReader:
         if not (is_secret or is_unset_secret or (self.as_written and is_address)):
             yield from self.facts(value)
 
-    def _variable(self, name: str, value: object, scope: _Scope, attributes: list[str]) -> Iterator[str]:
+    def _variable(self, name: str, value: object, scope: Scope, attributes: list[str]) -> Iterator[str]:
         """Yield the facts of a variable. For a module of the user's, yield those of the `attributes` that it has."""
         file = scope.file
         if isinstance(value, ModuleType):
@@ -216,7 +204,7 @@ class _FactReader:
                 for attribute in dict.fromkeys(attributes):
                     if attribute in vars(value) and f".{attribute}" not in file.rebound:
                         others = [other for other in attributes if other != attribute]
-                        yield from self._variable(attribute, vars(value)[attribute], _Scope.of(value), others)
+                        yield from self._variable(attribute, vars(value)[attribute], Scope.of(value), others)
             return
         key = (scope.name, name)
         identity = (id(file), key, id(value) if scope.name else 0)  # Each closure of a function has its own variables.
@@ -239,11 +227,11 @@ class _FactReader:
         if (callable(value) or isinstance(value, property | classmethod)) and not is_rebound:
             yield from self.facts(value)
 
-    def _written(self, name: str, expressions: list[ast.expr], scope: _Scope) -> Iterator[str]:
+    def _written(self, name: str, expressions: list[ast.expr], scope: Scope) -> Iterator[str]:
         """Yield the expressions that define a variable, and the facts of the variables that they name."""
         for expression in expressions:
             try:
-                yield from _FactReader(as_written=False).facts({name: ast.literal_eval(expression)})
+                yield from FactReader(as_written=False).facts({name: ast.literal_eval(expression)})
             except (ValueError, TypeError):
                 yield masked(ast.unparse(expression), "")
             nodes = list(ast.walk(expression))
@@ -253,71 +241,20 @@ class _FactReader:
                 value = None if defining_scope.name else scope.module.get(other)
                 yield from self._variable(other, value, defining_scope, attributes)
 
-    def _imported(self, source: str, name: str, scope: _Scope) -> Iterator[str]:
+    def _imported(self, source: str, name: str, scope: Scope) -> Iterator[str]:
         """Yield the facts of a variable that is imported from another of the user's modules."""
         with contextlib.suppress(ImportError):
             module = sys.modules.get(importlib.util.resolve_name(source, scope.module.get("__package__")))
             if module is not None and is_user_code(module):
-                yield from self._variable(name, vars(module).get(name), _Scope.of(module), [])
+                yield from self._variable(name, vars(module).get(name), Scope.of(module), [])
 
 
-class _StateReader(_FactReader):
-    """Lists the current value of every variable, including containers, arrays and the files that a value names."""
-
-    def __init__(self) -> None:
-        super().__init__(as_written=False)
-
-    def facts(self, value: object, follow: bool = False) -> Iterator[str]:
-        """Yield the facts of a value. An object from an installed package is represented by its pickle."""
-        if isinstance(value, str | PurePath):
-            yield from _file_facts(value)
-        is_walked = isinstance(value, (*_CONSTANT, dict, list, tuple, ModuleType)) or callable(value)
-        if isinstance(value, set | frozenset):
-            yield repr(sorted(map(repr, value)))
-        elif not is_walked and not is_user_code(type(value)):
-            with contextlib.suppress(Exception):  # A lock or a connection has no pickle, and may raise anything.
-                yield hashlib.sha256(pickle.dumps(value)).hexdigest()
-        elif isinstance(value, dict) and id(value) not in self.seen:  # Masking a secret could hide a change.
-            self.seen[id(value)] = value
-            for item in itertools.chain(*value.items()):
-                yield from self.facts(item)
-            return
-        yield from super().facts(value, follow)
-
-    def _function(self, function: FunctionType) -> Iterator[str]:
-        yield from super()._function(function)
-        constants = [op.argval for op in _instructions(function.__code__) if isinstance(op.argval, str)]
-        yield from self.facts([constants, function.__defaults__, function.__kwdefaults__])
-
-    def _attributes(self, instance: object) -> Iterator[str]:
-        yield from super()._attributes(instance)
-        yield from self.facts(getattr(instance, "__dict__", None))
-
-    def _argument(self, name: str, value: object, is_mutable: bool) -> Iterator[str]:
-        yield from self.facts(value)
-
-    def _variable(self, name: str, value: object, scope: _Scope, attributes: list[str]) -> Iterator[str]:
-        if not isinstance(value, ModuleType):
-            yield from self.facts(value)
-        elif is_user_code(value):
-            for attribute in sorted(vars(value).keys() & set(attributes)):
-                others = [other for other in attributes if other != attribute]
-                yield from self._variable(attribute, vars(value)[attribute], scope, others)
-
-
-def _file_facts(name: str | PurePath) -> Iterator[str]:
-    """Yield the size and the times of the file that a value names, if it names one."""
-    if os.path.isfile(name):
-        status = os.stat(name)
-        yield f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
     """Yield the instructions of some code, and of the functions that it defines."""
     for instruction in dis.get_instructions(code):
         yield instruction
         if isinstance(instruction.argval, CodeType):
-            yield from _instructions(instruction.argval)
+            yield from instructions_of(instruction.argval)
 
 
 def _is_fixed(value: object, name: str) -> bool:

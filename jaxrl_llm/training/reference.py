@@ -74,8 +74,8 @@ class ReferenceCache:
         """Return the examples with which this example is computed, itself included."""
         while self._chunk_numbers[example.index] < 0:
             number = len(self._chunks)
-            drawn = [self.order[place] for place in range(number * self.size, (number + 1) * self.size)]
-            indices = np.array(list(dict.fromkeys(member.index for member in drawn)))
+            places = range(number * self.size, (number + 1) * self.size)
+            indices = np.array(list(dict.fromkeys(map(self.order.index_at, places))))
             new = indices[self._chunk_numbers[indices] < 0]
             self._chunks.append(new)
             self._chunk_numbers[new] = number

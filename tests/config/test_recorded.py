@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import datasets
 import pytest
 import tiny
 import yaml
@@ -12,6 +13,7 @@ from jaxrl_llm.config.format_1 import as_recorded
 from jaxrl_llm.config.method_config import build_method, describe_method
 from jaxrl_llm.config.resume import RunStart, check_resume, record
 from jaxrl_llm.config.schema import parse
+from jaxrl_llm.data.streaming import Stream
 
 RELEASED = yaml.safe_load((Path(__file__).parents[1] / "fixtures/format-1/full/config.yaml").read_text())
 OPTIMIZER = {"name": "adamw", "learning_rate": 1e-6, "max_grad_norm": 1.0}  # as the release recorded its default
@@ -71,6 +73,15 @@ def test_dapo_keeps_one_update_no_dual_clip_and_optaxs_weight_decay(resumed, sta
 def test_kl_cov_keeps_every_group(resumed, stated, recorded):
     method = resumed({"method": stated}, method=recorded)[0].method
     assert (method.select, method.refill) == ((), None)
+
+
+@pytest.mark.parametrize("stated", [{}, {"streaming": False}, {"cache": False}], ids=str)
+def test_an_iterable_dataset_is_still_read_whole(resumed, stated):
+    rows = datasets.Dataset.from_list(tiny.ROWS).to_iterable_dataset()
+    built, _ = resumed(
+        {"method": "dapo", "data": {"train": rows} | stated}, method=DAPO, data={"train": "<rows in memory>"}
+    )
+    assert not isinstance(built.order(), Stream)
 
 
 def test_lora_keeps_its_low_rate_and_the_run_says_so(resumed, job, caplog):

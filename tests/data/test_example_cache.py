@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import random
 import sys
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from jaxrl_llm.config.schema import parse
 from jaxrl_llm.data import example_cache, parallel_encoding
 from jaxrl_llm.data.example_files import StoredExamples
 from jaxrl_llm.data.examples import digest
-from jaxrl_llm.runs.function_digests import state_digest
+from jaxrl_llm.runs.state_digests import state_digest
 
 OUTSET = RunStart(1, datetime.datetime(2001, 2, 3))
 ROWS = [{"prompt": f"say {number}?", "completion": "a" * (1 + number % 5), "id": number} for number in range(90)]
@@ -158,6 +159,22 @@ MAPS = {
         "def convert(row): return {'completion': str(table[row['id']])}"
     ),
     "a file": "def convert(row): return {'completion': open('last.txt').read() if row['id'] == 89 else 'a'}",
+    "a long pattern": (
+        "import re\npattern = re.compile('x' * 300 + '|LAST')\n"
+        "def convert(row): return {'completion': pattern.search('bc')[0] if row['id'] == 89 else 'a'}"
+    ),
+    "the length of a list": (
+        "lists = (['b'], ['c']) if 'LAST' == 'b' else ([], ['b', 'c'])\n"
+        "def convert(row): return {'completion': (lists[0] or lists[1])[-1] if row['id'] == 89 else 'a'}"
+    ),
+    "an installed callable": (
+        "import operator\npick = operator.itemgetter('LAST')\n"
+        "def convert(row): return {'completion': pick({'b': 'b', 'c': 'c'}) if row['id'] == 89 else 'a'}"
+    ),
+    "a slot": (
+        "class Table:\n  __slots__ = ('last',)\ntable = Table()\ntable.last = 'LAST'\n"
+        "def convert(row): return {'completion': table.last if row['id'] == 89 else 'a'}"
+    ),
     "an object": (
         "class Convert:\n  def __call__(self, row): return {'completion': self.table.get(row['id'], 'a')}\n"
         "convert = Convert()\nconvert.table = {89: 'LAST'}"
@@ -170,7 +187,7 @@ def test_a_change_to_what_a_map_function_reads_is_seen(build, prepared, changed)
     def last_response(letter):
         if not Path("last.txt").exists() or Path("last.txt").read_text() != letter:
             Path("last.txt").write_text(letter)
-        module = {"__name__": "__main__"}
+        module = {"__name__": "my_script"}
         exec(MAPS[changed].replace("LAST", letter), module)
         return build(write(ROWS), map=module["convert"]).examples[-1].given[0].text
 
@@ -190,6 +207,38 @@ def test_a_map_functions_digest_covers_the_users_other_modules(tmp_path, monkeyp
     before = state_digest(convert)
     my_tables.words.add("b")
     assert state_digest(convert) != before
+
+
+def test_a_map_functions_digest_covers_what_it_imports_and_the_files_beside_it(tmp_path, monkeypatch):
+    (tmp_path / "code").mkdir()
+    monkeypatch.syspath_prepend(tmp_path / "code")
+    source = "def convert(row):\n  import my_helpers\n  return open(os.path.join(HERE, 'words.txt')).read()"
+    module = {"__name__": "__main__"}
+    exec(compile(source, tmp_path / "code/convert.py", "exec"), module)
+    digests = set()
+    for name, text in [("my_helpers.py", "a = 1"), ("words.txt", "a"), ("my_helpers.py", "a = 2"), ("words.txt", "bc")]:
+        (tmp_path / "code" / name).write_text(text)
+        digests.add(state_digest(module["convert"]))
+    assert len(digests) == 4
+
+
+@pytest.mark.parametrize("state", ["a set", "a random number"])
+def test_a_map_function_that_keeps_state_runs_at_every_launch(build, prepared, caplog, monkeypatch, state):
+    monkeypatch.setattr("jaxrl_llm.data.dataset._ROWS_AT_ONCE", 70)  # The first checks read this many rows.
+
+    def held_out(**data):
+        seen = set()
+        random.seed(0)
+        maps = {
+            "a set": lambda row: None if row["id"] in seen else seen.add(row["id"]) or row,
+            "a random number": lambda row: {"completion": "a" * random.randint(1, 9)},
+        }
+        other = [ROWS[-1], ROWS[0] | {"id": 90}]
+        return facts(build(ROWS, map=maps[state], eval=other, **data).task.eval_sets["eval"])
+
+    assert held_out() == held_out() == held_out(cache=False)
+    assert len(prepared) == 2
+    assert "data.map keeps state" in caplog.text
 
 
 def test_a_map_function_sees_the_rows_in_order_and_workers_give_the_same_examples(build, monkeypatch):
@@ -213,7 +262,9 @@ def test_a_bad_row_leaves_no_entry_and_a_damaged_entry_is_written_again(build, p
         (file,) = Path("cache").rglob(name)
         os.truncate(file, 100)
         assert facts(build("rows.jsonl").examples) == expected
-    assert len(prepared) == 3
+    next(Path("cache").rglob("held_out.pickle")).unlink()
+    assert facts(build("rows.jsonl").examples) == expected
+    assert len(prepared) == 4
 
 
 def test_only_the_three_newest_entries_of_a_source_are_kept(build):

@@ -3,6 +3,7 @@
 import collections
 import datetime
 import gzip
+import itertools
 import json
 from pathlib import Path
 
@@ -31,10 +32,10 @@ def _small_sample(monkeypatch, tmp_path):
 
 @pytest.fixture
 def stream(offline):
-    def order(source, keys=(), run_format=2, **data):
+    def order(source, keys=(), **data):
         data = {"train": source, "streaming": True, "shuffle_buffer": 4} | data
         config = parse(offline | {"method": "sft", "data": data} | dict(keys))
-        return build_job(config, RunStart(1, datetime.datetime(2001, 2, 3), run_format))[0].order()
+        return build_job(config, RunStart(1, datetime.datetime(2001, 2, 3)))[0].order()
 
     return order
 
@@ -122,6 +123,7 @@ def test_a_stream_whose_rows_have_changed_is_not_resumed(stream):
         ({"epochs": 1, "steps": None}, {}, "length of a stream is not known"),
         ({}, {"eval": 0.1}, "a share of a stream cannot be held out"),
         ({}, {"train": generated()}, "Give the function that returns the generator"),
+        ({"method": {"name": "sft", "prompts": type("Own", (jr.prompts.Epochs,), {})()}}, {}, "chooses among all"),
         ({"method": {"name": "grpo", "prompts": "Retrying"}, "reward": tiny.vowels}, {}, "chooses among all the rows"),
     ],
 )
@@ -130,9 +132,21 @@ def test_what_needs_all_the_rows_is_refused_for_a_stream(stream, no_weights, key
         stream(ROWS, keys, **data)
 
 
-def test_a_run_of_format_1_still_reads_an_iterable_dataset_whole(stream):
-    source = datasets.IterableDataset.from_generator(generated)
-    assert len(stream(source, run_format=1, streaming=None).examples) == 30
+def test_what_gives_other_rows_when_read_again_is_refused(stream):
+    seen = set()
+    with pytest.raises(jr.ConfigError, match=r"Make data\.map depend on its row alone"):
+        stream(ROWS, map=lambda row: None if row["id"] in seen else seen.add(row["id"]) or row)
+    mix = [{"name": datasets.IterableDataset.from_generator(generated)}, {"name": generated}]
+    with pytest.raises(jr.ConfigError, match=r"data\.train\[1\] is a generator, .* mixed with a stream"):
+        stream(mix, streaming=None)
+
+
+def test_an_endless_stream_that_lacks_a_rewards_column_is_refused(stream):
+    def endless():
+        return itertools.cycle(ROWS)
+
+    with pytest.raises(jr.ConfigError, match="takes 'answer', which is neither a column"):
+        stream(endless, {"method": "grpo", "reward": lambda responses, answer: 0})
 
 
 def test_an_unshuffled_stream_trains_as_a_list_does_though_its_longest_rows_come_late(offline):

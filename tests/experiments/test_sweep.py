@@ -64,6 +64,14 @@ def test_a_second_seed_compiles_nothing(elaborate, tmp_path):
     assert len(compiled) == first
 
 
+def test_each_run_starts_with_a_fresh_copy_of_the_users_file(sweep, plain, tmp_path):
+    source = "seen = []\ndef numbered(row):\n  seen.append(row)\n  return None if len(seen) > {} else row"
+    (tmp_path / "own.py").write_text(source.format(len(tiny.ROWS)))
+    assert sweep("seed=0,1", f"data.map={tmp_path}/own.py:numbered") == 0
+    digests = [saved_config(run)["record"]["data"] for run in (tmp_path / "runs").iterdir()]
+    assert digests == [saved_config(plain)["record"]["data"]] * 2
+
+
 FAILING = [True]
 
 
