@@ -93,7 +93,7 @@ def check_resets(method: Method, evaluated: bool) -> None:
         logging.getLogger(__name__).warning("%s, so resets come only every %d steps.", message, resets.every)
 
 
-def check_host_parts(method: Method, examples: list[Example], weighted_mix: bool, max_new_tokens: int) -> None:
+def check_host_parts(method: Method, examples: Sequence[Example], weighted_mix: bool, max_new_tokens: int) -> None:
     """Check the parts that run on the host and cannot be traced: the prompt source, the rollout and the step.
 
     The first example must also have the columns that the kernels read. Any other is checked when it is drawn.
