@@ -47,7 +47,9 @@ class _ByteFloats:
         return self.dtype
 
     def __getitem__(self, index: Index, /) -> np.ndarray:
-        return np.asarray(_values(self.dtype)[self.codes[index]])
+        codes = self.codes[index]
+        values = _values(self.dtype)[codes]
+        return np.asarray(values)
 
 
 @functools.cache

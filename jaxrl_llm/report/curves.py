@@ -218,7 +218,9 @@ def _without_compilation(seconds: np.ndarray, compiled: np.ndarray) -> np.ndarra
     ordinary = np.flatnonzero((seconds > 0) & ~compiled)
     if not ordinary.size:
         return seconds
-    return np.minimum(seconds, np.interp(np.arange(len(seconds)), ordinary, seconds[ordinary]))
+    steps = np.arange(len(seconds))
+    usual_seconds = np.interp(steps, ordinary, seconds[ordinary])
+    return np.minimum(seconds, usual_seconds)
 
 
 def _means(values: np.ndarray, starts: np.ndarray) -> np.ndarray:

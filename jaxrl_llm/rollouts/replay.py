@@ -242,5 +242,6 @@ def _drifts(actor: Actor, examples: list[Example], records: list[_TrackedValue])
         response = np.frombuffer(base64.b64decode(record["response"]), _STORED_TOKEN)
         previous[p, 0, : len(response)] = response
         mask[p, 0, : len(response)] = True
-    change = np.abs(actor.logp(examples, previous["id"], mask) - previous["logp"])
+    difference = actor.logp(examples, previous["id"], mask) - previous["logp"]
+    change = np.abs(difference)
     return change.sum((1, 2), where=mask, dtype=np.float64) / np.maximum(mask.sum((1, 2)), 1)

@@ -296,7 +296,8 @@ def _mean_metrics(records: list[dict[str, float]]) -> dict[str, float]:
 def _sampler_gap(batch: Batch, trained: np.ndarray, span: slice, logp: np.ndarray) -> float:
     """Return the mean distance between the learner's `logp` and the sampler's, on a minibatch's sampled tokens."""
     sampled = (trained & (batch.origin == Origin.SAMPLED))[span]
-    gaps = np.abs(logp - batch.sampler_logp[span])[sampled]
+    differences = logp - batch.sampler_logp[span]
+    gaps = np.abs(differences)[sampled]
     return float(gaps.mean()) if gaps.size else 0.0
 
 

@@ -97,10 +97,11 @@ class LengthBias:
         """Take a step's `scores` and `lengths`, both [P, G]. A response whose score is NaN is left out."""
         if self.warning:
             return
-        score_order = np.nan_to_num(np.sign(scores[:, :, None] - scores[:, None, :]))  # [P, G, G]
-        length_order = np.sign(lengths[:, :, None] - lengths[:, None, :])
-        pairs = (score_order > 0).sum((1, 2))
-        longer_wins = ((score_order > 0) * (1 + length_order) / 2).sum((1, 2))  # Equal lengths count as half.
+        better = scores[:, :, None] > scores[:, None, :]  # [P, G, G], and false where either score is NaN.
+        longer = lengths[:, :, None] > lengths[:, None, :]
+        as_long = lengths[:, :, None] == lengths[:, None, :]
+        pairs = better.sum((1, 2))
+        longer_wins = (better & longer).sum((1, 2)) + (better & as_long).sum((1, 2)) / 2
         self._shares += (longer_wins[pairs > 0] / pairs[pairs > 0]).tolist()
         self._pairs += int(pairs.sum())
         if len(self._scores) < FEWEST_SCORES:
