@@ -176,6 +176,8 @@ def hostile(_: Path) -> None:
         "exact_match": lambda x: rewards.exact_match([x], ["a"]),
         "math_answer": lambda x: rewards.math_answer([x], [None]),
         "multiple_choice": lambda x: rewards.multiple_choice([x, f"Answer: A) {x}"], ["A"] * 2),
+        "box_iou": lambda x: rewards.box_iou([x], [[0, 0, 1, 1]]),
+        "object_count": lambda x: rewards.object_count([x], [1]),
         "cluster": lambda x: [self_assessment._final_answer(each, False) for each in (x, f"<answer>{x}</answer>")],
         "think_format": lambda x: rewards.think_format([f"</think>{x}"], answer_block=True),
         "language_consistency": lambda x: rewards.language_consistency([""], [f"<think>{x}"], think_in="en"),

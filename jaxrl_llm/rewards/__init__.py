@@ -21,11 +21,13 @@ from jaxrl_llm.rewards.verifiers.format_and_language import (
 )
 from jaxrl_llm.rewards.verifiers.generated_tasks import continuation, gym_answer
 from jaxrl_llm.rewards.verifiers.instructions import constraints
+from jaxrl_llm.rewards.verifiers.objects import box_iou, object_count
 from jaxrl_llm.rewards.verifiers.self_assessment import cluster, cluster_share, majority_vote, self_evaluation
 from jaxrl_llm.rewards.verifiers.tool_use import cited_sources, tool_cost, turn_rewards
 
 __all__ = [
     "Noted",
+    "box_iou",
     "cited_sources",
     "cluster",
     "cluster_share",
@@ -42,6 +44,7 @@ __all__ = [
     "majority_vote",
     "math_answer",
     "multiple_choice",
+    "object_count",
     "preference",
     "rating",
     "repetition",
