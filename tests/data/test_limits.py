@@ -155,9 +155,11 @@ def test_a_huge_row_is_refused_from_every_source(tmp_path, monkeypatch, name):
         return {"list": rows, "dataset": datasets.Dataset.from_list(rows)}.get(name, file)
 
     monkeypatch.setattr(limits, "ROW", 1000)
-    assert rows_of(source(1000))[-1] == {"text": "a" * 1000}
+    # A line of a file has the same limit as a row, and its JSON syntax counts.
+    most = 1000 - len('{"text": ""}') if "jsonl" in name else 1000
+    assert rows_of(source(most))[-1] == {"text": "a" * most}
     with pytest.raises(jr.ConfigError, match=r"(line|item|row) \d has over 1,000 (characters|bytes)"):
-        rows_of(source(1001))
+        rows_of(source(most + 1))
 
 
 @pytest.mark.parametrize(
