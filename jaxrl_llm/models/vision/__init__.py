@@ -1,0 +1,1 @@
+"""Images: reading them, the vision towers that encode them, and the inputs that they give the decoder."""
