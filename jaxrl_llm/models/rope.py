@@ -1,7 +1,11 @@
-"""Rotary position embeddings (RoPE), with the linear, Llama 3, YaRN and LongRoPE scalings that extend a context."""
+"""Rotary position embeddings (RoPE), with the linear, Llama 3, YaRN and LongRoPE scalings that extend a context.
+
+Multimodal RoPE (Wang et al. 2024, arXiv:2409.12191) gives each token a time, a row and a column, and turns each
+frequency by one of the three. A text token's three coordinates are equal.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -30,6 +34,7 @@ class Rope(NamedTuple):
     frequencies: tuple[float, ...]  # radians per position, for each rotated pair of features in a head
     magnitude: float = 1.0  # a factor on the cosines and sines
     query_growth: tuple[float, int] | None = None  # (b, n): queries are scaled by 1 + b * log(1 + position // n)
+    axes: tuple[int, ...] | None = None  # the coordinate that turns each frequency: 0 is time, 1 the row, 2 the column
 
     @classmethod
     def from_config(cls, rope: _RopeConfig, head_size: int) -> Self:
@@ -65,9 +70,33 @@ class Rope(NamedTuple):
             kept, magnitude = _yarn(rope, size)
         return cls(tuple((frequencies * (kept + (1 - kept) / rope["factor"])).tolist()), magnitude)
 
-    def rotation(self, positions: Array) -> Rotation:
-        """Return the cosines and sines for tokens at `positions` [...]."""
-        angles = positions[..., None, None] * jnp.array(self.frequencies, jnp.float32)
+    def with_sections(self, sections: Sequence[int]) -> Self:
+        """Return a multimodal RoPE whose runs of frequencies, of these lengths, go to each coordinate in turn."""
+        axes = tuple(number % 3 for number, length in enumerate(sections) for _ in range(length))
+        if len(axes) != len(self.frequencies):
+            raise ValueError(f"its mrope_section is {sections}, but a head has {len(self.frequencies)} frequencies")
+        return self._replace(axes=axes)
+
+    def with_interleaved_sections(self, sections: Sequence[int]) -> Self:
+        """Return a multimodal RoPE whose frequencies go to the time, the row and the column in turn.
+
+        The row takes at most `sections[1]` frequencies and the column at most `sections[2]`. Time takes the rest.
+        """
+        if len(sections) != 3:
+            raise ValueError(f"its mrope_section is {sections}, which is not three numbers")
+        turns = (divmod(index, 3) for index in range(len(self.frequencies)))
+        return self._replace(axes=tuple(axis if turn < sections[axis] else 0 for turn, axis in turns))
+
+    def rotation(self, positions: Array, coordinates: Array | None = None) -> Rotation:
+        """Return the cosines and sines for tokens at `positions` [...].
+
+        A multimodal RoPE turns by `coordinates` [..., 3] instead, if they are given. Any other RoPE ignores them.
+        """
+        if coordinates is None or self.axes is None:
+            steps = positions[..., None, None]
+        else:
+            steps = jnp.choose(np.array(self.axes), jnp.split(coordinates[..., None, :], 3, -1), mode="clip")
+        angles = steps * jnp.array(self.frequencies, jnp.float32)
         # Without one array behind a barrier, the CPU compiler recomputes these for every head of every unrolled layer.
         both = jax.lax.optimization_barrier(self.magnitude * jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1))
         query_scale = None

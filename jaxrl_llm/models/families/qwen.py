@@ -56,6 +56,15 @@ def _qwen3_next_feed_forward(config: Config, number: int) -> FeedForward:
     return _hybrid_experts(config, config["norm_topk_prob"])
 
 
+def _with_mrope(config: Config, attention: Attention, default_sections: list[int], interleaved: bool) -> Attention:
+    """Return the attention with multimodal RoPE. As in transformers, the family decides whether it is interleaved."""
+    rope = attention.rope
+    assert rope is not None
+    sections = config["rope_parameters"].get("mrope_section", default_sections)
+    split = rope.with_interleaved_sections if interleaved else rope.with_sections
+    return attention.replace(rope=split(sections))
+
+
 def _hybrid_mixer(config: Config, number: int, attention: Attention) -> Mixer:
     if config["layer_types"][number] == "full_attention":
         return attention.replace(gated=True)
@@ -73,6 +82,10 @@ def _hybrid_mixer(config: Config, number: int, attention: Attention) -> Mixer:
     return mixer
 
 
+def _qwen3_5_mixer(config: Config, number: int, attention: Attention) -> Mixer:
+    return _hybrid_mixer(config, number, _with_mrope(config, attention, [11, 11, 10], interleaved=True))
+
+
 _QWEN3_5 = Family(
     class_prefix="Qwen3_5Text",
     in_version_4=False,
@@ -80,7 +93,7 @@ _QWEN3_5 = Family(
     partial_rope=True,
     qk_norm="per_head",
     weights=WeightNames(projections=_HYBRID_PROJECTIONS | _SEPARATE_INPUTS),
-    mixer=_hybrid_mixer,
+    mixer=_qwen3_5_mixer,
     fields=lambda config: {"norm": "shifted"},
 )
 
@@ -99,6 +112,7 @@ FAMILIES = {
         class_prefix="Qwen3Next",
         in_version_4=True,
         weights=WeightNames(projections=_HYBRID_PROJECTIONS | _FUSED_INPUTS),
+        mixer=_hybrid_mixer,
         feed_forward=_qwen3_next_feed_forward,
     ),
     "qwen3_5": Family(class_prefix="Qwen3_5"),
