@@ -17,7 +17,7 @@ from jaxrl_llm.models.layers.layer_table import LayerTable
 from jaxrl_llm.models.layers.self_attention import Attention
 from jaxrl_llm.models.weight_table import Table, Weight, stack_key
 
-_TOWERS = r"\b(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio)\."
+_TOWERS = r"\b(vision_tower|vision_model|audio_tower|visual|connector|multi_modal_projector|embed_vision|embed_audio)\."
 _DERIVED_TENSORS = r"rotary|\.attn\.(masked_)?bias$"
 
 
@@ -120,7 +120,7 @@ def canonical(name: str, config: Config) -> str | None:
     """Return the weight table's name for a checkpoint's tensor, or None if it is not a weight of the language model."""
     if re.search(_TOWERS, name) or re.search(_DERIVED_TENSORS, name):
         return None
-    name = name.replace("language_model.", "")  # A model with a vision tower has this in its names.
+    name = re.sub(r"(language|text)_model\.", "", name)  # A model with a vision tower has one of these in its names.
     family = FAMILIES.get(config["model_type"])
     if family is None:
         return name
@@ -130,6 +130,11 @@ def canonical(name: str, config: Config) -> str | None:
     if prefix and not re.match(rf"(target_)?({prefix}|score|classifier|\w+_head)\.", name):
         return f"{prefix}.{name}"
     return name
+
+
+def language_model_name(config: Config) -> str:
+    """Return the name of the module that holds the language model, given a multimodal checkpoint's config."""
+    return "text_model" if config["model_type"] in ("idefics3", "smolvlm") else "language_model"
 
 
 def _prediction_layers(config: Config) -> tuple[str, ...]:

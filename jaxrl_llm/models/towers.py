@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.models.architecture import canonical
+from jaxrl_llm.models.architecture import canonical, language_model_name
 from jaxrl_llm.models.families.family import Config
 from jaxrl_llm.models.files import NOT_SAVED, ModelFiles, read_json, small_files, weight_files
 from jaxrl_llm.models.fp8 import Dequantised, dequantised, read_fp8, without_quantisation
@@ -51,7 +51,8 @@ class Towers:
     def export_writers(self, files: ModelFiles, text: NamedTensors, dtype: str) -> Iterator[Writer]:
         """Yield the writers of the whole model. `text` has the language model's tensors, under their table's names."""
         is_nested = any(name.startswith("model.") for name in self.tensors)
-        renamed = ((_name_beside_towers(name, is_nested), tensor) for name, tensor in text)
+        body = language_model_name(self.config)
+        renamed = ((_name_beside_towers(name, is_nested, body), tensor) for name, tensor in text)
         yield from weight_writers(itertools.chain(renamed, self._read(dtype)))
         yield files.save_text_settings
         # A processor prefers its own template to the tokenizer's, so that file would hide a template that was changed.
@@ -143,14 +144,14 @@ def _open(files: ModelFiles, name: str, small: Path | None, stack: contextlib.Ex
     return Towers(small, config, dequantised(folder, skipped, read_fp8(published)))
 
 
-def _name_beside_towers(name: str, is_nested: bool) -> str:
+def _name_beside_towers(name: str, is_nested: bool, body: str) -> str:
     """Return the name that a tensor of the language model has in a multimodal checkpoint.
 
     Checkpoints come in two layouts. A nested one has the towers and the language model's body under "model.". The other
     has the whole language model, with its head, under "language_model.". Q heads keep their names in both.
     """
     if is_nested:
-        return f"model.language_model.{name.removeprefix('model.')}" if name.startswith("model.") else name
+        return f"model.{body}.{name.removeprefix('model.')}" if name.startswith("model.") else name
     return f"language_model.{name}" if name.startswith("model.") or name == HEAD else name
 
 

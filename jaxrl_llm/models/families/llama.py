@@ -44,6 +44,9 @@ def _granite_fields(config: Config) -> Fields:
 FAMILIES = {
     "llama": Family(class_prefix="Llama"),
     "smollm3": Family(class_prefix="SmolLM3", sliding_window=True, mixer=_smollm3_mixer),
+    # These two are a Llama with a vision tower.
+    "idefics3": Family(class_prefix="Idefics3"),
+    "smolvlm": Family(class_prefix="SmolVLM"),
     "mistral": Family(
         class_prefix="Mistral", must_be_off=("layer_types",), sliding_window=True, fields=_without_biases
     ),
