@@ -75,7 +75,8 @@ def _older_rope(parameters: Config) -> dict[str, Any]:
     """Return version 4's keys for `rope_parameters`, which in Gemma 3 has an entry for each kind of layer."""
     scaling = dict(parameters.get("full_attention", parameters))
     older = {"rope_theta": scaling.pop("rope_theta")}
-    older["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
+    is_plain = scaling["rope_type"] == "default" and "mrope_section" not in scaling
+    older["rope_scaling"] = None if is_plain else scaling
     if "partial_rotary_factor" in scaling:
         older["partial_rotary_factor"] = scaling["partial_rotary_factor"]
     if "sliding_attention" in parameters:

@@ -46,6 +46,7 @@ def text_config(config: Config) -> dict[str, Any]:
         raise ConfigError(f"The model's config.json is not valid ({cause}). Save it again with transformers.") from None
     if not getattr(whole, "tie_word_embeddings", True):  # A multimodal model's own key overrules its language model's.
         text["tie_word_embeddings"] = False
+    text.setdefault("tie_word_embeddings", getattr(whole, "tie_word_embeddings", False))  # Qwen's VL models lack it.
     return text
 
 

@@ -50,9 +50,9 @@ class Towers:
 
     def export_writers(self, files: ModelFiles, text: NamedTensors, dtype: str) -> Iterator[Writer]:
         """Yield the writers of the whole model. `text` has the language model's tensors, under their table's names."""
-        is_nested = any(name.startswith("model.") for name in self.tensors)
+        outermost = {name.partition(".")[0] for name in self.tensors}
         body = language_model_name(self.config)
-        renamed = ((_name_beside_towers(name, is_nested, body), tensor) for name, tensor in text)
+        renamed = ((_name_beside_towers(name, outermost, body), tensor) for name, tensor in text)
         yield from weight_writers(itertools.chain(renamed, self._read(dtype)))
         yield files.save_text_settings
         # A processor prefers its own template to the tokenizer's, so that file would hide a template that was changed.
@@ -97,7 +97,9 @@ class Towers:
         original = text_config(self.config)
         current = text_config(files.config)
         changes = {key: current[key] for key in ("vocab_size", "tie_word_embeddings") if current[key] != original[key]}
-        if changes:
+        if config["model_type"] == "qwen2_5_vl" and config.get("text_config") is None:
+            config |= changes  # The published configs have the language model's keys at the top level.
+        elif changes:
             config["text_config"] = (config.get("text_config") or {}) | changes
         config["tie_word_embeddings"] = current["tie_word_embeddings"]  # transformers ties by the outer config's key.
         config.pop(HEADS_KEY, None)
@@ -144,13 +146,17 @@ def _open(files: ModelFiles, name: str, small: Path | None, stack: contextlib.Ex
     return Towers(small, config, dequantised(folder, skipped, read_fp8(published)))
 
 
-def _name_beside_towers(name: str, is_nested: bool, body: str) -> str:
+def _name_beside_towers(name: str, outermost: set[str], body: str) -> str:
     """Return the name that a tensor of the language model has in a multimodal checkpoint.
 
-    Checkpoints come in two layouts. A nested one has the towers and the language model's body under "model.". The other
-    has the whole language model, with its head, under "language_model.". Q heads keep their names in both.
+    Checkpoints come in three layouts, which differ in `outermost`, the first parts of the towers' names. A nested one
+    has the towers and the language model's body under "model.". Qwen2.5-VL's has "visual." beside the language model's
+    usual names. The third has the whole language model, with its head, under "language_model.". Q heads keep their
+    names in all three.
     """
-    if is_nested:
+    if "visual" in outermost:
+        return name
+    if "model" in outermost:
         return f"model.{body}.{name.removeprefix('model.')}" if name.startswith("model.") else name
     return f"language_model.{name}" if name.startswith("model.") or name == HEAD else name
 

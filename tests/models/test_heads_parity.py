@@ -42,7 +42,8 @@ SETTINGS = {
 NO_CLASS = {(family, "step") for family in ("qwen3_5_text", "gemma3_text", "olmo2", "olmo3", "granite", "glm4_moe")}
 NO_CLASS |= {("granite", "response"), ("glm4_moe", "response")}
 NO_CLASS |= {(family, rates) for family in ("qwen3_5_moe_text", "gemma4_text") for rates in LABELS}
-MULTIMODAL = ("gemma3", "mistral3", "qwen3_5", "qwen3_5_moe", "gemma4")
+NO_CLASS |= {(family, rates) for family in ("qwen2_5_vl_text", "qwen3_vl_text") for rates in LABELS}
+MULTIMODAL = ("gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma4")
 KINDS = [(family, rates) for family in FAMILIES if family not in MULTIMODAL for rates in LABELS]
 
 

@@ -86,6 +86,7 @@ def _qwen3_5_mixer(config: Config, number: int, attention: Attention) -> Mixer:
     return _hybrid_mixer(config, number, _with_mrope(config, attention, [11, 11, 10], interleaved=True))
 
 
+_QWEN2 = Family(class_prefix="Qwen2", sliding_window=True, fields=lambda config: {"biased": ("q", "k", "v")})
 _QWEN3_5 = Family(
     class_prefix="Qwen3_5Text",
     in_version_4=False,
@@ -98,8 +99,20 @@ _QWEN3_5 = Family(
 )
 
 FAMILIES = {
-    "qwen2": Family(class_prefix="Qwen2", sliding_window=True, fields=lambda config: {"biased": ("q", "k", "v")}),
+    "qwen2": _QWEN2,
+    "qwen2_5_vl": Family(class_prefix="Qwen2_5_VL"),
+    "qwen2_5_vl_text": dataclasses.replace(
+        _QWEN2,
+        class_prefix="Qwen2_5_VLText",
+        mixer=lambda config, number, attention: _with_mrope(config, attention, [16, 24, 24], interleaved=False),
+    ),
     "qwen3": Family(class_prefix="Qwen3", sliding_window=True, qk_norm="per_head"),
+    "qwen3_vl": Family(class_prefix="Qwen3VL"),
+    "qwen3_vl_text": Family(
+        class_prefix="Qwen3VLText",
+        qk_norm="per_head",
+        mixer=lambda config, number, attention: _with_mrope(config, attention, [24, 20, 20], interleaved=True),
+    ),
     "qwen3_moe": Family(
         class_prefix="Qwen3Moe",
         version_4_keys={"num_local_experts": "num_experts"},
