@@ -56,7 +56,7 @@ class Stub:
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self.counts["copies"] += np.count_nonzero(targets)
 
-    def feed(self, tokens: np.ndarray, batch: PagedBatch) -> None:
+    def feed(self, tokens: np.ndarray, batch: PagedBatch, spans: object) -> None:
         self.counts["fed"] += int(batch.starts[:, -1].sum())
 
     def decode(self, slots: Slots) -> tuple[Samples, np.ndarray]:

@@ -49,9 +49,9 @@ class Metered(Sampler):
     def measure(self, action: Callable[[], Any]) -> tuple[Any, np.ndarray]:
         counts, feed, decode = np.zeros(2), Engine.feed, Engine.decode
 
-        def feeding(engine: Engine, tokens: np.ndarray, batch: Any) -> Any:
+        def feeding(engine: Engine, tokens: np.ndarray, batch: Any, spans: Any) -> Any:
             counts[:] += batch.starts[:, -1].sum(), tokens.size
-            return feed(engine, tokens, batch)
+            return feed(engine, tokens, batch, spans)
 
         def decoding(engine: Engine, slots: Any, **settings: Any) -> Any:
             samples, states = decode(engine, slots, **settings)

@@ -106,6 +106,7 @@ def load(
     mesh: Mapping[str, int] | None = None,
     lora: Mapping[str, object] | None = None,
     quantize: str | None = None,
+    image_processor: Mapping[str, object] | None = None,
     like: Model | None = None,
 ) -> Model:
     """Load a hub model, a Hugging Face folder, a PEFT adapter or a run folder.
@@ -119,13 +120,17 @@ def load(
         mesh: The size of each mesh axis, as in the config. By default the weights are sharded over all devices.
         lora: The settings of a new adapter to add, as in `model.lora`.
         quantize: The form in which to hold the base under an adapter, as in `model.quantize`.
+        image_processor: Settings that replace those of the model's image processor, as in `data.image_processor`.
         like: Needed for a folder that was saved from a Flax NNX module. Pass what `from_nnx` returns for a module
             that is built the same way.
     """
     process_settings.configure()
     keys = {"name": name, "dtype": dtype, "revision": revision, "checkpoint": checkpoint, "lora": lora}
     model = build(ModelConfig, keys | {"quantize": quantize}, "model")
-    return model.open(build(MeshShape, mesh, "mesh").build(), like=None if like is None else _model(like)).model()
+    source = model.open(build(MeshShape, mesh, "mesh").build(), like=None if like is None else _model(like))
+    if image_processor:
+        source = source.with_image_processor(convert(image_processor, dict[str, Any], "image_processor"))
+    return source.model()
 
 
 @kept_programs()
@@ -192,8 +197,8 @@ def generate(
 
     Args:
         model: A model from `load`, or a run.
-        prompt: Text or a list of messages, or a list of such prompts. None starts an episode from the prompt that
-            the environment or the agent supplies.
+        prompt: Text or a list of messages, or a list of such prompts. A user's message may have images among its
+            content parts. None starts an episode from the prompt that the environment or the agent supplies.
         chat: Whether a text prompt becomes a user turn of the chat template.
         system: A system prompt.
         template_args: Variables for the chat template.

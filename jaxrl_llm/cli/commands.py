@@ -141,6 +141,7 @@ def doctor(into: str, distributed: bool, **connection: Any) -> int:
 def generate(
     model: str,
     prompt: str,
+    images: list[str],
     system: str | None,
     no_chat: bool,
     seed: int,
@@ -154,9 +155,11 @@ def generate(
     """Print a model's response to a prompt, or a whole episode. The exit status is 1 if that episode fails."""
     from jaxrl_llm.cli.episode_flags import episode_keywords, episode_text
     from jaxrl_llm.cli.model_defaults import ModelDefaults
+    from jaxrl_llm.data.prompt_images import with_images
     from jaxrl_llm.sampler.sampling import Sampling
 
     Sampling(**sampling)  # This checks the settings before the weights load.
+    asked = with_images(prompt, {"images": images})
     keywords = episode_keywords(environment, agent, columns, max_turns, tools)
     whole = environment is not None or agent is not None
     defaults = ModelDefaults.of(model)
@@ -171,7 +174,7 @@ def generate(
     loaded = jr.load(model)
     sampling["stop"] = list(dict.fromkeys([*loaded.files.stops, *sampling["stop"], *defaults.reward_stops]))
     result = jr.generate(
-        loaded, prompt, template_args=defaults.template_args, seed=seed, episodes=whole, **keywords, **sampling
+        loaded, asked, template_args=defaults.template_args, seed=seed, episodes=whole, **keywords, **sampling
     )
     print(printable(episode_text(result) if whole else result))
     return 1 if whole and result.failure else 0

@@ -79,6 +79,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     add = parsers["generate"].add_argument
     add("model", help="a hub name, a model folder or a run folder")
     add("prompt")
+    add("--image", action="append", default=[], dest="images", help="an image file for the prompt; may be repeated")
     add("--max-new-tokens", type=int, default=256, help="default: %(default)s")
     add("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
     add("--top-k", type=int)

@@ -15,6 +15,7 @@ from jaxrl_llm.config.method_config import build_method
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import Config
 from jaxrl_llm.data.examples import Example, Response
+from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.data.streaming import StreamSample
 from jaxrl_llm.models.sharding import MeshShape
 
@@ -57,7 +58,7 @@ def preview(config: Config, show: int) -> str:
 
 def _example_lines(tokenizer: "PreTrainedTokenizerBase", example: Example, form: str) -> list[str]:
     heading = ["", f"── {example.where}"]
-    prompt = tokenizer.decode(example.ids)
+    prompt = readable(tokenizer, example.ids)
     if len(example.given) == 1 and form in _SINGLE_TEXT_FORMS:
         return [*heading, prompt + _marked(tokenizer, example, example.given[0])]
     lines = [*heading, prompt]
@@ -76,7 +77,7 @@ def _marked(tokenizer: "PreTrainedTokenizerBase", example: Example, response: Re
             pieces.append(f"\n─ the next turn's prompt differs from that, so it branches off after {shared} tokens\n")
         for is_trained, places in itertools.groupby(range(start, stop), lambda place: response.trained[place]):
             ids = response.ids[list(places)]
-            text = tokenizer.decode(ids)
+            text = readable(tokenizer, ids)
             if is_trained:
                 marks = "".join(f" label {label:g}" for label in itertools.islice(labels, len(ids)))
                 text = f"⟦{text}{marks}⟧"

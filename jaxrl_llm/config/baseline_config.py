@@ -82,7 +82,14 @@ def _open(settings: _Against, config: Config, task: Task, original_template: str
     system = default_system if settings.system is None else settings.system
     template_args = data.template_args if settings.template_args is None else settings.template_args
     chat = offering(Chat(uses_chat, system, template_args, task.chat.now), task.episodes)
-    render = Renderer(model.files.tokenizer, chat, model.files.stop_ids)
+    vision = None
+    if policy.decoder.expects_images and policy.decoder.vision:
+        if not model.decoder.vision:
+            raise ConfigError(f"The rows have images, but {model.files.name} has no vision tower. Name another model.")
+        if type(model.decoder.vision.model) is type(policy.decoder.vision.model):
+            model = model.with_image_processor(data.image_processor)
+        vision = model.decoder.vision
+    render = Renderer(model.files.tokenizer, chat, model.files.stop_ids, vision)
     check_template(task.episodes, render)
 
     # A stop token's id means nothing in another vocabulary, but a stop string does.

@@ -12,6 +12,7 @@ from jaxrl_llm.config.baseline_config import open_baseline
 from jaxrl_llm.config.data_checks import check_needed_columns, held_out_share, open_sets, read_held_out
 from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.config.episode_config import check_rows, check_template, in_episodes, offering
+from jaxrl_llm.config.image_config import prepared_for_images
 from jaxrl_llm.config.method_config import build_method
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.reward_config import BUILT_IN, build_rewards
@@ -87,7 +88,8 @@ def build_task(
     decoding = None if config.rollout.devices else chosen_layout(config, model.decoder)
     original_template = model.files.tokenizer.chat_template
     model = _with_prompting(model, data, training)
-    render = Renderer(model.files.tokenizer, chat, model.files.stop_ids)
+    vision = None if outset.format == 1 else model.decoder.vision  # A run of format 1 resumes on its text alone.
+    render = Renderer(model.files.tokenizer, chat, model.files.stop_ids, vision)
     check_template(episodes, render)
     _warn_of_unread_variables(data.template_args, render)
 
@@ -100,7 +102,8 @@ def build_task(
     if training:
         prepared = training_data(config, data, train_sets, encoder, max_prompt if rollout.samples else context)
     else:
-        prepared = TrainingData([], (), split_sources(train_sets, data.eval_share, data.prompt)[1])
+        _, held_out = split_sources(train_sets, data.eval_share, data.prompt, reads_images=bool(vision))
+        prepared = TrainingData([], (), held_out)
     examples = prepared.examples
     if data.eval_share:
         held_out_sets = held_out_share(train_sets[0], prepared.held_out)
@@ -110,6 +113,7 @@ def build_task(
     for name, sets in held_out_sets.items():
         eval_sets[name], census[name] = read_held_out(config, sets, eval_encoder, max_prompt)
     warn_of_overlap(examples, eval_sets)
+    model = prepared_for_images(config, model, [examples, *eval_sets.values()], all_rewards, episodes)
 
     # 5. The scorers, which check the rewards against the rows that they will score.
     scored_examples = examples if rollout.scores else []
@@ -224,7 +228,12 @@ def _columns_read(rewards: Sequence[Reward], method: Method, episodes: Episodes 
 
 
 def _with_prompting(model: ModelSource, data: DataConfig, training: bool) -> ModelSource:
-    """Return the model with `data.template`. A reward model in training also records how it is prompted."""
+    """Return the model with `data.template` and `data.image_processor`.
+
+    A reward model in training also records how it is prompted.
+    """
+    if data.image_processor:
+        model = model.with_image_processor(data.image_processor)
     if template := data.template_text():
         model = model.with_template(template)
     if training and model.decoder.classifies:

@@ -82,6 +82,8 @@ class DataConfig:
         system: A system turn, for prompts without one.
         template: A chat template to use in place of the tokenizer's, as Jinja text or a file. Exports carry it.
         template_args: Variables for the template, such as `enable_thinking`.
+        image_processor: Settings that replace those of the model's [image processor](images.md#resolution), such as
+            `do_image_splitting` or `size`. Exports carry them.
         cache: Whether large training data is [tokenised once and kept on disk](data.md#large-datasets). With `false`,
             every launch tokenises all the rows, and holds them in memory.
         streaming: Whether `train` is [read as the run goes](data.md#streaming). By default only an `IterableDataset`
@@ -103,6 +105,7 @@ class DataConfig:
     system: str | None = None
     template: str | None = None
     template_args: dict[str, Any] = dataclasses.field(default_factory=dict)
+    image_processor: dict[str, Any] = dataclasses.field(default_factory=dict)
     encoding: str | None = None
     cache: bool = True
     streaming: bool | None = None

@@ -8,6 +8,7 @@ import dataclasses
 import logging
 
 from jaxrl_llm import methods
+from jaxrl_llm.config.image_config import seeing_like
 from jaxrl_llm.config.optimizer_config import build_optimizer, with_default_rate
 from jaxrl_llm.config.reward_config import model_sources
 from jaxrl_llm.config.schema import Config, ModelConfig
@@ -119,4 +120,4 @@ def _open_beside(policy: ModelSource, model: ModelConfig, key: str) -> ModelSour
             f"{key} {other.files.name} and model {policy.files.name} have different vocabularies, so one cannot read "
             "the other's tokens. Choose a model with the same tokenizer."
         )
-    return other
+    return seeing_like(policy, other, key)

@@ -93,7 +93,7 @@ def training_data(
     if path:
         quiet = config.log.quiet or not hosts.is_first()
         return _from_cache(path, data, sources, encoder, limit, shared=len(set(keys)) == 1, quiet=quiet)
-    kept, held_out = split_sources(sources, data.eval_share, data.prompt)
+    kept, held_out = split_sources(sources, data.eval_share, data.prompt, reads_images=bool(encoder.render.vision))
     examples, shares = data.examples(kept, encoder, room)
     return TrainingData(ListedExamples(examples), shares, held_out)
 
@@ -116,7 +116,7 @@ def _from_cache(
     if is_missing:
         with example_cache.drafting(path) as draft:
             spool = functools.partial(example_cache.spooled, draft)
-            kept, held_out = split_sources(sources, data.eval_share, data.prompt, spool)
+            kept, held_out = split_sources(sources, data.eval_share, data.prompt, spool, bool(encoder.render.vision))
             example_cache.write_entry(draft, kept, held_out, encoder, prompt_limit, shared=shared, quiet=quiet)
         entry = example_cache.read_entry(path)
     if entry is None:

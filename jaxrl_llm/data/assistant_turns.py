@@ -15,7 +15,6 @@ from collections.abc import Mapping
 
 from jaxrl_llm.data.cells import common_prefix_length
 from jaxrl_llm.data.chat_templates import (
-    BREAK,
     PLACEHOLDER,
     Omission,
     Renderer,
@@ -24,7 +23,7 @@ from jaxrl_llm.data.chat_templates import (
     escaped,
     marker_pattern,
 )
-from jaxrl_llm.data.conversations import REASONING, Message
+from jaxrl_llm.data.conversations import BREAK, REASONING, Message
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.thinking_formats import GEMMA_CLOSE, GEMMA_OPEN
 from jaxrl_llm.errors import ConfigError

@@ -15,16 +15,16 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from jaxrl_llm.data.conversations import REASONING, JsonText, Message, tool_schemas
+from jaxrl_llm.data.conversations import BREAK, IMAGE_TAG, IMAGES, REASONING, JsonText, Message, images_in, tool_schemas
+from jaxrl_llm.data.image_tokens import with_image_tokens
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.thinking_formats import MISTRAL_OPEN
 from jaxrl_llm.errors import ConfigError, summary
+from jaxrl_llm.models.vision.vision_files import VisionFiles
 
 Prompt = str | list[Message]
 CallStyle = Literal["mapping", "text"]  # A template takes a tool call's arguments as a dict or as JSON text.
 
-# Text is split at this Unicode noncharacter before tokenising, so no token spans it and it yields no token itself.
-BREAK = "\ufdd0"
 PLACEHOLDER = "\ue000turn\ue000"  # This replaces a turn's text, to show where a template puts the text.
 
 _TRUSTED_ROLES = ("system", "developer", "assistant")  # Their turns may spell special tokens on purpose.
@@ -208,6 +208,14 @@ class Template:
         return not shows_field and _PROBE_TEXT in self._probe([_PROBE_QUESTION, _with_thinking_part(answer)])
 
     @functools.cached_property
+    def _takes_only_parts(self) -> bool:
+        """Return whether the template shows a message's text only if it is a list of parts, as some of SmolVLM's do."""
+        question = {"role": "user", "content": _PROBE_TEXT}
+        if "image" not in self.text or _PROBE_TEXT in self._probe([question]):
+            return False
+        return _PROBE_TEXT in self._probe([_with_parts(question)])
+
+    @functools.cached_property
     def _shows_developer(self) -> bool:
         return _PROBE_TEXT in self._probe([{"role": "developer", "content": _PROBE_TEXT}, _PROBE_QUESTION])
 
@@ -246,7 +254,7 @@ class Template:
             messages = [self._with_own_calls(turn) if turn.get("tool_calls") else turn for turn in messages]
         if self._takes_thinking_parts:
             messages = [_with_thinking_part(turn) if turn.get(REASONING) else turn for turn in messages]
-        return messages
+        return [_with_parts(turn) if IMAGES in turn or self._takes_only_parts else turn for turn in messages]
 
     def _with_own_calls(self, message: Message) -> Message:
         """Return a turn with its tool calls in the form that the template, or else the model, expects."""
@@ -340,6 +348,17 @@ def _with_thinking_part(message: Message) -> Message:
     return {key: value for key, value in message.items() if key != REASONING} | {"content": parts}
 
 
+def _with_parts(message: Message) -> Message:
+    """Return a turn whose content is a list of its texts and its images."""
+    first, *following = message["content"].split(IMAGE_TAG) if IMAGES in message else [message["content"]]
+    parts = [{"type": "text", "text": first}] if first or not following else []
+    for text in following:
+        parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return {key: value for key, value in message.items() if key != IMAGES} | {"content": parts}
+
+
 def _merged_as_role(messages: list[Message], roles: tuple[str, ...], role: str, separator: str) -> list[Message]:
     """Return the messages with consecutive turns that have one of `roles` merged into a single turn of `role`."""
     merged: list[Message] = []
@@ -388,6 +407,7 @@ class Renderer:
     """A tokenizer and its chat settings, which together turn a prompt into the text that the model sees.
 
     Attributes:
+        vision: How the model sees, or None if the renderer refuses images.
         ends: The text of each stop token in `stop_ids`.
         wraps: Whether a prompt in plain text is wrapped in the chat template.
         bos: The BOS id if the tokenizer adds one to plain text, or else an empty list.
@@ -395,8 +415,11 @@ class Renderer:
         ending: The text that the template writes between a user's message and the response.
     """
 
-    def __init__(self, tokenizer: Tokenizer, settings: Chat, stop_ids: tuple[int, ...] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, settings: Chat, stop_ids: tuple[int, ...] = (), vision: VisionFiles | None = None
+    ) -> None:
         self.tokenizer = tokenizer
+        self.vision = vision
         self.settings = settings
         self.stop_ids = stop_ids
         stop_texts = [tokenizer.decode([token]) for token in stop_ids]
@@ -459,9 +482,17 @@ class Renderer:
         """Return the rendered messages. `opening` adds the generation prompt; `unfinished` leaves the last turn
         open.
         """
+        images = images_in(messages)
+        if images and not self.vision:
+            raise ConfigError(
+                "The prompt has an image, but is given to a model that cannot see it. Choose a model with a vision "
+                "tower, or remove the image."
+            )
+        vision = self.vision.model if images and self.vision else None
         with self._template_errors():
             variables = self._variables(arguments)
-            return self.template(variables)(messages, variables, opening, unfinished)
+            text = self.template(variables)(messages, variables, opening, unfinished)
+        return with_image_tokens(text, images, vision, self.tokenizer) if vision else text
 
     def lost(self, messages: list[Message], arguments: Mapping[str, object], opening: bool) -> tuple[Omission, ...]:
         """Return the texts and calls that `apply` would leave out."""
@@ -478,7 +509,8 @@ class Renderer:
         """Return the messages with special tokens in user and tool turns escaped, so that they stay ordinary text."""
 
         def as_text(message: Message) -> Message:
-            content = escaped(self.tokenizer, message["content"], tags=message["role"] == "tool")
+            texts = message["content"].split(IMAGE_TAG) if IMAGES in message else [message["content"]]
+            content = IMAGE_TAG.join(escaped(self.tokenizer, text, tags=message["role"] == "tool") for text in texts)
             return message | {"content": JsonText(content) if isinstance(message["content"], JsonText) else content}
 
         return [message if message["role"] in _TRUSTED_ROLES else as_text(message) for message in messages]

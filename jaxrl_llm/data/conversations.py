@@ -1,7 +1,8 @@
 """This module converts published conversation formats to one message format, and Python functions to tool schemas.
 
 A message has a `role`, and text as its `content`. An assistant message may also have `reasoning_content` and
-`tool_calls`. Each tool call has a `function` with a `name` and a mapping of `arguments`.
+`tool_calls`. Each tool call has a `function` with a `name` and a mapping of `arguments`. A user's message may have
+`images`, with one entry for each `<image>` in its text.
 """
 
 import functools
@@ -17,6 +18,13 @@ from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.parts import Part, name_of, spec_of, unbind
 
 Message = dict[str, Any]
+
+# Text is split at this Unicode noncharacter before tokenising, so no token spans it and it yields no token itself.
+BREAK = "\ufdd0"
+IMAGE_TAG = "<image>"
+IMAGES = "images"
+_IMAGE_PARTS = ("image", "image_url", "input_image")  # transformers, and OpenAI's two APIs, use these types of part.
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
 
 REASONING = "reasoning_content"
 _REASONING_KEYS = (REASONING, "thinking", "reasoning")
@@ -126,6 +134,11 @@ def is_trained(message: Message) -> bool:
     return all(message.get(key, 1) for key in _WEIGHT_KEYS)
 
 
+def images_in(content: str | list[Message]) -> list[Any]:
+    """Return the images of all the messages, in order. Text has none."""
+    return [] if isinstance(content, str) else [image for message in content for image in message.get(IMAGES, ())]
+
+
 def _normalised_message(item: Any, column: str) -> Message:
     """Return a message with a standard role, text content, and standard keys for reasoning and tool calls."""
     if not is_message(item):
@@ -148,8 +161,40 @@ def _normalised_message(item: Any, column: str) -> Message:
     content = message.get("content", message.get("refusal"))
     if content is None and (calls or reasoning):
         content = ""
+    images = message.pop(IMAGES, None)
+    if message["role"] != "tool" and isinstance(content, list) and any(map(_is_image_part, content)):
+        images = [_image_of(part) for part in content if _is_image_part(part)]
+        content = "".join(_part_as_text(part, message, column) for part in content)
     message["content"] = _content_text(content, message, column)
-    return message
+    return _with_listed_images(message, images, column) if images else message
+
+
+def _is_image_part(part: object) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in _IMAGE_PARTS
+
+
+def _image_of(part: Mapping[str, object]) -> object:
+    """Return a content part's image, unread, or None if the image is in one of the row's columns."""
+    return next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+
+
+def _part_as_text(part: object, message: Message, column: str) -> str:
+    """Return the tag for an image, or the part's text, in which anything that spells the tag stays text."""
+    if _is_image_part(part):
+        return IMAGE_TAG
+    return _content_text([part], message, column).replace(IMAGE_TAG, f"<{BREAK}{IMAGE_TAG[1:]}")
+
+
+def _with_listed_images(message: Message, images: object, column: str) -> Message:
+    """Return a message with its images. If its text has no tag, as in Ollama's format, they come before the text."""
+    if message["role"] != "user" or not isinstance(images, list | tuple):
+        raise cell_error(message, column, "Only a user's message may have images, and they must be in a list.")
+    content = message["content"]
+    if IMAGE_TAG not in content:
+        content = IMAGE_TAG * len(images) + content
+    if content.count(IMAGE_TAG) != len(images):
+        raise cell_error(content, column, f"It must have one {IMAGE_TAG} for each of its {len(images)} images.")
+    return message | {"content": content, IMAGES: list(images)}
 
 
 def _content_text(content: object, message: Message, column: str) -> str:
@@ -160,7 +205,7 @@ def _content_text(content: object, message: Message, column: str) -> str:
     if isinstance(content, list | Mapping) and may_be_object:
         return JsonText(json.dumps(content, ensure_ascii=False, default=str))
     if isinstance(content, list):
-        raise cell_error(content, column, "Every part of a message must have a 'text'.")
+        raise cell_error(content, column, "Every part of a message must have a 'text', or be an image.")
     if content is None:
         raise cell_error(message, column, "A message must have some 'content', or 'tool_calls'.")
     return as_text(content, column)

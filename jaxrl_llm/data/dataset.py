@@ -50,7 +50,7 @@ def check_first_row(rows: Located, form: str, column: str) -> None:
         except Unusable:
             pass
         except ConfigError as error:
-            errors.append(str(_located(where, error)))
+            errors.append(str(located(where, error)))
     if len(errors) == 2 and errors[0] == errors[1]:
         raise ConfigError(errors[0])
 
@@ -190,7 +190,7 @@ def _drafts(
         except UnicodeEncodeError as error:
             raise ConfigError(f"{where} cannot be tokenised: {error}. Remove that character.") from None
         except ConfigError as error:
-            raise _located(where, error) from None
+            raise located(where, error) from None
         too_long = _far_too_long(draft, encoder, prompt_limit)
         if too_long:
             tally.drop(too_long, where)
@@ -199,7 +199,7 @@ def _drafts(
     return drafts
 
 
-def _located(where: str, error: ConfigError) -> ConfigError:
+def located(where: str, error: ConfigError) -> ConfigError:
     """Return the error with the row's location first. A message that starts in lower case continues that sentence."""
     return ConfigError(f"{where}{' ' if str(error)[0].islower() else ' cannot be used. '}{error}")
 

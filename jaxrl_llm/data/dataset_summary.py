@@ -7,10 +7,12 @@ import array
 import dataclasses
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxrl_llm.data.conversations import images_in
 from jaxrl_llm.data.examples import Example
 
 
@@ -33,6 +35,8 @@ class Summary:
         columns: The name of each column that any row has, in order of first appearance.
         shared_columns: The names of the columns that every row has.
         prompt_hashes: [N] The `prompt_hash` of each example.
+        has_images: Whether any prompt has an image.
+        image_files: The path of each image that is in a file.
     """
 
     lengths: Lengths
@@ -40,6 +44,8 @@ class Summary:
     columns: tuple[str, ...]
     shared_columns: frozenset[str]
     prompt_hashes: np.ndarray
+    has_images: bool
+    image_files: tuple[str, ...]
 
 
 class Summarised(Sequence[Example]):
@@ -64,6 +70,8 @@ class Summariser:
         self._hashes = array.array("Q")
         self._most_responses = 0
         self._layouts: dict[tuple[str, ...], None] = {}  # Each distinct list of column names.
+        self._has_images = False
+        self._image_files: dict[str, None] = {}
 
     def passing(self, examples: Iterable[Example]) -> Iterator[Example]:
         """Yield the examples, and take note of each."""
@@ -74,6 +82,10 @@ class Summariser:
             self._hashes.append(prompt_hash(example))
             self._most_responses = max(self._most_responses, len(sizes))
             self._layouts[tuple(example.row)] = None
+            for image in images_in(example.prompt):
+                self._has_images = True
+                if isinstance(image.source, Path):
+                    self._image_files[str(image.source)] = None
             yield example
 
     def summary(self) -> Summary:
@@ -81,7 +93,9 @@ class Summariser:
         lengths = Lengths(*np.array(self._lengths, np.int32).reshape(-1, len(Lengths._fields)).T)
         columns = tuple(dict.fromkeys(name for layout in self._layouts for name in layout))
         shared = frozenset(columns).intersection(*self._layouts)
-        return Summary(lengths, self._most_responses, columns, shared, np.array(self._hashes, np.uint64))
+        hashes = np.array(self._hashes, np.uint64)
+        files = tuple(self._image_files)
+        return Summary(lengths, self._most_responses, columns, shared, hashes, self._has_images, files)
 
 
 def summary_of(examples: Sequence[Example]) -> Summary:
@@ -99,6 +113,7 @@ def prompt_hash(example: Example) -> int:
     prompt = example.prompt
     if prompt:
         turns = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+        turns += map(repr, images_in(prompt))
         content = "\n".join(turns).strip().encode(errors="surrogatepass")
     else:
         content = b"".join(response.ids.tobytes() for response in example.given)

@@ -16,10 +16,11 @@ import numpy as np
 from jaxrl_llm.data.assistant_turns import Conversation
 from jaxrl_llm.data.cells import cell_error, common_prefix_length
 from jaxrl_llm.data.chat_templates import Prompt, Renderer
-from jaxrl_llm.data.conversations import Message, is_trained
+from jaxrl_llm.data.conversations import Message, images_in, is_trained
 from jaxrl_llm.data.examples import Response
 from jaxrl_llm.data.limits import check_text
 from jaxrl_llm.data.passages import Passage, Tokenised, conversation_of, prompt_passage, step_passage
+from jaxrl_llm.data.prompt_images import column_images, with_images
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.row_formats import COLUMNS, FORMS, Answer, Record, Unusable, margin_of, read_record
 from jaxrl_llm.data.turn_passages import turn_passages
@@ -187,6 +188,7 @@ class Encoder:
     def draft(self, row: Row) -> Draft:
         """Read a row and render its passages. Raise `Unusable` if the method has no use for the row."""
         record, answers = read(row, self.form, self.column, self.render.wraps)
+        self._read_images(record, answers)
         passages = []
         characters = 0
         for passage in self._passages(record, answers):
@@ -195,6 +197,24 @@ class Encoder:
             passages.append(passage)
         margin = margin_of(record) if answers and self.form != "steps" else 0.0
         return Draft(record, answers, passages, margin)
+
+    def _read_images(self, record: Record, answers: list[Answer]) -> None:
+        """Put the row's images into its prompt. To a model that has no vision tower, `image` is a column like any."""
+        if any(images_in(answer.content) for answer in answers):
+            raise ConfigError("has an image in a response. Move the turns up to its last image into the prompt.")
+        if not self.render.vision or not (column_images(record.row) or images_in(record.prompt or "")):
+            return
+        if self.classifier or self.form == "text":
+            raise ConfigError(
+                "has an image, but a reward model and a method that trains on every token take only text. Choose "
+                "another method, or remove the image."
+            )
+        if not record.prompt or record.plain or self.render.is_plain(record.prompt):
+            raise ConfigError(
+                "has an image, which only the chat template can place, but its prompt is plain text or is missing. "
+                "Give it a prompt that is not yet rendered, and leave data.chat on."
+            )
+        record.prompt = with_images(record.prompt, record.row)
 
     def _passages(self, record: Record, answers: list[Answer]) -> Iterator[Passage]:
         """Yield one passage for each response, or a single passage for a prompt alone or for labelled steps."""

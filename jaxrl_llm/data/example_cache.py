@@ -40,7 +40,7 @@ _HELD_OUT = "held_out.pickle"
 _DRAFT = "draft-"
 _ENTRIES_KEPT = 3  # For each value of `data.train`.
 _DRAFT_SECONDS = 24 * 3600  # A draft that is older than this was left by a launch that was killed.
-_LIBRARIES = ("transformers", "tokenizers", "jinja2", "datasets", "numpy")
+_LIBRARIES = ("transformers", "tokenizers", "jinja2", "datasets", "numpy", "pillow")
 
 
 class SourceCount(NamedTuple):
@@ -59,6 +59,7 @@ class _Index(NamedTuple):
     summary: Summary
     checksum: str
     sources: list[SourceCount]
+    image_stamp: str  # What `_stamp` returned for the summary's image files.
 
 
 class Entry(NamedTuple):
@@ -85,12 +86,19 @@ def encoder_digest(encoder: Encoder) -> str:
     chat = (render.settings.chat, render.settings.system, render.settings.template_args, render.stop_ids, render.bos)
     settings = {name: value for name, value in vars(encoder).items() if name != "render"}
     tokens = (type(tokenizer).__name__, rules, flags, tokenizer.special_tokens_map)
-    return hash_of(tokens, templates, chat, settings, _code_digest())
+    images = render.vision and render.vision.description()
+    return hash_of(tokens, templates, chat, settings, images, _code_digest())
+
+
+def _stamp(files: Sequence[str]) -> str:
+    """Return a hash that changes when any of the files is written to."""
+    return hash_of([(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)])
 
 
 @functools.cache
 def _code_digest() -> str:
-    files = [file_digest(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    package = Path(__file__).parents[1]
+    files = [file_digest(path) for path in sorted([*package.glob("data/*.py"), *package.glob("models/vision/*.py")])]
     return hash_of(files, [importlib.metadata.version(name) for name in _LIBRARIES])
 
 
@@ -105,11 +113,13 @@ def cache_folder(source: object) -> Path:
 
 
 def read_entry(path: Path) -> Entry | None:
-    """Return the entry at `path`, or None if it is missing or damaged."""
+    """Return the entry at `path`, or None if it is missing or damaged, or if an image file has changed."""
     try:
         index: _Index = pickle.loads((path / _INDEX).read_bytes())
         examples = StoredExamples(path / _EXAMPLES, index.starts, index.text_columns, index.summary, index.checksum)
         (path / _HELD_OUT).stat()  # Its rows are read later.
+        if index.image_stamp != _stamp(index.summary.image_files):
+            return None
         os.utime(path)
     except (OSError, EOFError, pickle.UnpicklingError, pa.ArrowException):
         return None
@@ -181,7 +191,8 @@ def write_entry(
         checksum = digest(summariser.passing(examples))
     with (draft / _HELD_OUT).open("wb") as file:
         file.writelines(pickled_rows(held_out))
-    index = _Index(writer.starts, text_columns, summariser.summary(), checksum, counts)
+    summarised = summariser.summary()
+    index = _Index(writer.starts, text_columns, summarised, checksum, counts, _stamp(summarised.image_files))
     (draft / _INDEX).write_bytes(pickle.dumps(index))
 
 

@@ -1,6 +1,7 @@
 """Keeps held-out rows apart from training rows: splits off a share of the prompts, and warns of any overlap."""
 
 import collections
+import functools
 import hashlib
 import itertools
 import json
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxrl_llm.data.dataset_summary import summary_of
 from jaxrl_llm.data.examples import Example
+from jaxrl_llm.data.prompt_images import with_images
 from jaxrl_llm.data.readers import Located, Row
 from jaxrl_llm.data.row_formats import read_record
 from jaxrl_llm.data.sources import OpenedSource
@@ -24,16 +26,19 @@ def split_sources(
     share: float | None,
     column: str,
     keep: Callable[[Located], Iterable[LocatedRow]] = list,
+    reads_images: bool = False,
 ) -> tuple[list[OpenedSource], Located]:
     """Return the sources without a held-out `share` of their prompts, and the rows of those prompts.
 
     All rows of one prompt stay together. A hash of the prompt decides, so neither row order nor seed matters. `keep`
-    reads all of a source's rows, and holds them until the hashes have decided.
+    reads all of a source's rows, and holds them until the hashes have decided. With `reads_images`, a prompt's images
+    are part of it.
     """
     if share is None:
         return sources, iter(())
     keys: list[list[bytes]] = [[] for _ in sources]
-    kept = [keep(_noting_keys(source.rows, column, noted)) for source, noted in zip(sources, keys, strict=True)]
+    key_of = functools.partial(_row_key, column=column, reads_images=reads_images)
+    kept = [keep(_noting_keys(source.rows, key_of, noted)) for source, noted in zip(sources, keys, strict=True)]
     prompts = sorted(set(itertools.chain(*keys)))
     count = max(round(share * len(prompts)), 1)
     if count >= len(prompts):
@@ -60,9 +65,9 @@ def split_sources(
     return [source._replace(rows=rows) for source, rows in zip(sources, training, strict=True)], held_out_rows()
 
 
-def _noting_keys(rows: Located, column: str, keys: list[bytes]) -> Located:
+def _noting_keys(rows: Located, key_of: Callable[[Row], bytes], keys: list[bytes]) -> Located:
     for where, row in rows:
-        keys.append(_row_key(row, column))
+        keys.append(key_of(row))
         yield where, row
 
 
@@ -82,10 +87,12 @@ def warn_of_overlap(examples: Sequence[Example], eval_sets: dict[str, list[Examp
             )
 
 
-def _row_key(row: Row, column: str) -> bytes:
+def _row_key(row: Row, column: str, reads_images: bool) -> bytes:
     """Return a hash of a row's prompt, or of the whole row if it has none."""
     try:
         prompt = read_record(row, column, chat=True, only_prompt=True).prompt
+        if prompt and reads_images:
+            prompt = with_images(prompt, row)
     except ConfigError:  # The error is reported, with the row's place, when the row is encoded.
         prompt = None
     return hashlib.sha256(json.dumps(prompt or row.get("text") or sorted(row.items()), default=str).encode()).digest()

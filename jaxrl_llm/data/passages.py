@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl_llm.data.assistant_turns import Conversation
-from jaxrl_llm.data.chat_templates import BREAK, Renderer, continuation_anchor, encode_after, marker_pattern
-from jaxrl_llm.data.conversations import Message
+from jaxrl_llm.data.chat_templates import Renderer, continuation_anchor, encode_after, marker_pattern
+from jaxrl_llm.data.conversations import BREAK, Message
+from jaxrl_llm.data.image_tokens import marked_ids
 from jaxrl_llm.data.limits import TURNS
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.row_formats import Record
@@ -50,6 +51,7 @@ class Encodings:
         anchor = continuation_anchor(self.tokenizer)
         for piece in pieces:
             context, piece_ids = encode_after(self._encode, (piece.context, anchor), piece.text)
+            piece_ids = marked_ids(piece.text) or piece_ids
             stop = piece.start + len(piece.text)
             tokens_before[piece.start] = len(ids)
             for position in positions[
@@ -205,5 +207,6 @@ def _tokenise_branches(
         spans = [(len(bos) + tokens_before[start], len(bos) + tokens_before[stop]) for start, stop in text.spans]
         shared = tokens_at[text.offset]
         tokens_at |= {offset: shared + tokens_before[offset - text.offset] for offset in reached}
-        results.append(Tokenised(np.array(bos + ids, np.int32), spans, offset=shared))
+        dtype = np.int64 if ids and min(ids) < 0 else np.int32  # An image's id is negative, and has 64 bits.
+        results.append(Tokenised(np.array(bos + ids, dtype), spans, offset=shared))
     return results[0]._replace(branches=tuple(results[1:]))

@@ -11,6 +11,7 @@ from jaxrl_llm.errors import ConfigError
 
 _DATA_MODULES = {"builtins", "collections", "datetime", "decimal", "fractions", "pathlib", "uuid", "zoneinfo"}
 _DATA_MODULES |= {"dateutil", "numpy", "pandas", "pytz"}  # Parquet's timestamps come as these packages' objects.
+_DATA_MODULES |= {"PIL"}  # `datasets` decodes its images with Pillow.
 
 
 class _DataPickler(pickle.Pickler):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm.data.examples import Example
+from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.evaluation.results import Evaluation, Generation
 from jaxrl_llm.evaluation.task import Task
 from jaxrl_llm.models.model import Model
@@ -34,7 +35,7 @@ def with_generations(evaluation: Evaluation, task: Task, model: Model) -> Evalua
         responses = _greedy_responses(task, model, list(chosen.values()))
         for place, response in zip(chosen, responses, strict=True):
             rows[place]["generation"] = response
-    prompts = [model.tokenizer.decode(list(example.ids), skip_special_tokens=True) for example in chosen.values()]
+    prompts = [readable(model.tokenizer, example.ids, skip_special_tokens=True) for example in chosen.values()]
     return evaluation._replace(generations=tuple(map(Generation, prompts, responses)))
 
 

@@ -11,8 +11,10 @@ import jax
 import numpy as np
 
 from jaxrl_llm.data.chat_templates import Chat, Renderer, is_prompt
+from jaxrl_llm.data.conversations import images_in
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.passages import prompt_ids
+from jaxrl_llm.data.prompt_images import with_images
 from jaxrl_llm.data.row_formats import RESPONSE_COLUMNS, read_record
 from jaxrl_llm.errors import ConfigError, whole_numbers
 from jaxrl_llm.models.model import Model
@@ -71,7 +73,7 @@ class Searcher:
         check_names(Sampling, sampling_settings)
         chat = Chat(settings.get("chat", True), settings.get("system"), settings.get("template_args") or {})
         sampling = Sampling(**sampling_settings)
-        render = Renderer(model.tokenizer, chat)
+        render = Renderer(model.tokenizer, chat, vision=model.decoder.vision)
         if sampling.temperature == 0 or sampling.top_k == 1:
             raise ConfigError(
                 "temperature is 0 or top_k is 1, so every branch would be the same. Set temperature above 0, and top_k "
@@ -164,7 +166,7 @@ def row(example: Example, ranked: Sequence[Prefix]) -> JsonObject:
 def _examples(prompts: Sequence[object], render: Renderer, room: int) -> list[Example]:
     """Return the prompts as tokenized examples. Raise `ConfigError` if a prompt has more than `room` tokens."""
     if isinstance(prompts, str | Mapping) or len(prompts) == 0:
-        raise ConfigError("prompts must be a list with start least one prompt or row in it.")
+        raise ConfigError("prompts must be a list with at least one prompt or row in it.")
     examples = []
     for number, entry in enumerate(prompts):
         columns: JsonObject = dict(entry) if isinstance(entry, Mapping) else {"prompt": entry}
@@ -173,7 +175,11 @@ def _examples(prompts: Sequence[object], render: Renderer, room: int) -> list[Ex
             raise ConfigError(
                 f"Prompt {number} is {entry!r}. Give text, messages, or a row that has those as 'prompt'."
             )
-        ids = prompt_ids(render, read_record(columns, "prompt", render.wraps, only_prompt=True))
+        record = read_record(columns, "prompt", render.wraps, only_prompt=True)
+        if render.vision and record.prompt:
+            record.prompt = with_images(record.prompt, columns)
+            prompt = record.prompt if images_in(record.prompt) else prompt
+        ids = prompt_ids(render, record)
         if len(ids) > room:
             raise ConfigError(
                 f"Prompt {number} has {len(ids)} tokens, but max_new_tokens leaves {max(room, 0)} of the model's "

@@ -132,11 +132,6 @@ def canonical(name: str, config: Config) -> str | None:
     return name
 
 
-def language_model_name(config: Config) -> str:
-    """Return the name of the module that holds the language model, given a multimodal checkpoint's config."""
-    return "text_model" if config["model_type"] in ("idefics3", "smolvlm") else "language_model"
-
-
 def _prediction_layers(config: Config) -> tuple[str, ...]:
     """Return the name prefixes of the multi-token prediction layers, which follow the model's own and do not run."""
     count = config.get("num_nextn_predict_layers") or config.get("num_mtp_layers") or 0

@@ -40,6 +40,7 @@ from jaxrl_llm.models.rope import Rope, Rotation
 from jaxrl_llm.models.routing import Routing
 from jaxrl_llm.models.sharding import GATHERED, constrain
 from jaxrl_llm.models.tuning import default_attention, platform, tuning
+from jaxrl_llm.models.vision.image_inputs import ImageInputs
 from jaxrl_llm.models.weight_table import Table, role
 
 # These are the activation checkpointing policies. Both keep each layer's input. "light" also keeps the results of the
@@ -67,7 +68,7 @@ class _PerLayer(NamedTuple):
     replay: Array | None  # [layers, R, L, A]
     load: Array | None  # [layers, E]
     layer_input: Array | None  # [layers, R, L, size]
-    number: Array | None  # [layers], in a pass with dropout
+    number: Array | None  # [layers], in a pass with dropout or with several levels of image embeddings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,10 +96,12 @@ class Decoder(Network):
         routes: Array | None = None,
         load: Array | None = None,
         dropout_keys: Array | None = None,
+        images: ImageInputs | None = None,
     ) -> ForwardResult:
         """Run packed rows [R, L] through scans over the stacked layers, with activation checkpointing."""
         architecture = self.architecture
-        rotations = self._rotations(positions)
+        rotations = self._rotations(positions, images)
+        has_levels = images is not None and images.levels > 1
         policy = REMAT[costs.remat(self, tokens.shape)]
         shared: dict[int | None, KeysAndValues] = {}
 
@@ -122,6 +125,8 @@ class Decoder(Network):
             if dropout_keys is not None and inputs.number is not None:
                 own = dataclasses.replace(own, dropout_keys=layer_keys(dropout_keys, inputs.number))
             output = kind(own, hidden, context_of(kind, stacked, inputs))
+            if images is not None and has_levels and inputs.number is not None:
+                output = output._replace(hidden=images.after_layer(inputs.number, output.hidden))
             balance = None if load is None else jnp.zeros(tokens.shape)
             if inputs.load is not None and output.routing:
                 balance = architecture.experts * (output.routing.probabilities * inputs.load).sum(-1)
@@ -134,12 +139,12 @@ class Decoder(Network):
                 shared[kind.mixer.shared_as] = keys_and_values
             return hidden, outputs
 
-        hidden = self._embed(weights, tokens, positions, self._look_up_sharded)
+        hidden = self._embed(weights, tokens, positions, images, self._look_up_sharded)
         per_layer = _PerLayer(
             replay=None if routes is None else jnp.moveaxis(routes, -2, 0),
             load=load,
             layer_input=self._layer_inputs(weights, tokens, hidden, self._look_up_sharded),
-            number=None if dropout_keys is None else jnp.arange(architecture.depth),
+            number=jnp.arange(architecture.depth) if dropout_keys is not None or has_levels else None,
         )
         stacks = {kind: self._stacked(weights["layers"], kind) for kind in architecture.kinds}
         kinds = [layer.kind for layer in architecture.layers]
@@ -150,10 +155,12 @@ class Decoder(Network):
             balance=None if balance is None else balance.sum(0) / len(architecture.mixtures),
         )
 
-    def step(self, weights: Params, tokens: Array, positions: Array, mixes: Sequence[Mix]) -> ForwardResult:
+    def step(
+        self, weights: Params, tokens: Array, positions: Array, mixes: Sequence[Mix], images: ImageInputs | None = None
+    ) -> ForwardResult:
         """Run the sampler's tokens through the unrolled layers, each with its own function over the cache."""
-        rotations = self._rotations(positions)
-        hidden = self._embed(weights, tokens, positions, self._look_up_gathered)
+        rotations = self._rotations(positions, images)
+        hidden = self._embed(weights, tokens, positions, images, self._look_up_gathered)
         layer_inputs = self._layer_inputs(weights, tokens, hidden, self._look_up_gathered)
         shared: list[KeysAndValues | None] = []
         routes = []
@@ -171,6 +178,8 @@ class Decoder(Network):
                 context = context._replace(layer_input=layer_inputs[number])
             output = layer(self._layer_weights(weights["layers"][number], hidden), hidden, context)
             hidden = output.hidden
+            if images is not None and number + 1 < images.levels:
+                hidden = images.after_layer(number, hidden)
             shared.append(output.shared)
             chosen = self._routes(output.routing, tokens.shape)
             if chosen is not None:
@@ -220,10 +229,11 @@ class Decoder(Network):
         """Return the different RoPEs of one kind of layer."""
         return list(dict.fromkeys(attention.rope for attention in self._attentions(kind) if attention.rope))
 
-    def _rotations(self, positions: Array) -> dict[Rope, Rotation]:
-        """Return what each of the model's RoPEs does at `positions`."""
+    def _rotations(self, positions: Array, images: ImageInputs | None) -> dict[Rope, Rotation]:
+        """Return what each of the model's RoPEs does at `positions`, which images change for multimodal RoPE."""
+        coordinates = None if images is None else positions[..., None] + images.offsets
         ropes = dict.fromkeys(attention.rope for attention in self.architecture.attentions if attention.rope)
-        return {rope: rope.rotation(positions) for rope in ropes}
+        return {rope: rope.rotation(positions, coordinates) for rope in ropes}
 
     def _stacked(self, stacks: Params, kind: Layer) -> _Stacked:
         """Return what the learner scans for one kind of layer."""
@@ -278,10 +288,18 @@ class Decoder(Network):
         return constrain(array.mT, self.mesh, f"{expert_axis} {in_axis} {out_axis}", GATHERED)
 
     def _embed(
-        self, weights: Params, tokens: Array, positions: Array, look_up: Callable[[Array, Array], Array]
+        self,
+        weights: Params,
+        tokens: Array,
+        positions: Array,
+        images: ImageInputs | None,
+        look_up: Callable[[Array, Array], Array],
     ) -> Array:
         """Return the first layer's input [R, ..., width], with learned position embeddings if the model has them."""
-        hidden = look_up(weights["embed"], tokens).astype(self.dtype) * jnp.float32(self.architecture.embed_scale)
+        ids = tokens if images is None else jnp.maximum(tokens, 0)
+        hidden = look_up(weights["embed"], ids).astype(self.dtype) * jnp.float32(self.architecture.embed_scale)
+        if images is not None:
+            hidden = images.in_place_of(hidden, tokens)
         if "positions" in weights:
             hidden += look_up(weights["positions"], positions).astype(self.dtype)
         return constrain(hidden.astype(self.dtype), self.mesh, "rows length")

@@ -174,7 +174,7 @@ class ModelFiles:
     generation_config: dict[str, Any] = dataclasses.field(repr=False)
     tokenizer: Tokenizer = dataclasses.field(repr=False)
     architecture: Dimensions
-    has_vision: bool = False  # Whether the checkpoint also holds a vision tower, which is not loaded.
+    language_model: str | None = None  # In a multimodal checkpoint, the name of the module that is the language model.
     stops: tuple[str | int, ...] = ()  # The stop strings and extra stop ids of the run that trained the model.
     fp8: Fp8 | None = None  # How the checkpoint is quantised. `config` describes the dequantised model.
     towers: TowerAddress | None = None  # If it is set, an export is the whole multimodal model.
@@ -198,7 +198,9 @@ class ModelFiles:
         text = text_config(config)
         has_vision = text["model_type"] != config["model_type"]
         towers = None
+        language_model = None
         if has_vision:
+            language_model = FAMILIES[config["model_type"]].language_model
             if _is_classifier(config):
                 raise ConfigError(
                     f"model {name!r} is a classifier with a vision tower, which is not supported. "
@@ -210,7 +212,7 @@ class ModelFiles:
             config = text | outer | {"architectures": [f"{prefix}ForCausalLM"]}
             is_local = Path(name).expanduser().is_dir()
             towers = TowerAddress(str(folder.resolve())) if is_local else TowerAddress(name, folder)
-        files = cls(name, config, {}, None, read_architecture(text), has_vision, fp8=fp8, towers=towers)
+        files = cls(name, config, {}, None, read_architecture(text), language_model, fp8=fp8, towers=towers)
         files = files.with_generation_config_in(folder)
         return files.with_tokenizer(load_tokenizer(name, folder)) if with_tokenizer else files
 
@@ -369,7 +371,18 @@ def load_tokenizer(name: str, folder: Path) -> Tokenizer:
     except Exception as error:  # The tokenizers library raises plain `Exception`.
         raise ConfigError(f"The tokenizer of {name!r} cannot be loaded ({summary(error)}). Save it again.") from None
     tokenizer.init_kwargs.pop("auto_map", None)  # It names custom code, which an export does not copy.
+    tokenizer.chat_template = _processor_template(folder) or tokenizer.chat_template
     return tokenizer
+
+
+def _processor_template(folder: Path) -> str | None:
+    """Return the processor's chat template, if the model was trained with that one and its tokenizer's may differ."""
+    if not all((folder / file).exists() for file in (hub.PROCESSOR_TEMPLATE, "config.json")):
+        return None
+    family = FAMILIES.get(str(read_json(folder / "config.json").get("model_type")))
+    if not (family and family.processor_template):
+        return None
+    return read_json(folder / hub.PROCESSOR_TEMPLATE).get("chat_template")
 
 
 def _check_tokenizer_class(folder: Path) -> None:

@@ -62,7 +62,7 @@ class Model(struct.PyTreeNode):
 
         With `adapter=True`, export only the adapter, in PEFT's format. A model that is already in the folder is
         replaced whole, once every new file is written. With several hosts, every host must call this, and the first
-        host writes. A multimodal model is exported whole, with the towers that were never loaded.
+        host writes. A multimodal model is exported whole, with its untrained towers.
 
         `dtype` is "float32", "bfloat16" or "float16". The last two halve the size, but they round the weights, which
         can erase the small changes of a short run.
@@ -81,7 +81,7 @@ class Model(struct.PyTreeNode):
             )
         else:
             tensors = host_tensors(table, self.merged, dtype)
-            writers = _model_writers(self.files, tensors, dtype)
+            writers = _model_writers(self, tensors, dtype)
         hosts.lead(lambda: publish(target, writers, MODEL_FILES), meanwhile=tensors)
 
     def merged(self, path: tuple[str, ...], layer: int | Array | None = None) -> Array:
@@ -97,10 +97,11 @@ class Model(struct.PyTreeNode):
         return weight
 
 
-def _model_writers(files: ModelFiles, tensors: Iterator[tuple[str, np.ndarray]], dtype: str) -> Iterator[Writer]:
+def _model_writers(model: Model, tensors: Iterator[tuple[str, np.ndarray]], dtype: str) -> Iterator[Writer]:
     """Yield the writers of a model's export, with its towers if it has any. Only the host that writes opens those."""
     consequence = "Only the language model is exported. To export the whole model, put them back and export it again."
-    with open_towers(files, consequence) as towers:
+    files = model.files
+    with open_towers(files, consequence, model.decoder.vision) as towers:
         if towers:
             yield from towers.export_writers(files, tensors, dtype)
         else:

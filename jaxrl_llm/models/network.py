@@ -26,11 +26,15 @@ from jaxrl_llm.models.lora import Lora
 from jaxrl_llm.models.quantization import Quantized, abstract_quantized
 from jaxrl_llm.models.sharding import GATHERED, STORED, Rules, constrain, sharding, shardings_of
 from jaxrl_llm.models.truncation import EXCLUDED
+from jaxrl_llm.models.vision.image_inputs import ImageInputs
 from jaxrl_llm.models.weight_table import Table, Weight
 from jaxrl_llm.runtime import hosts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+    from jaxrl_llm.models.vision.image_encoder import ImageEncoder
+    from jaxrl_llm.models.vision.vision_files import VisionFiles
 
 Params = dict[str, Any]  # A plain pytree of arrays, with the structure of the network's table.
 # Called as run(jitted, *arguments). `run_now` runs the function, while the `plan` command only compiles it.
@@ -66,6 +70,14 @@ class Network(abc.ABC):
     freeze: tuple[str, ...] = ()  # the patterns of the weights that are not trained
     exact_in: str = "float32"  # the lowest precision that is known to hold the model's own weights without rounding
     tokens: int | None = None  # the number of the tokenizer's ids, if the model's vocabulary is padded beyond them
+    # The frozen vision tower, if the checkpoint has one. It runs apart, so no compiled program depends on it.
+    image_encoder: "ImageEncoder | None" = dataclasses.field(default=None, compare=False, repr=False)
+    expects_images: bool = False  # whether rows without images get `ImageInputs` too, so that one program serves all
+
+    @property
+    def vision(self) -> "VisionFiles | None":
+        """The files that say how the model sees, or None if it has no vision tower."""
+        return self.image_encoder.vision if self.image_encoder else None
 
     @abc.abstractmethod
     def table(self) -> Table:
@@ -81,15 +93,18 @@ class Network(abc.ABC):
         routes: Array | None = None,
         load: Array | None = None,
         dropout_keys: Array | None = None,
+        images: ImageInputs | None = None,
     ) -> ForwardResult:
         """Run the learner's packed rows, whose `tokens`, `positions` and `end` are each [R, L].
 
         A model with experts replays `routes` [R, L, layers, A], and computes the balance loss from `load` [layers, E].
-        An adapter applies its dropout only if it is given `dropout_keys` [R, L, 2].
+        An adapter applies its dropout only if it is given `dropout_keys` [R, L, 2]. Image tokens need `images`.
         """
 
     @abc.abstractmethod
-    def step(self, weights: Params, tokens: Array, positions: Array, mixes: Sequence[Mix]) -> ForwardResult:
+    def step(
+        self, weights: Params, tokens: Array, positions: Array, mixes: Sequence[Mix], images: ImageInputs | None = None
+    ) -> ForwardResult:
         """Run the sampler's tokens [replicas, tokens] with `decoding_weights`.
 
         `mixes` has a function for each layer that has a cache, in order.

@@ -25,6 +25,7 @@ from jaxrl_llm.models.layers.layer_weights import Mix
 from jaxrl_llm.models.layers.self_attention import Attention
 from jaxrl_llm.models.network import ForwardResult, Network, Params, Run, run_now
 from jaxrl_llm.models.sharding import constrain
+from jaxrl_llm.models.vision.image_inputs import ImageInputs
 from jaxrl_llm.models.weight_table import Table, Weight
 
 
@@ -145,15 +146,18 @@ class NnxNetwork(Network):
         routes: Array | None = None,
         load: Array | None = None,
         dropout_keys: Array | None = None,
+        images: ImageInputs | None = None,
     ) -> ForwardResult:
-        """Run the module on packed rows [R, L]. It has no experts and no adapter, so the other arrays are ignored."""
+        """Run the module on packed rows [R, L]. It has no experts, adapter or vision tower, so the rest is ignored."""
         attend = packed_attention(positions, end, self.mesh, self.attention, None)
         windows = (attention.window for attention in self.architecture.attentions)
         mixes = [functools.partial(attend, window=None if window is None else jnp.int32(window)) for window in windows]
         hidden = self._run(self._gathered(weights), tokens, positions, mixes, lambda heads: heads)
         return ForwardResult(constrain(hidden, self.mesh, "rows length"))
 
-    def step(self, weights: Params, tokens: Array, positions: Array, mixes: Sequence[Mix]) -> ForwardResult:
+    def step(
+        self, weights: Params, tokens: Array, positions: Array, mixes: Sequence[Mix], images: ImageInputs | None = None
+    ) -> ForwardResult:
         """Run the module on the sampler's tokens. The module sees each token as a row of length 1."""
         shape = (tokens.size, 1)
 

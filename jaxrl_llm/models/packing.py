@@ -30,6 +30,8 @@ from jaxrl_llm.models.array_ops import add_rows
 from jaxrl_llm.models.bin_packing import RowShapes, arrange
 from jaxrl_llm.models.experts import UNROUTED
 from jaxrl_llm.models.sharding import row_shards, sharding
+from jaxrl_llm.models.vision.image_inputs import ImageInputs, TokenSpan, has_images
+from jaxrl_llm.models.vision.images import IMAGE_TOKEN
 from jaxrl_llm.runtime import hosts
 
 _BLOCK = 16_384  # A device copies this many entries between the view and the targets at a time.
@@ -57,6 +59,10 @@ class Microbatch(NamedTuple):
 
     rows: Rows
     load: _Leaf = None  # [layers, E] the experts' load over the whole minibatch, for the load-balancing loss
+    # If the rows have images, this has each row on the host. `MinibatchPass` replaces it with the two fields below.
+    image_rows: list[TokenSpan] | None = None
+    images: ImageInputs | None = None
+    other_images: ImageInputs | None = None  # those of the model that the pass compares with
 
 
 class Routes(NamedTuple):
@@ -171,7 +177,10 @@ class Packed:
 
     def unrouted(self) -> Self:
         """Return a copy with no routes, load or dropout, for a model other than the policy that is being trained."""
-        microbatches = [Microbatch(microbatch.rows.replace(routes=None, dropout_keys=None)) for microbatch in self]
+        microbatches = [
+            microbatch._replace(rows=microbatch.rows.replace(routes=None, dropout_keys=None), load=None)
+            for microbatch in self
+        ]
         return dataclasses.replace(self, microbatches=microbatches)
 
     def has_whole_groups(self) -> bool:
@@ -237,6 +246,7 @@ def lay_out(
     placements = []
     for length, members in arrange(sizes, _shared_prefixes(sequences), groups, lengths, mesh, together):
         rows = blank_rows(mesh, length, length)
+        rows = rows.replace(tokens=rows.tokens.astype(np.int64))  # An image's id has 64 bits.
         if routes:
             shape = (*rows.tokens.shape, *routes.responses.shape[3:])
             rows = rows.replace(routes=np.full(shape, UNROUTED, routes.responses.dtype))
@@ -249,7 +259,7 @@ def lay_out(
         room = shapes.target_room(length, int(rows.counts.max()), mesh)
         rows = rows.replace(sources=rows.sources[:, :room], places=rows.places[:, :room], labels=rows.labels[:, :room])
         targets = [row * room + numbers for row, numbers in enumerate(target_numbers)]
-        microbatches.append(Microbatch(rows))
+        microbatches.append(_for_devices(rows))
         placements.append(Placement(np.concatenate(entries), np.concatenate(targets)))
     totals = np.sum([_totals(microbatch.rows) for microbatch in microbatches], 0).tolist()
     return Packed(microbatches, placements, wanted.shape, *totals)
@@ -287,13 +297,23 @@ def _branches(
         by_token = np.concatenate([routes.responses[response][:1], routes.prompts[response[0]]])
     for offset, stop in itertools.pairwise([0, *forks, length]):
         context = len(prompt) + (0 if positions is None else int(positions[offset]))
-        ids = np.concatenate([ids[:context], tokens[offset:stop]], dtype=">u4", casting="unsafe")
+        ids = np.concatenate([ids[:context], tokens[offset:stop]], dtype=">i8", casting="unsafe")
         kept = wanted[offset:stop].tobytes().rfind(1) + 1
         if routes and by_token is not None:
             by_token = np.concatenate([by_token[:context], routes.responses[response][offset:stop]])
         if kept:
             replayed = None if by_token is None else by_token[1 : context + kept]
             yield _Sequence(ids[: context + kept], response, wanted[offset : offset + kept], context, offset, replayed)
+
+
+def _for_devices(rows: Rows) -> Microbatch:
+    """Return rows with 32-bit token ids. The ids of any images stay on the host."""
+    image_rows = None
+    if has_images(rows.tokens):
+        length = rows.tokens.shape[1]
+        image_rows = [TokenSpan(ids, end, 0, length) for ids, end in zip(rows.tokens, rows.end, strict=True)]
+    tokens = np.maximum(rows.tokens, IMAGE_TOKEN).astype(np.int32)
+    return Microbatch(rows.replace(tokens=tokens), image_rows=image_rows)
 
 
 def _fill_row(rows: Rows, row: int, sequences: list[_Sequence]) -> np.ndarray:

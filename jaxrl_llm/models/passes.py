@@ -27,6 +27,7 @@ from jaxrl_llm.models.sharding import sharding, shardings_of
 from jaxrl_llm.models.token_outputs import ComparedModel, Outputs, ValueHead, token_outputs
 from jaxrl_llm.models.truncation import Truncation
 from jaxrl_llm.models.tuning import platform
+from jaxrl_llm.models.vision.image_inputs import ImageInputs, abstract_image_inputs, image_inputs
 from jaxrl_llm.runtime import hosts, process_settings
 
 View = dict[str, Any]  # The outputs in the layout that the loss sees. Each is a NumPy or JAX array [P, G, T].
@@ -142,7 +143,16 @@ class MinibatchPass(NamedTuple):
 
     def arguments(self, microbatch: Microbatch) -> tuple[Trained, Params | None, Params | None, Microbatch]:
         """Return the leading arguments of the forward and backward programs."""
-        return self.trained, self.base, self.other, microbatch
+        return self.trained, self.base, self.other, self.with_image_inputs(microbatch)
+
+    def with_image_inputs(self, microbatch: Microbatch) -> Microbatch:
+        """Return a microbatch as a program takes it, with this network's embeddings of any images."""
+        compared = self.model_passes.other
+        return microbatch._replace(
+            image_rows=None,
+            images=_image_inputs(self.model_passes.decoder, microbatch),
+            other_images=_image_inputs(compared.decoder, microbatch) if compared else None,
+        )
 
     def outputs(self) -> list[Outputs]:
         """Return each microbatch's outputs [R, M], on the devices."""
@@ -191,6 +201,17 @@ class MinibatchPass(NamedTuple):
             for name, array in filled.items():
                 placement.write(array, microbatch_outputs[name])
         return view | filled
+
+
+def _image_inputs(network: Network, microbatch: Microbatch) -> ImageInputs | None:
+    """Return a network's inputs for the images of a microbatch, whose rows may be abstract."""
+    if microbatch.image_rows is None and not network.expects_images:
+        return None
+    count, length = microbatch.rows.tokens.shape
+    if isinstance(microbatch.rows.tokens, jax.ShapeDtypeStruct):
+        return abstract_image_inputs(network, count, length)
+    rows = [[row] for row in microbatch.image_rows] if microbatch.image_rows else [[]] * count
+    return image_inputs(network, rows, length)
 
 
 def total[Result](parts: Iterable[Result]) -> Result | None:

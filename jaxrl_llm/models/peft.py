@@ -158,7 +158,7 @@ def read_targets(folder: Path, header: Header, base: Table) -> tuple[str, ...]:
 
 def canonical(name: str) -> str:
     """Return the weight table's name for a tensor in an adapter's file."""
-    name = name.replace("language_model.", "")  # Gemma 3 has this in its names when it has a vision tower.
+    name = re.sub(r"(language|text)_model\.", "", name)  # A model with a vision tower has one of these in its names.
     return name if ".lora_" in name else name.removeprefix(STEM)  # A head has the same name as in the model.
 
 
@@ -178,7 +178,7 @@ def adapter_writers(
             "base_model_name_or_path in its %s names exactly those. The merged export needs no base."
         )
         logging.getLogger(__name__).warning(message, CONFIG)
-    inner = "model.language_model." if files.has_vision and address else "model."
+    inner = f"model.{files.language_model}." if files.language_model and address else "model."
     named = {
         STEM + name.replace(".model.layers.", f".{inner}layers.").removeprefix(STEM): tensor for name, tensor in tensors
     }
@@ -196,7 +196,7 @@ def adapter_writers(
         "lora_dropout": lora.dropout,
         "target_modules": modules
         if inner == "model." or not modules
-        else rf".*language_model.*\.({'|'.join(modules)})",
+        else rf".*{files.language_model}.*\.({'|'.join(modules)})",
         "fan_in_fan_out": any(weight.transposed for weight in base["layers"].values()),
     }
     if parameters:

@@ -99,7 +99,8 @@ def token_outputs(
     """
     rows = microbatch.rows
     load = microbatch.load if "balance" in names else None
-    result = decoder.hidden(weights, rows.tokens, rows.positions, rows.end, rows.routes, load, rows.dropout_keys)
+    sequences = (rows.tokens, rows.positions, rows.end)
+    result = decoder.hidden(weights, *sequences, rows.routes, load, rows.dropout_keys, microbatch.images)
 
     outputs = {}
     if probe:
@@ -126,7 +127,7 @@ def token_outputs(
         frozen = jax.lax.stop_gradient(other.weights or {})
         # The exact KL compares two weights of one model, so both must have the same experts and the same dropout.
         routes, keys = (rows.routes, rows.dropout_keys) if "exact_kl" in names else (None, None)
-        other_hidden = other.decoder.hidden(frozen, rows.tokens, rows.positions, rows.end, routes, None, keys).hidden
+        other_hidden = other.decoder.hidden(frozen, *sequences, routes, None, keys, microbatch.other_images).hidden
         hidden = jnp.concatenate([hidden, _take_per_row(other_hidden.astype(jnp.float32), rows.sources)], -1)
         heads["other"] = other.decoder.head(frozen)
         networks["other"] = other.decoder

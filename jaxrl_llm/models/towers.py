@@ -1,6 +1,6 @@
 """Exporting a multimodal checkpoint whole, although only its language model was loaded.
 
-"Towers" are all the tensors that loading skips, such as a vision encoder and its projector. They never reach a device.
+"Towers" are all the tensors that loading skips, such as a vision encoder and its projector. They are never trained.
 An export copies them from where they are stored, with the original config.json and the processor's files.
 """
 
@@ -19,7 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.models.architecture import canonical, language_model_name
+from jaxrl_llm.models.architecture import canonical
+from jaxrl_llm.models.families import FAMILIES
 from jaxrl_llm.models.families.family import Config
 from jaxrl_llm.models.files import NOT_SAVED, ModelFiles, read_json, small_files, weight_files
 from jaxrl_llm.models.fp8 import Dequantised, dequantised, read_fp8, without_quantisation
@@ -28,6 +29,7 @@ from jaxrl_llm.models.heads import KEY as HEADS_KEY
 from jaxrl_llm.models.hf_config import read_architecture, text_config
 from jaxrl_llm.models.hub import PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from jaxrl_llm.models.stored_tensors import StoredTensor
+from jaxrl_llm.models.vision.vision_files import VisionFiles
 from jaxrl_llm.models.weights import HEAD, list_tensors, weight_writers
 from jaxrl_llm.storage import Writer
 
@@ -42,16 +44,18 @@ class Towers:
         small: The local folder with the checkpoint's small files.
         config: The checkpoint's config.json, without its quantization_config.
         tensors: The towers' tensors, under their stored names.
+        changed_files: The content of each of the processor's JSON files that is to be written anew, and not copied.
     """
 
     small: Path
     config: dict[str, Any]
     tensors: dict[str, StoredTensor]
+    changed_files: Mapping[str, Config] = dataclasses.field(default_factory=dict)
 
     def export_writers(self, files: ModelFiles, text: NamedTensors, dtype: str) -> Iterator[Writer]:
         """Yield the writers of the whole model. `text` has the language model's tensors, under their table's names."""
         outermost = {name.partition(".")[0] for name in self.tensors}
-        body = language_model_name(self.config)
+        body = FAMILIES[self.config["model_type"]].language_model
         renamed = ((_name_beside_towers(name, outermost, body), tensor) for name, tensor in text)
         yield from weight_writers(itertools.chain(renamed, self._read(dtype)))
         yield files.save_text_settings
@@ -88,7 +92,9 @@ class Towers:
 
     def _copy_files(self, names: Iterable[str], folder: Path) -> None:
         for name in names:
-            if (self.small / name).exists():
+            if name in self.changed_files:
+                (folder / name).write_text(json.dumps(self.changed_files[name], indent=2))
+            elif (self.small / name).exists():
                 shutil.copyfile(self.small / name, folder / name)
 
     def _exported_config(self, files: ModelFiles, dtype: str) -> dict[str, Any]:
@@ -109,17 +115,18 @@ class Towers:
 
 
 @contextlib.contextmanager
-def open_towers(files: ModelFiles, consequence: str) -> Iterator[Towers | None]:
+def open_towers(files: ModelFiles, consequence: str, vision: VisionFiles | None = None) -> Iterator[Towers | None]:
     """Open a model's towers for the length of the block, or give None if it has none.
 
     Towers that cannot be read must not cost the trained weights. They also give None, after a warning that ends with
-    `consequence`.
+    `consequence`. `vision` supplies any changes to the image processor's settings.
     """
     with contextlib.ExitStack() as stack:
         towers = None
         if files.towers:
             try:
                 towers = _open(files, *files.towers, stack)
+                towers = dataclasses.replace(towers, changed_files=vision.changed_files if vision else {})
             except (ConfigError, OSError) as error:
                 cause = error if isinstance(error, ConfigError) else summary(error)
                 message = "The model's towers cannot be read from %s (%s). %s"

@@ -17,7 +17,9 @@ from jax.profiler import TraceAnnotation
 
 from jaxrl_llm.data.chat_templates import Chat, Prompt, Renderer, with_note
 from jaxrl_llm.data.examples import Example
+from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.data.passages import prompt_ids
+from jaxrl_llm.data.prompt_images import with_images
 from jaxrl_llm.data.readers import Row, Tokenizer
 from jaxrl_llm.data.row_formats import read_record
 from jaxrl_llm.data.thinking_formats import decode_with_think_tags, ends_in_opening, thinking_format
@@ -230,11 +232,13 @@ class Actor:
         """
         row = row | {self.scorer.prompt_column: row["prompt"]}
         record = read_record(row, self.scorer.prompt_column, self._renderer.wraps, only_prompt=True)
+        if record.prompt and self.sampler.network.expects_images:
+            record.prompt = with_images(record.prompt, row)
         return Example(index, record.prompt or "", prompt_ids(self._renderer, record), row, "a generated row")
 
     @functools.cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(self.sampler.model.tokenizer, self.chat)
+        return Renderer(self.sampler.model.tokenizer, self.chat, vision=self.sampler.network.vision)
 
     def _samples_to_score(self, batch: Batch, rivals: list[list[str]] | None) -> list[Sample]:
         """Return the scorer's record of each response, group by group."""
@@ -286,7 +290,7 @@ def opens_thinking(tokenizer: Tokenizer, example: Example) -> bool:
         last_message = example.prompt[-1]
         if last_message.get("role") == "assistant" and is_still_thinking(str(last_message.get("content"))):
             return True
-    ending = tokenizer.decode(list(example.ids[-PROMPT_TAIL_TOKENS:]), skip_special_tokens=False)
+    ending = readable(tokenizer, example.ids[-PROMPT_TAIL_TOKENS:])
     return ends_in_opening(ending)
 
 

@@ -129,7 +129,9 @@ class Batch:
     def given(cls, examples: list[Example], room: tuple[int, int]) -> "Batch":
         """Return a batch of the examples' own responses, padded to the shape `room`, which is [G, T]."""
         shape = (len(examples), *room)
-        tokens = np.zeros(shape, np.int32)
+        # A later user turn may have an image, whose id has 64 bits.
+        dtypes = {response.ids.dtype for example in examples for response in example.given}
+        tokens = np.zeros(shape, np.result_type(np.int32, *dtypes))
         origin = np.zeros(shape, np.int8)
         labels = np.zeros(shape, np.float32)
         rewards = np.full(shape[:2], np.nan, np.float32)

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxrl_llm.data.chat_templates import Prompt
 from jaxrl_llm.data.examples import Example, as_json
+from jaxrl_llm.data.prompt_images import prompt_from_json, prompt_to_json
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.transcripts import Call, Episode, Turn
 from jaxrl_llm.models.packing import Routes
@@ -89,7 +90,7 @@ def _encode(value: object) -> Json:
         return {"array": packed(value)}
     if isinstance(value, Example):
         row = [json.loads(as_json(value.row))] if value.index < 0 else []  # No dataset could supply this row.
-        return {"example": [int(value.index), value.prompt, packed(value.ids), *row]}
+        return {"example": [int(value.index), prompt_to_json(value.prompt), packed(value.ids), *row]}
     if isinstance(value, Episode):
         return {"episode": [list(value.messages), value.failure, *value.turns]}
     if isinstance(value, dict):  # A dict is stored as pairs because the order of `scores` matters.
@@ -105,6 +106,7 @@ def _restore_example(
     dataset: Sequence[Example], index: int, prompt: Prompt, ids: str, row: Row | None = None
 ) -> Example:
     """Return the dataset's example with the stored prompt. An index outside the dataset gets the stored row."""
+    prompt = prompt_from_json(prompt)
     if 0 <= index < len(dataset):
         return dataclasses.replace(dataset[index], prompt=prompt, ids=unpacked(ids))
     return Example(index, prompt, unpacked(ids), row or {}, "a generated row")

@@ -293,7 +293,7 @@ def _read_demonstrations(
     model = actor.sampler.model
     limit = actor.sampler.sampling.max_new_tokens
     if column is not None:
-        encoder = Encoder(Renderer(model.tokenizer, actor.chat, model.files.stop_ids), "answers")
+        encoder = Encoder(Renderer(model.tokenizer, actor.chat, model.files.stop_ids, model.decoder.vision), "answers")
         examples = [_with_answer(actor, encoder, example, _demonstration_in(example, column)) for example in examples]
     demonstrations = []
     for example in examples:

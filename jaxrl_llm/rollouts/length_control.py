@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm.data.examples import Example
+from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rollouts.actor import PROMPT_TAIL_TOKENS, Actor
@@ -103,7 +104,7 @@ def with_interruption(
     paths = actor.sampler.paths([example.ids for example in examples]).fork(np.zeros(keys.shape, int))
     paths.grow(keys, budgets)
 
-    prompt_endings = [tokenizer.decode(list(example.ids[-PROMPT_TAIL_TOKENS:])).rstrip() for example in examples]
+    prompt_endings = [readable(tokenizer, example.ids[-PROMPT_TAIL_TOKENS:]).rstrip() for example in examples]
     for p, g in np.argwhere(~paths.stopped):
         written = tokenizer.decode(paths.trail.tokens[p, g, : paths.lengths[p, g]].tolist())
         if prompt_endings[p].endswith(opening):

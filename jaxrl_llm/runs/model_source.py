@@ -7,7 +7,7 @@ returns loads the weights later, so a whole config can be checked first.
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,8 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.peft import Address
 from jaxrl_llm.models.quantization import Quantized, dequantize, is_quantized, quantize, unquantized_shapes
+from jaxrl_llm.models.vision.image_encoder import ImageEncoder
+from jaxrl_llm.models.vision.vision_files import VisionFiles
 from jaxrl_llm.models.weights import HEAD, Overlay, fingerprint, read_weights
 from jaxrl_llm.runs import model_pinning, oom
 from jaxrl_llm.runs.folder import JsonObject, saved_config
@@ -71,6 +73,13 @@ class ModelSource:
     def __post_init__(self) -> None:
         if self.files.tokenizer is not None:  # Ids that the tokenizer lacks are never sampled or counted.
             object.__setattr__(self, "decoder", self.decoder.for_tokenizer(self.files.tokenizer))
+        if self.files.towers and not self.decoder.image_encoder:
+            object.__setattr__(self, "decoder", self._decoder_seeing_by(VisionFiles(self.files.towers)))
+
+    def _decoder_seeing_by(self, vision: VisionFiles) -> Network:
+        """Return the decoder with a vision tower of its own, which is not loaded until there is an image."""
+        encoder = ImageEncoder(self.files, vision, self.decoder.dtype, self.decoder.mesh)
+        return dataclasses.replace(self.decoder, image_encoder=encoder)
 
     def read(self) -> Params:
         """Load the trained weights. With LoRA, these are the adapter."""
@@ -101,7 +110,7 @@ class ModelSource:
     def with_base_in(self, folder: Location, saved: bool) -> "ModelSource":
         """Return a copy whose base has the address `folder`. If the base is `saved` there, it loads from there too."""
         address = Address(str(folder))
-        files = dataclasses.replace(self.files, has_vision=False, towers=None)  # That copy is the language model alone.
+        files = dataclasses.replace(self.files, language_model=None, towers=None)  # That copy has no towers.
         fill = _weight_reader(address.name, None, self.decoder, str) if saved else self.fill_base
         return dataclasses.replace(self, files=files, address=address, fill_base=fill)
 
@@ -114,6 +123,21 @@ class ModelSource:
         tokenizer = copy.deepcopy(self.files.tokenizer)
         tokenizer.chat_template = template
         return dataclasses.replace(self, files=dataclasses.replace(self.files, tokenizer=tokenizer))
+
+    def with_image_processor(self, changes: Mapping[str, Any]) -> "ModelSource":
+        """Return a copy whose image processor has other settings, which its exports then carry."""
+        vision = self.decoder.vision
+        if vision is None:
+            raise ConfigError(f"image_processor is set, but {self.files.name} has no vision tower. Leave it out.")
+        if not changes:
+            return self
+        changed = VisionFiles(self.files.towers or vision.address, {**vision.changes, **changes})
+        changed.check()
+        return dataclasses.replace(self, decoder=self._decoder_seeing_by(changed))
+
+    def expecting_images(self) -> "ModelSource":
+        """Return a copy whose programs all take images, so that rows with and without them share programs."""
+        return dataclasses.replace(self, decoder=dataclasses.replace(self.decoder, expects_images=True))
 
     def with_lora(self, lora: Lora, seed: int) -> "ModelSource":
         """Return a source with a LoRA adapter.
@@ -348,9 +372,9 @@ def _from_run(
         return {name: weights[name] for name in abstract}
 
     lora = Lora(**config["model"]["lora"]).resolved(decoder.table())
-    files = dataclasses.replace(files, has_vision=base.files.has_vision)
+    files = dataclasses.replace(files, language_model=base.files.language_model)
     files = files.with_towers(files.towers or base.files.towers)
-    decoder = dataclasses.replace(base.decoder, lora=lora, heads=decoder.heads)
+    decoder = dataclasses.replace(base.decoder, lora=lora, heads=decoder.heads, image_encoder=None)
     return ModelSource(files, decoder, fill, fill_base, address).with_quantized_base(config["model"].get("quantize"))
 
 
@@ -360,6 +384,7 @@ def _in_memory(model: Model, decoder: Network) -> ModelSource:
     def fill(abstract: Params) -> Params:
         return jax.tree.map(jax.numpy.copy, _place_like(model.params, abstract))
 
+    decoder = dataclasses.replace(decoder, expects_images=False)  # That is for each run's own data to decide.
     if model.base is None:  # The model may have been trained since it was read, so only float32 holds it exactly.
         return ModelSource(model.files, dataclasses.replace(decoder, exact_in="float32"), fill)
     return ModelSource(model.files, decoder, fill, functools.partial(_place_like, model.base), model.base_address)

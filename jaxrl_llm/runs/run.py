@@ -17,15 +17,19 @@ import numpy as np
 from jax import Array
 
 from jaxrl_llm.data.chat_templates import Chat, Prompt, Renderer, is_prompt
+from jaxrl_llm.data.conversations import images_in
+from jaxrl_llm.data.dataset import located
 from jaxrl_llm.data.examples import Example
-from jaxrl_llm.data.passages import Passage, prompt_passage, tokenise
-from jaxrl_llm.data.row_formats import read_record
+from jaxrl_llm.data.passages import prompt_passage, tokenise
+from jaxrl_llm.data.prompt_images import with_images
+from jaxrl_llm.data.row_formats import Record, read_record
 from jaxrl_llm.environments import Episode
 from jaxrl_llm.errors import ConfigError, printable
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.passes import logp
 from jaxrl_llm.models.tuning import bucket
+from jaxrl_llm.models.vision.images import Image
 from jaxrl_llm.parts import check_names
 from jaxrl_llm.rewards.response_text import POST_COMPLETION
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
@@ -119,7 +123,9 @@ def generate(
     is_single = is_prompt(prompts) or isinstance(prompts, str)
     if is_single:
         prompts = [prompts]
-    ids = _prompt_ids(model, prompts, chat)
+    ids, images = _prompt_ids(model, prompts, chat)
+    if images and episodes:
+        raise ConfigError("A prompt has an image, which tools, environments and agents cannot be given. Remove it.")
     longest = max(map(len, ids))
     _check_length(model, longest + sampling.max_new_tokens, "A prompt and max_new_tokens")
     responses: Sequence[str | Episode]
@@ -158,7 +164,7 @@ def logprobs(
             return [*model.tokenizer.encode(response, add_special_tokens=False), *eos]
         return [*_checked_ids(model, response), *eos]
 
-    ids = _prompt_ids(model, prompts, chat)
+    ids, _images = _prompt_ids(model, prompts, chat)
     groups = []
     for entry in responses:
         is_single = isinstance(entry, str) or _is_ids(entry)
@@ -236,25 +242,31 @@ def _checked_ids(model: Model, value: object) -> list[int]:
     return ids
 
 
-def _prompt_ids(model: Model, prompts: Sequence[object], chat: Chat) -> list[list[int]]:
-    """Return the token ids of each prompt. Text and messages are rendered, and ids are only checked."""
+def _prompt_ids(model: Model, prompts: Sequence[object], chat: Chat) -> tuple[list[list[int]], list[Image]]:
+    """Return the token ids of each prompt, and the images, which the caller must hold while it uses the ids.
+
+    Text and messages are rendered, and ids are only checked.
+    """
     if len(prompts) == 0:
         raise ConfigError("There are no prompts. Give at least one.")
-    render = Renderer(model.tokenizer, chat)
-    passages = [_passage(render, number, prompt) for number, prompt in enumerate(prompts) if not _is_ids(prompt)]
-    tokenised = tokenise(render, passages)
-    return [_checked_ids(model, prompt) if _is_ids(prompt) else next(tokenised).ids.tolist() for prompt in prompts]
+    render = Renderer(model.tokenizer, chat, vision=model.decoder.vision)
+    records = [_record(render, number, prompt) for number, prompt in enumerate(prompts) if not _is_ids(prompt)]
+    tokenised = tokenise(render, [prompt_passage(render, record) for record in records])
+    ids = [_checked_ids(model, prompt) if _is_ids(prompt) else next(tokenised).ids.tolist() for prompt in prompts]
+    return ids, [image for record in records for image in images_in(record.prompt or "")]
 
 
-def _passage(render: Renderer, number: int, prompt: object) -> Passage:
-    """Render a prompt as training would render a row that has only this prompt."""
+def _record(render: Renderer, number: int, prompt: object) -> Record:
+    """Read a prompt as training would read a row that has only this prompt."""
     if not is_prompt(prompt):
         raise ConfigError(f"Prompt {number} is {prompt!r}. Give text that is not blank, messages or token ids.")
     try:
         record = read_record({"prompt": prompt}, "prompt", render.wraps, only_prompt=True)
+        if render.vision and record.prompt:
+            record.prompt = with_images(record.prompt, {})
     except ConfigError as error:
-        raise ConfigError(f"Prompt {number} {error}") from None
-    return prompt_passage(render, record)
+        raise located(f"Prompt {number}", error) from None
+    return record
 
 
 def _check_length(model: Model, length: int, what: str) -> None:

@@ -15,13 +15,22 @@ from jaxrl_llm.sampler.stop_strings import STOPPED
 
 
 class BatchScheduler(Scheduler):
-    """A scheduler for a fixed list of prompts. Each call of `sample` reuses what earlier calls cached."""
+    """A scheduler for a fixed list of prompts. Each call of `sample` reuses what earlier calls cached.
+
+    `rope_offsets` has each prompt's `Sequence.rope_offset`. By default all are 0.
+    """
 
     def __init__(
-        self, prompts: list[list[int]], sizes: Sizes, loader: Loader, blank_route: np.ndarray | None = None
+        self,
+        prompts: list[list[int]],
+        sizes: Sizes,
+        loader: Loader,
+        blank_route: np.ndarray | None = None,
+        rope_offsets: list[int] | None = None,
     ) -> None:
         super().__init__(sizes, loader, blank_route)
         self.prompts = prompts
+        self.rope_offsets = rope_offsets or [0] * len(prompts)
         self.prompt_routes = self._blank_routes(len(prompts), max(map(len, prompts)))
 
     def sample(
@@ -44,7 +53,9 @@ class BatchScheduler(Scheduler):
         )
         for p, g in np.argwhere(budgets).tolist():
             ids = self.prompts[p] + tokens[p, g, : lengths[p, g]].tolist()
-            self.waiting.append(Sequence((p, g), p, keys[p, g], ids, len(self.prompts[p]), int(budgets[p, g])))
+            sequence = Sequence((p, g), p, keys[p, g], ids, len(self.prompts[p]), int(budgets[p, g]))
+            sequence.rope_offset = self.rope_offsets[p]
+            self.waiting.append(sequence)
         if self.sizes.states:
             for _, group in itertools.groupby(self.waiting, lambda sequence: sequence.group):
                 mark_forks(list(group))

@@ -4,20 +4,23 @@ Axes: D replicas, W slots of a replica, T tokens of a prefill call or a decode c
 """
 
 import dataclasses
+import functools
 import time
 
 import jax
 import numpy as np
 
 from jaxrl_llm.models.sharding import sharding
+from jaxrl_llm.models.vision.image_inputs import TokenSpan, abstract_image_inputs, has_images, image_inputs
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.compilation import Program, abstract
 from jaxrl_llm.sampler import programs
 from jaxrl_llm.sampler.kv_cache import PoolLayout, blank_layer, copy_entries
 from jaxrl_llm.sampler.layer_cache import cache_sharding
-from jaxrl_llm.sampler.logit_processors import DecodingNetwork, DecodingWeights, Hook
+from jaxrl_llm.sampler.logit_processors import DecodingNetwork, DecodingWeights, Hook, decoding_images
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch
 from jaxrl_llm.sampler.programs import Samples, Settings, Slots
+from jaxrl_llm.sampler.replica import Span
 from jaxrl_llm.sampler.sizes import Sizes
 
 
@@ -84,10 +87,19 @@ class Engine:
                     if bool(cache.state_span) == of_states:
                         self.pool[index] = copy_entries(self.sharding, cache.state_span or 1, self.pool[index], *placed)
 
-    def feed(self, tokens: np.ndarray, batch: PagedBatch) -> np.ndarray | None:
-        """Prefill `tokens` [D, T]. Return their routes [D, T, layers, active experts] if routes are recorded."""
+    def feed(self, tokens: np.ndarray, batch: PagedBatch, spans: tuple[list[Span], ...]) -> np.ndarray | None:
+        """Prefill `tokens` [D, T], which are those of each replica's `spans`.
+
+        Return their routes [D, T, layers, active experts] if routes are recorded.
+        """
+        rows: list[list[TokenSpan]] = [[] for _ in spans]
+        needs_images = any(span.sequence.rope_offset for row in spans for span in row) or has_images(tokens)
+        if needs_images:
+            rows = [[TokenSpan.of_sequence(sequence.ids, *bounds) for sequence, *bounds in row] for row in spans]
+        inputs_of = functools.partial(image_inputs, rows=rows, length=tokens.shape[1])
+        images = decoding_images(self.decoder, inputs_of, needs_images)
         inputs = hosts.place((tokens, batch), self.rows)
-        self.pool, routes = programs.feed(self.decoder, self.layout, self.weights, self.pool, *inputs)
+        self.pool, routes = programs.feed(self.decoder, self.layout, self.weights, self.pool, *inputs, images)
         return hosts.fetch(routes) if self.routes else None
 
     def decode(self, slots: Slots, settings: Settings, hook: Hook | None) -> tuple[Samples, np.ndarray]:
@@ -145,7 +157,9 @@ def engine_programs(
     )
     key = jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0)))
     prefill_inputs = abstract((zeros(sizes.feed_tokens), batch), rows)
-    listed = [Program("feed", programs.feed, (decoder, layout, weights, pool, *prefill_inputs))]
+    inputs_of = functools.partial(abstract_image_inputs, rows=sizes.replicas, length=sizes.feed_tokens)
+    images = decoding_images(decoder, inputs_of, has_images=False)
+    listed = [Program("feed", programs.feed, (decoder, layout, weights, pool, *prefill_inputs, images))]
     settings = abstract(settings, sharding(layout.mesh))
     for width in sizes.widths:
         slots = abstract(Slots.idle(zeros(width, sizes.sequence_pages), key, state_numbers(width)), rows)

@@ -22,6 +22,7 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Params, Run, run_now
 from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.tuning import bucket
+from jaxrl_llm.models.vision.image_inputs import rope_offset
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.compilation import Program
 from jaxrl_llm.sampler.batch_scheduler import BatchScheduler
@@ -272,7 +273,8 @@ class Sampler:
         demand = self.demand or Demand(len(budgets), budgets.shape[1], longest, cache.room)
         demand = demand._replace(group_size=max(demand.group_size, budgets.shape[1], cache.width))
         sizes = self.sizes_holding(demand, longest, cache.room)  # A rollout may have made its prompts longer.
-        return BatchScheduler(cache.prompts, sizes, self.engine(sizes), self.blank_route())
+        offsets = [rope_offset(self.network, prompt) for prompt in cache.prompts]
+        return BatchScheduler(cache.prompts, sizes, self.engine(sizes), self.blank_route(), offsets)
 
     def _settings(self, stops: np.ndarray) -> Settings:
         """Return the sampling settings as arrays, with the stop table `stops` [states, V] padded."""

@@ -17,9 +17,11 @@ from jaxrl_llm.models.architecture import Dimensions
 from jaxrl_llm.models.layers.layer_weights import Mix
 from jaxrl_llm.models.network import ForwardResult, Network, Params
 from jaxrl_llm.models.token_outputs import entropy
+from jaxrl_llm.models.vision.image_inputs import ImageInputs
 
 WeightPair = tuple[Params, Params]
 DecodingWeights = Any  # This pytree is a network's `decoding_weights`, or a `WeightPair` of them for a `Blend`.
+DecodingImages = Any  # This is None, a network's `ImageInputs`, or a pair of them for a `Blend`.
 # This is a logits processor, (logits [D, W, V], hidden [D, W, width]) -> logits, given as a jax.tree_util.Partial.
 Hook = Callable[[Array, Array], Array]
 
@@ -49,11 +51,14 @@ class Blend:
         """The first network's dimensions, without its layers, so that no experts are recorded."""
         return dataclasses.replace(self.first.architecture, layers=())
 
-    def step(self, weights: WeightPair, tokens: Array, positions: Array, mixes: Sequence[Mix]) -> ForwardResult:
+    def step(
+        self, weights: WeightPair, tokens: Array, positions: Array, mixes: Sequence[Mix], images: DecodingImages = None
+    ) -> ForwardResult:
         """Run `tokens` at `positions`, both [D, T], through both networks."""
         count = len(mixes) // 2
-        first = self.first.step(weights[0], tokens, positions, mixes[:count])
-        second = self.second.step(weights[1], tokens, positions, mixes[count:])
+        first_images, second_images = images or (None, None)
+        first = self.first.step(weights[0], tokens, positions, mixes[:count], first_images)
+        second = self.second.step(weights[1], tokens, positions, mixes[count:], second_images)
         return ForwardResult(jnp.concatenate([first.hidden, second.hidden], -1))
 
     def decoding_logits(self, weights: WeightPair, hidden: Array) -> Array:
@@ -65,6 +70,16 @@ class Blend:
 
 
 DecodingNetwork = Network | Blend
+
+
+def decoding_images(
+    decoder: DecodingNetwork, inputs_of: Callable[[Network], ImageInputs], has_images: bool
+) -> DecodingImages:
+    """Return the image inputs of a prefill call, which are None unless it has images or the network expects them."""
+    if isinstance(decoder, Blend):
+        networks = (decoder.first, decoder.second)
+        return tuple(decoding_images(network, inputs_of, has_images) for network in networks)
+    return inputs_of(decoder) if has_images or decoder.expects_images else None
 
 
 def sharpened(before: Hook | None, steps: Array, floor: Array, logits: Array, hidden: Array) -> Array:

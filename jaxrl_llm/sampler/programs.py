@@ -24,7 +24,7 @@ from jaxrl_llm.models.sharding import constrain, per_device, row_shards, shardin
 from jaxrl_llm.models.token_outputs import entropy
 from jaxrl_llm.models.truncation import kept_tokens
 from jaxrl_llm.sampler.kv_cache import Pool, PoolLayout
-from jaxrl_llm.sampler.logit_processors import DecodingNetwork, DecodingWeights, Hook
+from jaxrl_llm.sampler.logit_processors import DecodingImages, DecodingNetwork, DecodingWeights, Hook
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch
 from jaxrl_llm.sampler.stop_strings import STOPPED
 
@@ -45,6 +45,7 @@ class Slots(NamedTuple):
             and on the key, never on the slot.
         budgets: [D, W] the most tokens that the sequence may draw in this chunk.
         states: [D, W] the stop automaton's state.
+        rope_offsets: [D, W] what multimodal RoPE adds to the newest token's position, for the prompt's images.
         state_numbers: [D, W] which of the pool's states is the sequence's, if the pool has states.
     """
 
@@ -55,13 +56,14 @@ class Slots(NamedTuple):
     numbers: Any
     budgets: Any
     states: Any
+    rope_offsets: Any
     state_numbers: Any = None
 
     @classmethod
     def idle(cls, table: np.ndarray, keys: np.ndarray, state_numbers: np.ndarray | None = None) -> "Slots":
         """Return idle slots on the host with this `table` [D, W, J]. Of `keys`, only the dtype and last axis count."""
         shape = table.shape[:2]
-        blank = cls(table, np.zeros((*shape, keys.shape[-1]), keys.dtype), *np.zeros((5, *shape), np.int32))
+        blank = cls(table, np.zeros((*shape, keys.shape[-1]), keys.dtype), *np.zeros((6, *shape), np.int32))
         return blank._replace(state_numbers=state_numbers)
 
 
@@ -113,13 +115,19 @@ class _Carry(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def feed(
-    decoder: DecodingNetwork, layout: PoolLayout, weights: DecodingWeights, pool: Pool, tokens: Array, batch: PagedBatch
+    decoder: DecodingNetwork,
+    layout: PoolLayout,
+    weights: DecodingWeights,
+    pool: Pool,
+    tokens: Array,
+    batch: PagedBatch,
+    images: DecodingImages = None,
 ) -> tuple[Pool, Array | None]:
     """Prefill `tokens` [D, T], which come from prompts, tools' output or sequences that were preempted.
 
     Return the pool, and the tokens' routes [D, T, layers, active experts] if the model has experts.
     """
-    result, pool = _forward(decoder, layout, weights, pool, tokens, batch)
+    result, pool = _forward(decoder, layout, weights, pool, tokens, batch, images)
     return layout.placed(pool), result.routes
 
 
@@ -159,7 +167,8 @@ def decode(
         lengths = jnp.where(active, slots.cached + carry.step + 1, 0)
         newest = constrain(carry.tokens, mesh, "rows")
         batch = PagedBatch(slots.table, lengths, state_numbers=slots.state_numbers)
-        result, updated = _forward(decoder, layout, weights, layout.placed(carry.pool), newest, batch)
+        placed = layout.placed(carry.pool)
+        result, updated = _forward(decoder, layout, weights, placed, newest, batch, rope_offsets=slots.rope_offsets)
         logits = constrain(decoder.decoding_logits(weights, result.hidden), mesh, "rows _ vocab")
         logits = constrain(logits, mesh, "rows samples")  # A draw needs the whole vocabulary.
         logits = hook(logits, result.hidden) if hook else logits
@@ -229,7 +238,14 @@ def _inverse_cdf(mass: Array, quantile: Array) -> Array:
 
 
 def _forward(
-    decoder: DecodingNetwork, layout: PoolLayout, weights: DecodingWeights, pool: Pool, tokens: Array, batch: PagedBatch
+    decoder: DecodingNetwork,
+    layout: PoolLayout,
+    weights: DecodingWeights,
+    pool: Pool,
+    tokens: Array,
+    batch: PagedBatch,
+    images: DecodingImages = None,
+    rope_offsets: ArrayLike = 0,
 ) -> tuple[ForwardResult, Pool]:
     """Run `tokens` [D, T] through the network, with each layer's cache. Return the result and the updated pool."""
     positions = jnp.maximum(jax.vmap(lambda local_batch: local_batch.owners(tokens.shape[1])[1])(batch), 0)
@@ -240,7 +256,7 @@ def _forward(
         return output
 
     mixes = [functools.partial(mix, index) for index in range(len(pool))]
-    return decoder.step(weights, tokens, positions, mixes), updated
+    return decoder.step(weights, tokens, positions + rope_offsets, mixes, images), updated
 
 
 def _draw_all(mesh: Mesh, logits: Array, keys: Array, numbers: Array, settings: Settings) -> tuple[Array, ...]:

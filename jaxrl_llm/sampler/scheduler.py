@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jaxrl_llm.models.vision.images import IMAGE_TOKEN
 from jaxrl_llm.sampler.paged.ragged_batch import SPARE_PAGE, PagedBatch
 from jaxrl_llm.sampler.programs import Samples, Slots
 from jaxrl_llm.sampler.replica import PageCopy, Replica, Sequence, Span
@@ -37,8 +38,8 @@ class Loader(Protocol):
     def copy_states(self, sources: np.ndarray, targets: np.ndarray) -> None:
         """Copy the states `sources` [D, W] over the states `targets` [D, W]."""
 
-    def feed(self, tokens: np.ndarray, batch: PagedBatch) -> np.ndarray | None:
-        """Prefill `tokens` [D, T]. Return their routes [D, T, layers, active experts] if routes are recorded."""
+    def feed(self, tokens: np.ndarray, batch: PagedBatch, spans: tuple[list[Span], ...]) -> np.ndarray | None:
+        """Prefill the `spans`, whose tokens are `tokens` [D, T]. Return their routes if routes are recorded."""
 
 
 class Chunk(NamedTuple):
@@ -178,12 +179,12 @@ class Scheduler:
         for d, replica_spans in enumerate(spans):
             for s, (sequence, start, stop) in enumerate(replica_spans):
                 starts[d, s + 1 :] += stop - start
-                tokens[d, starts[d, s] : starts[d, s + 1]] = sequence.ids[start:stop]
+                tokens[d, starts[d, s] : starts[d, s + 1]] = np.maximum(sequence.ids[start:stop], IMAGE_TOKEN)
                 lengths[d, s] = stop
         sequences = [[span.sequence for span in replica_spans] for replica_spans in spans]
         table = self._page_table(sequences, sizes.feed_sequences)
         state_numbers = self._state_numbers(sequences, sizes.feed_sequences)
-        routes = self.loader.feed(tokens, PagedBatch(table, lengths, starts, state_numbers))
+        routes = self.loader.feed(tokens, PagedBatch(table, lengths, starts, state_numbers), spans)
         if routes is None:
             return
         for d, replica_spans in enumerate(spans):
@@ -204,6 +205,7 @@ class Scheduler:
                 slots.numbers[d, w] = len(sequence.ids) - sequence.prompt_length + 1
                 slots.budgets[d, w] = min(sequence.budget, steps)
                 slots.states[d, w] = sequence.state
+                slots.rope_offsets[d, w] = sequence.rope_offset
         return slots
 
     def _page_table(self, sequences: list[list[Sequence]], width: int) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.errors import printable
 from jaxrl_llm.evaluation.held_out_rewards import evaluation_sampler
 from jaxrl_llm.evaluation.results import Evaluation
@@ -74,7 +75,7 @@ class Display:
         """Show the first training example as the model sees it, so that a wrong chat template is noticed at once."""
         example = job.examples[0]
         response = example.given[0].first_branch if example.given else ()
-        text = job.task.model.files.tokenizer.decode([*example.ids, *response])
+        text = readable(job.task.model.files.tokenizer, [*example.ids, *response])
         self.say(f"The first example, as the model sees it:\n{text}\n")
 
     def resumed(self, step: int) -> None:

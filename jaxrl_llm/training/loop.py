@@ -147,7 +147,8 @@ class Loop:
 
         self.models = RunModels(job, output, self.learner, start)
         self.host = self.models.state.host
-        if output and (towers := keep_towers(output, job.task.model.files, is_new=self.host.step == 0)):
+        source = job.task.model
+        if output and (towers := keep_towers(output, source.files, source.decoder.vision, is_new=self.host.step == 0)):
             self.models.source = self.models.source.with_towers(towers)
         if self.host.step:
             display.resumed(self.host.step)

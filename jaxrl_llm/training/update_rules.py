@@ -101,7 +101,7 @@ class OwnStep:
         for microbatch in net.packed:
             labels = microbatch.rows.labels
             shares = jax.ShapeDtypeStruct(labels.shape, np.float32, sharding=labels.sharding)
-            arguments = (state.params, net.base, microbatch, shares, state.params)
+            arguments = (state.params, net.base, net.with_image_inputs(microbatch), shares, state.params)
             listed.append(Program("curvature", curvature_program(net.model_passes), arguments))
         return listed
 
@@ -134,7 +134,7 @@ class LocalProblem:
         def product(microbatch: Microbatch, placement: Placement) -> Params:
             labels = microbatch.rows.labels
             shares = hosts.place(placement.collect(self.shares, labels.shape), labels.sharding)
-            return program(self.params, self.net.base, microbatch, shares, direction)
+            return program(self.params, self.net.base, self.net.with_image_inputs(microbatch), shares, direction)
 
         products = map(product, self.net.packed, self.net.packed.placements)
         return total(products) or jax.tree.map(lambda leaf: 0 * leaf, direction)
@@ -170,7 +170,8 @@ def curvature_program(policy: ModelPasses) -> jax.stages.Wrapped:
         params: Params, base: Params | None, microbatch: Microbatch, shares: Array, direction: Params
     ) -> Params:
         def kl(moved: Params) -> Array:
-            outputs = model_passes.outputs(Trained(moved), base, joined(params, base), microbatch)
+            inputs = microbatch._replace(other_images=microbatch.images)
+            outputs = model_passes.outputs(Trained(moved), base, joined(params, base), inputs)
             return jnp.where(shares > 0, shares * outputs["exact_kl"], 0).sum()
 
         return jax.jvp(jax.grad(kl), (params,), (direction,))[1]

@@ -44,6 +44,7 @@ NO_CLASS |= {("granite", "response"), ("glm4_moe", "response")}
 NO_CLASS |= {(family, rates) for family in ("qwen3_5_moe_text", "gemma4_text") for rates in LABELS}
 NO_CLASS |= {(family, rates) for family in ("qwen2_5_vl_text", "qwen3_vl_text") for rates in LABELS}
 MULTIMODAL = ("gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe", "gemma4")
+MULTIMODAL += ("idefics3", "smolvlm")
 KINDS = [(family, rates) for family in FAMILIES if family not in MULTIMODAL for rates in LABELS]
 
 

@@ -63,7 +63,7 @@ class Device:
             assert not (set(own_sources) & set(own_targets)) - {0}  # The engine may split a call's copies anywhere.
             states[own_targets] = states[own_sources]
 
-    def feed(self, tokens, batch):
+    def feed(self, tokens, batch, spans):
         routes = np.zeros((*tokens.shape, 1, 1), int)
         for d, s in reversed(np.argwhere(batch.lengths).tolist()):  # No sequence may rely on another in one feed.
             start, stop = batch.starts[d, s : s + 2]

@@ -17,7 +17,7 @@ Fields = Mapping[str, Any]  # Keyword arguments of `Architecture`.
 class Family:
     """How one family of models differs from Llama.
 
-    A multimodal family declares only its `class_prefix`, because its language model has a `model_type` of its own.
+    A multimodal family declares nothing about layers, because its language model has a `model_type` of its own.
 
     Attributes:
         class_prefix: The start of the family's class names in transformers, such as "Qwen3" in `Qwen3ForCausalLM`.
@@ -36,6 +36,8 @@ class Family:
         feed_forward: Returns a layer's feed-forward part, given the config and the layer's number.
         fields: Returns the fields of `Architecture` in which the family differs, given the config.
         unused_tensors: Returns the name prefixes of tensors that a checkpoint may hold although nothing reads them.
+        language_model: In a multimodal family, the name of the module that holds the language model.
+        processor_template: Whether the chat template of a multimodal family's processor overrules its tokenizer's.
     """
 
     class_prefix: str
@@ -53,3 +55,5 @@ class Family:
     feed_forward: Callable[[Config, int], FeedForward] = lambda config, number: Dense(config["intermediate_size"])
     fields: Callable[[Config], Fields] = lambda config: {}
     unused_tensors: Callable[[Config], tuple[str, ...]] = lambda config: ()
+    language_model: str = "language_model"
+    processor_template: bool = False

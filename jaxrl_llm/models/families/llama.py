@@ -45,8 +45,8 @@ FAMILIES = {
     "llama": Family(class_prefix="Llama"),
     "smollm3": Family(class_prefix="SmolLM3", sliding_window=True, mixer=_smollm3_mixer),
     # These two are a Llama with a vision tower.
-    "idefics3": Family(class_prefix="Idefics3"),
-    "smolvlm": Family(class_prefix="SmolVLM"),
+    "idefics3": Family(class_prefix="Idefics3", language_model="text_model", processor_template=True),
+    "smolvlm": Family(class_prefix="SmolVLM", language_model="text_model", processor_template=True),
     "mistral": Family(
         class_prefix="Mistral", must_be_off=("layer_types",), sliding_window=True, fields=_without_biases
     ),

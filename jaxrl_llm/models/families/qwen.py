@@ -100,14 +100,14 @@ _QWEN3_5 = Family(
 
 FAMILIES = {
     "qwen2": _QWEN2,
-    "qwen2_5_vl": Family(class_prefix="Qwen2_5_VL"),
+    "qwen2_5_vl": Family(class_prefix="Qwen2_5_VL", processor_template=True),
     "qwen2_5_vl_text": dataclasses.replace(
         _QWEN2,
         class_prefix="Qwen2_5_VLText",
         mixer=lambda config, number, attention: _with_mrope(config, attention, [16, 24, 24], interleaved=False),
     ),
     "qwen3": Family(class_prefix="Qwen3", sliding_window=True, qk_norm="per_head"),
-    "qwen3_vl": Family(class_prefix="Qwen3VL"),
+    "qwen3_vl": Family(class_prefix="Qwen3VL", processor_template=True),
     "qwen3_vl_text": Family(
         class_prefix="Qwen3VLText",
         qk_norm="per_head",

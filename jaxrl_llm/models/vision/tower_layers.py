@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.models.array_ops import plain_contract
 from jaxrl_llm.models.vision.vision_model import TowerWeights
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -19,7 +20,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_pytorch_tanh": jax.nn.gelu,
     "silu": jax.nn.silu,
 }
-_QUERIES_AT_ONCE = 1024  # Attention's memory then grows with the number of patches, and not with its square.
+_PAIRS_AT_ONCE = 2**22  # Attention takes a few queries at a time, so that its memory does not grow with the image.
 
 
 def activation(name: str) -> Callable[[Array], Array]:
@@ -43,7 +44,7 @@ def stacked(tensors: Mapping[str, np.ndarray], prefix: str, depth: int) -> dict[
 def linear(weights: TowerWeights, name: str, inputs: Array) -> Array:
     """Apply the linear layer `name` to `inputs` [..., in], with its bias if it has one."""
     matrix = weights[f"{name}.weight"]
-    outputs = _product("...i,oi->...o", inputs.astype(matrix.dtype), matrix.reshape(len(matrix), -1))
+    outputs = plain_contract("...i,oi->...o", inputs, matrix.reshape(len(matrix), -1))
     return (outputs + weights.get(f"{name}.bias", 0)).astype(matrix.dtype)
 
 
@@ -54,19 +55,13 @@ def layer_norm(weights: TowerWeights, name: str, inputs: Array, eps: float) -> A
 
 
 def attend(queries: Array, keys: Array, values: Array, is_real: Array | None = None) -> Array:
-    """Return two-way attention [N, H * D] over arrays [N, H, D]. No patch sees the padding, where `is_real` is false."""
+    """Return two-way attention [N, H * D] over arrays [N, H, D]. No patch sees one whose `is_real` is false."""
 
     def attend_from(query: Array) -> Array:
-        scores = _product("hd,nhd->hn", query, keys) * query.shape[-1] ** -0.5
+        scores = plain_contract("hd,nhd->hn", query, keys) * query.shape[-1] ** -0.5
         if is_real is not None:
             scores = jnp.where(is_real, scores, jnp.finfo(jnp.float32).min)
-        return _product("hn,nhd->hd", jax.nn.softmax(scores).astype(values.dtype), values).astype(values.dtype)
+        return plain_contract("hn,nhd->hd", jax.nn.softmax(scores), values).astype(values.dtype)
 
-    outputs = jax.lax.map(attend_from, queries, batch_size=min(len(queries), _QUERIES_AT_ONCE))
+    outputs = jax.lax.map(attend_from, queries, batch_size=min(len(queries), max(_PAIRS_AT_ONCE // len(keys), 1)))
     return outputs.reshape(len(queries), -1)
-
-
-def _product(equation: str, first: Array, second: Array) -> Array:
-    """Return an einsum in float32. An accelerator would otherwise round float32 operands to fewer bits."""
-    precision = jax.lax.Precision.HIGHEST if first.dtype == jnp.float32 else None
-    return jnp.einsum(equation, first, second, precision=precision, preferred_element_type=jnp.float32)

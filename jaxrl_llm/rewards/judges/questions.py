@@ -9,9 +9,9 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from jaxrl_llm.data.conversations import Message
+from jaxrl_llm.data.conversations import IMAGES, Message
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards.judges.judge import (
     UNREADABLE,
@@ -152,6 +152,11 @@ def as_text(prompt: object) -> str:
     """Return a prompt as text. A conversation of several turns becomes a transcript with the speakers' roles."""
     if not isinstance(prompt, list):
         return str(prompt)
+    if any(isinstance(message, Mapping) and message.get(IMAGES) for message in prompt):
+        raise ConfigError(
+            "A prompt has an image, but a judge or the method would quote only its text. Remove the image, or choose "
+            "another reward or method."
+        )
     if len(prompt) == 1:
         return _message_text(prompt[0])
     return "\n\n".join(f"{message['role'].capitalize()}: {_message_text(message)}" for message in prompt)

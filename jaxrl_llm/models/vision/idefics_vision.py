@@ -1,0 +1,153 @@
+"""The vision tower of Idefics3 and SmolVLM: a SigLIP encoder over square tiles, and a projection of merged patches.
+
+The processor cuts an image into tiles of one size, and adds a tile with the whole image. So one compiled program serves
+every image.
+
+Axes: S pixels along a tile's side, N tokens.
+"""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import PIL.Image
+from jax import Array
+
+from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.models.families.family import Config
+from jaxrl_llm.models.vision.tower_layers import activation, attend, layer_norm, linear, stacked, under
+from jaxrl_llm.models.vision.vision_model import Layout, TowerWeights, VisionModel
+
+_BOUNDARY = "<fake_token_around_image>"
+_WHOLE_IMAGE = "<global-img>"
+
+
+class _Sizes(NamedTuple):
+    """What the tower's compiled program depends on."""
+
+    patch: int  # The pixels along a patch's side.
+    merge: int  # The patches along the side of the square that becomes one token.
+    heads: int
+    activation: str
+    eps: float
+
+
+class Idefics3(VisionModel):
+    """The vision model of `idefics3` checkpoints, which include the first SmolVLM models."""
+
+    processor_class = "Idefics3ImageProcessorPil"
+
+    def __init__(self, config: Config, processor: Any) -> None:
+        super().__init__(config, processor)
+        tower = config["vision_config"]
+        activation(tower["hidden_act"])
+        self.sizes = _Sizes(
+            patch=tower["patch_size"],
+            merge=config["scale_factor"],
+            heads=tower["num_attention_heads"],
+            activation=tower["hidden_act"],
+            eps=tower["layer_norm_eps"],
+        )
+        self.tile = processor.max_image_size["longest_edge"]
+        token_side = self.sizes.patch * self.sizes.merge
+        if self.tile < token_side or self.tile % token_side:
+            raise ConfigError(
+                f"The image processor's max_image_size is {self.tile}, but a token covers {token_side} pixels on each "
+                f"side. Set it to a multiple of {token_side}."
+            )
+        if processor.do_resize and not processor.size.get("longest_edge"):
+            raise ConfigError(f"The image processor's size is {dict(processor.size)}. Give it a longest_edge.")
+        self.tile_tokens = (self.tile // token_side) ** 2
+
+    @property
+    def processor_settings(self) -> dict[str, Any]:
+        """Return the number of tokens of a tile, which transformers' processor does not work out for itself."""
+        return {"image_seq_len": self.tile_tokens}
+
+    def layout(self, width: int, height: int) -> Layout:
+        """Return the tiles row by row, each after a tag with its place, and then the whole image."""
+        rows, columns = self._tiles(width, height)
+        parts: list[str | int] = []
+        for row in range(1, rows + 1):
+            for column in range(1, columns + 1):
+                parts += [f"{_BOUNDARY}<row_{row}_col_{column}>", self.tile_tokens]
+            parts.append("\n\n" if row == rows else "\n")
+        return Layout((*parts, _BOUNDARY + _WHOLE_IMAGE, self.tile_tokens, _BOUNDARY))
+
+    def _tiles(self, width: int, height: int) -> tuple[int, int]:
+        """Return the rows and columns of tiles, which are 0 if the image is not split.
+
+        The processor's own `get_number_of_image_patches` is wrong if its size is not a multiple of a tile's.
+        """
+        from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
+
+        if not self.processor.do_image_splitting:
+            return 0, 0
+        if self.processor.do_resize:
+            no_pixels = np.empty((0, height, width))
+            height, width = get_resize_output_image_size(no_pixels, self.processor.size["longest_edge"])
+        # The longer side grows to whole tiles. The shorter side grows in proportion, and then to whole tiles too.
+        aspect_ratio = width / height
+        if width >= height:
+            columns = math.ceil(width / self.tile)
+            rows = math.ceil(int(columns * self.tile / aspect_ratio) / self.tile)
+        else:
+            rows = math.ceil(height / self.tile)
+            columns = math.ceil(int(rows * self.tile * aspect_ratio) / self.tile)
+        return (rows, columns) if rows * columns > 1 else (0, 0)
+
+    def weights(self, tensors: Mapping[str, np.ndarray]) -> TowerWeights:
+        """Return the weights, with the layers stacked and a position embedding for each patch of a tile."""
+        tower = self.config["vision_config"]
+        trained_side = tower["image_size"] // self.sizes.patch
+        side = self.tile // self.sizes.patch
+        nearest = np.arange(side) * trained_side // side
+        position_ids = (nearest[:, None] * trained_side + nearest).ravel()
+        return {
+            **under(tensors, "vision_model.embeddings.patch_"),
+            **under(tensors, "vision_model.post_"),
+            "positions": tensors["vision_model.embeddings.position_embedding.weight"][position_ids],
+            "layers": stacked(tensors, "vision_model.encoder.layers.", tower["num_hidden_layers"]),
+            "projection.weight": tensors["connector.modality_projection.proj.weight"],
+        }
+
+    def encode(self, weights: TowerWeights, image: PIL.Image.Image) -> np.ndarray:
+        """Return the embeddings [N, 1, width] of all the image's tiles."""
+        (tiles,) = self.processor(images=[[image]], return_tensors="np")["pixel_values"]
+        encoded = [_encode_tile(self.sizes, weights, tile) for tile in tiles]
+        return np.concatenate(jax.device_get(encoded))[:, None]
+
+
+class SmolVlm(Idefics3):
+    """The vision model of `smolvlm` checkpoints, such as SmolVLM2."""
+
+    processor_class = "SmolVLMImageProcessorPil"
+
+
+VISION_MODELS: dict[str, type[VisionModel]] = {"idefics3": Idefics3, "smolvlm": SmolVlm}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _encode_tile(sizes: _Sizes, weights: TowerWeights, pixels: Array) -> Array:
+    """Return the embeddings [N, width] of a tile [3, S, S]."""
+    side = pixels.shape[-1] // sizes.patch
+    patches = pixels.reshape(-1, side, sizes.patch, side, sizes.patch).transpose(1, 3, 0, 2, 4)
+    hidden = linear(weights, "embedding", patches.reshape(side * side, -1)) + weights["positions"]
+
+    def run_layer(hidden: Array, layer: TowerWeights) -> tuple[Array, None]:
+        inputs = layer_norm(layer, "layer_norm1", hidden, sizes.eps)
+        projected = [linear(layer, f"self_attn.{name}_proj", inputs) for name in "qkv"]
+        queries, keys, values = (array.reshape(len(hidden), sizes.heads, -1) for array in projected)
+        hidden += linear(layer, "self_attn.out_proj", attend(queries, keys, values))
+        inputs = layer_norm(layer, "layer_norm2", hidden, sizes.eps)
+        units = activation(sizes.activation)(linear(layer, "mlp.fc1", inputs))
+        return hidden + linear(layer, "mlp.fc2", units), None
+
+    hidden, _ = jax.lax.scan(run_layer, hidden, weights["layers"])
+    hidden = layer_norm(weights, "layernorm", hidden, sizes.eps)
+    tokens = side // sizes.merge
+    squares = hidden.reshape(tokens, sizes.merge, tokens, sizes.merge, -1).swapaxes(1, 2)
+    return linear(weights, "projection", squares.reshape(tokens * tokens, -1))

@@ -1,0 +1,173 @@
+"""Reading an image from a cell, and the id by which token sequences refer to it.
+
+Every token of an image has the image's id in place of a token id. The id is a negative hash of the pixels. So the
+packer and the prefix cache, which compare ids, share a prefix only if its images are the same too.
+"""
+
+import base64
+import io
+import os
+import re
+import reprlib
+import threading
+import urllib.parse
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import xxhash
+
+from jaxrl_llm.errors import ConfigError, TrainingError, summary
+
+MOST_PIXELS = 64_000_000
+IMAGE_TOKEN = -1  # On a device, where ids have 32 bits, every image token has this id.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Some of Pillow's other formats run a program.
+_DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
+_REMOTE_URL = re.compile(r"\w+://")
+
+type Source = Path | bytes | PIL.Image.Image
+
+
+class Image:
+    """An image that has been checked. Only its source is kept, so its pixels are decoded when they are needed.
+
+    Images with the same pixels are one object, which `with_id` finds for as long as any prompt holds it.
+
+    Attributes:
+        id: The negative number that stands for each of the image's tokens.
+        size: The width and height, as a viewer shows the image.
+        source: An absolute path, the bytes of a file, or a PIL image.
+    """
+
+    def __init__(self, id: int, size: tuple[int, int], source: Source) -> None:
+        self.id = id
+        self.size = size
+        self.source = source
+
+    def __repr__(self) -> str:
+        return f"<image of {self.size[0]}x{self.size[1]} pixels, {-self.id:016x}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _only_instance, (self.id, self.size, self.source)
+
+    @staticmethod
+    def with_id(id: int) -> "Image":
+        """Return the image that an id stands for."""
+        image = _IN_USE.get(id)
+        if image is None:
+            raise TrainingError(
+                "A sequence has the tokens of an image that no prompt holds. Keep an example's prompt with its ids."
+            )
+        return image
+
+    def open(self) -> PIL.Image.Image:
+        """Return the pixels as an RGB PIL image."""
+        pixels = _decoded(self.source)
+        if _id_of(pixels) != self.id:
+            raise ConfigError(f"{_name(self.source)} has changed since it was read. Put the old image back.")
+        return pixels
+
+    def as_text(self) -> str:
+        """Return a path or a `data:` URL, from which `read_image` gives this image again."""
+        if isinstance(self.source, Path):
+            return str(self.source)
+        content = self.source
+        if not isinstance(content, bytes):
+            file = io.BytesIO()
+            self.open().save(file, "PNG", compress_level=1)
+            content = file.getvalue()
+        return f"data:application/octet-stream;base64,{base64.b64encode(content).decode()}"
+
+
+_IN_USE = weakref.WeakValueDictionary[int, Image]()
+_LOCK = threading.Lock()
+
+
+def read_image(value: object) -> Image:
+    """Decode and check an image, or raise `ConfigError`.
+
+    `value` is a PIL image, a path, a file's bytes, a `data:` URL, or a mapping with one of those, such as the
+    `{"bytes": ..., "path": ...}` of `datasets`.
+    """
+    if isinstance(value, Image):
+        return value
+    source = _source(value)
+    pixels = _decoded(source)
+    return _only_instance(_id_of(pixels), pixels.size, source)
+
+
+def _only_instance(id: int, size: tuple[int, int], source: Source) -> Image:
+    with _LOCK:
+        image = _IN_USE.setdefault(id, Image(id, size, source))
+        image.source = source  # The newest source is the likeliest to be still there.
+        return image
+
+
+def _id_of(pixels: PIL.Image.Image) -> int:
+    return -2 - (xxhash.xxh3_64_intdigest(pixels.tobytes(), seed=pixels.width) >> 2)
+
+
+def _source(value: object) -> Source:
+    if isinstance(value, Mapping):
+        keys = [key for key in ("bytes", "image", "image_url", "url", "path") if value.get(key) is not None]
+        return _source(value[keys[0]] if keys else None)
+    if isinstance(value, PIL.Image.Image):
+        return value
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if not isinstance(value, str | os.PathLike):
+        raise ConfigError(f"{reprlib.repr(value)} is not an image. Give a path, bytes, a data: URL or a PIL image.")
+    text = str(value).strip()
+    if header := _DATA_URL.match(text):
+        try:
+            return base64.b64decode(text[header.end() :])
+        except ValueError as error:
+            raise ConfigError(f"The image's data: URL is not valid ({summary(error)}). Encode it again.") from None
+    if text.startswith("file://"):
+        text = urllib.parse.unquote(text.removeprefix("file://"))
+    if _REMOTE_URL.match(text):
+        raise ConfigError(f"The image {text!r:.200} is a URL, and no URL is fetched. Download it, and give its path.")
+    path = os.path.abspath(os.path.expanduser(text))
+    if not os.path.isfile(path):
+        raise ConfigError(
+            f"The image {text!r:.200} is not a file. Paths start from {Path.cwd()}. Correct the path or, if the column "
+            "holds something else, give it another name with data.rename."
+        )
+    return Path(path)
+
+
+def _decoded(source: Source) -> PIL.Image.Image:
+    """Return the source's first frame in RGB."""
+    try:
+        if isinstance(source, PIL.Image.Image):
+            return _as_shown(source)
+        with PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as opened:
+            return _as_shown(opened)
+    except PIL.UnidentifiedImageError:
+        raise ConfigError(f"{_name(source)} is not in a known format. Save it as {', '.join(_FORMATS)}.") from None
+    except Exception as error:  # Pillow's decoders raise many types of exception.
+        raise ConfigError(
+            f"{_name(source)} cannot be read ({summary(error)}). Save it again, or leave it out."
+        ) from None
+
+
+def _as_shown(image: PIL.Image.Image) -> PIL.Image.Image:
+    """Return an image as a viewer shows it: upright, with 8 bits for each colour, and on white if it is transparent."""
+    if not 0 < image.width * image.height <= MOST_PIXELS:
+        raise ValueError(f"it has {image.width}x{image.height} pixels, and the limit is {MOST_PIXELS:,}")
+    if image.mode == "F":
+        raise ValueError("its pixels are floating-point numbers, whose range is not known")
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255.
+        grey = np.asarray(image).clip(0, 65535) / 257
+        image = PIL.Image.fromarray(grey.round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _name(source: Source) -> str:
+    return f"The image {str(source)!r}" if isinstance(source, Path) else "The image"
