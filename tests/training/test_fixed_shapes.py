@@ -81,8 +81,8 @@ def test_100_uneven_steps_compile_nothing_after_the_first_and_evaluation_adds_on
     monkeypatch.setattr(tuning, "_CPU", dataclasses.replace(tuning._CPU, fewest_slots=1, chunk=8, page=16))
     lengths, widths, pack, decode = set(), set(), Packer.__call__, Engine.decode
 
-    def packing(*given):
-        minibatch = pack(*given)
+    def packing(*given, **named):
+        minibatch = pack(*given, **named)
         lengths.update(microbatch.rows.tokens.shape[1] for microbatch in minibatch.packed)
         return minibatch
 

@@ -153,7 +153,7 @@ def test_grain_is_imported_before_any_thread_traces(job, monkeypatch):
         raise Started(bool(orders))
 
     orders = []
-    monkeypatch.setattr(loop, "Order", lambda *arguments: orders.append(arguments))
+    monkeypatch.setattr("jaxrl_llm.training.job.Order", lambda *arguments: orders.append(arguments))
     monkeypatch.setattr(loop, "Precompilation", start)
     with pytest.raises(Started, match="True"):
         jr.train(**job)
