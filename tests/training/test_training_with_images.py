@@ -66,7 +66,7 @@ def test_a_teacher_sees_with_its_own_tower(job, tmp_path):
     """The teacher's language model is the student's, so they differ only in what they see."""
     teacher = str(pictures.write_model(tmp_path / "teacher", seed=1))
     rows = [row | {"completion": "abc"} for row in ROWS]
-    keys = {"method": "gkd", "reference": teacher, "reward": None, "rollout": {"max_new_tokens": 8}, "steps": 1}
+    keys = {"method": "distill", "reference": teacher, "reward": None, "rollout": {"max_new_tokens": 8}, "steps": 1}
     with_images, without = (jr.train(**job | keys | {"data": part}).metrics[0]["loss"] for part in (rows[:2], rows[4:]))
     assert with_images > 1e-4
     assert abs(without) < 1e-6
