@@ -59,7 +59,7 @@ class Paths:
     @property
     def prompt_routes(self) -> np.ndarray | None:
         """The prompts' routes [P, S, layers, active experts], if they are recorded and a path has grown."""
-        return self.cache.scheduler.prompt_routes if self.cache.scheduler else None
+        return None if self.cache.scheduler is None else self.cache.scheduler.prompt_routes
 
     @property
     def room(self) -> int:
