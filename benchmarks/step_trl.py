@@ -54,8 +54,14 @@ def compiled_decode(model: Any) -> None:
     model.forward = functools.wraps(eager)(forward)
 
 
+def frozen_tower(model: Any) -> None:
+    """We train only the language model, so TRL is spared the vision tower's gradient too."""
+    model.model.vision_model.requires_grad_(False)
+    model.model.connector.requires_grad_(False)
+
+
 # What it has no setting for.
-PATCHES = {patch.__name__: patch for patch in (response_logits, onednn, compiled_decode)}
+PATCHES = {patch.__name__: patch for patch in (response_logits, onednn, compiled_decode, frozen_tower)}
 
 
 def grpo_config(folder: str, samples: int, settings: list[str], **more: Any) -> Any:

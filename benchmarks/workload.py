@@ -9,6 +9,7 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GROUP, NEW_TOKENS, LEARNING_RATE = 2, 8, 64, 1e-6
+PICTURES = "pictures"  # In place of GSM8K's path, this asks for generated pictures.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,10 +40,24 @@ class Workload:
 
 
 def rows(path: str, steps: int, prompts: int = PROMPTS) -> list[dict[str, Any]]:
-    """The first GSM8K questions, in file order, as chats."""
+    """The first GSM8K questions, in file order, as chats, or else requests to describe pictures."""
+    if path == PICTURES:
+        return picture_rows(prompts * steps)
     with open(path, encoding="utf-8") as lines:
         questions = [json.loads(line)["question"] for line in itertools.islice(lines, prompts * steps)]
     return [{"prompt": [{"role": "user", "content": question}]} for question in questions]
+
+
+def picture_rows(count: int) -> list[dict[str, Any]]:
+    """Every picture is different, so no side can reuse an earlier step's work."""
+    import PIL.Image
+    import PIL.ImageDraw
+
+    pictures = [PIL.Image.new("RGB", (512, 512), "white") for _ in range(count)]
+    for number, picture in enumerate(pictures):
+        PIL.ImageDraw.Draw(picture).regular_polygon((256, 256, 150), 3 + number, fill="blue")
+    prompt = [{"role": "user", "content": "Describe the picture in detail."}]
+    return [{"prompt": prompt, "image": picture} for picture in pictures]
 
 
 def checksum(response: Any) -> float:

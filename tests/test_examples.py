@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 
 import jax
+import pictures
 import pytest
 import tiny
 import yaml
@@ -47,6 +48,7 @@ FILES = {
     **dict.fromkeys(("chats.jsonl", "chats.json"), CHATS),
     "gsm8k.jsonl": [{"question": row["prompt"], "answer": row["answer"]} for row in ROWS],
     "pairs.jsonl": PAIRS,
+    "captions.jsonl": [{"prompt": "what is it?", "image": "dots.png", "completion": "dots"}],
     "questions.jsonl": [{"prompt": "is 91 prime?", "answers": ["no", "yes"]}],
     "passages.jsonl": [{"text": "rain is water"}],
     "testset-v1.json": [{"instruction": "say", "input": "", "response1": "a", "response2": "b"} | VOTES],
@@ -64,6 +66,8 @@ def home(tmp_path_factory):
     """Build a user's folder, with the files and the earlier runs that the pages mention."""
     home = tmp_path_factory.mktemp("home")
     model = tiny.write_model(home / "tiny", max_position_embeddings=2**14)
+    pictures.write_model(home / "seeing")
+    pictures.picture(0).save(home / "dots.png")
     settings = json.loads((model / "tokenizer_config.json").read_text())
     (model / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": TEMPLATE}))
     for name, rows in FILES.items():
@@ -79,6 +83,7 @@ def home(tmp_path_factory):
 
 
 def shrunk(source, home):
+    source = source.replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(home / "seeing"))
     source = re.sub(r"(HuggingFaceTB|Qwen)/[\w.-]+", str(home / "tiny"), source)
     return re.sub(r"\{name: openai/gsm8k.*?\}", "gsm8k.jsonl", source)
 

@@ -11,7 +11,7 @@ from jaxrl_llm.errors import ConfigError
 
 __all__ = ["count_dots"]  # Configs refer to this function by name.
 
-_SPLITS = {"test": range(120), "train": range(120, 600)}
+_SPLITS = {"test": range(60), "train": range(60, 156)}
 _COLOURS = ("red", "green", "blue", "orange", "purple", "black")
 _MOST_DOTS = 6
 _CELLS = 4  # A picture is a grid with this many cells on a side, and a cell has one dot at most.

@@ -106,6 +106,8 @@ class GenerationStage:
         method = jr.methods.reinforce().replace(name=name, rollout=self.rollout)
         start = RunStart.of(config)
         self.task, examples, shares = hosts.agreed(lambda: build_task(config, start, True, method=method))
+        if self.task.model.decoder.expects_images:
+            raise ConfigError("The rows have images, which a stage that writes data cannot keep. Use rows of text.")
         order = Order(examples, config.data.shuffle, self._seed("order"), shares)
         count = min(self.chunking.limit or len(examples), len(examples))
         self.examples = [order[position] for position in range(count)]

@@ -75,7 +75,7 @@ def windowed_tower(
         return hidden + linear(layer, "mlp.down_proj", gate * linear(layer, "mlp.up_proj", normed)), None
 
     hidden = linear(weights, "patch_embed.proj", patches.pixels)
-    hidden, _ = jax.lax.scan(run_layer, hidden, (weights["blocks"], np.array(full_layers)))
+    hidden, _ = jax.lax.scan(run_layer, hidden, (weights["blocks"], jnp.array(full_layers)))
     tokens = _by_token(_rms_norm(weights, "merger.ln_q", hidden), tower)
     return _mlp(weights, "merger.mlp.0", "gelu", "merger.mlp.2", tokens)[:, None]
 

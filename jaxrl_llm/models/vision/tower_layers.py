@@ -50,7 +50,8 @@ def linear(weights: TowerWeights, name: str, inputs: Array) -> Array:
 
 def layer_norm(weights: TowerWeights, name: str, inputs: Array, eps: float) -> Array:
     """Apply the LayerNorm `name` to `inputs` [..., width], in float32."""
-    normalised = jax.nn.standardize(inputs.astype(jnp.float32), epsilon=eps, algorithm="stable")
+    exact = inputs.astype(jnp.float32)
+    normalised = jax.nn.standardize(exact, variance=exact.var(-1, keepdims=True), epsilon=eps)
     return (normalised * weights[f"{name}.weight"] + weights[f"{name}.bias"]).astype(inputs.dtype)
 
 
