@@ -85,7 +85,7 @@ class Scripted:
     def __init__(self, tokenizer, pieces, stop_ids=None):
         self.stop_ids = stop_ids or (tokenizer.eos_token_id,)
         self.sampling = Sampling(max_new_tokens=2000)
-        decoder = SimpleNamespace(architecture=SimpleNamespace(context=99999))
+        decoder = SimpleNamespace(vision=None, architecture=SimpleNamespace(context=99999))
         self.model = SimpleNamespace(tokenizer=tokenizer, files=self, decoder=decoder)
         self.script = [token for piece in pieces for token in tokenizer.encode(piece)]
         self.weights = None

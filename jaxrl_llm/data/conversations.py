@@ -2,7 +2,7 @@
 
 A message has a `role`, and text as its `content`. An assistant message may also have `reasoning_content` and
 `tool_calls`. Each tool call has a `function` with a `name` and a mapping of `arguments`. A user's message may have
-`images`, with one entry for each `<image>` in its text.
+`image_parts`, with one entry for each `<image>` in its text.
 """
 
 import functools
@@ -22,7 +22,7 @@ Message = dict[str, Any]
 # Text is split at this Unicode noncharacter before tokenising, so no token spans it and it yields no token itself.
 BREAK = "\ufdd0"
 IMAGE_TAG = "<image>"
-IMAGES = "images"
+IMAGES = "image_parts"
 _IMAGE_PARTS = ("image", "image_url", "input_image")  # transformers, and OpenAI's two APIs, use these types of part.
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
 
@@ -161,15 +161,17 @@ def _normalised_message(item: Any, column: str) -> Message:
     content = message.get("content", message.get("refusal"))
     if content is None and (calls or reasoning):
         content = ""
-    images = message.pop(IMAGES, None)
-    if message["role"] != "tool" and isinstance(content, list) and any(map(_is_image_part, content)):
-        images = [_image_of(part) for part in content if _is_image_part(part)]
+    if message["role"] != "tool" and isinstance(content, list) and any(map(is_image_part, content)):
+        if message["role"] != "user":
+            raise cell_error(message, column, "Only a user's message may have images.")
+        message[IMAGES] = [_image_of(part) for part in content if is_image_part(part)]
         content = "".join(_part_as_text(part, message, column) for part in content)
     message["content"] = _content_text(content, message, column)
-    return _with_listed_images(message, images, column) if images else message
+    return message
 
 
-def _is_image_part(part: object) -> bool:
+def is_image_part(part: object) -> bool:
+    """Return whether `part` is a content part that stands for an image."""
     return isinstance(part, Mapping) and part.get("type") in _IMAGE_PARTS
 
 
@@ -180,21 +182,9 @@ def _image_of(part: Mapping[str, object]) -> object:
 
 def _part_as_text(part: object, message: Message, column: str) -> str:
     """Return the tag for an image, or the part's text, in which anything that spells the tag stays text."""
-    if _is_image_part(part):
+    if is_image_part(part):
         return IMAGE_TAG
     return _content_text([part], message, column).replace(IMAGE_TAG, f"<{BREAK}{IMAGE_TAG[1:]}")
-
-
-def _with_listed_images(message: Message, images: object, column: str) -> Message:
-    """Return a message with its images. If its text has no tag, as in Ollama's format, they come before the text."""
-    if message["role"] != "user" or not isinstance(images, list | tuple):
-        raise cell_error(message, column, "Only a user's message may have images, and they must be in a list.")
-    content = message["content"]
-    if IMAGE_TAG not in content:
-        content = IMAGE_TAG * len(images) + content
-    if content.count(IMAGE_TAG) != len(images):
-        raise cell_error(content, column, f"It must have one {IMAGE_TAG} for each of its {len(images)} images.")
-    return message | {"content": content, IMAGES: list(images)}
 
 
 def _content_text(content: object, message: Message, column: str) -> str:

@@ -20,7 +20,7 @@ from jaxrl_llm.data.conversations import Message, images_in, is_trained
 from jaxrl_llm.data.examples import Response
 from jaxrl_llm.data.limits import check_text
 from jaxrl_llm.data.passages import Passage, Tokenised, conversation_of, prompt_passage, step_passage
-from jaxrl_llm.data.prompt_images import column_images, with_images
+from jaxrl_llm.data.prompt_images import has_images, with_images
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.row_formats import COLUMNS, FORMS, Answer, Record, Unusable, margin_of, read_record
 from jaxrl_llm.data.turn_passages import turn_passages
@@ -202,8 +202,9 @@ class Encoder:
         """Put the row's images into its prompt. To a model that has no vision tower, `image` is a column like any."""
         if any(images_in(answer.content) for answer in answers):
             raise ConfigError("has an image in a response. Move the turns up to its last image into the prompt.")
-        if not self.render.vision or not (column_images(record.row) or images_in(record.prompt or "")):
+        if not self.render.vision or not has_images(record.prompt or "", record.row):
             return
+        self.render.vision.check_supported()
         if self.classifier or self.form == "text":
             raise ConfigError(
                 "has an image, but a reward model and a method that trains on every token take only text. Choose "

@@ -1,18 +1,26 @@
-"""This module puts a row's images into its prompt, from the columns `image` and `images` or from content parts.
+"""This module puts a row's images into its prompt, from the columns `image` and `images` or from its messages.
 
-A message with images has the tag `<image>` in its text wherever one stands, and lists them in order under `images`.
+A message with images has the tag `<image>` in its text wherever one stands, and lists them under `image_parts`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from jaxrl_llm.data.cells import is_blank, parsed
 from jaxrl_llm.data.chat_templates import Prompt
-from jaxrl_llm.data.conversations import IMAGE_TAG, IMAGES, Message, images_in
+from jaxrl_llm.data.conversations import IMAGE_TAG, IMAGES, JsonText, Message, images_in, is_image_part
 from jaxrl_llm.data.readers import Row, normalised_name
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.vision.images import Image, read_image
 
 _COLUMNS = ("image", "images")
+_LISTED = "images"  # Ollama's format lists a message's images under this key.
+
+
+def has_images(prompt: Prompt, row: Row) -> bool:
+    """Return whether a prompt or its row gives any image. None is read."""
+    messages = [] if isinstance(prompt, str) else prompt
+    return bool(_column_images(row) or images_in(prompt)) or any(_sources(turn.get(_LISTED)) for turn in messages)
 
 
 def with_images(prompt: Prompt, row: Row) -> Prompt:
@@ -21,50 +29,75 @@ def with_images(prompt: Prompt, row: Row) -> Prompt:
     The row's images fill the content parts that have no image of their own, or else the `<image>` tags in the user's
     text. With neither, they come before the text of the first user turn, as in TRL.
     """
-    from_columns = column_images(row)
-    if not from_columns and not images_in(prompt):
+    if not has_images(prompt, row):
         return prompt
+    from_columns = [read_image(source) for source in _column_images(row)]
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = [_with_listed_images(message) for message in messages]
     if not images_in(messages):
         messages = _with_places(messages, len(from_columns))
-    given = images_in(messages)
-    places = sum(source is None for source in given)
-    is_repeated = not places and len(from_columns) in (0, len(given))  # The column may repeat the parts' own images.
-    if places != len(from_columns) and not is_repeated:
-        raise ConfigError(
-            f"has {len(from_columns)} images in its columns 'image' and 'images', but its prompt has places for "
-            f"{places}. Give it one content part or {IMAGE_TAG} tag for each image."
-        )
-    remaining = iter(from_columns)
-    return [_with_images_read(message, remaining) if IMAGES in message else message for message in messages]
-
-
-def column_images(row: Row) -> list[object]:
-    """Return what the row's image columns hold, unread. Their names may be in any case, and a cell may be empty."""
-    filled = {}
-    for name in row:
-        cell = parsed(row[name]) if normalised_name(name) in _COLUMNS else None
-        sources = [source for source in (cell if isinstance(cell, list | tuple) else [cell]) if not is_blank(source)]
-        if sources:
-            filled[name] = sources
-    if len(filled) > 1:
-        raise ConfigError(f"has images in both {' and '.join(map(repr, filled))}. Keep one, and rename the other.")
-    return next(iter(filled.values()), [])
+    places = sum(source is None for source in images_in(messages))
+    if places in (0, len(from_columns)):
+        remaining = iter(from_columns)
+        read = _with_each_image(messages, lambda source: _next_or_read(source, remaining))
+        if places or from_columns in ([], images_in(read)):  # The column may repeat the messages' own images.
+            return read
+    raise ConfigError(
+        f"has {len(from_columns)} images in its columns 'image' and 'images', but its prompt has places for "
+        f"{places}. Give it one content part or {IMAGE_TAG} tag for each image."
+    )
 
 
 def prompt_to_json(prompt: Prompt) -> Prompt:
     """Return a prompt in which each image is a path or a `data:` URL."""
-    if isinstance(prompt, str):
-        return prompt
-    return [
-        message | {IMAGES: [Image.as_text(image) for image in message[IMAGES]]} if IMAGES in message else message
-        for message in prompt
-    ]
+    return _with_each_image(prompt, Image.as_text)
 
 
 def prompt_from_json(saved: Prompt) -> Prompt:
     """Return the prompt that `prompt_to_json` turned into `saved`."""
-    return with_images(saved, {})
+    return _with_each_image(saved, read_image)
+
+
+def _with_each_image(prompt: Prompt, change: Callable[[Any], object]) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    return [turn | {IMAGES: list(map(change, turn[IMAGES]))} if IMAGES in turn else turn for turn in prompt]
+
+
+def _next_or_read(source: object, from_columns: Iterator[Image]) -> Image:
+    return next(from_columns) if source is None else read_image(source)
+
+
+def _sources(cell: object) -> list[object]:
+    """Return the images of a cell that holds none, one or a list of them, unread."""
+    value = parsed(cell)
+    return [source for source in (value if isinstance(value, list | tuple) else [value]) if not is_blank(source)]
+
+
+def _column_images(row: Row) -> list[object]:
+    """Return what the row's image columns hold, unread. Their names may be in any case."""
+    cells = {name: _sources(row[name]) for name in row if normalised_name(name) in _COLUMNS}
+    filled = [name for name in cells if cells[name]]
+    if len(filled) > 1:
+        raise ConfigError(f"has images in both {' and '.join(map(repr, filled))}. Keep one, and rename the other.")
+    return cells[filled[0]] if filled else []
+
+
+def _with_listed_images(message: Message) -> Message:
+    """Return a message with a tag for each image that it lists. By default they come before its text."""
+    content = message["content"]
+    sources = _sources(message.get(_LISTED))
+    result = parsed(content) if isinstance(content, JsonText) else None
+    is_pictured_result = isinstance(result, list) and any(map(is_image_part, result))
+    if is_pictured_result or (sources and message["role"] != "user"):
+        raise ConfigError(f"has an image in a turn of the role {message['role']!r}. Move it to a user's message.")
+    if not sources:
+        return message
+    if IMAGE_TAG not in content:
+        content = IMAGE_TAG * len(sources) + content
+    if content.count(IMAGE_TAG) != len(sources):
+        raise ConfigError(f"has a message that lists {len(sources)} images. Give its text one {IMAGE_TAG} for each.")
+    return {key: value for key, value in message.items() if key != _LISTED} | {"content": content, IMAGES: sources}
 
 
 def _with_places(messages: list[Message], count: int) -> list[Message]:
@@ -81,8 +114,3 @@ def _with_places(messages: list[Message], count: int) -> list[Message]:
         if tags:
             placed[turn] = placed[turn] | {IMAGES: [None] * tags}
     return placed
-
-
-def _with_images_read(message: Message, from_columns: Iterator[object]) -> Message:
-    sources = [next(from_columns) if source is None else source for source in message[IMAGES]]
-    return message | {IMAGES: [read_image(source) for source in sources]}

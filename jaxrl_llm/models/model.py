@@ -76,8 +76,9 @@ class Model(struct.PyTreeNode):
         if adapter and decoder.lora:
             tensors = host_tensors(decoder.trained_table(), functools.partial(_layer, self.params), dtype)
             base_fingerprint = int(fingerprint(self.base, "bfloat16"))
+            changes = decoder.vision.changes if decoder.vision else {}
             writers = adapter_writers(
-                decoder.lora, decoder.heads, table, self.files, self.base_address, base_fingerprint, tensors
+                decoder.lora, decoder.heads, table, self.files, self.base_address, base_fingerprint, changes, tensors
             )
         else:
             tensors = host_tensors(table, self.merged, dtype)

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -28,6 +28,7 @@ WEIGHTS = "adapter_model.safetensors"
 STEM = "base_model.model."  # PEFT puts this prefix before the name of every tensor.
 _TASKS = {"response": "SEQ_CLS", "step": "TOKEN_CLS"}
 _BASE = "jaxrl_llm_base"  # The safetensors metadata key that holds the base model's name and fingerprint.
+_IMAGE_PROCESSOR = "jaxrl_llm_image_processor"  # The key that holds the changes to the image processor's settings.
 _MUST_BE_OFF = (
     *("use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "lora_bias"),
     *("layer_replication", "trainable_token_indices", "alora_invocation_tokens"),
@@ -104,6 +105,15 @@ class Header(NamedTuple):
         except (OSError, SafetensorError) as error:
             raise ConfigError(f"{file} cannot be read ({summary(error)}). Save it again with PEFT.") from None
 
+    def image_processor(self) -> dict[str, object]:
+        """Return the settings of the image processor in which the adapter's run differed from the base model."""
+        try:
+            return dict(json.loads(self.metadata.get(_IMAGE_PROCESSOR, "{}")))
+        except (ValueError, TypeError) as error:
+            raise ConfigError(
+                f"The adapter's {_IMAGE_PROCESSOR} is not valid ({summary(error)}). Export it again."
+            ) from None
+
     def base_fingerprint(self, base: Address) -> int | None:
         """Return the base model's fingerprint at the export, or None if none was recorded for `base`."""
         with contextlib.suppress(KeyError, ValueError, TypeError):
@@ -169,6 +179,7 @@ def adapter_writers(
     files: ModelFiles,
     address: Address | None,
     base_fingerprint: int,
+    image_processor: Mapping[str, object],
     tensors: Iterator[tuple[str, np.ndarray]],
 ) -> Iterator[Writer]:
     """Yield the writers of an adapter's export: its weights, its tokenizer and stop settings, and its config."""
@@ -183,6 +194,8 @@ def adapter_writers(
         STEM + name.replace(".model.layers.", f".{inner}layers.").removeprefix(STEM): tensor for name, tensor in tensors
     }
     metadata = {_BASE: json.dumps([address.name, base_fingerprint])} if address else {}
+    if image_processor:
+        metadata[_IMAGE_PROCESSOR] = json.dumps(dict(image_processor))
     yield lambda folder: write_tensors(named, WEIGHTS, folder, **metadata)
     yield files.save_text_settings
     modules, parameters = _target_names(lora, base)

@@ -19,10 +19,11 @@ from jaxrl_llm.data.chat_templates import Chat, Prompt, Renderer, with_note
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.data.passages import prompt_ids
-from jaxrl_llm.data.prompt_images import with_images
+from jaxrl_llm.data.prompt_images import has_images, with_images
 from jaxrl_llm.data.readers import Row, Tokenizer
 from jaxrl_llm.data.row_formats import read_record
 from jaxrl_llm.data.thinking_formats import decode_with_think_tags, ends_in_opening, thinking_format
+from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.packing import Routes
@@ -232,13 +233,18 @@ class Actor:
         """
         row = row | {self.scorer.prompt_column: row["prompt"]}
         record = read_record(row, self.scorer.prompt_column, self._renderer.wraps, only_prompt=True)
-        if record.prompt and self.sampler.network.expects_images:
+        if record.prompt and self._renderer.vision and has_images(record.prompt, row):
+            if not self.sampler.model.decoder.expects_images:
+                raise ConfigError(
+                    "A generated row has an image, but no row of data.train has one, so the run was not prepared for "
+                    "images. Give one of those rows an image."
+                )
             record.prompt = with_images(record.prompt, row)
         return Example(index, record.prompt or "", prompt_ids(self._renderer, record), row, "a generated row")
 
     @functools.cached_property
     def _renderer(self) -> Renderer:
-        return Renderer(self.sampler.model.tokenizer, self.chat, vision=self.sampler.network.vision)
+        return Renderer(self.sampler.model.tokenizer, self.chat, vision=self.sampler.model.decoder.vision)
 
     def _samples_to_score(self, batch: Batch, rivals: list[list[str]] | None) -> list[Sample]:
         """Return the scorer's record of each response, group by group."""

@@ -344,7 +344,9 @@ def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, w
         check_base({name: weights[name] for name in decoder.abstract_base()}, expected, base_address.name)
         return {name: weights[name] for name in abstract}
 
-    return ModelSource(files.with_generation_config_in(small).with_heads(heads), decoder, fill, fill_base, base.address)
+    files = files.with_generation_config_in(small).with_heads(heads)
+    source = ModelSource(files, decoder, fill, fill_base, base.address)
+    return source.with_image_processor(header.image_processor()) if source.decoder.vision else source
 
 
 def _from_run(
@@ -375,7 +377,10 @@ def _from_run(
     files = dataclasses.replace(files, language_model=base.files.language_model)
     files = files.with_towers(files.towers or base.files.towers)
     decoder = dataclasses.replace(base.decoder, lora=lora, heads=decoder.heads, image_encoder=None)
-    return ModelSource(files, decoder, fill, fill_base, address).with_quantized_base(config["model"].get("quantize"))
+    source = ModelSource(files, decoder, fill, fill_base, address).with_quantized_base(config["model"].get("quantize"))
+    # The run's towers have these settings already, but an export of its adapter must record them too.
+    changes = config.get("data", {}).get("image_processor") or {}
+    return source.with_image_processor(changes) if source.decoder.vision else source
 
 
 def _in_memory(model: Model, decoder: Network) -> ModelSource:

@@ -193,7 +193,7 @@ def test_no_answer_token_is_lost_where_the_prompt_is_no_prefix(load, answer):
         ("pairs", {"chosen": turns("q", "x"), "rejected": turns("r", "x")}, "share no prompt"),
         ("pairs", SCORED | {"chosen": "[{'role': 'user'}\n {'role': 'user'}]"}, "'chosen'.*not valid JSON"),
         ("answers", ONE | {"tools": '[{"name": '}, "'tools'.*not valid JSON"),
-        ("answers", {"messages": turns([{"type": "image"}], "x")}, "must have a 'text'"),
+        ("answers", {"messages": turns([{"type": "audio"}], "x")}, "must have a 'text'"),
         ("answers", {"text": "q", "output": "x"}, "no column 'prompt'.*text"),
         ("labels", ONE, "no column 'label' or 'score'"),
         ("labels", ONE | {"label": ""}, "an empty cell in column 'label'"),

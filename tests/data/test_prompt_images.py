@@ -17,6 +17,7 @@ from jaxrl_llm.config import training_data
 from jaxrl_llm.config.build_job import build_job
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
+from jaxrl_llm.data import streaming
 from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.models.vision.images import read_image
 
@@ -149,12 +150,20 @@ def test_a_changed_image_file_is_never_served_from_the_cache(built, tmp_path, mo
         examples = built(rows).examples
         assert not isinstance(examples, list)
         assert image_ids(examples[1].ids) == [read_image(image).id]
-        assert examples[2].prompt[0]["images"][0].open().tobytes() == picture(9).tobytes()
+        assert examples[2].prompt[0]["image_parts"][0].open().tobytes() == picture(9).tobytes()
+
+
+def test_a_stream_whose_first_rows_have_no_image_refuses_a_later_one(built, monkeypatch):
+    monkeypatch.setattr(streaming, "_SAMPLE_ROWS", 1)
+    job = built([{"prompt": "a"}, {"prompt": "b", "image": saved(A)}], {"streaming": True, "max_prompt_tokens": 64})
+    with pytest.raises(jr.ConfigError, match=r"row 2 has an image.*not prepared"):
+        job.method.prompts.draw(job.method.prompts.init(job.order()), job.order(), 2)
 
 
 def test_to_a_model_without_a_tower_image_is_a_column_like_any(built, folder):
     job = built([{"prompt": "a", "image": "python:3.12"}], model=str(folder))
     assert (job.examples[0].prompt, job.examples[0].row["image"]) == ("a", "python:3.12")
+    assert text(built([{"prompt": user("a", images=2)}], model=str(folder))) == text(job)
 
 
 @pytest.mark.parametrize(
@@ -165,11 +174,13 @@ def test_to_a_model_without_a_tower_image_is_a_column_like_any(built, folder):
         ({"prompt": "<image><image>", "image": A}, "has 1 images .* places for 2"),
         ({"prompt": user([PLACE])}, "has 0 images .* places for 1"),
         ({"prompt": asking(A), "images": [A, B]}, "has 2 images .* places for 0"),
+        ({"prompt": asking(A), "image": B}, "has 1 images .* places for 0"),
+        ({"prompt": [*user("a"), {"role": "tool", "content": [PLACE]}], "image": A}, "role 'tool'"),
         ({"prompt": "a", "image": A, "images": [B]}, "in both"),
         ({"prompt": [asking(A)[0] | {"role": "system"}]}, "Only a user's message"),
         ({"prompt": "<s><user>a</s><bot>", "image": A}, "plain text"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_row_is_named(built, row, message):
     with pytest.raises(jr.ConfigError, match=f"row 2.*{message}"):

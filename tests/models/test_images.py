@@ -24,7 +24,7 @@ def pixels(value):
     return np.asarray(read_image(value).open()).tolist()
 
 
-def test_every_way_to_give_an_image_gives_one_object(tmp_path, monkeypatch):
+def test_every_way_to_give_an_image_gives_an_equal_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     original, path = picture(0, 5, 3), tmp_path / "a b.PNG"
     path.write_bytes(saved(original))
@@ -32,10 +32,10 @@ def test_every_way_to_give_an_image_gives_one_object(tmp_path, monkeypatch):
     image = read_image(original)
     ways = [path, "a b.PNG", path.as_uri(), saved(original, "BMP"), url, {"url": url}, PIL.Image.open(path)]
     for way in [*ways, {"bytes": saved(original), "path": "gone.png"}, {"bytes": None, "path": str(path)}]:
-        assert read_image(way) is image
-        assert read_image(image.as_text()) is image
+        assert read_image(way) == image
+        assert read_image(read_image(way).as_text()) == image
     assert image.size == (5, 3)
-    assert pickle.loads(pickle.dumps(image)) is copy.deepcopy(image) is image
+    assert pickle.loads(pickle.dumps(image)) == copy.deepcopy(image) == image
     np.testing.assert_array_equal(image.open(), original)
 
 
@@ -56,6 +56,14 @@ def test_an_id_lasts_as_long_as_its_image_is_held():
         Image.with_id(number)
     restored = pickle.loads(stored)
     assert Image.with_id(number) is restored
+
+
+def test_a_copy_that_is_gone_does_not_take_the_original_with_it(tmp_path):
+    for name in ("kept.png", "temporary.png"):
+        picture(4321).save(tmp_path / name)
+    kept, temporary = read_image(tmp_path / "kept.png"), read_image(tmp_path / "temporary.png")
+    (tmp_path / "temporary.png").unlink()
+    assert Image.with_id(temporary.id).open().tobytes() == kept.open().tobytes() == picture(4321).tobytes()
 
 
 def test_exif_rotation_is_applied():

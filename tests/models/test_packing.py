@@ -78,7 +78,7 @@ def test_every_wanted_token_stands_once_below_its_own_ancestors(seed, together, 
     microbatches = lay_out(prompts, tokens, wanted, devices(shards, sequence), 256, routes, together)
     indices = [index_of(placement, wanted.shape) for placement in microbatches.placements]
     np.testing.assert_array_equal(sum(index >= 0 for index in indices), wanted)
-    for (rows, _), gather in zip(microbatches, indices, strict=True):
+    for (rows, *_), gather in zip(microbatches, indices, strict=True):
         (count, length), place = rows.tokens.shape, np.arange(rows.tokens.shape[1])
         assert (count, length % (128 * sequence if shards else 64)) == (shards or 1, 0)
         assert length <= 256 * sequence

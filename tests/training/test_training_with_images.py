@@ -98,7 +98,9 @@ def test_a_run_folder_and_its_export_see_as_the_run_did(job, seeing, lora, tmp_p
     expected = jr.logprobs(run, prompts, ["abc"])[0]
     if not lora:
         shutil.rmtree(start)
-    for name in ("run", "run/model"):
+    else:
+        jr.load(tmp_path / "run", **ONE).save(tmp_path / "again", adapter=True)
+    for name in ("run", "run/model", *(["run/adapter", "again"] if lora else [])):
         actual = jr.logprobs(jr.load(tmp_path / name, **ONE), prompts, ["abc"])[0]
         np.testing.assert_allclose(actual, expected, atol=1e-5)
     assert "<image of 20x20 pixels" in (tmp_path / "run/samples.jsonl").read_text()

@@ -36,9 +36,9 @@ class Counted(Sampler):
         scheduler = super()._scheduler(*given)
         feed = scheduler.loader.feed
 
-        def counted(tokens, batch):
+        def counted(tokens, batch, spans):
             self.fed += ((batch.lengths == np.diff(batch.starts)) & (batch.lengths > 0)).sum()
-            return feed(tokens, batch)
+            return feed(tokens, batch, spans)
 
         scheduler.loader.feed = counted
         return scheduler

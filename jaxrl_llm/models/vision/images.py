@@ -6,6 +6,7 @@ packer and the prefix cache, which compare ids, share a prefix only if its image
 
 import base64
 import io
+import itertools
 import os
 import re
 import reprlib
@@ -34,7 +35,7 @@ type Source = Path | bytes | PIL.Image.Image
 class Image:
     """An image that has been checked. Only its source is kept, so its pixels are decoded when they are needed.
 
-    Images with the same pixels are one object, which `with_id` finds for as long as any prompt holds it.
+    Images with the same pixels are equal, and `with_id` finds one of them for as long as any prompt holds one.
 
     Attributes:
         id: The negative number that stands for each of the image's tokens.
@@ -46,17 +47,28 @@ class Image:
         self.id = id
         self.size = size
         self.source = source
+        with _LOCK:
+            self._equals = _IN_USE.setdefault(id, weakref.WeakValueDictionary())
+            self._equals[next(_SERIAL_NUMBERS)] = self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Image) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
     def __repr__(self) -> str:
         return f"<image of {self.size[0]}x{self.size[1]} pixels, {-self.id:016x}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _only_instance, (self.id, self.size, self.source)
+        return Image, (self.id, self.size, self.source)
 
     @staticmethod
     def with_id(id: int) -> "Image":
-        """Return the image that an id stands for."""
-        image = _IN_USE.get(id)
+        """Return the image that an id stands for. Of equal images, it is the one that has been held the longest."""
+        with _LOCK:
+            equals = _IN_USE.get(id)
+            image = next(iter(equals.values()), None) if equals else None
         if image is None:
             raise TrainingError(
                 "A sequence has the tokens of an image that no prompt holds. Keep an example's prompt with its ids."
@@ -82,7 +94,9 @@ class Image:
         return f"data:application/octet-stream;base64,{base64.b64encode(content).decode()}"
 
 
-_IN_USE = weakref.WeakValueDictionary[int, Image]()
+# For each id, this has the images that are in use, oldest first. They alone keep their entry alive.
+_IN_USE = weakref.WeakValueDictionary[int, weakref.WeakValueDictionary[int, Image]]()
+_SERIAL_NUMBERS = itertools.count()
 _LOCK = threading.Lock()
 
 
@@ -96,14 +110,7 @@ def read_image(value: object) -> Image:
         return value
     source = _source(value)
     pixels = _decoded(source)
-    return _only_instance(_id_of(pixels), pixels.size, source)
-
-
-def _only_instance(id: int, size: tuple[int, int], source: Source) -> Image:
-    with _LOCK:
-        image = _IN_USE.setdefault(id, Image(id, size, source))
-        image.source = source  # The newest source is the likeliest to be still there.
-        return image
+    return Image(_id_of(pixels), pixels.size, source)
 
 
 def _id_of(pixels: PIL.Image.Image) -> int:

@@ -40,20 +40,15 @@ class VisionFiles:
         import transformers
 
         config = self._read("config.json")
-        model_type = config["model_type"]
-        if model_type not in VISION_MODELS:
-            raise ConfigError(
-                f"Images are not supported for {model_type}, only for {', '.join(VISION_MODELS)}. Choose such a model "
-                "or, to use the text alone, remove the images or give their column another name with data.rename."
-            )
-        model_class = VISION_MODELS[model_type]
+        self.check_supported()
+        model_class = VISION_MODELS[self._model_type]
         processor_class = getattr(transformers, model_class.processor_class)
         known = {*processor_class.valid_kwargs.__annotations__}
         for name in self.changes.keys() - known:
             raise ConfigError(f"The image processor has no setting {name!r}. {suggest(name, sorted(known))}")
         settings = self.settings
         try:
-            whole = transformers.CONFIG_MAPPING[model_type].from_dict(config).to_dict()
+            whole = transformers.CONFIG_MAPPING[self._model_type].from_dict(config).to_dict()
             return model_class(whole, processor_class.from_dict(copy.deepcopy(settings)))
         except ConfigError:
             raise
@@ -73,6 +68,18 @@ class VisionFiles:
         if "size" in self.changes:  # Qwen's older spelling of the size would overrule it.
             stored = {name: value for name, value in stored.items() if name not in ("min_pixels", "max_pixels")}
         return stored | dict(self.changes)
+
+    def check_supported(self) -> None:
+        """Raise `ConfigError` if the checkpoint's family cannot be given images."""
+        if self._model_type not in VISION_MODELS:
+            raise ConfigError(
+                f"Images are not supported for {self._model_type}, only for {', '.join(VISION_MODELS)}. Choose such a "
+                "model or, to use the text alone, remove the images or give their column another name with data.rename."
+            )
+
+    @functools.cached_property
+    def _model_type(self) -> str:
+        return self._read("config.json")["model_type"]
 
     def check(self) -> None:
         """Raise `ConfigError` if the image processor cannot work with its settings."""
