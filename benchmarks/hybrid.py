@@ -12,7 +12,7 @@ import time
 
 import step
 from shapes import SHAPES
-from workload import GROUP, MODEL, Workload
+from workload import MODEL, Workload
 
 LENGTHS = (1024, 2048, 4096, 8192, 16_384)
 HEADS, HEAD_SIZE, TAPS = 16, 128, 4
@@ -39,18 +39,7 @@ def compare_steps(data: str, steps: int, variants: list[str]) -> None:
         work = Workload(data, steps, model=f"{folder}/model")
         runs = {"jaxrl-llm": step.time_ours(work, f"{folder}/cache")}
         runs |= {f"TRL, `{variant}`": step.time_trl(work, variant) for variant in variants}
-
-    def median(name: str, key: str) -> float:
-        return statistics.median(runs[name]["steps"][number][key] for number in work.timed)
-
-    def row(name: str) -> list[str]:
-        phases = [f"{median(name, key):.1f} s" for key in ("step", "generate", "update")]
-        return [name, *phases, f"{median(name, 'step') / median('jaxrl-llm', 'step'):.2f}x"]
-
-    print(f"{work.prompts} prompts x {GROUP} samples x up to {work.new_tokens} tokens.\n")
-    step.table(["", "Step", "Generate", "Update", "To ours"], map(row, runs))
-    print("From launch, with every compilation counted:\n")
-    step.print_launches(runs, work)
+    step.print_medians(runs, work)
 
 
 def time_recurrence(length: int) -> float:

@@ -117,6 +117,22 @@ def print_launches(runs: dict[str, Result], work: Workload) -> None:
     table(header, (row(*run) for run in runs.items()))
 
 
+def print_medians(runs: dict[str, Result], work: Workload) -> None:
+    """Print each side's median step beside ours, and then its times from launch."""
+
+    def median(name: str, key: str) -> float:
+        return statistics.median(runs[name]["steps"][number][key] for number in work.timed)
+
+    def row(name: str) -> list[str]:
+        phases = [f"{median(name, key):.1f} s" for key in ("step", "generate", "update")]
+        return [name, *phases, f"{median(name, 'step') / median('jaxrl-llm', 'step'):.2f}x"]
+
+    print(f"{work.prompts} prompts x {GROUP} samples x up to {work.new_tokens} tokens.\n")
+    table(["", "Step", "Generate", "Update", "To ours"], map(row, runs))
+    print("From launch, with every compilation counted:\n")
+    print_launches(runs, work)
+
+
 def variant_of(*names: str) -> Callable[[str], str]:
     def check(variant: str) -> str:
         if not set(variant.split("+")) <= set(names):

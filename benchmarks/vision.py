@@ -6,13 +6,12 @@ It runs only on Linux.
 import argparse
 import json
 import random
-import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import step
-from workload import GROUP, PICTURES, Workload
+from workload import PICTURES, Workload
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -36,18 +35,7 @@ def compare_steps(steps: int, variants: list[str]) -> None:
         work = Workload(PICTURES, steps, new_tokens=32, model=f"{folder}/model")
         runs = {"jaxrl-llm": step.time_ours(work, f"{folder}/cache")}
         runs |= {f"TRL, `{variant}`": step.time_trl(work, f"{variant}+frozen_tower") for variant in variants}
-
-    def median(name: str, key: str) -> float:
-        return statistics.median(runs[name]["steps"][number][key] for number in work.timed)
-
-    def row(name: str) -> list[str]:
-        phases = [f"{median(name, key):.1f} s" for key in ("step", "generate", "update")]
-        return [name, *phases, f"{median(name, 'step') / median('jaxrl-llm', 'step'):.2f}x"]
-
-    print(f"{work.prompts} prompts x {GROUP} samples x up to {work.new_tokens} tokens.\n")
-    step.table(["", "Step", "Generate", "Update", "To ours"], map(row, runs))
-    print("From launch, with every compilation counted:\n")
-    step.print_launches(runs, work)
+    step.print_medians(runs, work)
 
 
 def learn(shuffled: bool, seed: int) -> None:
