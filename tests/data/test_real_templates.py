@@ -21,7 +21,7 @@ if TRL is None or not AXOLOTL.is_dir():
 OF_TRL = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja"))
 TEMPLATES = {f"trl {path.stem}": path for path in OF_TRL if not path.stem.endswith("_training")}
 TEMPLATES |= {f"axolotl {path.stem}": path for path in sorted(AXOLOTL.glob("*.jinja"))}
-NEED_PARTS = {"trl idefics2", "trl idefics3", "trl smolvlm", "trl llava_next"}  # They cannot show a plain text at all.
+NEED_PARTS = {"trl idefics2", "trl idefics3", "trl smolvlm", "trl llava_next"}  # They show text only in content parts.
 WORD = re.compile(r"(?:said|thought|argued)\d+x")
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}, "required": ["port"]}
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "The tide's height.", "parameters": PORT}}]
@@ -68,7 +68,7 @@ def test_each_trained_turn_is_whole_and_behind_the_prompt_of_generation(name):
         row = conversation(seed)
         messages, runs = row["messages"], rendered(tokenizer, row)
         if isinstance(runs, str):
-            assert seed or name in NEED_PARTS
+            assert seed
             assert re.match(r"data.train, row 1 (has turn \d+ |cannot be used. The chat template refused)", runs)
             continue
         trained = [n for n, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight", 1)]
@@ -78,6 +78,8 @@ def test_each_trained_turn_is_whole_and_behind_the_prompt_of_generation(name):
             assert {word for word in WORD.findall(str(before)) if "thought" not in word} <= set(WORD.findall(prompt))
             assert '\\"port\\"' not in text
             if "tools" not in row and not re.search("developer|reasoning_content", str(before)):
+                if name in NEED_PARTS:
+                    before = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in before]
                 assert prompt == tokenizer.apply_chat_template(before, tokenize=False, add_generation_prompt=True)
 
 

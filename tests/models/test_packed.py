@@ -31,7 +31,7 @@ def random_batch(seed=0, prompts=3, group=4, tokens=90):
 def test_a_row_is_a_forest_in_which_shared_tokens_stand_once(model):
     tokens = np.array([[[7, 8], [7, 9]], [[6, 0], [0, 0]]])
     packed = pack([[1, 5], [3]], tokens, tokens > 0, model.decoder.mesh, 128)
-    ((rows, _),), index = packed, np.full(tokens.shape, -1)
+    ((rows, *_),), index = packed, np.full(tokens.shape, -1)
     index.put(*packed.placements[0])
     assert rows.tokens[0, :7].tolist() == [1, 5, 7, 8, 9, 3, 6]
     assert rows.positions[0, :7].tolist() == [0, 1, 2, 3, 3, 0, 1]

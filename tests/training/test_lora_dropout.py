@@ -63,7 +63,7 @@ def test_a_tokens_key_depends_on_its_own_sequence_and_not_on_what_it_is_packed_w
     def keys(wanted, seed=0):
         packed = lay_out(prompts, tokens, wanted, mesh, RowShapes.up_to(128, mesh)).with_dropout(jax.random.key(seed))
         view = np.zeros(tokens.shape, np.uint32)
-        for (rows, _), placement in zip(packed, packed.placements, strict=True):
+        for (rows, *_), placement in zip(packed, packed.placements, strict=True):
             placement.write(view, np.take_along_axis(rows.dropout_keys[..., 0], rows.places, 1))
         return view
 
