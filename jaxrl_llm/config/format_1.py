@@ -35,7 +35,7 @@ from jaxrl_llm.config.reward_config import is_model
 from jaxrl_llm.config.schema import Config, normalised, parse
 from jaxrl_llm.config.values import named
 from jaxrl_llm.data.cells import common_prefix_length, is_blank, parsed
-from jaxrl_llm.data.chat_templates import PLACEHOLDER, Omission, Prompt, Renderer
+from jaxrl_llm.data.chat_templates import PLACEHOLDER, Prompt, Renderer
 from jaxrl_llm.data.conversations import Message, is_message
 from jaxrl_llm.data.dataset_summary import summary_of
 from jaxrl_llm.data.encoding import Encoder, MaskedTokens, as_turns, is_unfinished, plain_passage, whole_passage
@@ -44,6 +44,7 @@ from jaxrl_llm.data.passages import Passage, Tokenised, conversation_of
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.row_formats import Record
 from jaxrl_llm.data.sources import without_nulls
+from jaxrl_llm.data.template_adaptation import Omission
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.parts import bind, unbind

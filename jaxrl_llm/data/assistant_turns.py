@@ -14,17 +14,10 @@ import reprlib
 from collections.abc import Mapping
 
 from jaxrl_llm.data.cells import common_prefix_length
-from jaxrl_llm.data.chat_templates import (
-    PLACEHOLDER,
-    Omission,
-    Renderer,
-    call_id,
-    continuing_ids,
-    escaped,
-    marker_pattern,
-)
+from jaxrl_llm.data.chat_templates import PLACEHOLDER, Renderer, continuing_ids, escaped, marker_pattern
 from jaxrl_llm.data.conversations import BREAK, REASONING, Message
 from jaxrl_llm.data.readers import Tokenizer
+from jaxrl_llm.data.template_adaptation import Omission, call_id
 from jaxrl_llm.data.thinking_formats import GEMMA_CLOSE, GEMMA_OPEN
 from jaxrl_llm.errors import ConfigError
 

@@ -139,6 +139,11 @@ def images_in(content: str | list[Message]) -> list[Any]:
     return [] if isinstance(content, str) else [image for message in content for image in message.get(IMAGES, ())]
 
 
+def texts_around_images(message: Message) -> list[str]:
+    """Return a message's text, cut at each of its images. In a message without images, a tag is only text."""
+    return message["content"].split(IMAGE_TAG) if IMAGES in message else [message["content"]]
+
+
 def _normalised_message(item: Any, column: str) -> Message:
     """Return a message with a standard role, text content, and standard keys for reasoning and tool calls."""
     if not is_message(item):

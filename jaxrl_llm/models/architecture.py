@@ -120,7 +120,7 @@ def canonical(name: str, config: Config) -> str | None:
     """Return the weight table's name for a checkpoint's tensor, or None if it is not a weight of the language model."""
     if re.search(_TOWERS, name) or re.search(_DERIVED_TENSORS, name):
         return None
-    name = re.sub(r"(language|text)_model\.", "", name)  # A model with a vision tower has one of these in its names.
+    name = text_only_name(name)
     family = FAMILIES.get(config["model_type"])
     if family is None:
         return name
@@ -130,6 +130,11 @@ def canonical(name: str, config: Config) -> str | None:
     if prefix and not re.match(rf"(target_)?({prefix}|score|classifier|\w+_head)\.", name):
         return f"{prefix}.{name}"
     return name
+
+
+def text_only_name(name: str) -> str:
+    """Return a tensor's name without the module in which a multimodal checkpoint keeps its language model."""
+    return re.sub(r"(language|text)_model\.", "", name)
 
 
 def _prediction_layers(config: Config) -> tuple[str, ...]:

@@ -30,7 +30,7 @@ from jaxrl_llm.models.array_ops import add_rows
 from jaxrl_llm.models.bin_packing import RowShapes, arrange
 from jaxrl_llm.models.experts import UNROUTED
 from jaxrl_llm.models.sharding import row_shards, sharding
-from jaxrl_llm.models.vision.image_inputs import ImageInputs, TokenSpan, has_images
+from jaxrl_llm.models.vision.image_inputs import ImageInputs, TokenSpan, has_image_tokens
 from jaxrl_llm.models.vision.images import IMAGE_TOKEN
 from jaxrl_llm.runtime import hosts
 
@@ -309,7 +309,7 @@ def _branches(
 def _for_devices(rows: Rows) -> Microbatch:
     """Return rows with 32-bit token ids. The ids of any images stay on the host."""
     image_rows = None
-    if has_images(rows.tokens):
+    if has_image_tokens(rows.tokens):
         length = rows.tokens.shape[1]
         image_rows = [TokenSpan(ids, end, 0, length) for ids, end in zip(rows.tokens, rows.end, strict=True)]
     tokens = np.maximum(rows.tokens, IMAGE_TOKEN).astype(np.int32)

@@ -14,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.models.architecture import Architecture, weight_table
+from jaxrl_llm.models.architecture import Architecture, text_only_name, weight_table
 from jaxrl_llm.models.files import ModelFiles, read_json
 from jaxrl_llm.models.heads import KEY, Heads, read_heads
 from jaxrl_llm.models.hf_config import read_architecture, text_config
@@ -168,7 +168,7 @@ def read_targets(folder: Path, header: Header, base: Table) -> tuple[str, ...]:
 
 def canonical(name: str) -> str:
     """Return the weight table's name for a tensor in an adapter's file."""
-    name = re.sub(r"(language|text)_model\.", "", name)  # A model with a vision tower has one of these in its names.
+    name = text_only_name(name)
     return name if ".lora_" in name else name.removeprefix(STEM)  # A head has the same name as in the model.
 
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm.models.sharding import sharding
-from jaxrl_llm.models.vision.image_inputs import TokenSpan, abstract_image_inputs, has_images, image_inputs
+from jaxrl_llm.models.vision.image_inputs import TokenSpan, abstract_image_inputs, has_image_tokens, image_inputs
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.compilation import Program, abstract
 from jaxrl_llm.sampler import programs
@@ -93,7 +93,7 @@ class Engine:
         Return their routes [D, T, layers, active experts] if routes are recorded.
         """
         rows: list[list[TokenSpan]] = [[] for _ in spans]
-        needs_images = any(span.sequence.rope_offset for row in spans for span in row) or has_images(tokens)
+        needs_images = any(span.sequence.rope_offset for row in spans for span in row) or has_image_tokens(tokens)
         if needs_images:
             rows = [[TokenSpan.of_sequence(sequence.ids, *bounds) for sequence, *bounds in row] for row in spans]
         inputs_of = functools.partial(image_inputs, rows=rows, length=tokens.shape[1])

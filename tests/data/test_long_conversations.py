@@ -3,7 +3,7 @@
 import pytest
 from chats import CHATML, byte_tokenizer, examples_of, trained_texts, turns
 
-from jaxrl_llm.data.chat_templates import Template
+from jaxrl_llm.data.template_adaptation import Template
 
 TURN = "<|im_start|>{{ m.role }}\nCONTENT<|im_end|>\n"
 OPENING = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

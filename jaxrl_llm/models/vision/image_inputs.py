@@ -79,7 +79,7 @@ class _Occurrences(NamedTuple):
     indices: np.ndarray  # Each token's index in its image.
 
 
-def has_images(ids: Sequence[int] | np.ndarray) -> bool:
+def has_image_tokens(ids: Sequence[int] | np.ndarray) -> bool:
     """Return whether any of the ids is an image's."""
     return len(ids) > 0 and bool(np.min(ids) < 0)
 
@@ -116,7 +116,7 @@ def abstract_image_inputs(network: "Network", rows: int, length: int) -> ImageIn
 
 def rope_offset(network: "Network", prompt: Sequence[int]) -> int:
     """Return what must be added to the position of any token after `prompt` to give its position for RoPE."""
-    if not has_images(prompt):
+    if not has_image_tokens(prompt):
         return 0
     span = TokenSpan.of_sequence([*prompt, 0], 0, 0)
     offsets = _offsets(span, list(_occurrences(network, span.ids)))

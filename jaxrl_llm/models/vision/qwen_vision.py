@@ -17,6 +17,7 @@ import PIL.Image
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.families.family import Config
 from jaxrl_llm.models.rope import Rope
+from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.models.vision.qwen_tower import Patches, Tower, deepstack_tower, windowed_tower
 from jaxrl_llm.models.vision.tower_layers import activation, stacked
 from jaxrl_llm.models.vision.vision_model import Layout, TowerWeights, VisionModel
@@ -92,7 +93,7 @@ class _QwenVision(VisionModel):
 
     def _padded(self, array: np.ndarray) -> np.ndarray:
         """Return `array` [P, ...] followed by zeros, so that its number of tokens is a power of two."""
-        tokens = _power_of_two(max(len(array) // self._tower.patches_per_token, _FEWEST_TOKENS))
+        tokens = bucket(len(array) // self._tower.patches_per_token, _FEWEST_TOKENS)
         padded = np.zeros((tokens * self._tower.patches_per_token, *array.shape[1:]), array.dtype)
         padded[: len(array)] = array
         return padded
@@ -120,7 +121,7 @@ class WindowedQwenVision(_QwenVision):
         padded = Patches(*(self._padded(array[order]) for array in patches))
         windows = self._padded(windows[order])
         patches_per_token = self._tower.patches_per_token
-        block = min(_power_of_two(self._window_side**2) * patches_per_token, len(windows))
+        block = min(bucket(self._window_side**2, 1) * patches_per_token, len(windows))
         full_layers = tuple(layer in self._vision["fullatt_block_indexes"] for layer in range(self._vision["depth"]))
         embeddings = windowed_tower(weights, padded, windows, tower=self._tower, full_layers=full_layers, block=block)
         places = np.argsort(order[::patches_per_token])
@@ -215,11 +216,6 @@ def _interpolation(indices: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarr
     cells = np.stack([before, after], -1)
     shares = np.stack([1 - fraction, fraction], -1)
     return cells, shares
-
-
-def _power_of_two(count: int) -> int:
-    """Return the least power of two that is at least `count`."""
-    return 1 << (count - 1).bit_length()
 
 
 VISION_MODELS: dict[str, type[VisionModel]] = {
