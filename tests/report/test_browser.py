@@ -33,9 +33,9 @@ def show(browser, tmp_path):
     page.on("pageerror", problems.append)
     page.on("request", lambda request: requests.append(request.url))
 
-    def show(*folders):
+    def show(*folders, fragment=""):
         write_report(list(map(str, folders)), str(into))
-        page.goto(into.as_uri())
+        page.goto(into.as_uri() + fragment)
         page.problems = problems
         return page
 
@@ -125,12 +125,20 @@ def test_a_finger_zooms_and_taps(page):
 
 
 def test_the_held_out_curve_shows_between_two_evaluations(show, tmp_path):
-    page = show(write_scored(tmp_path / "run", [0.8, 0.8]))
-    page.goto(f"{page.url}#from=10&to=20")
+    page = show(write_scored(tmp_path / "run", [0.8, 0.8]), fragment="#from=10&to=20")
     plot = chart(page, "eval/reward").locator(".plot")
     expect(plot.locator("text[text-anchor=end]")).to_contain_text(["0.2", "0.3", "0.4"])
     plot.press("End")
     expect(plot.locator(".readout")).to_contain_text("step 0")
+
+
+def test_a_value_read_as_soon_as_a_chart_is_drawn_stays(page):
+    page.evaluate("""async () => {
+        document.getElementById("axis").dispatchEvent(new Event("change"));
+        document.querySelector("#charts .plot").dispatchEvent(new KeyboardEvent("keydown", {key: "End"}));
+        for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame);
+    }""")
+    assert "step 40" in chart(page, "eval/reward").locator(".readout").text_content()
 
 
 def test_back_and_reload_keep_the_view(page):

@@ -9,7 +9,11 @@
 // `zoom` is optional. It has `range()`, the ends of the x axis; `to(ends)`; and `by(factor, centre, shift)`.
 
 const MARGIN = { top: 10, right: 14, bottom: 24 };
-const resizing = new ResizeObserver((entries) => entries.forEach(({ target }) => target.redraw()));
+const sizeOf = (plot) => `${plot.clientWidth}x${plot.clientHeight}`;
+// The observer also reports a plot that is already drawn at its size. Drawing it again would erase its readout.
+const resizing = new ResizeObserver((entries) => {
+  for (const { target } of entries) if (target.drawnSize !== sizeOf(target)) target.redraw();
+});
 let clips = 0;
 
 // Returns the plot, and the note that must follow it.
@@ -25,6 +29,7 @@ function chart(options) {
 
 function draw(plot, { lines, logX, logY, unit = [1, ""], wholeX, zoom }) {
   const [width, height] = [plot.clientWidth, plot.clientHeight];
+  plot.drawnSize = sizeOf(plot);
   const [left, right] = zoom?.range() ?? extent(lines.map((line) => line.x), (x) => !logX || x > 0);
   const inside = (x) => left <= x && x <= right;
   const drawable = (y) => y != null && (!logY || y > 0);
