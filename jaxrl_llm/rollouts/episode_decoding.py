@@ -55,7 +55,7 @@ class EpisodeDecoding:
                 self.groups_per_replica = fitting
                 sizes = dataclasses.replace(sizes, widths=sizes.widths[:1])
         engine = sampler.engine(sizes)
-        self.scheduler = Scheduler(sizes, engine, sampler.blank_route())
+        self.scheduler = Scheduler(sizes, engine, sampler.blank_route(), sampler.rope_offset)
         self._decode = sampler.decoding(engine)
         self._steps = None if self.lockstep else max(sizes.chunk // _CHUNK_SHARE, 1)
 

@@ -9,16 +9,13 @@ import numpy as np
 
 from jaxrl_llm.sampler.programs import Samples
 from jaxrl_llm.sampler.replica import Sequence, mark_forks
-from jaxrl_llm.sampler.scheduler import Chunk, Decode, Loader, Scheduler
+from jaxrl_llm.sampler.scheduler import Chunk, Decode, Loader, RopeOffset, Scheduler
 from jaxrl_llm.sampler.sizes import Sizes
 from jaxrl_llm.sampler.stop_strings import STOPPED
 
 
 class BatchScheduler(Scheduler):
-    """A scheduler for a fixed list of prompts. Each call of `sample` reuses what earlier calls cached.
-
-    `rope_offsets` has each prompt's `Sequence.rope_offset`. By default all are 0.
-    """
+    """A scheduler for a fixed list of prompts. Each call of `sample` reuses what earlier calls cached."""
 
     def __init__(
         self,
@@ -26,11 +23,10 @@ class BatchScheduler(Scheduler):
         sizes: Sizes,
         loader: Loader,
         blank_route: np.ndarray | None = None,
-        rope_offsets: list[int] | None = None,
+        rope_offset: RopeOffset | None = None,
     ) -> None:
-        super().__init__(sizes, loader, blank_route)
+        super().__init__(sizes, loader, blank_route, rope_offset)
         self.prompts = prompts
-        self.rope_offsets = rope_offsets or [0] * len(prompts)
         self.prompt_routes = self._blank_routes(len(prompts), max(map(len, prompts)))
 
     def sample(
@@ -54,7 +50,6 @@ class BatchScheduler(Scheduler):
         for p, g in np.argwhere(budgets).tolist():
             ids = self.prompts[p] + tokens[p, g, : lengths[p, g]].tolist()
             sequence = Sequence((p, g), p, keys[p, g], ids, len(self.prompts[p]), int(budgets[p, g]))
-            sequence.rope_offset = self.rope_offsets[p]
             self.waiting.append(sequence)
         if self.sizes.states:
             for _, group in itertools.groupby(self.waiting, lambda sequence: sequence.group):

@@ -170,6 +170,10 @@ class Sampler:
         """Allocate a pool of KV cache pages, and return its engine."""
         return Engine(self.decoder, self.weights, self.layout, sizes, self.routes, self.usage)
 
+    def rope_offset(self, ids: list[int]) -> int:
+        """Return what multimodal RoPE adds to the position of any token after `ids`, for the images among them."""
+        return rope_offset(self.network, ids)
+
     def placed_settings(self) -> Settings:
         """Return the sampling settings as arrays on the devices."""
         return hosts.place(self._settings(self.stops), sharding(self.network.mesh))
@@ -273,8 +277,7 @@ class Sampler:
         demand = self.demand or Demand(len(budgets), budgets.shape[1], longest, cache.room)
         demand = demand._replace(group_size=max(demand.group_size, budgets.shape[1], cache.width))
         sizes = self.sizes_holding(demand, longest, cache.room)  # A rollout may have made its prompts longer.
-        offsets = [rope_offset(self.network, prompt) for prompt in cache.prompts]
-        return BatchScheduler(cache.prompts, sizes, self.engine(sizes), self.blank_route(), offsets)
+        return BatchScheduler(cache.prompts, sizes, self.engine(sizes), self.blank_route(), self.rope_offset)
 
     def _settings(self, stops: np.ndarray) -> Settings:
         """Return the sampling settings as arrays, with the stop table `stops` [states, V] padded."""

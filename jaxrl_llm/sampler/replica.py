@@ -32,7 +32,7 @@ class Sequence:
     pages: list[Page] = dataclasses.field(default_factory=list)
     state_number: int = SPARE_STATE  # While the sequence runs in a pool that has states, this is its own.
     forks: frozenset[int] = frozenset()  # Other sequences need the state after each of these numbers of its tokens.
-    rope_offset: int = 0  # Multimodal RoPE adds this to the position of each token after the prompt.
+    rope_offset: int = 0  # Multimodal RoPE adds this to the position of each token after the last image.
     # Given a chunk's tokens, this returns how many of them complete a stop string that the device does not know of.
     find_stop: Callable[[list[int]], int | None] | None = None
 

@@ -56,7 +56,7 @@ class RequestQueue:
         requests = slots * row_shards(self.sampler.network.mesh)
         sizes = self.sampler.sizes(Demand(requests, 1, 1, max_tokens))
         self.engine = self.sampler.engine(sizes)
-        self.scheduler = Scheduler(sizes, self.engine)
+        self.scheduler = Scheduler(sizes, self.engine, rope_offset=self.sampler.rope_offset)
         # Each replica is one group, so that all its requests share what it has cached.
         self.scheduler.replica_of_group = dict(enumerate(self.scheduler.replicas))
         self.capacity = sizes.replicas * sizes.slots + max_waiting

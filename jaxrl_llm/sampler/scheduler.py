@@ -27,6 +27,8 @@ from jaxrl_llm.sampler.stop_strings import STOPPED
 
 # This decodes one chunk, and returns its samples [D, W, ...] and the stop automaton's new states [D, W].
 Decode = Callable[[Slots], tuple[Samples, np.ndarray]]
+# This returns what multimodal RoPE adds to the position of any token after the given ids.
+RopeOffset = Callable[[list[int]], int]
 
 
 class Loader(Protocol):
@@ -65,16 +67,20 @@ class Scheduler:
     """The continuous batching loop. Sequences may be added between any two chunks, and reuse what others cached.
 
     Given `blank_route` [layers, active experts], the scheduler also records the experts that each token is routed to.
+    Given `rope_offset`, it sets each sequence's `Sequence.rope_offset` from the sequence's ids.
 
     Attributes:
         waiting: The sequences that have no slot yet.
         replica_of_group: Where each group is decoded. A group that is not listed goes to the least busy replica.
     """
 
-    def __init__(self, sizes: Sizes, loader: Loader, blank_route: np.ndarray | None = None) -> None:
+    def __init__(
+        self, sizes: Sizes, loader: Loader, blank_route: np.ndarray | None = None, rope_offset: RopeOffset | None = None
+    ) -> None:
         self.sizes = sizes
         self.loader = loader
         self.blank_route = blank_route
+        self.rope_offset = rope_offset
         self.replicas = [Replica(sizes) for _ in range(sizes.replicas)]
         self.waiting: list[Sequence] = []
         self.replica_of_group: dict[int, Replica] = {}
@@ -115,6 +121,7 @@ class Scheduler:
                 replica = assigned or min(accepting, key=lambda candidate: len(candidate.running))
                 if replica.admit(sequence, growth):
                     self.replica_of_group[sequence.group] = replica
+                    sequence.rope_offset = self.rope_offset(sequence.ids) if self.rope_offset else 0
                     break
                 accepting.remove(replica)
             if not sequence.pages:
