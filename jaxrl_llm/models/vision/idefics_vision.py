@@ -18,7 +18,8 @@ from jax import Array
 
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.families.family import Config
-from jaxrl_llm.models.vision.tower_layers import activation, attend, layer_norm, linear, stacked, under
+from jaxrl_llm.models.vision.siglip import SiglipSizes, siglip_features, siglip_weights
+from jaxrl_llm.models.vision.tower_layers import linear
 from jaxrl_llm.models.vision.vision_model import Layout, TowerWeights, VisionModel
 
 _BOUNDARY = "<fake_token_around_image>"
@@ -28,11 +29,8 @@ _WHOLE_IMAGE = "<global-img>"
 class _Sizes(NamedTuple):
     """What the tower's compiled program depends on."""
 
-    patch: int  # The pixels along a patch's side.
+    encoder: SiglipSizes
     merge: int  # The patches along the side of the square that becomes one token.
-    heads: int
-    activation: str
-    eps: float
 
 
 class Idefics3(VisionModel):
@@ -42,17 +40,9 @@ class Idefics3(VisionModel):
 
     def __init__(self, config: Config, processor: Any) -> None:
         super().__init__(config, processor)
-        tower = config["vision_config"]
-        activation(tower["hidden_act"])
-        self.sizes = _Sizes(
-            patch=tower["patch_size"],
-            merge=config["scale_factor"],
-            heads=tower["num_attention_heads"],
-            activation=tower["hidden_act"],
-            eps=tower["layer_norm_eps"],
-        )
+        self.sizes = _Sizes(SiglipSizes.of(config["vision_config"]), merge=config["scale_factor"])
         self.tile = processor.max_image_size["longest_edge"]
-        token_side = self.sizes.patch * self.sizes.merge
+        token_side = self.sizes.encoder.patch * self.sizes.merge
         if self.tile < token_side or self.tile % token_side:
             raise ConfigError(
                 f"The image processor's max_image_size is {self.tile}, but a token covers {token_side} pixels on each "
@@ -102,15 +92,13 @@ class Idefics3(VisionModel):
     def weights(self, tensors: Mapping[str, np.ndarray]) -> TowerWeights:
         """Return the weights, with the layers stacked and a position embedding for each patch of a tile."""
         tower = self.config["vision_config"]
-        trained_side = tower["image_size"] // self.sizes.patch
-        side = self.tile // self.sizes.patch
+        trained_side = tower["image_size"] // self.sizes.encoder.patch
+        side = self.tile // self.sizes.encoder.patch
         nearest = np.arange(side) * trained_side // side
         position_ids = (nearest[:, None] * trained_side + nearest).ravel()
-        return {
-            **under(tensors, "vision_model.embeddings.patch_"),
-            **under(tensors, "vision_model.post_"),
-            "positions": tensors["vision_model.embeddings.position_embedding.weight"][position_ids],
-            "layers": stacked(tensors, "vision_model.encoder.layers.", tower["num_hidden_layers"]),
+        encoder = siglip_weights(tensors, "vision_model.", tower["num_hidden_layers"])
+        return encoder | {
+            "positions": encoder["positions"][position_ids],
             "projection.weight": tensors["connector.modality_projection.proj.weight"],
         }
 
@@ -133,21 +121,7 @@ VISION_MODELS: dict[str, type[VisionModel]] = {"idefics3": Idefics3, "smolvlm": 
 @functools.partial(jax.jit, static_argnums=0)
 def _encode_tile(sizes: _Sizes, weights: TowerWeights, pixels: Array) -> Array:
     """Return the embeddings [N, width] of a tile [3, S, S]."""
-    side = pixels.shape[-1] // sizes.patch
-    patches = pixels.reshape(-1, side, sizes.patch, side, sizes.patch).transpose(1, 3, 0, 2, 4)
-    hidden = linear(weights, "embedding", patches.reshape(side * side, -1)) + weights["positions"]
-
-    def run_layer(hidden: Array, layer: TowerWeights) -> tuple[Array, None]:
-        inputs = layer_norm(layer, "layer_norm1", hidden, sizes.eps)
-        projected = [linear(layer, f"self_attn.{name}_proj", inputs) for name in "qkv"]
-        queries, keys, values = (array.reshape(len(hidden), sizes.heads, -1) for array in projected)
-        hidden += linear(layer, "self_attn.out_proj", attend(queries, keys, values))
-        inputs = layer_norm(layer, "layer_norm2", hidden, sizes.eps)
-        units = activation(sizes.activation)(linear(layer, "mlp.fc1", inputs))
-        return hidden + linear(layer, "mlp.fc2", units), None
-
-    hidden, _ = jax.lax.scan(run_layer, hidden, weights["layers"])
-    hidden = layer_norm(weights, "layernorm", hidden, sizes.eps)
-    tokens = side // sizes.merge
+    hidden = siglip_features(sizes.encoder, weights, pixels)
+    tokens = pixels.shape[-1] // sizes.encoder.patch // sizes.merge
     squares = hidden.reshape(tokens, sizes.merge, tokens, sizes.merge, -1).swapaxes(1, 2)
     return linear(weights, "projection", squares.reshape(tokens * tokens, -1))
