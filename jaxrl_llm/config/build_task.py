@@ -114,6 +114,8 @@ def build_task(
         eval_sets[name], census[name] = read_held_out(config, sets, eval_encoder, max_prompt)
     warn_of_overlap(examples, eval_sets)
     model = prepared_for_images(config, model, [examples, *eval_sets.values()], all_rewards, episodes)
+    if training and config.model.train_tower and not model.decoder.expects_images:
+        raise ConfigError("model.train_tower is set, but no row was seen to have an image. Leave it out.")
 
     # 5. The scorers, which check the rewards against the rows that they will score.
     scored_examples = examples if rollout.scores else []
@@ -155,6 +157,11 @@ def open_policy(config: Config, method: Method, mesh: Mesh, training: bool, with
         )
     if method.sparsity and not model.decoder.lora:
         raise ConfigError("method.sparsity is a penalty on an adapter. Set model.lora, or leave sparsity out.")
+    if training and method.step and model.decoder.tower:
+        raise ConfigError(
+            f"{method.name} measures the curvature of the language model alone, so it cannot train a vision tower. "
+            "Leave model.train_tower out, and start from a model or an export."
+        )
     config.rollout.check_steer(model.decoder)
     return model
 

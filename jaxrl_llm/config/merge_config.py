@@ -1,6 +1,10 @@
 """Checks the arguments of `jr.merge` and opens its models. `models/merging.py` does the arithmetic."""
 
+import contextlib
+import itertools
 from collections.abc import Sequence
+
+import numpy as np
 
 from jaxrl_llm.config.schema import ModelConfig
 from jaxrl_llm.config.values import build, convert
@@ -9,6 +13,7 @@ from jaxrl_llm.kernels.protocol import check_settings
 from jaxrl_llm.models.merging import merge
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import MeshShape
+from jaxrl_llm.models.towers import open_towers
 from jaxrl_llm.models.weights import fingerprint
 from jaxrl_llm.runs.model_source import ModelSource
 
@@ -50,6 +55,14 @@ def _open_all(names: Sequence[object], only_adapters: bool) -> list[ModelSource]
     loaded = [config.name for config in configs if isinstance(config.name, Model)]
     mesh = loaded[0].decoder.mesh if loaded else MeshShape().build()
     sources = [config.open(mesh) for config in configs]
+    if any(source.decoder.tower for source in sources) or not _have_equal_towers(sources):
+        for source in sources:
+            if source.decoder.lora:
+                raise ConfigError(
+                    f"The models' vision towers differ, so the adapter {source.files.name} cannot be merged as it is. "
+                    "Export it as a whole model, and merge the export."
+                )
+        sources = [source.with_trained_tower(seed=0) for source in sources]
     first = sources[0]
     for source in sources:
         if source.decoder.table() != first.decoder.table():
@@ -59,6 +72,22 @@ def _open_all(names: Sequence[object], only_adapters: bool) -> list[ModelSource]
                 f"{source.files.name} is not an adapter alone. Name the model that it started from as base."
             )
     return sources
+
+
+def _have_equal_towers(sources: list[ModelSource]) -> bool:
+    """Return whether the models' stored towers are all the same, so that the first model's can stand for them."""
+    addresses = {source.files.towers: source.files for source in sources if source.files.towers}
+    if len(addresses) < 2:
+        return True
+    consequence = "It is assumed to equal the other models'."
+    with contextlib.ExitStack() as stack:
+        opened = [stack.enter_context(open_towers(files, consequence)) for files in addresses.values()]
+        stored = [towers.tensors for towers in opened if towers]
+        return all(
+            np.array_equal(first[name][...], second[name][...])
+            for first, second in itertools.pairwise(stored)
+            for name in first.keys() & second.keys()
+        )
 
 
 def _is_only_adapter(source: ModelSource) -> bool:

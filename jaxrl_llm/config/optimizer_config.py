@@ -227,7 +227,9 @@ def _stacked_matrices(params: Params) -> object:
     """
 
     def axes(path: jax.tree_util.KeyPath, leaf: jax.Array) -> optax.contrib.MuonDimensionNumbers | None:
-        is_matrix = leaf.ndim > 2 and not jax.tree_util.keystr(path, simple=True).endswith(("_bias", "_conv"))
+        name = jax.tree_util.keystr(path, simple=True)
+        is_stacked = jax.tree_util.DictKey("layers") in path  # A vision tower's convolution is not.
+        is_matrix = is_stacked and leaf.ndim > 2 and not name.endswith(("_bias", "_conv"))
         return optax.contrib.MuonDimensionNumbers(leaf.ndim - 1, leaf.ndim - 2) if is_matrix else None
 
     return jax.tree.map_with_path(axes, params)

@@ -41,6 +41,8 @@ class ModelConfig(Compute):
         lora: The settings of a LoRA adapter, which is then trained in place of the whole model.
         quantize: `int8` or `nf4` holds the frozen base of a LoRA run [in that form](models.md#quantised-bases).
         freeze: [Patterns](models.md#freezing-weights) of the weights that are not trained, such as `embed_tokens`.
+        train_tower: Whether to [train the vision tower](images.md#training-the-vision-tower) too: whole, or by an
+            adapter if `lora` is set.
     """
 
     name: Name = None
@@ -49,6 +51,7 @@ class ModelConfig(Compute):
     lora: Lora | None = None
     quantize: str | None = None
     freeze: tuple[str, ...] = ()
+    train_tower: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,13 +65,15 @@ class ModelConfig(Compute):
     @property
     def training_key(self) -> str | None:
         """Return the first key that is set and that only a trained model can use, or None if there is none."""
-        return next((key for key in ("lora", "quantize", "freeze") if getattr(self, key)), None)
+        return next((key for key in ("lora", "quantize", "freeze", "train_tower") if getattr(self, key)), None)
 
     def open(self, mesh: Mesh, seed: int = 0, like: Model | None = None, with_tokenizer: bool = True) -> ModelSource:
         """Read the model's config and tokenizer, but not its weights. `seed` initialises a new adapter."""
         source = open_model(self.name, self, mesh, self.revision, self.checkpoint, like, with_tokenizer)
         if self.lora:
             source = _with_adapter(source, self.lora, seed)
+        if self.train_tower:
+            source = source.with_trained_tower(seed)
         if self.quantize:
             source = self._quantized(source)
         if self.freeze:
@@ -97,6 +102,7 @@ class ModelConfig(Compute):
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         resolved = {"name": name, "dtype": source.decoder.dtype, "lora": lora and describe(dataclasses.asdict(lora))}
         resolved |= {"quantize": source.decoder.quantize, "freeze": list(self.freeze)}
+        resolved["train_tower"] = source.decoder.tower is not None
         return {"name": name} | fields | resolved  # The name is listed first.
 
 

@@ -24,7 +24,7 @@ from jaxrl_llm.training.reference import abstract_snapshot
 from jaxrl_llm.training.run_models import RunModels, Start
 
 # The keys that say which weights are trained, and what those weights mean.
-_MODEL_KEYS = ("model.name", "model.revision", "model.checkpoint", "model.lora", "model.quantize")
+_MODEL_KEYS = ("model.name", "model.revision", "model.checkpoint", "model.lora", "model.quantize", "model.train_tower")
 _FREE_MODEL_KEYS = ("model.lora.dropout",)
 _SCORING_KEYS = ("reward", "judge")
 # The keys and the method's parts that decide what a collected batch holds.

@@ -118,7 +118,7 @@ def weight_table(architecture: Architecture) -> Table:
 
 def canonical(name: str, config: Config) -> str | None:
     """Return the weight table's name for a checkpoint's tensor, or None if it is not a weight of the language model."""
-    if re.search(_TOWERS, name) or re.search(_DERIVED_TENSORS, name):
+    if is_of_a_tower(name) or re.search(_DERIVED_TENSORS, name):
         return None
     name = text_only_name(name)
     family = FAMILIES.get(config["model_type"])
@@ -130,6 +130,11 @@ def canonical(name: str, config: Config) -> str | None:
     if prefix and not re.match(rf"(target_)?({prefix}|score|classifier|\w+_head)\.", name):
         return f"{prefix}.{name}"
     return name
+
+
+def is_of_a_tower(name: str) -> bool:
+    """Return whether a tensor of a multimodal checkpoint belongs to an encoder of images or audio."""
+    return re.search(_TOWERS, name) is not None
 
 
 def text_only_name(name: str) -> str:

@@ -19,6 +19,7 @@ from jaxrl_llm.models.experts import TILES, experts_choice
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.models.tuning import tuning
+from jaxrl_llm.models.vision import tower_costs
 from jaxrl_llm.models.weight_table import Table
 
 TRAINING_COPIES = 5  # Training holds the weights, two optimizer moments, the gradient and the optimizer's temporaries.
@@ -230,4 +231,5 @@ def _activation_budget(network: Network) -> int:
         return _CPU_ACTIVATION_BYTES
     frozen = network.abstract_base() if network.lora else network.abstract_frozen()
     resident = TRAINING_COPIES * device_bytes(network.abstract_params()) + device_bytes(frozen)
+    resident += tower_costs.resident_bytes(network)
     return int(_USABLE_FRACTION * (network.capacity - resident - scratch_bytes(network)))

@@ -34,7 +34,7 @@ from jaxrl_llm.models.layers.layer_scan import scan_layers
 from jaxrl_llm.models.layers.layer_weights import JOINED, Context, KeysAndValues, LayerWeights, Mix
 from jaxrl_llm.models.layers.self_attention import Attention
 from jaxrl_llm.models.lora import layer_keys
-from jaxrl_llm.models.network import ForwardResult, Network, Params, Run, run_now
+from jaxrl_llm.models.network import ForwardResult, Network, Params, Run, run_now, without_tower
 from jaxrl_llm.models.quantization import Quantized, dequantize, is_quantized, quantized_table
 from jaxrl_llm.models.rope import Rope, Rotation
 from jaxrl_llm.models.routing import Routing
@@ -78,10 +78,12 @@ class Decoder(Network):
     architecture: Architecture
 
     def table(self) -> Table:
-        """Return the table of the weights and any extra heads. A classifier has no language model head."""
+        """Return the table of the weights, with any extra heads and trained tower. A classifier has no LM head."""
         table = weight_table(self.architecture)
         if self.quantize:
             table = quantized_table(table, self.quantize)
+        if not self.lora:
+            table = table | self.tower_table()
         if self.heads is None:
             return table
         backbone = {name: weight for name, weight in table.items() if not (self.classifies and name == "head")}
@@ -201,7 +203,7 @@ class Decoder(Network):
 
     def decoding_weights(self, weights: Params, run: Run = run_now) -> Params:
         """Return the weights as a list of layers. A loop over stacked layers would copy each out for every token."""
-        outer = {name: array for name, array in weights.items() if name != "layers"}
+        outer = {name: array for name, array in without_tower(weights).items() if name != "layers"}
         if self.mesh.size > 1 or self.dtype != "float32":
             outer = run(Decoder._gather_outer, self, outer)
         layers = {}
@@ -237,7 +239,8 @@ class Decoder(Network):
 
     def _stacked(self, stacks: Params, kind: Layer) -> _Stacked:
         """Return what the learner scans for one kind of layer."""
-        partly_frozen = {path[-1]: mask for path, mask in self.frozen_masks().items() if not mask.all()}
+        masks = self.frozen_masks()
+        partly_frozen = {path[-1]: masks[path] for path in masks if path[0] == "layers" and not masks[path].all()}
         attentions = self._attentions(kind)
         windows = None
         if any(attention.window for attention in attentions):

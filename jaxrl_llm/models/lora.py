@@ -31,6 +31,7 @@ _PROJECTIONS = (
 EXPERT_TARGETS = {"expert_gate_up": ("expert_gate", "expert_up"), "expert_down": ("expert_down",)}
 _ALL_EXPERT_TARGETS = "experts"
 _ALL_DENSE_TARGETS = "all-linear"
+_TOWER_SEED_BIT = 2**31  # Flipping it gives a tower's adapter other random numbers than the language model's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,8 +174,16 @@ def initial_adapter(abstract: Adapter, seed: int) -> Adapter:
     return jax.jit(make, out_shardings=shardings)(np.uint32(seed))
 
 
+def initial_tower_adapter(abstract: Adapter, seed: int) -> Adapter:
+    """Return a new adapter for a vision tower, whose factors are named NAME_a and NAME_b at any depth of `abstract`."""
+    leaves, structure = jax.tree.flatten_with_path(abstract)
+    named = {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+    factors = initial_adapter({"layers": named}, seed ^ _TOWER_SEED_BIT)["layers"]
+    return structure.unflatten([factors[name] for name in named])
+
+
 def adapter_l1_norm(adapter: Adapter, lora: Any) -> Array:
-    """Return the L1 norm, a scalar, of all that the adapter adds to the weights. It holds one layer at a time."""
+    """Return the L1 norm, a scalar, of what the adapter adds to the language model. It holds one layer at a time."""
 
     @jax.checkpoint
     def l1_norm(factors: tuple[Array, Array]) -> Array:

@@ -12,10 +12,11 @@ from jax import Array
 
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, Tokenizer
-from jaxrl_llm.models.network import Network, Params, joined
+from jaxrl_llm.models.network import Network, Params, joined, without_tower
 from jaxrl_llm.models.peft import Address, adapter_writers
 from jaxrl_llm.models.quantization import dequantize
-from jaxrl_llm.models.towers import open_towers
+from jaxrl_llm.models.towers import TowerChanges, open_towers
+from jaxrl_llm.models.vision.tower_table import TOWER
 from jaxrl_llm.models.weights import check_export_dtype, fingerprint, host_tensors, weight_writers
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location, Writer, locate, publish
@@ -62,7 +63,7 @@ class Model(struct.PyTreeNode):
 
         With `adapter=True`, export only the adapter, in PEFT's format. A model that is already in the folder is
         replaced whole, once every new file is written. With several hosts, every host must call this, and the first
-        host writes. A multimodal model is exported whole, with its untrained towers.
+        host writes. A multimodal model is exported whole, with its towers.
 
         `dtype` is "float32", "bfloat16" or "float16". The last two halve the size, but they round the weights, which
         can erase the small changes of a short run.
@@ -72,18 +73,36 @@ class Model(struct.PyTreeNode):
             raise ConfigError("The model has no adapter to export. Train with model.lora, or export the whole model.")
         target = hosts.agreed(lambda: check_export_folder(folder, overwrite, adapter))
         decoder = self.decoder
-        table = decoder.table()
+        table = without_tower(decoder.table())
         if adapter and decoder.lora:
             tensors = host_tensors(decoder.trained_table(), functools.partial(_layer, self.params), dtype)
             base_fingerprint = int(fingerprint(self.base, "bfloat16"))
             changes = decoder.vision.changes if decoder.vision else {}
             writers = adapter_writers(
-                decoder.lora, decoder.heads, table, self.files, self.base_address, base_fingerprint, changes, tensors
+                decoder.lora,
+                decoder.heads,
+                decoder.tower,
+                table,
+                self.files,
+                self.base_address,
+                base_fingerprint,
+                changes,
+                tensors,
             )
         else:
             tensors = host_tensors(table, self.merged, dtype)
-            writers = _model_writers(self, tensors, dtype)
+            writers = _model_writers(self, tensors, dtype, self._tower_changes())
         hosts.lead(lambda: publish(target, writers, MODEL_FILES), meanwhile=tensors)
+
+    def _tower_changes(self) -> TowerChanges | None:
+        """Fetch what is trained of the vision tower, for an export. Every host must call this."""
+        tower = self.decoder.tower
+        if tower is None or self.decoder.vision is None:
+            return None
+        table_name = self.decoder.vision.model.table_name
+        trained = dict(host_tensors(tower.table, functools.partial(_layer, self.params[TOWER])))
+        scale = self.decoder.lora.scale if self.decoder.lora else 1.0
+        return lambda name, stored: tower.exported(trained, scale, table_name(name), stored)
 
     def merged(self, path: tuple[str, ...], layer: int | Array | None = None) -> Array:
         """Return the weight at a path of the table, with its adapter added.
@@ -98,13 +117,19 @@ class Model(struct.PyTreeNode):
         return weight
 
 
-def _model_writers(model: Model, tensors: Iterator[tuple[str, np.ndarray]], dtype: str) -> Iterator[Writer]:
+def _model_writers(
+    model: Model, tensors: Iterator[tuple[str, np.ndarray]], dtype: str, changes: TowerChanges | None
+) -> Iterator[Writer]:
     """Yield the writers of a model's export, with its towers if it has any. Only the host that writes opens those."""
     consequence = "Only the language model is exported. To export the whole model, put them back and export it again."
+    if changes:
+        consequence = "Its trained vision tower cannot be exported without them."
     files = model.files
     with open_towers(files, consequence, model.decoder.vision) as towers:
         if towers:
-            yield from towers.export_writers(files, tensors, dtype)
+            yield from towers.export_writers(files, tensors, dtype, changes)
+        elif changes:
+            raise ConfigError(f"The towers of {files.name} cannot be read, so nothing was exported. Put them back.")
         else:
             yield from weight_writers(tensors)
             yield functools.partial(files.save, dtype=dtype)

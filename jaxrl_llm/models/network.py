@@ -27,6 +27,7 @@ from jaxrl_llm.models.quantization import Quantized, abstract_quantized
 from jaxrl_llm.models.sharding import GATHERED, STORED, Rules, constrain, sharding, shardings_of
 from jaxrl_llm.models.truncation import EXCLUDED
 from jaxrl_llm.models.vision.image_inputs import ImageInputs
+from jaxrl_llm.models.vision.tower_table import TOWER, TrainedTower
 from jaxrl_llm.models.weight_table import Table, Weight
 from jaxrl_llm.runtime import hosts
 
@@ -70,7 +71,8 @@ class Network(abc.ABC):
     freeze: tuple[str, ...] = ()  # the patterns of the weights that are not trained
     exact_in: str = "float32"  # the lowest precision that is known to hold the model's own weights without rounding
     tokens: int | None = None  # the number of the tokenizer's ids, if the model's vocabulary is padded beyond them
-    # The frozen vision tower, if the checkpoint has one. It runs apart, so no compiled program depends on it.
+    tower: TrainedTower | None = None  # what the weights hold of the vision tower, if that is trained
+    # The vision tower, if the checkpoint has one. It runs apart, so no compiled program depends on it.
     image_encoder: "ImageEncoder | None" = dataclasses.field(default=None, compare=False, repr=False)
     expects_images: bool = False  # whether rows without images get `ImageInputs` too, so that one program serves all
 
@@ -78,6 +80,19 @@ class Network(abc.ABC):
     def vision(self) -> "VisionFiles | None":
         """The files that say how the model sees, or None if it has no vision tower."""
         return self.image_encoder.vision if self.image_encoder else None
+
+    def seeing_with(self, weights: Params) -> Self:
+        """Return a copy whose `image_encoder` is the tower that `weights` hold, or this network if they hold none.
+
+        The copy keeps the weights alive, so it must not be given to a jitted function, whose cache would keep it.
+        """
+        if self.tower is None or self.image_encoder is None:
+            return self
+        return dataclasses.replace(self, image_encoder=self.image_encoder.trained_as(self, weights.get(TOWER, {})))
+
+    def without_adapter(self) -> Self:
+        """Return the network of LoRA's base model."""
+        return dataclasses.replace(self, lora=None, tower=None if self.lora else self.tower)
 
     @abc.abstractmethod
     def table(self) -> Table:
@@ -174,7 +189,7 @@ class Network(abc.ABC):
     def trained_table(self) -> Table:
         """Return the table of the trained weights: the whole model or, with LoRA, the adapter and the extra heads."""
         if self.lora:
-            return self.lora.table(self.table()) | self.head_table()
+            return self.lora.table(self.table()) | self.head_table() | self.tower_table()
         return self.table()
 
     def frozen_masks(self) -> Masks:
@@ -194,6 +209,10 @@ class Network(abc.ABC):
         """Return the extra heads' part of the table. These weights are trained in full even with LoRA."""
         return {name: weight for name, weight in self.table().items() if self.heads and name in NAMES}
 
+    def tower_table(self) -> Table:
+        """Return the vision tower's part of the trained table, which is empty if the tower is frozen."""
+        return {TOWER: self.tower.table} if self.tower else {}
+
     def abstract_params(self) -> Params:
         """Return the shapes, dtypes and shardings of the trained weights."""
         return self._abstract(self.trained_table(), "float32", STORED)
@@ -211,8 +230,8 @@ class Network(abc.ABC):
         return self._abstract(table, self.dtype if self.dtype == self.exact_in else "float32", STORED)
 
     def abstract_gathered(self) -> Params:
-        """Return the shapes, dtypes and shardings that the model's weights have after `gather`."""
-        return self._abstract(self.table(), self.dtype, GATHERED)
+        """Return the shapes, dtypes and shardings that the language model's weights have after `gather`."""
+        return self._abstract(without_tower(self.table()), self.dtype, GATHERED)
 
     def gather[Stored: (Array, Quantized)](self, stored: Stored, weight: Weight) -> Stored:
         """Cast and all-gather a stored weight, or one layer of it. The cast comes first, to halve the traffic.
@@ -245,6 +264,11 @@ def joined(params: Params, base: Params | None) -> Params:
         return params
     frozen = jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if isinstance(leaf, Array) else leaf, base)
     return with_adapter(params, frozen)
+
+
+def without_tower(tree: Params) -> Params:
+    """Return a model's weights, or their table, without any of the vision tower's."""
+    return {name: part for name, part in tree.items() if name != TOWER}
 
 
 def with_adapter(adapter: Params, base: Params) -> Params:

@@ -3,7 +3,8 @@
 The compiled programs here know nothing of the loss. The forward pass gives named per-token outputs, and the backward
 pass takes the loss's gradient with respect to those outputs. So all methods share the same programs.
 
-Axes: P prompts, G responses per prompt, T tokens in a response, R rows of a microbatch, M targets in a row.
+Axes: P prompts, G responses per prompt, T tokens in a response, R rows of a microbatch, M targets in a row,
+L tokens in a row, K levels of an image token's embeddings.
 """
 
 import dataclasses
@@ -28,6 +29,8 @@ from jaxrl_llm.models.token_outputs import ComparedModel, Outputs, ValueHead, to
 from jaxrl_llm.models.truncation import Truncation
 from jaxrl_llm.models.tuning import platform
 from jaxrl_llm.models.vision.image_inputs import ImageInputs, abstract_image_inputs, image_inputs
+from jaxrl_llm.models.vision.tower_gradient import TowerGradient
+from jaxrl_llm.models.vision.tower_table import TOWER
 from jaxrl_llm.runtime import hosts, process_settings
 
 View = dict[str, Any]  # The outputs in the layout that the loss sees. Each is a NumPy or JAX array [P, G, T].
@@ -85,7 +88,8 @@ class ModelPasses:
 
         The function takes the arguments of `outputs`, and then any extra arguments. It calls
         `output_gradients(outputs, *extra)`, which returns the loss's gradient with respect to each output and an
-        auxiliary result. The function returns the new sum and that result.
+        auxiliary result. The function returns the new sum, that result and, if the vision tower is trained, the
+        gradient [R, L, K, width] with respect to the image tokens' embeddings.
 
         Each layer's gradient is added in place as soon as it is computed, so memory never holds a second gradient.
         """
@@ -97,14 +101,22 @@ class ModelPasses:
             microbatch: Microbatch,
             *extra: object,
             onto: Trained,
-        ) -> tuple[Trained, object]:
-            outputs, vjp = jax.vjp(lambda weights: self.outputs(weights, base, other, microbatch), trained)
-            d_outputs, auxiliary = output_gradients(outputs, *extra)
-            sums = jax.tree.map(jax.new_ref, onto)
-            vjp.with_refs(sums)(d_outputs)  # type: ignore[attr-defined]
-            return jax.tree.map(jax.freeze, sums), auxiliary
+        ) -> tuple[Trained, object, Array | None]:
+            def run(weights: Trained, embeddings: Array | None) -> Outputs:
+                images = microbatch.images
+                if images is not None and embeddings is not None:
+                    images = images._replace(embeddings=embeddings)
+                return self.outputs(weights, base, other, microbatch._replace(images=images))
 
-        return jax.jit(gradient, donate_argnames="onto", out_shardings=self.shardings())
+            embeddings = microbatch.images.embeddings if self.decoder.tower and microbatch.images else None
+            outputs, vjp = jax.vjp(run, trained, embeddings)
+            d_outputs, auxiliary = output_gradients(outputs, *extra)
+            sums = jax.tree.map(jax.new_ref, (onto, jax.tree.map(jnp.zeros_like, embeddings)))
+            vjp.with_refs(*sums)(d_outputs)  # type: ignore[attr-defined]
+            summed, d_embeddings = jax.tree.map(jax.freeze, sums)
+            return summed, auxiliary, d_embeddings
+
+        return jax.jit(gradient, donate_argnames="onto", out_shardings=(*self.shardings(), None))
 
 
 class Programs(NamedTuple):
@@ -140,6 +152,18 @@ class MinibatchPass(NamedTuple):
     base: Params | None  # LoRA's frozen base model
     packed: Packed
     other: Params | None = None  # all the weights of the model that the passes compare with
+    seeing: tuple[Network, Network | None] | None = None  # the result of `seeing_networks`, once it is fixed
+
+    def seeing_networks(self) -> tuple[Network, Network | None]:
+        """Return the networks that encode images: this one and any that it compares with, each with its own tower.
+
+        Once they are fixed in `seeing`, a trained tower encodes an image once for all the microbatches.
+        """
+        if self.seeing:
+            return self.seeing
+        compared = self.model_passes.other
+        own = self.model_passes.decoder.seeing_with(self.trained.params)
+        return own, compared.decoder.seeing_with(self.other or {}) if compared else None
 
     def arguments(self, microbatch: Microbatch) -> tuple[Trained, Params | None, Params | None, Microbatch]:
         """Return the leading arguments of the forward and backward programs."""
@@ -147,17 +171,18 @@ class MinibatchPass(NamedTuple):
 
     def with_image_inputs(self, microbatch: Microbatch) -> Microbatch:
         """Return a microbatch as a program takes it, with this network's embeddings of any images."""
-        compared = self.model_passes.other
+        own, compared = self.seeing_networks()
         return microbatch._replace(
             image_rows=None,
-            images=_image_inputs(self.model_passes.decoder, microbatch),
-            other_images=_image_inputs(compared.decoder, microbatch) if compared else None,
+            images=_image_inputs(own, microbatch),
+            other_images=_image_inputs(compared, microbatch) if compared else None,
         )
 
     def outputs(self) -> list[Outputs]:
         """Return each microbatch's outputs [R, M], on the devices."""
         hosts.await_turn(sharding(self.model_passes.decoder.mesh))
-        return [programs(self.model_passes).forward(*self.arguments(microbatch)) for microbatch in self.packed]
+        net = self._replace(seeing=self.seeing_networks())
+        return [programs(self.model_passes).forward(*net.arguments(microbatch)) for microbatch in self.packed]
 
     def forward(self, view: View) -> View:
         """Return `view` with this network's outputs filled in at the tokens that the minibatch holds."""
@@ -169,30 +194,18 @@ class MinibatchPass(NamedTuple):
         `slopes` holds the loss's gradient [P, G, T] with respect to each output.
         """
         slopes = jax.device_get({name: slopes[name] for name in self.model_passes.names})
-        grads = self.zeros()
+        gradient = GradientSum(self)
         outputs = []
         for microbatch, placement in zip(self.packed, self.packed.placements, strict=True):
             labels = microbatch.rows.labels
             d_outputs = {name: placement.collect(slope, labels.shape) for name, slope in slopes.items()}
             d_outputs = hosts.place(d_outputs, labels.sharding)
-            grads, microbatch_outputs = self.add_gradient(
-                programs(self.model_passes).pull, microbatch, d_outputs, onto=grads
-            )
-            outputs.append(microbatch_outputs)
-        return grads, self._fill(view, outputs)
+            outputs.append(gradient.add(programs(self.model_passes).pull, microbatch, d_outputs))
+        return gradient.total(), self._fill(view, outputs)
 
     def zeros(self) -> Trained:
         """Return a gradient of zeros to accumulate into."""
         return programs(self.model_passes).zeros(self.trained)
-
-    def add_gradient[Result](
-        self, program: Callable[..., tuple[Trained, Result]], microbatch: Microbatch, *extra: object, onto: Trained
-    ) -> tuple[Trained, Result]:
-        """Launch a program from `ModelPasses.backward`. On an accelerator it is queued, and the host does not wait."""
-        if len(self.packed) > 1 and platform(self.model_passes.decoder.mesh) == "cpu":
-            jax.block_until_ready(onto)  # On a CPU, queued microbatches would each claim their activations' memory.
-            process_settings.make_room(microbatch.rows.tokens.size * token_bytes(self.model_passes.decoder, "light"))
-        return program(*self.arguments(microbatch), *extra, onto=onto)
 
     def _fill(self, view: View, outputs: list[Outputs]) -> View:
         """Return a copy of `view` into which each microbatch's outputs are written."""
@@ -201,6 +214,37 @@ class MinibatchPass(NamedTuple):
             for name, array in filled.items():
                 placement.write(array, microbatch_outputs[name])
         return view | filled
+
+
+class GradientSum:
+    """The gradient of one network, which is accumulated over a minibatch's microbatches."""
+
+    def __init__(self, net: MinibatchPass) -> None:
+        self._net = net._replace(seeing=net.seeing_networks())
+        self._sum = net.zeros()
+        network, _ = self._net.seeing_networks()
+        self._tower = TowerGradient(network) if network.tower else None
+
+    def add[Result](
+        self, program: Callable[..., tuple[Trained, Result, Array | None]], microbatch: Microbatch, *extra: object
+    ) -> Result:
+        """Launch a program from `ModelPasses.backward`. On an accelerator it is queued, and the host does not wait."""
+        decoder = self._net.model_passes.decoder
+        if len(self._net.packed) > 1 and platform(decoder.mesh) == "cpu":
+            jax.block_until_ready(
+                self._sum
+            )  # On a CPU, queued microbatches would each claim their activations' memory.
+            process_settings.make_room(microbatch.rows.tokens.size * token_bytes(decoder, "light"))
+        self._sum, result, d_embeddings = program(*self._net.arguments(microbatch), *extra, onto=self._sum)
+        if self._tower and microbatch.image_rows and d_embeddings is not None:
+            self._sum.params[TOWER] = self._tower.add(microbatch.image_rows, d_embeddings, self._sum.params[TOWER])
+        return result
+
+    def total(self) -> Trained:
+        """Return the gradient, once every microbatch has been added."""
+        if self._tower:
+            self._sum.params[TOWER] = self._tower.finish(self._sum.params[TOWER])
+        return self._sum
 
 
 def _image_inputs(network: Network, microbatch: Microbatch) -> ImageInputs | None:

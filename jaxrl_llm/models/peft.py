@@ -14,11 +14,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.models.architecture import Architecture, text_only_name, weight_table
+from jaxrl_llm.models.architecture import Architecture, is_of_a_tower, text_only_name, weight_table
 from jaxrl_llm.models.files import ModelFiles, read_json
 from jaxrl_llm.models.heads import KEY, Heads, read_heads
 from jaxrl_llm.models.hf_config import read_architecture, text_config
 from jaxrl_llm.models.lora import EXPERT_TARGETS, Lora
+from jaxrl_llm.models.vision.tower_table import PEFT_PREFIX, TrainedTower
+from jaxrl_llm.models.vision.vision_files import VisionFiles
 from jaxrl_llm.models.weight_table import Table, role
 from jaxrl_llm.models.weights import HEAD, Overlay, stored_names, write_tensors
 from jaxrl_llm.storage import Writer
@@ -166,6 +168,14 @@ def read_targets(folder: Path, header: Header, base: Table) -> tuple[str, ...]:
     return tuple(dict.fromkeys(targets))
 
 
+def tower_names(header: Header, vision: VisionFiles | None) -> dict[str, str]:
+    """Return the name in a tower's table of each of the adapter's tensors that belongs to the vision tower."""
+    if vision is None:
+        return {}
+    of_tower = [name for name in header.shapes if is_of_a_tower(name)]
+    return {name: PEFT_PREFIX + vision.model.table_name(name.removeprefix(STEM)) for name in of_tower}
+
+
 def canonical(name: str) -> str:
     """Return the weight table's name for a tensor in an adapter's file."""
     name = text_only_name(name)
@@ -175,6 +185,7 @@ def canonical(name: str) -> str:
 def adapter_writers(
     lora: Lora,
     heads: Heads | None,
+    tower: TrainedTower | None,
     base: Table,
     files: ModelFiles,
     address: Address | None,
@@ -199,6 +210,11 @@ def adapter_writers(
     yield lambda folder: write_tensors(named, WEIGHTS, folder, **metadata)
     yield files.save_text_settings
     modules, parameters = _target_names(lora, base)
+    pattern = rf".*{files.language_model}.*\.({'|'.join(modules)})" if inner != "model." and modules else None
+    if tower:  # A list would match the ends of names, and so the tower's q_proj as well as the language model's.
+        in_tower = [re.escape(f"model.{name}").replace(r"\{\}", r"\d+") for name in tower.modules]
+        in_text = [rf"{re.escape(inner)}layers\.\d+\.{re.escape(name)}" for name in modules]
+        pattern = "|".join([*([pattern] if pattern else in_text), *in_tower])
     config: dict[str, object] = {
         "peft_type": "LORA",
         "task_type": _TASKS.get(heads.rates if heads else "", "CAUSAL_LM"),
@@ -207,9 +223,7 @@ def adapter_writers(
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
         "lora_dropout": lora.dropout,
-        "target_modules": modules
-        if inner == "model." or not modules
-        else rf".*{files.language_model}.*\.({'|'.join(modules)})",
+        "target_modules": pattern or modules,
         "fan_in_fan_out": any(weight.transposed for weight in base["layers"].values()),
     }
     if parameters:

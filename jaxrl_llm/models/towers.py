@@ -1,7 +1,8 @@
 """Exporting a multimodal checkpoint whole, although only its language model was loaded.
 
-"Towers" are all the tensors that loading skips, such as a vision encoder and its projector. They are never trained.
-An export copies them from where they are stored, with the original config.json and the processor's files.
+"Towers" are all the tensors that loading skips, such as a vision encoder and its projector.
+An export copies those that were not trained from where they are stored, with the original config.json and the
+processor's files.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import itertools
 import json
 import logging
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,12 @@ from jaxrl_llm.models.hf_config import read_architecture, text_config
 from jaxrl_llm.models.hub import PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from jaxrl_llm.models.stored_tensors import StoredTensor
 from jaxrl_llm.models.vision.vision_files import VisionFiles
-from jaxrl_llm.models.weights import HEAD, list_tensors, weight_writers
+from jaxrl_llm.models.weights import HEAD, list_tensors, rounded, weight_writers
 from jaxrl_llm.storage import Writer
 
 _TEMPLATE = "chat_template.jinja"
+# Given a stored tensor and its name, this returns the tensor's trained value in float32, or None if it has none.
+TowerChanges = Callable[[str, StoredTensor], np.ndarray | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +55,14 @@ class Towers:
     tensors: dict[str, StoredTensor]
     changed_files: Mapping[str, Config] = dataclasses.field(default_factory=dict)
 
-    def export_writers(self, files: ModelFiles, text: NamedTensors, dtype: str) -> Iterator[Writer]:
+    def export_writers(
+        self, files: ModelFiles, text: NamedTensors, dtype: str, changes: TowerChanges | None = None
+    ) -> Iterator[Writer]:
         """Yield the writers of the whole model. `text` has the language model's tensors, under their table's names."""
         outermost = {name.partition(".")[0] for name in self.tensors}
         body = FAMILIES[self.config["model_type"]].language_model
         renamed = ((_name_beside_towers(name, outermost, body), tensor) for name, tensor in text)
-        yield from weight_writers(itertools.chain(renamed, self._read(dtype)))
+        yield from weight_writers(itertools.chain(renamed, self._read(dtype, changes)))
         yield files.save_text_settings
         # A processor prefers its own template to the tokenizer's, so that file would hide a template that was changed.
         template = files.tokenizer.chat_template
@@ -74,9 +79,13 @@ class Towers:
             yield lambda folder: (folder / _TEMPLATE).write_text(template, "utf-8")
         yield functools.partial(_write_config, self.config)
 
-    def _read(self, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield each tensor as it is stored. An FP8 tensor is dequantised to `dtype`, since no export is quantised."""
+    def _read(self, dtype: str, changes: TowerChanges | None = None) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield each tensor as it is stored. One that was trained is in `dtype`, and so is one that was in FP8."""
         for name, tensor in self.tensors.items():
+            trained = changes(name, tensor) if changes else None
+            if trained is not None:
+                yield name, rounded(name, trained, dtype)
+                continue
             array = tensor[...]
             yield name, array.astype(jnp.dtype(dtype)) if isinstance(tensor, Dequantised) else array
 

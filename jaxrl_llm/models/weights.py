@@ -221,19 +221,19 @@ def _separate_tensors(
                     f"The model's {name} has values that are not finite, so nothing was exported. Its "
                     "training has diverged: export an earlier checkpoint, or train with a lower learning rate."
                 )
-            yield name, _rounded(name, tensor.T if weight.transposed else tensor, dtype)
+            yield name, rounded(name, tensor.T if weight.transposed else tensor, dtype)
 
 
-def _rounded(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
+def rounded(name: str, tensor: np.ndarray, dtype: str) -> np.ndarray:
     """Return a finite float32 tensor as a contiguous array of `dtype`, or raise if a value is too large for that."""
     with np.errstate(over="ignore"):
-        rounded = np.asarray(tensor, jnp.dtype(dtype), order="C")
-    if dtype != "float32" and not np.isfinite(rounded).all():
+        result = np.asarray(tensor, jnp.dtype(dtype), order="C")
+    if dtype != "float32" and not np.isfinite(result).all():
         raise ConfigError(
             f"The model's {name} has a value of size {np.abs(tensor).max():g}, but the largest {dtype} is "
             f"{float(jnp.finfo(dtype).max):g}, so nothing was exported. Export in a dtype with a wider range."
         )
-    return rounded
+    return result
 
 
 def weight_writers(tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[Writer]:

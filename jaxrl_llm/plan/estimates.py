@@ -17,6 +17,7 @@ from jaxrl_llm.models import costs
 from jaxrl_llm.models.costs import active_weights
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.sharding import device_bytes, row_shards
+from jaxrl_llm.models.vision import tower_costs
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.runtime.compilation import Program
 from jaxrl_llm.sampler.generate import Sampler
@@ -63,7 +64,22 @@ def estimated_memory(work: Workload) -> dict[str, int]:
     offloaded_state = work.offloaded().get("optimizer")
     if offloaded_state:  # The compiler may bring all of the optimizer's state to the device at once.
         phases["optimizer"] = gradients + offloaded_state + extra
-    return phases | reference_memory(work)
+    return phases | reference_memory(work) | tower_memory(work)
+
+
+def tower_memory(work: Workload) -> dict[str, int]:
+    """Return the bytes per device that the vision tower adds, if a prompt is one image and nothing else.
+
+    The tower runs between the decoder's programs, so its memory adds to the KV cache's or to the gradient's.
+    """
+    decoder = work.decoder
+    forward = tower_costs.working_bytes(decoder, work.prompt_tokens)
+    if not forward:
+        return {}
+    sampling = work.decoding_bytes(work.sampler) + pool_bytes(work.sampler) if work.samples and not work.apart else 0
+    in_update = tower_costs.working_bytes(decoder, work.prompt_tokens, backward=decoder.tower is not None)
+    gradients = device_bytes(decoder.abstract_params()) + work.extra_update_bytes
+    return {"images": max(sampling + forward, gradients + in_update)}
 
 
 def reference_memory(work: Workload) -> dict[str, int]:
@@ -82,14 +98,31 @@ def roofline(work: Workload) -> dict[str, float]:
     """Return each phase's seconds if only the peak rate of arithmetic, memory or the interconnect limited it."""
     sampling = _sampling_seconds(work) if work.learner.method.needs.rollout.samples else {}
     transfer = {"transfer": _transfer_seconds(work, work.apart)} if work.apart else {}
-    return sampling | {"update": _update_seconds(work)} | transfer
+    images = _tower_seconds(work)
+    return ({"images": images} if images else {}) | sampling | {"update": _update_seconds(work)} | transfer
 
 
 def step_seconds(phases: dict[str, float]) -> float:
     """Return the seconds of a step. After a transfer of the weights, sampling and the update run side by side."""
     if "transfer" not in phases:
         return sum(phases.values())
-    return phases["transfer"] + max(phases["prefill"] + phases["decode"], phases["update"])
+    return phases["transfer"] + max(phases["prefill"] + phases["decode"], phases["update"]) + phases.get("images", 0)
+
+
+def _tower_seconds(work: Workload) -> float:
+    """Return the seconds of the vision tower, if each prompt is one image that has not been seen before."""
+    decoder = work.decoder
+    devices = min(decoder.mesh.size, work.hardware.devices_per_host)  # Every host runs a frozen tower for itself.
+    forwards = 1
+    if decoder.tower:
+        updates = work.learner.updates
+        devices = decoder.mesh.size
+        forwards = work.learner.method.needs.rollout.samples + (work.reference is not None) + (updates.count > 1)
+        # An update encodes an image, and its backward pass runs the tower again and recomputes each layer.
+        forwards += updates.passes * (4 if decoder.lora else 5)
+    passes = 1 if decoder.dtype == "bfloat16" else _FLOAT32_PASSES
+    flops = forwards * work.config.batch_size * tower_costs.forward_flops(decoder, work.prompt_tokens)
+    return passes * flops / (devices * work.hardware.chip.peak.flops)
 
 
 def _transfer_seconds(work: Workload, apart: Network) -> float:

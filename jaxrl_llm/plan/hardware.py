@@ -116,10 +116,14 @@ class Hardware:
         return self.chips * self.slices * (2 if self.kind == "tpu7x" else 1)
 
     @property
+    def devices_per_host(self) -> int:
+        """The devices of a full host."""
+        return _TPUS_PER_HOST * self.device_count // (self.chips * self.slices) if self.is_tpu else _GPUS_PER_HOST
+
+    @property
     def devices_that_move_together(self) -> int:
         """The step in which devices can go from training to sampling: a host's, or 1 if there is only one host."""
-        per_host = _TPUS_PER_HOST * self.device_count // (self.chips * self.slices) if self.is_tpu else _GPUS_PER_HOST
-        return per_host if self.device_count > per_host else 1
+        return self.devices_per_host if self.device_count > self.devices_per_host else 1
 
     @property
     def transfer_rate(self) -> float:

@@ -15,6 +15,7 @@ from jaxrl_llm.plan.estimates import (
     roofline,
     sampling_bytes,
     step_seconds,
+    tower_memory,
 )
 from jaxrl_llm.plan.splits import compared_splits, fastest
 from jaxrl_llm.plan.workload import Workload
@@ -55,7 +56,7 @@ class Plan:
                 phase = _phase_of(error.program)
                 refused.append(phase)
                 peaks[phase] = error.size
-        peaks |= work.with_resident(reference_memory(work))
+        peaks |= work.with_resident(reference_memory(work) | tower_memory(work))
         return cls(work, peaks if refused else _with_evaluation(work, peaks), tuple(refused))
 
     @property
@@ -180,6 +181,8 @@ class Plan:
             advice.append(self._update_advice())
         if "prefill" in self.over or "decode" in self.over:
             advice.append(self._sampling_advice())
+        if "images" in self.over:
+            advice.append("For the vision tower, lower the images' resolution with data.image_processor.")
         if "evaluation" in self.over:
             advice.append("For evaluation, lower eval.batch_size.")
         if not work.hardware.is_tpu and process_settings.gpu_share() < process_settings.GPU_SHARE:

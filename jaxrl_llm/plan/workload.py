@@ -38,6 +38,7 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params
 from jaxrl_llm.models.sharding import device_bytes, row_shards
 from jaxrl_llm.models.transfers import host_bytes
+from jaxrl_llm.models.vision import tower_costs
 from jaxrl_llm.plan.hardware import Hardware
 from jaxrl_llm.rollouts.batch import padded_response_shape
 from jaxrl_llm.sampler.generate import Sampler
@@ -75,7 +76,8 @@ class Workload:
         """Build the workload of a config on `hardware`.
 
         Given `prompt_tokens`, this needs only the model's config.json, and no data, reward or tokenizer. Responses that
-        come from the data are then assumed to have `rollout.max_new_tokens` tokens, as sampled responses are.
+        come from the data are then assumed to have `rollout.max_new_tokens` tokens, as sampled responses are. The
+        prompts are assumed to have images only if the config has a setting for images.
         """
         config, episodes = with_episodes(config)
         method = in_episodes(build_method(config.method)[0], episodes)
@@ -106,6 +108,8 @@ class Workload:
                 data_shape = (data_shape[0], new_tokens)
         else:
             source = open_policy(config, method, mesh, training=True, with_tokenizer=False)
+            if source.decoder.vision and (config.data.image_processor or source.decoder.tower):
+                source = source.with_image_processor(config.data.image_processor).expecting_images()
             responses = responses._replace(sampled=responses.sampled or data_shape[0])
             lengths = uniform_lengths(prompt_tokens, responses, config.batch_size, minibatches)
         room = source.decoder.architecture.context - new_tokens
@@ -220,6 +224,7 @@ class Workload:
             "parameters": device_bytes(params),
             "optimizer": device_bytes(optimizer) - host_bytes(optimizer),
             "frozen": device_bytes(self.base) + self.reference_bytes - self.offloaded().get("reference", 0),
+            "vision tower": tower_costs.resident_bytes(self.decoder),
             "actors' copy": device_bytes(snapshot),
             "reward models": reward_model_bytes(self.config, self.learner.method, self.decoder.mesh) if scores else 0,
             "critic": device_bytes(critic) - host_bytes(critic),
@@ -233,6 +238,7 @@ class Workload:
         return {
             "actors' copy": device_bytes(abstract_snapshot(network)),
             "frozen": device_bytes(network.abstract_base() if network.lora else None),
+            "vision tower": tower_costs.resident_bytes(network),
             "reward models": reward_model_bytes(self.config, self.learner.method, network.mesh),
         }
 

@@ -231,7 +231,7 @@ def shared_keys_for(make: Part, shared: Section, section: Section) -> Section:
         if key not in readable and key != "output":  # `Recipe` refuses `output` with a better message.
             raise ConfigError(f"{key} is not a setting of this stage. {suggest(key, readable)}")
     data = only(shared.get("data") or {}, *_RENDERING_KEYS)
-    model = without(shared["model"], "lora", "quantize", "freeze", "remat")
+    model = without(shared["model"], "lora", "quantize", "freeze", "train_tower", "remat")
     return only(shared, *readable) | {"data": data, "model": model}
 
 

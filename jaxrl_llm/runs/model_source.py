@@ -30,16 +30,17 @@ from jaxrl_llm.models.files import (
 )
 from jaxrl_llm.models.fp8 import Fp8
 from jaxrl_llm.models.heads import TARGET, Heads, initial_heads, read_heads
-from jaxrl_llm.models.lora import Lora, initial_adapter
+from jaxrl_llm.models.lora import Lora, initial_adapter, initial_tower_adapter
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.models.network import Network, Params
+from jaxrl_llm.models.network import Network, Params, without_tower
 from jaxrl_llm.models.peft import Address
 from jaxrl_llm.models.quantization import Quantized, dequantize, is_quantized, quantize, unquantized_shapes
-from jaxrl_llm.models.vision.image_encoder import ImageEncoder
+from jaxrl_llm.models.vision.image_encoder import FrozenEncoder
+from jaxrl_llm.models.vision.tower_table import TOWER, TrainedTower
 from jaxrl_llm.models.vision.vision_files import VisionFiles
 from jaxrl_llm.models.weights import HEAD, Overlay, fingerprint, read_weights
 from jaxrl_llm.runs import model_pinning, oom
-from jaxrl_llm.runs.folder import JsonObject, saved_config
+from jaxrl_llm.runs.folder import TOWERS, JsonObject, saved_config
 from jaxrl_llm.runs.kept_towers import kept_towers
 from jaxrl_llm.runs.recovery import read_host
 from jaxrl_llm.runs.schedule_free import read_averaged
@@ -78,7 +79,7 @@ class ModelSource:
 
     def _decoder_seeing_by(self, vision: VisionFiles) -> Network:
         """Return the decoder with a vision tower of its own, which is not loaded until there is an image."""
-        encoder = ImageEncoder(self.files, vision, self.decoder.dtype, self.decoder.mesh)
+        encoder = FrozenEncoder(self.files, vision, self.decoder.dtype)
         return dataclasses.replace(self.decoder, image_encoder=encoder)
 
     def read(self) -> Params:
@@ -99,7 +100,7 @@ class ModelSource:
         if not self.fill_base:
             return self.model(_load(self.fill, self.decoder.abstract_frozen()))
         if self.untrained and not self.decoder.classifies:
-            plain = dataclasses.replace(self.decoder, lora=None, heads=None)
+            plain = dataclasses.replace(self.decoder.without_adapter(), heads=None)
             return Model(base or _load(self.fill_base, plain.abstract_frozen()), plain, self.files)
         return self.model(base=base)
 
@@ -147,6 +148,11 @@ class ModelSource:
         lora = lora.resolved(self.decoder.table())
         if lora == self.decoder.lora:
             return self
+        if self.decoder.tower:
+            raise ConfigError(
+                f"{self.files.name} has a trained vision tower, so it cannot take a new adapter. Export it with "
+                "`jaxrl-llm export`, and name the export as the model."
+            )
         if self.decoder.lora:
             fill_base: Fill = self._fill_merged
             decoder = dataclasses.replace(self.decoder, lora=lora, quantize=None, exact_in="float32")
@@ -162,6 +168,29 @@ class ModelSource:
             return adapter | (fill_base(heads) if heads else {})
 
         return ModelSource(self.files, decoder, fill_adapter, fill_base, address, untrained=True)
+
+    def with_trained_tower(self, seed: int) -> "ModelSource":
+        """Return a source whose trained weights include the vision tower or, with LoRA, a new adapter for it."""
+        if self.decoder.tower:
+            return self
+        encoder = self.decoder.image_encoder
+        if encoder is None:
+            raise ConfigError(f"model.train_tower is set, but {self.files.name} has no vision tower. Leave it out.")
+        decoder = _training_tower(self.decoder, encoder.vision)
+
+        def fill_tower(abstract: Params) -> Params:
+            if decoder.lora:
+                return initial_tower_adapter(abstract, seed)
+            weights = hosts.agreed(lambda: encoder.frozen.read("float32"))
+            return jax.tree.map(
+                lambda array, leaf: hosts.place(array.astype(leaf.dtype), leaf.sharding), weights, abstract
+            )
+
+        def fill(abstract: Params) -> Params:
+            tower = {TOWER: fill_tower(abstract[TOWER])} if TOWER in abstract else {}
+            return self.fill(without_tower(abstract)) | tower
+
+        return dataclasses.replace(self, decoder=decoder, fill=fill)
 
     def with_quantized_base(self, kind: str | None) -> "ModelSource":
         """Return a source whose base under the adapter is held in the form `kind`, or unquantised if that is None."""
@@ -261,6 +290,13 @@ def _network(files: ModelFiles, compute: Compute, mesh: Mesh, like: Model | None
     return dataclasses.replace(compute.decoder(files.architecture, mesh), heads=read_heads(files.config))
 
 
+def _training_tower(network: Network, vision: VisionFiles) -> Network:
+    """Return a network that trains its vision tower as it trains the language model: whole, or by LoRA."""
+    table = vision.model.table()
+    tower = TrainedTower.adapter(table, network.lora.rank) if network.lora else TrainedTower.whole(table)
+    return dataclasses.replace(network, tower=tower)
+
+
 def _from_files(
     address: Address,
     compute: Compute,
@@ -328,8 +364,14 @@ def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, w
     table = base.decoder.table()
     lora = Lora(**settings, targets=peft.read_targets(small, header, table)).resolved(table)
     decoder = dataclasses.replace(base.decoder, lora=lora, heads=heads)
+    tower_names = peft.tower_names(header, decoder.vision)
+    if tower_names and decoder.vision:
+        tower = TrainedTower.adapter(decoder.vision.model.table(), lora.rank, tower_names.values())
+        decoder = dataclasses.replace(decoder, tower=tower)
 
     def rename_adapter(name: str) -> str | None:
+        if name in tower_names:
+            return tower_names[name]
         canonical_name = peft.canonical(name)
         return None if overlay and (canonical_name == HEAD or name in overlay.names) else canonical_name
 
@@ -363,7 +405,16 @@ def _from_run(
         params = read_averaged(run, step(), decoder.abstract_params() | unquantized_shapes(abstract))
         return _place_like(params, abstract)
 
+    def with_any_tower(network: Network) -> Network:
+        """Return the network with its vision tower among its weights, if the run trained that."""
+        if not config["model"].get("train_tower"):
+            return network
+        if files.towers is None:
+            raise ConfigError(f"{run} trained its vision tower, but its folder {TOWERS} is missing. Put that back.")
+        return _training_tower(network, VisionFiles(files.towers))
+
     if not config["model"].get("lora"):
+        decoder = with_any_tower(decoder)
         return ModelSource(files, decoder, fill)
     address = Address(**config["record"]["base"] or {"name": str(run / "base")})
     base = _from_files(address, compute, mesh, with_tokenizer=False)
@@ -376,7 +427,7 @@ def _from_run(
     lora = Lora(**config["model"]["lora"]).resolved(decoder.table())
     files = dataclasses.replace(files, language_model=base.files.language_model)
     files = files.with_towers(files.towers or base.files.towers)
-    decoder = dataclasses.replace(base.decoder, lora=lora, heads=decoder.heads, image_encoder=None)
+    decoder = with_any_tower(dataclasses.replace(base.decoder, lora=lora, heads=decoder.heads, image_encoder=None))
     source = ModelSource(files, decoder, fill, fill_base, address).with_quantized_base(config["model"].get("quantize"))
     # The run's towers have these settings already, but an export of its adapter must record them too.
     changes = config.get("data", {}).get("image_processor") or {}

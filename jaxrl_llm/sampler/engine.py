@@ -45,7 +45,7 @@ class Engine:
     """The owner of one pool of KV cache pages. Dropping the engine frees the pool's memory.
 
     `weights` are the decoder's `decoding_weights`. If `routes` is true, the engine also returns the experts that each
-    token was routed to.
+    token was routed to. `seeing` is the decoder with the vision tower that encodes the images.
     """
 
     def __init__(
@@ -56,8 +56,10 @@ class Engine:
         sizes: Sizes,
         routes: bool,
         usage: Usage,
+        seeing: DecodingNetwork,
     ) -> None:
         self.decoder = decoder
+        self.seeing = seeing
         self.weights = weights
         self.layout = layout.with_rings(sizes.ring_pages)
         self.sharding = cache_sharding(layout.mesh)
@@ -97,7 +99,7 @@ class Engine:
         if needs_images:
             rows = [[TokenSpan.of_sequence(sequence.ids, *bounds) for sequence, *bounds in row] for row in spans]
         inputs_of = functools.partial(image_inputs, rows=rows, length=tokens.shape[1])
-        images = decoding_images(self.decoder, inputs_of, needs_images)
+        images = decoding_images(self.seeing, inputs_of, needs_images)
         inputs = hosts.place((tokens, batch), self.rows)
         self.pool, routes = programs.feed(self.decoder, self.layout, self.weights, self.pool, *inputs, images)
         return hosts.fetch(routes) if self.routes else None

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -19,7 +19,7 @@ from jax.sharding import Mesh
 
 from jaxrl_llm.models.experts import UNROUTED, route_dtype
 from jaxrl_llm.models.model import Model
-from jaxrl_llm.models.network import Params, Run, run_now
+from jaxrl_llm.models.network import Network, Params, Run, run_now
 from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.models.vision.image_inputs import rope_offset
@@ -106,6 +106,8 @@ class Sampler:
         mesh = mesh or decoding_mesh(model.decoder, demand or _one_response(sampling))
         self.network = sampling.steered(model.decoder.on(mesh))
         self.decoder: DecodingNetwork = self.network  # `blended` replaces this with a blend of two networks.
+        # This network encodes the images. If its tower is trained it holds weights, so no compiled program may keep it.
+        self.seeing: DecodingNetwork = model.decoder.seeing_with(model.params).on(mesh)
         self.layout = PoolLayout.of(self.network, sampling.cache_dtype)
         fitting = fitting_tokens(self.network, model.decoder, self.layout.token_bytes, reserved)
         self.cache_tokens = sampling.cache_tokens or fitting
@@ -168,7 +170,7 @@ class Sampler:
 
     def engine(self, sizes: Sizes) -> Engine:
         """Allocate a pool of KV cache pages, and return its engine."""
-        return Engine(self.decoder, self.weights, self.layout, sizes, self.routes, self.usage)
+        return Engine(self.decoder, self.weights, self.layout, sizes, self.routes, self.usage, self.seeing)
 
     def rope_offset(self, ids: list[int]) -> int:
         """Return what multimodal RoPE adds to the position of any token after `ids`, for the images among them."""
@@ -244,6 +246,7 @@ class Sampler:
         sampler = self.dividing(2)
         sampler.weights = (self.weights, other.weights)
         sampler.decoder = Blend(self.network, other.network, mix)
+        sampler.seeing = Blend(cast(Network, self.seeing), cast(Network, other.seeing), mix)
         sampler.layout = dataclasses.replace(self.layout, caches=self.layout.caches + other.layout.caches)
         sampler.routes = False
         return sampler

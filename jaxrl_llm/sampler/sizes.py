@@ -19,6 +19,7 @@ from jaxrl_llm.models import costs
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import count_slices, device_bytes, reshaped, resolve, row_shards
 from jaxrl_llm.models.tuning import bucket, tuning
+from jaxrl_llm.models.vision import tower_costs
 from jaxrl_llm.sampler.kv_cache import PoolLayout
 
 _SHORTEST_PROMPT = 64  # Prompt lengths are rounded up to buckets, and this is the smallest bucket.
@@ -95,6 +96,7 @@ def fitting_tokens(network: Network, stored: Network, token_bytes: int, reserved
     trained = device_bytes(stored.abstract_params())
     frozen = device_bytes(stored.abstract_base() if stored.lora else stored.abstract_frozen())
     spare = network.capacity - decoding_bytes(network, stored) - working_bytes(network, tuned.slots, tuned.feed)
+    spare -= tower_costs.weight_bytes(stored)
     with_training = spare - costs.TRAINING_COPIES * trained - frozen - reserved
     without_training = spare - trained - (frozen if stored.lora else 0)
     return int(_MARGIN * max(with_training, without_training / 4, 0)) // token_bytes

@@ -24,7 +24,7 @@ from jaxrl_llm.methods.coefficient import clip_fraction
 from jaxrl_llm.methods.loss import loss_of
 from jaxrl_llm.methods.method import Method
 from jaxrl_llm.models.packing import DevicePlacement
-from jaxrl_llm.models.passes import MinibatchPass, Trained, programs
+from jaxrl_llm.models.passes import GradientSum, MinibatchPass, Trained, programs
 from jaxrl_llm.models.sharding import sharding
 from jaxrl_llm.models.token_outputs import Outputs
 from jaxrl_llm.rollouts.declarations import OPTIONAL_ARRAYS
@@ -83,11 +83,11 @@ class Gradient:
         grads = []
         for net in nets:
             program = self._one_pass_program(net.model_passes)
-            summed = net.zeros()
+            summed = GradientSum(net)
             for microbatch, (start, stop) in zip(net.packed, spans, strict=True):
                 placement = placements._replace(start=start, stop=stop)
-                summed, view = net.add_gradient(program, microbatch, placement, view, arrays, onto=summed)
-            grads.append(summed)
+                view = summed.add(program, microbatch, placement, view, arrays)
+            grads.append(summed.total())
         return grads, view, self.measure(view, arrays)
 
     def _two_passes(

@@ -1,6 +1,5 @@
 """The models of a run, new or resumed: the state that training changes, and the weights that stay frozen."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -168,7 +167,7 @@ def _load_base(
     if own_copy and not is_saved:
         original = source.with_quantized_base(None)
         with_heads = (original.read_base() or {}) | {name: state.params[name] for name in source.decoder.head_table()}
-        Model(with_heads, dataclasses.replace(original.decoder, lora=None), source.files).save(own_copy, overwrite=True)
+        Model(with_heads, original.decoder.without_adapter(), source.files).save(own_copy, overwrite=True)
         del with_heads
         if source.decoder.quantize:  # A resume quantises the saved copy, so this launch must too.
             source = source.with_base_in(own_copy, saved=True)

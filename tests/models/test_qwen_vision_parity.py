@@ -19,6 +19,8 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.files import ModelFiles
 from jaxrl_llm.models.hf_config import read_architecture, text_config
 from jaxrl_llm.models.vision.qwen_vision import VISION_MODELS
+from jaxrl_llm.models.vision.tower_programs import TowerPasses
+from jaxrl_llm.models.vision.tower_table import stacked_weights
 
 pytestmark = pytest.mark.parity
 torch = pytest.importorskip("torch", reason="the parity extra is not installed")
@@ -61,8 +63,13 @@ def vision_model(folder, vision=None, **settings):
 
 
 def tower_weights(model, folder, dtype=np.float32):
-    tensors = load_file(folder / "model.safetensors")
-    return jax.device_put(model.weights({name.removeprefix("model."): t.astype(dtype) for name, t in tensors.items()}))
+    tensors = {model.table_name(name): tensor for name, tensor in load_file(folder / "model.safetensors").items()}
+    return jax.device_put(stacked_weights(model.table(), lambda name, _: tensors[name].astype(dtype)))
+
+
+def encode(model, weights, image):
+    mesh = jax.sharding.Mesh(jax.devices()[:1], ("devices",))
+    return np.concatenate(TowerPasses(mesh, "float32").forward(weights, {}, model.pieces(image)))
 
 
 @torch.no_grad()
@@ -88,7 +95,7 @@ def assert_same_embeddings(folder, sizes):
     for size in sizes:
         expected = their_embeddings(peer, qwen.image_processor(folder), picture(*size))
         assert expected.shape == (model.layout(*size).tokens, model.levels, 32)
-        np.testing.assert_allclose(model.encode(weights, picture(*size)), expected, atol=2e-4, strict=True)
+        np.testing.assert_allclose(encode(model, weights, picture(*size)), expected, atol=2e-4, strict=True)
 
 
 @pytest.mark.parametrize("model_type", qwen.MODEL_TYPES)
@@ -115,7 +122,7 @@ def test_bfloat16_is_about_as_close_to_float32_as_in_torch(model_type, checkpoin
     model, peer = vision_model(folder), loaded(folder)
     exact = their_embeddings(peer, model.processor, image)
     theirs = their_embeddings(peer.to(torch.bfloat16), model.processor, image)
-    ours = model.encode(tower_weights(model, folder, jnp.bfloat16), image)
+    ours = encode(model, tower_weights(model, folder, jnp.bfloat16), image)
     assert ours.dtype == jnp.bfloat16
     assert np.linalg.norm(ours.astype(np.float32) - exact) < 1.5 * np.linalg.norm(theirs - exact)
 
@@ -132,7 +139,7 @@ def test_a_tower_compiles_once_for_each_power_of_two(model_type, checkpoint):
     jax.monitoring.register_event_duration_secs_listener(count)
     try:
         for rows, columns in [(2, 2), (3, 7), (8, 8), (1, 64), (5, 13), (13, 5), (1, 128), (9, 11), (127, 1)]:
-            vision_model(folder, **LARGE).encode(weights, picture(columns * qwen.TOKEN_SIDE, rows * qwen.TOKEN_SIDE))
+            encode(vision_model(folder, **LARGE), weights, picture(columns * qwen.TOKEN_SIDE, rows * qwen.TOKEN_SIDE))
     finally:
         jax.monitoring.unregister_event_duration_listener(count)
     assert len(compiled) == 2  # For up to 64 tokens, and for up to 128.
@@ -171,12 +178,11 @@ def test_settings_that_would_be_computed_wrongly_are_refused(vision, settings, m
 
 
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
-def test_any_missing_tensor_of_the_tower_is_named(model_type, checkpoint):
+def test_the_table_has_the_name_and_shape_of_every_tensor_of_the_tower(model_type, checkpoint):
     model, stored = vision_model(checkpoint(model_type)), load_file(checkpoint(model_type) / "model.safetensors")
-    tensors = {name.removeprefix("model."): tensor for name, tensor in stored.items() if "visual." in name}
-    for missing in tensors:
-        with pytest.raises(KeyError, match=missing):
-            model.weights({name: tensor for name, tensor in tensors.items() if name != missing})
+    listed = {}
+    stacked_weights(model.table(), lambda name, shape: np.zeros(listed.setdefault(name, shape)))
+    assert listed == {model.table_name(name): tensor.shape for name, tensor in stored.items() if "visual." in name}
 
 
 def assert_same_rotation(config, their_class, coordinates):

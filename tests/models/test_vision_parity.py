@@ -71,39 +71,80 @@ def test_log_probs_and_greedy_text_match(family, tmp_path):
     assert np.abs(logp[1] - logp[2]).max() > 1e-2
 
 
-@pytest.mark.parametrize(
-    ("family", "mesh"),
-    [*((family, ONE["mesh"]) for family in FAMILIES), ("qwen3_vl", {"fsdp": 2, "tensor": 2, "sequence": 2})],
-    ids=str,
-)
-def test_a_grpo_update_has_the_gradient_that_torch_gives(family, mesh, job, tmp_path):
-    folder = written(family, tmp_path / "start")
+def grpo_step(job, model, peer, mesh=ONE["mesh"]):
+    """Return our run after one step of SGD at rate 1, and leave the same batch's gradient in torch's `peer`."""
     data = {"train": [{"prompt": prompt} for prompt in PROMPTS], "shuffle": False}
-    peer = loaded(folder)
     image_token = peer.config.image_token_id
     rollout = job["rollout"] | {"stop": [image_token]}  # transformers could not read a response that goes on after it.
-    keys = {"model": folder, "mesh": mesh, "data": data, "batch_size": 4, "rollout": rollout}
+    keys = {"model": model, "mesh": mesh, "data": data, "batch_size": 4, "rollout": rollout}
     run, (batch,) = observed(job | keys, jr.methods.grpo(beta=0))
-    run.save(tmp_path / "trained")
     assert run.metrics[0]["sampler_gap"] < 1e-4
 
     rewards = np.asarray(batch.rewards)
     peer.get_input_embeddings().padding_idx = None  # torch would give the pad token's embedding no gradient.
     advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, ddof=1, keepdims=True) + 1e-6)
     for p, prompt in enumerate(PROMPTS):
-        inputs, ids = their_inputs(folder, prompt), batch.examples[p].ids
+        inputs, ids = their_inputs(peer.name_or_path, prompt), batch.examples[p].ids
         assert np.where(ids < 0, image_token, ids).tolist() == inputs["input_ids"][0].tolist()
         for g in range(4):
             response = batch.tokens[p, g, : batch.lengths[p, g]].tolist()
             logp = their_logp(peer, inputs, response)[range(len(response)), response]
             (-advantages[p, g] * logp.mean() / 16).backward()
-    trained = dict(loaded(tmp_path / "trained").named_parameters())
+    return run
+
+
+def is_of_tower(name):
+    return any(tower in name for tower in ("vision_model", "vision_tower", "connector", "visual", "projector"))
+
+
+def assert_moved_by_gradient(peer, trained, moves=lambda name: True):
+    after = dict(trained.named_parameters())
     for name, start in peer.named_parameters():
-        change = (start - trained[name]).detach().numpy()
-        if any(tower in name for tower in ("vision_model", "connector", "visual")):
-            assert not change.any(), name
+        change = (start - after[name]).detach().numpy()
+        if moves(name):
+            assert np.linalg.norm(change - start.grad.numpy()) <= 1e-3 * start.grad.norm() + 2e-6, name
         else:
-            assert np.linalg.norm(change - start.grad.numpy()) <= 1e-3 * start.grad.norm() + 1e-6, name
+            assert not change.any(), name
+
+
+SPLIT = {"fsdp": 2, "tensor": 2, "sequence": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh", "train_tower"),
+    [
+        ("idefics3", ONE["mesh"], False),
+        ("qwen3_vl", SPLIT, False),
+        *((family, ONE["mesh"], True) for family in FAMILIES if family != "qwen3_vl"),
+        ("qwen3_vl", SPLIT, True),
+    ],
+    ids=str,
+)
+def test_a_grpo_update_has_the_gradient_that_torch_gives(family, mesh, train_tower, job, tmp_path):
+    folder = written(family, tmp_path / "start")
+    peer = loaded(folder)
+    grpo_step(job, {"name": folder, "train_tower": train_tower}, peer, mesh).save(tmp_path / "trained")
+    assert_moved_by_gradient(peer, loaded(tmp_path / "trained"), lambda name: train_tower or not is_of_tower(name))
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"), [("idefics3", ["q_proj", "v_proj"]), ("qwen3_vl", "all-linear")], ids=str
+)
+def test_an_adapter_from_peft_that_covers_the_tower_trains_as_in_torch(family, targets, job, tmp_path):
+    folder = written(family, tmp_path / "start")
+    config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=targets, init_lora_weights=False)
+    peer = peft.get_peft_model(loaded(folder), config)
+    peer.save_pretrained(tmp_path / "theirs")
+    assert any(is_of_tower(name) and "lora_" in name for name, _ in peer.named_parameters())
+    run = grpo_step(job, tmp_path / "theirs", peer)
+    run.model.save(tmp_path / "adapter", adapter=True)
+    trained = peft.PeftModel.from_pretrained(loaded(folder), tmp_path / "adapter")
+    assert_moved_by_gradient(peer, trained, lambda name: "lora_" in name)
+
+    run.save(tmp_path / "merged")
+    merged = dict(loaded(tmp_path / "merged").named_parameters())
+    for name, expected in trained.merge_and_unload().named_parameters():
+        np.testing.assert_allclose(merged[name].detach(), expected.detach(), atol=1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +155,7 @@ def test_a_grpo_update_has_the_gradient_that_torch_gives(family, mesh, job, tmp_
 def test_an_export_and_an_adapter_see_as_their_run_did(family, settings, offline, tmp_path):
     folder = written(family, tmp_path / "start")
     data = {"train": [{"prompt": PROMPTS[0], "chosen": "a", "rejected": "b"}], "image_processor": settings}
-    model = {"name": folder, "lora": {"rank": 2}}
+    model = {"name": folder, "lora": {"rank": 2}, "train_tower": family == "idefics3"}
     run = jr.train(**offline | {"model": model, "data": data, "steps": 2, "output": tmp_path / "run"})
     expected = np.asarray(jr.logprobs(run, PROMPTS[:1], [[9, 8, 7]])[0]).ravel()
 

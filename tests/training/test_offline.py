@@ -52,15 +52,15 @@ def test_the_reference_reads_each_row_once_until_it_changes(offline, monkeypatch
 def test_pairs_in_several_microbatches_take_one_pass_and_their_prompt_once(offline, model, monkeypatch, request):
     rows = [row | {"prompt": str(n) + "x" * 60} for n, row in enumerate(PAIRS)]
     keys = offline | {"method": "cpo", "data": {"train": rows}, "microbatch_tokens": 128}
-    expected, gradient, sizes = change(model, jr.train(**keys)), passes.MinibatchPass.add_gradient, []
+    expected, gradient, sizes = change(model, jr.train(**keys)), passes.GradientSum.add, []
 
-    def spy(self, program, microbatch, *given, onto):
+    def spy(self, program, microbatch, *given):
         sizes.append(int((microbatch.rows.tokens == ids("x")[0]).sum()))
-        return gradient(self, program, microbatch, *given, onto=onto)
+        return gradient(self, program, microbatch, *given)
 
     request.getfixturevalue("one_pass")
     monkeypatch.setattr(passes.MinibatchPass, "forward", lambda *_: pytest.fail("there was a second pass"))
-    monkeypatch.setattr(passes.MinibatchPass, "add_gradient", spy)
+    monkeypatch.setattr(passes.GradientSum, "add", spy)
     tiny.assert_close(change(model, jr.train(**keys)), expected, 1e-4)
     assert sizes == [60] * 4
 

@@ -35,8 +35,8 @@ def job(job, seeing):
 @pytest.fixture
 def encoded(monkeypatch):
     """The size of each image that the tower is given."""
-    sizes, encode = [], Idefics3.encode
-    monkeypatch.setattr(Idefics3, "encode", lambda *given: sizes.append(given[2].size) or encode(*given))
+    sizes, pieces = [], Idefics3.pieces
+    monkeypatch.setattr(Idefics3, "pieces", lambda model, image: sizes.append(image.size) or pieces(model, image))
     return sizes
 
 

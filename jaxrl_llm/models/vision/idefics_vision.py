@@ -6,24 +6,24 @@ every image.
 Axes: S pixels along a tile's side, N tokens.
 """
 
-import functools
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import PIL.Image
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.families.family import Config
-from jaxrl_llm.models.vision.siglip import SiglipSizes, siglip_features, siglip_weights
+from jaxrl_llm.models.vision.siglip import SiglipSizes, siglip_features, siglip_table
 from jaxrl_llm.models.vision.tower_layers import linear
-from jaxrl_llm.models.vision.vision_model import Layout, TowerWeights, VisionModel
+from jaxrl_llm.models.vision.tower_table import TowerWeights, module
+from jaxrl_llm.models.vision.vision_model import Layout, Piece, TowerSize, VisionModel
+from jaxrl_llm.models.weight_table import Table
 
 _BOUNDARY = "<fake_token_around_image>"
 _WHOLE_IMAGE = "<global-img>"
+_PROJECTION = "connector.modality_projection.proj"
 
 
 class _Sizes(NamedTuple):
@@ -89,24 +89,21 @@ class Idefics3(VisionModel):
             columns = math.ceil(int(rows * self.tile * aspect_ratio) / self.tile)
         return (rows, columns) if rows * columns > 1 else (0, 0)
 
-    def weights(self, tensors: Mapping[str, np.ndarray]) -> TowerWeights:
-        """Return the weights, with the layers stacked and a position embedding for each patch of a tile."""
+    def table(self) -> Table:
+        """Return the table of the encoder and the projection."""
         tower = self.config["vision_config"]
-        trained_side = tower["image_size"] // self.sizes.encoder.patch
-        side = self.tile // self.sizes.encoder.patch
-        nearest = np.arange(side) * trained_side // side
-        position_ids = (nearest[:, None] * trained_side + nearest).ravel()
-        encoder = siglip_weights(tensors, "vision_model.", tower["num_hidden_layers"])
-        return encoder | {
-            "positions": encoder["positions"][position_ids],
-            "projection.weight": tensors["connector.modality_projection.proj.weight"],
-        }
+        shape = (self.config["text_config"]["hidden_size"], tower["hidden_size"] * self.sizes.merge**2)
+        return siglip_table(tower, "vision_model.") | module(_PROJECTION, *shape, bias=False)
 
-    def encode(self, weights: TowerWeights, image: PIL.Image.Image) -> np.ndarray:
-        """Return the embeddings [N, 1, width] of all the image's tiles."""
+    def pieces(self, image: PIL.Image.Image) -> list[Piece]:
+        """Return the image's tiles."""
         (tiles,) = self.processor(images=[[image]], return_tensors="np")["pixel_values"]
-        encoded = [_encode_tile(self.sizes, weights, tile) for tile in tiles]
-        return np.concatenate(jax.device_get(encoded))[:, None]
+        return [Piece(_encode_tile, self.sizes, tile, np.arange(self.tile_tokens)) for tile in tiles]
+
+    def size(self, tokens: int) -> TowerSize:
+        """Return the sizes of the tiles that have so many tokens."""
+        patches = self.tile_tokens * self.sizes.merge**2
+        return TowerSize(self.config["vision_config"]["hidden_size"], patches, math.ceil(tokens / self.tile_tokens))
 
 
 class SmolVlm(Idefics3):
@@ -118,10 +115,13 @@ class SmolVlm(Idefics3):
 VISION_MODELS: dict[str, type[VisionModel]] = {"idefics3": Idefics3, "smolvlm": SmolVlm}
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _encode_tile(sizes: _Sizes, weights: TowerWeights, pixels: Array) -> Array:
-    """Return the embeddings [N, width] of a tile [3, S, S]."""
-    hidden = siglip_features(sizes.encoder, weights, pixels)
-    tokens = pixels.shape[-1] // sizes.encoder.patch // sizes.merge
+    """Return the embeddings [N, 1, width] of a tile [3, S, S]. A patch takes the nearest position that was trained."""
+    side = pixels.shape[-1] // sizes.encoder.patch
+    trained_side = math.isqrt(len(weights["positions"]))
+    nearest = np.arange(side) * trained_side // side
+    positions = weights["positions"][(nearest[:, None] * trained_side + nearest).ravel()]
+    hidden = siglip_features(sizes.encoder, weights | {"positions": positions}, pixels)
+    tokens = side // sizes.merge
     squares = hidden.reshape(tokens, sizes.merge, tokens, sizes.merge, -1).swapaxes(1, 2)
-    return linear(weights, "projection", squares.reshape(tokens * tokens, -1))
+    return linear(weights, _PROJECTION, squares.reshape(tokens * tokens, 1, -1))

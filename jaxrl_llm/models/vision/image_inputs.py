@@ -89,17 +89,19 @@ def image_inputs(network: "Network", rows: Sequence[Sequence[TokenSpan]], length
     shapes = abstract_image_inputs(network, len(rows), length)
     embeddings = np.zeros(shapes.embeddings.shape, shapes.embeddings.dtype)
     offsets = np.zeros(shapes.offsets.shape, np.int32)
+    wanted = [np.unique(span.ids[span.start : span.stop]) for spans in rows for span in spans]
+    images = [Image.with_id(image_id) for ids in wanted for image_id in ids[ids < 0].tolist()]
+    encoded = _encoder(network).embeddings(images, network.mesh)
     for row, spans in enumerate(rows):
         first = 0
         for span in spans:
             last = first + span.stop - span.start
-            occurrences = list(_occurrences(network, span.ids))
+            occurrences = list(image_occurrences(network, span.ids))
             offsets[row, first:last] = _offsets(span, occurrences)[span.start : span.stop]
             for image, _, places, indices in occurrences:
                 inside = (span.start <= places) & (places < span.stop)
                 if inside.any():
-                    encoded = _encoder(network).embeddings(image)
-                    embeddings[row, places[inside] - span.start + first] = encoded[indices[inside]]
+                    embeddings[row, places[inside] - span.start + first] = encoded[image][indices[inside]]
             first = last
     return hosts.place(ImageInputs(embeddings, offsets), shapes.embeddings.sharding)
 
@@ -119,7 +121,7 @@ def rope_offset(network: "Network", prompt: Sequence[int]) -> int:
     if not has_image_tokens(prompt):
         return 0
     span = TokenSpan.of_sequence([*prompt, 0], 0, 0)
-    offsets = _offsets(span, list(_occurrences(network, span.ids)))
+    offsets = _offsets(span, list(image_occurrences(network, span.ids)))
     return int(offsets[-1, 0])
 
 
@@ -129,7 +131,7 @@ def _encoder(network: "Network") -> "ImageEncoder":
     return network.image_encoder
 
 
-def _occurrences(network: "Network", ids: np.ndarray) -> Iterator[_Occurrences]:
+def image_occurrences(network: "Network", ids: np.ndarray) -> Iterator[_Occurrences]:
     """Yield the tokens of each different image in `ids` [L]. Sequences part only between images, so each is whole."""
     for image_id in np.unique(ids[ids < 0]).tolist():
         image = Image.with_id(image_id)

@@ -1,4 +1,4 @@
-"""The vision transformers of Qwen2.5-VL and Qwen3-VL, as compiled functions.
+"""The vision transformers of Qwen2.5-VL and Qwen3-VL, as pure functions.
 
 Both read an image at its own resolution, with RoPE over each patch's row and column. A merger then turns each square
 of neighbouring patches into one token. The patches of a token are adjacent in every array.
@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array
 
 from jaxrl_llm.models.rope import Rope, Rotation, rotate
-from jaxrl_llm.models.vision.tower_layers import activation, attend, layer_norm, linear
-from jaxrl_llm.models.vision.vision_model import TowerWeights
+from jaxrl_llm.models.vision.tower_layers import activation, attend, layer_norm, linear, scan_layers
+from jaxrl_llm.models.vision.tower_table import TowerWeights
 
 _NORM_EPS = 1e-6  # No config key sets it.
 _NO_WINDOW = -1
@@ -26,12 +26,21 @@ type _Attend = Callable[[Array, Array, Array], Array]
 
 
 class Tower(NamedTuple):
-    """The settings of a tower that the shapes of its weights do not give."""
+    """The settings of a tower that the shapes of its weights do not give.
+
+    Attributes:
+        full_layers: For each layer of Qwen2.5-VL, whether it attends to the whole image instead of to one window.
+        block: For Qwen2.5-VL, a divisor of P that no window's number of patches exceeds.
+        deepstack: For each level after the first, the layer whose output it reads and the number of its merger.
+    """
 
     heads: int
     activation: str
     rope: Rope
     patches_per_token: int
+    full_layers: tuple[bool, ...] = ()
+    block: int = 0
+    deepstack: tuple[tuple[int, int], ...] = ()
 
 
 class Patches[T](NamedTuple):
@@ -42,69 +51,44 @@ class Patches[T](NamedTuple):
     is_real: T  # [P]
 
 
-@functools.partial(jax.jit, static_argnames=("tower", "full_layers", "block"))
-def windowed_tower(
-    weights: TowerWeights,
-    patches: Patches[Array],
-    windows: Array,
-    *,
-    tower: Tower,
-    full_layers: tuple[bool, ...],
-    block: int,
-) -> Array:
+def windowed_tower(tower: Tower, weights: TowerWeights, inputs: tuple[Patches[Array], Array]) -> Array:
     """Return Qwen2.5-VL's embeddings [N, 1, width].
 
-    Args:
-        weights: The tower's weights, with its layers stacked under "blocks".
-        patches: The patches, with those of each window adjacent.
-        windows: [P] the number of each patch's window, from 1. It is 0 for padding.
-        tower: The tower's settings.
-        full_layers: For each layer, whether it attends to the whole image instead of to one window.
-        block: A divisor of P that no window's number of patches exceeds.
+    The inputs are the patches, with those of each window adjacent, and [P] the number of each patch's window. Windows
+    are numbered from 1, and padding has 0.
     """
+    patches, windows = inputs
     rotation = tower.rope.rotation(patches.coordinates[:, 0], patches.coordinates)
     attend_to_all = functools.partial(attend, is_real=patches.is_real)
-    attend_to_window = functools.partial(_attend_within_windows, windows=windows, block=block)
+    attend_to_window = functools.partial(_attend_within_windows, windows=windows, block=tower.block)
 
-    def run_layer(hidden: Array, scanned: tuple[TowerWeights, Array]) -> tuple[Array, None]:
+    def run_layer(hidden: Array, scanned: tuple[TowerWeights, Array]) -> Array:
         layer, is_full = scanned
         attend_to = functools.partial(jax.lax.cond, is_full, attend_to_all, attend_to_window)
         hidden += _attention(layer, _rms_norm(layer, "norm1", hidden), rotation, tower.heads, attend_to)
         normed = _rms_norm(layer, "norm2", hidden)
         gate = activation(tower.activation)(linear(layer, "mlp.gate_proj", normed))
-        return hidden + linear(layer, "mlp.down_proj", gate * linear(layer, "mlp.up_proj", normed)), None
+        return hidden + linear(layer, "mlp.down_proj", gate * linear(layer, "mlp.up_proj", normed))
 
     hidden = linear(weights, "patch_embed.proj", patches.pixels)
-    hidden, _ = jax.lax.scan(run_layer, hidden, (weights["blocks"], jnp.array(full_layers)))
+    hidden = scan_layers(run_layer, hidden, (weights["layers"], jnp.array(tower.full_layers)))
     tokens = _by_token(_rms_norm(weights, "merger.ln_q", hidden), tower)
     return _mlp(weights, "merger.mlp.0", "gelu", "merger.mlp.2", tokens)[:, None]
 
 
-@functools.partial(jax.jit, static_argnames=("tower", "deepstack"))
-def deepstack_tower(
-    weights: TowerWeights,
-    patches: Patches[Array],
-    corners: Array,
-    shares: Array,
-    *,
-    tower: Tower,
-    deepstack: tuple[tuple[int, int], ...],
-) -> Array:
+def deepstack_tower(tower: Tower, weights: TowerWeights, inputs: tuple[Patches[Array], Array, Array]) -> Array:
     """Return the embeddings [N, K, width] of Qwen3-VL, or of Qwen3.5, whose tower has no DeepStack levels.
 
-    Args:
-        weights: The tower's weights, with its layers stacked under "blocks".
-        patches: The patches.
-        corners: [P, 4] the rows of the learned position embeddings between which each patch lies.
-        shares: [P, 4] the weight of each of those rows.
-        tower: The tower's settings.
-        deepstack: For each level after the first, the layer whose output it reads and the number of its merger.
+    The inputs are the patches, [P, 4] the rows of the learned position embeddings between which each patch lies, and
+    [P, 4] the weight of each of those rows.
     """
+    patches, corners, shares = inputs
+    deepstack = tower.deepstack
     rotation = tower.rope.rotation(patches.coordinates[:, 0], patches.coordinates)
     attend_to_all = functools.partial(attend, is_real=patches.is_real)
     read_layers = np.array([layer for layer, _ in deepstack], np.int32)
 
-    def run_layer(carry: tuple[Array, Array], scanned: tuple[TowerWeights, Array]) -> tuple[tuple[Array, Array], None]:
+    def run_layer(carry: tuple[Array, Array], scanned: tuple[TowerWeights, Array]) -> tuple[Array, Array]:
         hidden, kept = carry
         layer, number = scanned
         normed = layer_norm(layer, "norm1", hidden, _NORM_EPS)
@@ -112,21 +96,21 @@ def deepstack_tower(
         normed = layer_norm(layer, "norm2", hidden, _NORM_EPS)
         hidden += _mlp(layer, "mlp.linear_fc1", tower.activation, "mlp.linear_fc2", normed)
         kept = jnp.where((number == read_layers)[:, None, None], hidden, kept)
-        return (hidden, kept), None
+        return hidden, kept
 
     hidden = linear(weights, "patch_embed.proj", patches.pixels)
-    positions = (weights["pos_embed.weight"][corners] * shares[..., None]).sum(1)
+    positions = (weights["positions"][corners] * shares[..., None]).sum(1)
     hidden += positions.astype(hidden.dtype)
     kept = jnp.zeros((len(deepstack), *hidden.shape), hidden.dtype)
-    numbers = jnp.arange(len(weights["blocks"]["norm1.weight"]))
-    (hidden, kept), _ = jax.lax.scan(run_layer, (hidden, kept), (weights["blocks"], numbers))
+    numbers = jnp.arange(len(weights["layers"]["norm1.weight"]))
+    hidden, kept = scan_layers(run_layer, (hidden, kept), (weights["layers"], numbers))
 
     # The last merger normalises each patch, but a DeepStack merger normalises a token's patches together.
-    inputs = {"merger": _by_token(layer_norm(weights, "merger.norm", hidden, _NORM_EPS), tower)}
+    normed = {"merger": _by_token(layer_norm(weights, "merger.norm", hidden, _NORM_EPS), tower)}
     for level, (_, merger) in enumerate(deepstack):
         name = f"deepstack_merger_list.{merger}"
-        inputs[name] = layer_norm(weights, f"{name}.norm", _by_token(kept[level], tower), _NORM_EPS)
-    levels = [_mlp(weights, f"{name}.linear_fc1", "gelu", f"{name}.linear_fc2", inputs[name]) for name in inputs]
+        normed[name] = layer_norm(weights, f"{name}.norm", _by_token(kept[level], tower), _NORM_EPS)
+    levels = [_mlp(weights, f"{name}.linear_fc1", "gelu", f"{name}.linear_fc2", normed[name]) for name in normed]
     return jnp.stack(levels, 1)
 
 

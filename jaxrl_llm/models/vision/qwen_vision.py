@@ -8,7 +8,6 @@ Axes: P patches, N tokens, K levels of a token's embeddings.
 
 import abc
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,10 @@ from jaxrl_llm.models.families.family import Config
 from jaxrl_llm.models.rope import Rope
 from jaxrl_llm.models.tuning import bucket
 from jaxrl_llm.models.vision.qwen_tower import Patches, Tower, deepstack_tower, windowed_tower
-from jaxrl_llm.models.vision.tower_layers import activation, stacked
-from jaxrl_llm.models.vision.vision_model import Layout, TowerWeights, VisionModel
+from jaxrl_llm.models.vision.tower_layers import activation
+from jaxrl_llm.models.vision.tower_table import module, stacked_layers, stored_under, tensor
+from jaxrl_llm.models.vision.vision_model import Layout, Piece, TowerSize, VisionModel
+from jaxrl_llm.models.weight_table import Table
 
 _FEWEST_TOKENS = 64  # Smaller images share one program, since compiling another would cost more than the padding.
 # The tower's config key for each setting of the processor that must agree with it.
@@ -69,18 +70,27 @@ class _QwenVision(VisionModel):
         columns = width // side
         return Layout((rows * columns,), (rows, columns))
 
-    def weights(self, tensors: Mapping[str, np.ndarray]) -> TowerWeights:
-        """Return the tower's tensors, with the layers stacked under "blocks". A missing tensor raises `KeyError`."""
-        outer_names, layer_names = self._tensor_names()
-        depth = self._vision["depth"]
-        names = [f"visual.blocks.{number}.{name}" for number in range(depth) for name in layer_names]
-        blocks = stacked({name: tensors[name] for name in names}, "visual.blocks.", depth)
-        outer = {name: tensors[f"visual.{name}"] for name in outer_names}
-        return {**outer, "blocks": blocks}
+    def table(self) -> Table:
+        """Return the table of the tower's weights."""
+        vision = self._vision
+        width = vision["hidden_size"]
+        patch = (vision["in_channels"], vision["temporal_patch_size"], vision["patch_size"], vision["patch_size"])
+        outer, layer = self._own_tables(width, patch)
+        layer |= module("attn.qkv", 3 * width, width) | module("attn.proj", width, width)
+        return stored_under("visual.", outer | stacked_layers("blocks.", vision["depth"], layer))
+
+    def size(self, tokens: int) -> TowerSize:
+        """Return the sizes of the one piece that holds the whole image."""
+        return TowerSize(self._vision["hidden_size"], bucket(tokens, _FEWEST_TOKENS) * self._merge**2, pieces=1)
 
     @abc.abstractmethod
-    def _tensor_names(self) -> tuple[list[str], list[str]]:
-        """Return the names of the tower's tensors outside its layers, and the names of those within each layer."""
+    def _own_tables(self, width: int, patch: tuple[int, ...]) -> tuple[Table, Table]:
+        """Return the tables of the weights outside the layers and of one layer, without its attention."""
+
+    def _merger_table(self, first: str, second: str) -> Table:
+        """Return the table of the two linear layers that turn a token's patches into its embedding."""
+        merged = self._vision["hidden_size"] * self._merge**2
+        return module(first, merged, merged) | module(second, self._vision["out_hidden_size"], merged)
 
     def _patches(self, image: PIL.Image.Image) -> Patches[np.ndarray]:
         """Return an image's patches without padding. Tokens go row by row, and so do the patches within a token."""
@@ -112,8 +122,8 @@ class WindowedQwenVision(_QwenVision):
                 "pixels wide. Correct the model's config.json."
             )
 
-    def encode(self, weights: TowerWeights, image: PIL.Image.Image) -> np.ndarray:
-        """Return the embeddings [N, 1, width] of an RGB image."""
+    def pieces(self, image: PIL.Image.Image) -> list[Piece]:
+        """Return the whole image as one piece, whose patches are ordered by window."""
         patches = self._patches(image)
         _, rows, columns = patches.coordinates.T // (self._window_side * self._merge)
         windows = 1 + rows * (columns.max() + 1) + columns
@@ -123,14 +133,16 @@ class WindowedQwenVision(_QwenVision):
         patches_per_token = self._tower.patches_per_token
         block = min(bucket(self._window_side**2, 1) * patches_per_token, len(windows))
         full_layers = tuple(layer in self._vision["fullatt_block_indexes"] for layer in range(self._vision["depth"]))
-        embeddings = windowed_tower(weights, padded, windows, tower=self._tower, full_layers=full_layers, block=block)
-        places = np.argsort(order[::patches_per_token])
-        return np.asarray(embeddings)[places]
+        tower = self._tower._replace(full_layers=full_layers, block=block)
+        return [Piece(windowed_tower, tower, (padded, windows), np.argsort(order[::patches_per_token]))]
 
-    def _tensor_names(self) -> tuple[list[str], list[str]]:
-        outer = ["patch_embed.proj.weight", "merger.ln_q.weight", *_with_biases("merger.mlp.0", "merger.mlp.2")]
-        projections = _with_biases("attn.qkv", "attn.proj", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
-        return outer, ["norm1.weight", "norm2.weight", *projections]
+    def _own_tables(self, width: int, patch: tuple[int, ...]) -> tuple[Table, Table]:
+        units = self._vision["intermediate_size"]
+        outer = module("patch_embed.proj", width, *patch, bias=False) | module("merger.ln_q", width, bias=False)
+        outer |= self._merger_table("merger.mlp.0", "merger.mlp.2")
+        layer = module("norm1", width, bias=False) | module("norm2", width, bias=False)
+        layer |= module("mlp.gate_proj", units, width) | module("mlp.up_proj", units, width)
+        return outer, layer | module("mlp.down_proj", width, units)
 
 
 class DeepStackQwenVision(_QwenVision):
@@ -148,34 +160,28 @@ class DeepStackQwenVision(_QwenVision):
         """Return K, which counts the tower's output and each inner layer that the decoder reads."""
         return 1 + len(self._deepstack)
 
-    def encode(self, weights: TowerWeights, image: PIL.Image.Image) -> np.ndarray:
-        """Return the embeddings [N, K, width] of an RGB image."""
+    def pieces(self, image: PIL.Image.Image) -> list[Piece]:
+        """Return the whole image as one piece."""
         patches = self._patches(image)
         side = math.isqrt(self._vision["num_position_embeddings"])
         rows, row_shares = _interpolation(patches.coordinates[:, 1], side)
         columns, column_shares = _interpolation(patches.coordinates[:, 2], side)
         corners = (rows[:, :, None] * side + columns[:, None]).reshape(-1, 4)
         shares = (row_shares[:, :, None] * column_shares[:, None]).reshape(-1, 4)
-        embeddings = deepstack_tower(
-            weights,
-            Patches(*map(self._padded, patches)),
-            self._padded(corners),
-            self._padded(shares),
-            tower=self._tower,
-            deepstack=self._deepstack,
-        )
-        return np.asarray(embeddings)[: len(corners) // self._tower.patches_per_token]
+        inputs = (Patches(*map(self._padded, patches)), self._padded(corners), self._padded(shares))
+        tokens = len(corners) // self._tower.patches_per_token
+        return [Piece(deepstack_tower, self._tower._replace(deepstack=self._deepstack), inputs, np.arange(tokens))]
 
-    def _tensor_names(self) -> tuple[list[str], list[str]]:
-        outer = ["pos_embed.weight", *_with_biases("patch_embed.proj")]
-        for merger in ("merger", *(f"deepstack_merger_list.{number}" for _, number in self._deepstack)):
-            outer += _with_biases(f"{merger}.norm", f"{merger}.linear_fc1", f"{merger}.linear_fc2")
-        return outer, _with_biases("norm1", "norm2", "attn.qkv", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2")
-
-
-def _with_biases(*modules: str) -> list[str]:
-    """Return the names of these modules' weights and biases."""
-    return [f"{module}.{part}" for module in modules for part in ("weight", "bias")]
+    def _own_tables(self, width: int, patch: tuple[int, ...]) -> tuple[Table, Table]:
+        units = self._vision["intermediate_size"]
+        outer = module("patch_embed.proj", width, *patch)
+        outer["positions"] = tensor("pos_embed.weight", self._vision["num_position_embeddings"], width)
+        norm_sizes = {f"deepstack_merger_list.{number}": width * self._merge**2 for _, number in self._deepstack}
+        for merger, norm_size in ({"merger": width} | norm_sizes).items():
+            outer |= module(f"{merger}.norm", norm_size)
+            outer |= self._merger_table(f"{merger}.linear_fc1", f"{merger}.linear_fc2")
+        layer = module("norm1", width) | module("norm2", width)
+        return outer, layer | module("mlp.linear_fc1", units, width) | module("mlp.linear_fc2", width, units)
 
 
 def _check_processor(processor: Any, vision: Config) -> None:

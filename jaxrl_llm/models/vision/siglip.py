@@ -3,16 +3,14 @@
 Axes: S pixels along a square image's side, N patches.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-import jax
-import numpy as np
 from jax import Array
 
 from jaxrl_llm.models.families.family import Config
-from jaxrl_llm.models.vision.tower_layers import activation, attend, layer_norm, linear, stacked, under
-from jaxrl_llm.models.vision.vision_model import TowerWeights
+from jaxrl_llm.models.vision.tower_layers import activation, attend, layer_norm, linear, scan_layers
+from jaxrl_llm.models.vision.tower_table import TowerWeights, module, stacked_layers, stored_under, tensor
+from jaxrl_llm.models.weight_table import Table
 
 
 class SiglipSizes(NamedTuple):
@@ -35,14 +33,19 @@ class SiglipSizes(NamedTuple):
         )
 
 
-def siglip_weights(tensors: Mapping[str, np.ndarray], prefix: str, depth: int) -> TowerWeights:
-    """Return the weights of the encoder whose tensors' names start with `prefix`, with its layers stacked."""
-    return {
-        **under(tensors, f"{prefix}embeddings.patch_"),
-        **under(tensors, f"{prefix}post_"),
-        "positions": tensors[f"{prefix}embeddings.position_embedding.weight"],
-        "layers": stacked(tensors, f"{prefix}encoder.layers.", depth),
-    }
+def siglip_table(tower: Config, prefix: str) -> Table:
+    """Return the table of the encoder that a `vision_config` describes, whose tensors' names start with `prefix`."""
+    width = tower["hidden_size"]
+    units = tower["intermediate_size"]
+    patch = tower["patch_size"]
+    layer = module("layer_norm1", width) | module("layer_norm2", width)
+    layer |= module("mlp.fc1", units, width) | module("mlp.fc2", width, units)
+    for name in ("q", "k", "v", "out"):
+        layer |= module(f"self_attn.{name}_proj", width, width)
+    table = module("embeddings.patch_embedding", width, tower["num_channels"], patch, patch)
+    table["positions"] = tensor("embeddings.position_embedding.weight", (tower["image_size"] // patch) ** 2, width)
+    table |= stacked_layers("encoder.layers.", tower["num_hidden_layers"], layer) | module("post_layernorm", width)
+    return stored_under(prefix, table)
 
 
 def siglip_features(sizes: SiglipSizes, weights: TowerWeights, pixels: Array) -> Array:
@@ -53,16 +56,16 @@ def siglip_features(sizes: SiglipSizes, weights: TowerWeights, pixels: Array) ->
     side = pixels.shape[-1] // sizes.patch
     covered = pixels[:, : side * sizes.patch, : side * sizes.patch]
     patches = covered.reshape(-1, side, sizes.patch, side, sizes.patch).transpose(1, 3, 0, 2, 4)
-    hidden = linear(weights, "embedding", patches.reshape(side * side, -1)) + weights["positions"]
+    hidden = linear(weights, "embeddings.patch_embedding", patches.reshape(side * side, -1)) + weights["positions"]
 
-    def run_layer(hidden: Array, layer: TowerWeights) -> tuple[Array, None]:
+    def run_layer(hidden: Array, layer: TowerWeights) -> Array:
         inputs = layer_norm(layer, "layer_norm1", hidden, sizes.eps)
         projected = [linear(layer, f"self_attn.{name}_proj", inputs) for name in "qkv"]
         queries, keys, values = (array.reshape(len(hidden), sizes.heads, -1) for array in projected)
         hidden += linear(layer, "self_attn.out_proj", attend(queries, keys, values))
         inputs = layer_norm(layer, "layer_norm2", hidden, sizes.eps)
         units = activation(sizes.activation)(linear(layer, "mlp.fc1", inputs))
-        return hidden + linear(layer, "mlp.fc2", units), None
+        return hidden + linear(layer, "mlp.fc2", units)
 
-    hidden, _ = jax.lax.scan(run_layer, hidden, weights["layers"])
-    return layer_norm(weights, "layernorm", hidden, sizes.eps)
+    hidden = scan_layers(run_layer, hidden, weights["layers"])
+    return layer_norm(weights, "post_layernorm", hidden, sizes.eps)

@@ -1,19 +1,46 @@
 """The interface of one family's way of seeing: how an image is written in a prompt, and how it is encoded.
 
-Axes: N tokens of an image, K levels of an image token's embeddings.
+Axes: M tokens of a piece, N tokens of an image, K levels of an image token's embeddings.
 """
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import PIL.Image
-from jax.typing import ArrayLike
+from jax import Array
 
 from jaxrl_llm.models.families.family import Config
+from jaxrl_llm.models.vision.tower_table import TowerWeights
+from jaxrl_llm.models.weight_table import Table
 
-TowerWeights = dict[str, Any]  # A plain pytree of arrays.
+# A tower takes its settings, its weights and the inputs of one piece, and returns the embeddings [M, K, width].
+TowerFunction = Callable[[Any, TowerWeights, Any], Array]
+
+
+class Piece(NamedTuple):
+    """The part of an image that one call of a tower encodes: a tile, or the whole image with padding.
+
+    Attributes:
+        tower: A function that JAX can trace and differentiate. It applies every linear layer by `tower_layers.linear`.
+        settings: All that its program depends on, apart from the arrays' shapes.
+        inputs: A pytree of NumPy arrays.
+        rows: Which of the M results are the piece's tokens, in the order that they have in the prompt.
+    """
+
+    tower: TowerFunction
+    settings: Hashable
+    inputs: Any
+    rows: np.ndarray
+
+
+class TowerSize(NamedTuple):
+    """The sizes from which a tower's memory and arithmetic are estimated."""
+
+    width: int  # The features of a patch.
+    patches: int  # The patches of a piece, with its padding.
+    pieces: int
 
 
 class Layout(NamedTuple):
@@ -69,9 +96,17 @@ class VisionModel(abc.ABC):
         """Return the layout of an image of this size, or raise `ValueError` if the processor refuses that size."""
 
     @abc.abstractmethod
-    def weights(self, tensors: Mapping[str, np.ndarray]) -> TowerWeights:
-        """Return the weights that `encode` reads, from the towers' tensors under their names without "model."."""
+    def table(self) -> Table:
+        """Return the table of the tower's weights, whose tensors have the names that `table_name` gives."""
+
+    def table_name(self, stored_name: str) -> str:
+        """Return the name in the table of a checkpoint's tensor, which is also its name in transformers' model."""
+        return stored_name.removeprefix("model.")
 
     @abc.abstractmethod
-    def encode(self, weights: TowerWeights, image: PIL.Image.Image) -> ArrayLike:
-        """Return the embeddings [N, K, width] of an RGB image, computed on the weights' device and in their dtype."""
+    def pieces(self, image: PIL.Image.Image) -> list[Piece]:
+        """Preprocess an RGB image. The tokens of its pieces, end to end, are the image's N tokens."""
+
+    @abc.abstractmethod
+    def size(self, tokens: int) -> TowerSize:
+        """Return the sizes of the tower's work on an image of so many tokens."""
