@@ -17,10 +17,11 @@ from jaxrl_llm.config.values import build, convert
 from jaxrl_llm.data.chat_templates import Chat, Renderer, is_prompt
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.decoder import Compute
-from jaxrl_llm.models.files import ModelFiles, load_tokenizer, small_files
+from jaxrl_llm.models.files import ModelFiles, small_files
 from jaxrl_llm.models.hf_config import NNX_MODEL_TYPE
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import MeshShape
+from jaxrl_llm.models.tokenizer_files import load_tokenizer
 from jaxrl_llm.rewards.reward_model import RewardModel, trained_prompting
 from jaxrl_llm.rollouts.adapters.own_prompts import placeholder
 from jaxrl_llm.rollouts.adapters.services import closing_services

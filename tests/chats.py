@@ -12,7 +12,7 @@ from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.config.episode_config import check_template, offering, open_episodes
 from jaxrl_llm.data.chat_templates import Chat, Renderer
 from jaxrl_llm.data.encoding import Encoder
-from jaxrl_llm.models.files import with_turn_end
+from jaxrl_llm.models.tokenizer_files import with_turn_end
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.environment_pool import Limits

@@ -6,7 +6,9 @@ A setting that the decoder would compute wrongly is refused by name.
 
 import copy
 import difflib
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 from jaxrl_llm.errors import ConfigError, summary
@@ -19,6 +21,17 @@ from jaxrl_llm.models.rope import Rope
 
 NNX_MODEL_TYPE = "flax_nnx"  # The model_type in a folder that was saved from a user's Flax NNX module.
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the JSON object in a file, or raise `ConfigError` if the file holds none."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} cannot be read ({summary(error)}). Download or save it again.") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} does not hold a JSON object. Download or save it again.")
+    return content
 
 
 def text_config(config: Config) -> dict[str, Any]:

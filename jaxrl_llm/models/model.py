@@ -11,10 +11,11 @@ from flax import struct
 from jax import Array
 
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.models.files import MODEL_FILES, ModelFiles, Tokenizer
+from jaxrl_llm.models.files import MODEL_FILES, ModelFiles
 from jaxrl_llm.models.network import Network, Params, joined, without_tower
 from jaxrl_llm.models.peft import Address, adapter_writers
 from jaxrl_llm.models.quantization import dequantize
+from jaxrl_llm.models.tokenizer_files import Tokenizer
 from jaxrl_llm.models.towers import TowerChanges, open_towers
 from jaxrl_llm.models.vision.tower_table import TOWER
 from jaxrl_llm.models.weights import check_export_dtype, fingerprint, host_tensors, weight_writers

@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.models.architecture import Architecture, is_of_a_tower, text_only_name, weight_table
-from jaxrl_llm.models.files import ModelFiles, read_json
+from jaxrl_llm.models.files import ModelFiles
 from jaxrl_llm.models.heads import KEY, Heads, read_heads
-from jaxrl_llm.models.hf_config import read_architecture, text_config
+from jaxrl_llm.models.hf_config import read_architecture, read_json, text_config
 from jaxrl_llm.models.lora import EXPERT_TARGETS, Lora
 from jaxrl_llm.models.vision.tower_table import PEFT_PREFIX, TrainedTower
 from jaxrl_llm.models.vision.vision_files import VisionFiles

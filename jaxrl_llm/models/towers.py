@@ -23,11 +23,11 @@ from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.models.architecture import canonical
 from jaxrl_llm.models.families import FAMILIES
 from jaxrl_llm.models.families.family import Config
-from jaxrl_llm.models.files import NOT_SAVED, ModelFiles, read_json, small_files, weight_files
+from jaxrl_llm.models.files import NOT_SAVED, ModelFiles, small_files, weight_files
 from jaxrl_llm.models.fp8 import Dequantised, dequantised, read_fp8, without_quantisation
 from jaxrl_llm.models.fused_experts import NamedTensors
 from jaxrl_llm.models.heads import KEY as HEADS_KEY
-from jaxrl_llm.models.hf_config import read_architecture, text_config
+from jaxrl_llm.models.hf_config import read_architecture, read_json, text_config
 from jaxrl_llm.models.hub import PROCESSOR_FILES, PROCESSOR_TEMPLATE
 from jaxrl_llm.models.stored_tensors import StoredTensor
 from jaxrl_llm.models.vision.vision_files import VisionFiles

@@ -19,7 +19,7 @@ from jaxrl_llm.config.resume import MAY_CHANGE
 from jaxrl_llm.config.values import Setting
 from jaxrl_llm.data.limits import check_row
 from jaxrl_llm.errors import ConfigError
-from jaxrl_llm.models.files import read_json
+from jaxrl_llm.models.hf_config import read_json
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.redaction import HIDDEN, hidden_notice, redacted
 from jaxrl_llm.runs.folder import is_used

@@ -19,15 +19,7 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models import peft
 from jaxrl_llm.models.architecture import canonical
 from jaxrl_llm.models.decoder import Compute, Decoder
-from jaxrl_llm.models.files import (
-    ModelFiles,
-    TowerAddress,
-    has_tokenizer,
-    holds_weights,
-    load_tokenizer,
-    small_files,
-    weight_files,
-)
+from jaxrl_llm.models.files import ModelFiles, TowerAddress, holds_weights, small_files, weight_files
 from jaxrl_llm.models.fp8 import Fp8
 from jaxrl_llm.models.heads import TARGET, Heads, initial_heads, read_heads
 from jaxrl_llm.models.lora import Lora, initial_adapter, initial_tower_adapter
@@ -35,6 +27,7 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Network, Params, without_tower
 from jaxrl_llm.models.peft import Address
 from jaxrl_llm.models.quantization import Quantized, dequantize, is_quantized, quantize, unquantized_shapes
+from jaxrl_llm.models.tokenizer_files import has_tokenizer, load_tokenizer
 from jaxrl_llm.models.vision.image_encoder import FrozenEncoder
 from jaxrl_llm.models.vision.tower_table import TOWER, TrainedTower
 from jaxrl_llm.models.vision.vision_files import VisionFiles

@@ -7,7 +7,7 @@ import tiny
 from chats import CHATML, byte_tokenizer, examples_of, trained_runs, trained_texts, turns
 
 import jaxrl_llm as jr
-from jaxrl_llm.models.files import with_turn_end
+from jaxrl_llm.models.tokenizer_files import with_turn_end
 
 pytestmark = pytest.mark.quick
 END = "<|im_end|>"

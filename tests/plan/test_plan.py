@@ -229,3 +229,26 @@ def test_a_wrong_plan_is_refused(plan, arguments, message):
 def test_a_tpu_plan_says_what_to_install(plan, monkeypatch):
     monkeypatch.setitem(sys.modules, "libtpu", None)
     assert "pip install 'jax[tpu]'" in plan("v5e-64")[1]
+
+
+def test_a_vision_tower_is_counted_once_the_config_has_images(plan, tmp_path):
+    """The tower is Qwen3-VL-8B's, which has 576 million parameters."""
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "out_hidden_size": 4096}
+    text = QWEN3_8B | {"model_type": "qwen3_vl_text"}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+    config = {"model_type": "qwen3_vl", "text_config": text, "vision_config": tower}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"patch_size": 16}))
+    text_only, frozen, trained = (
+        plan("h100-8", *keys)[1]
+        for keys in ([], ["data.image_processor.max_pixels=500000"], ["model.train_tower=true"])
+    )
+    assert "images" not in text_only
+    assert figure(frozen, "vision tower") == pytest.approx(2 * 576e6 / 2**30, abs=0.01)
+    assert "vision tower" not in trained
+    added = figure(trained, "parameters") - figure(frozen, "parameters")
+    assert added == pytest.approx(4 * 576e6 / 8 / 2**30, abs=0.02)
+
+    # Each of 64 images has 2,048 patches, and the layers have 411 million of the parameters.
+    flops = 64 * 2048 * (2 * 411e6 + 4 * 27 * 2048 * 1152)
+    assert float(re.search(r"\(images ([\d.]+) s", frozen)[1]) == pytest.approx(flops / 8 / 989e12, rel=0.02)

@@ -9,7 +9,8 @@ from typing import Any
 import PIL.Image
 
 from jaxrl_llm.errors import ConfigError, suggest, summary
-from jaxrl_llm.models.files import TowerAddress, read_json, small_files
+from jaxrl_llm.models.files import TowerAddress, small_files
+from jaxrl_llm.models.hf_config import read_json
 from jaxrl_llm.models.vision import idefics_vision, qwen_vision
 from jaxrl_llm.models.vision.vision_model import VisionModel
 
