@@ -101,11 +101,11 @@ class Served:
 
         return self.wait(on_loop())
 
-    def open(self, *turns, tokenizer=TOKENIZER, stop_ids=None, key=None, chat=None, **settings):
+    def open(self, *turns, tokenizer=TOKENIZER, stop_ids=None, key=None, chat=None, vision=None, **settings):
         """A new session whose policy writes `turns`, and a client that has its key."""
         stop_ids = stop_ids or (tokenizer.convert_tokens_to_ids(END),)
         policy = Script(turns, tokenizer, stop_ids)
-        render = Renderer(tokenizer, chat or Chat(), stop_ids)
+        render = Renderer(tokenizer, chat or Chat(), stop_ids, vision)
         session = Session(policy, render, **{"models": ["policy"], "context": 4096, "record": True} | settings)
         key = self.call(self.server.open, session, key)
         client = self.client.with_options(api_key=key or "anything")

@@ -40,7 +40,7 @@ def run_server(
         stops = tuple(dict.fromkeys([*model.files.stops, *defaults.reward_stops]))
         sampling = Sampling(max_new_tokens=max_tokens - 1, stop=stops, slots=slots)
         chat = Chat(system=defaults.system, template_args=defaults.template_args)
-        render = Renderer(model.tokenizer, chat, model.files.stop_ids)
+        render = Renderer(model.tokenizer, chat, model.files.stop_ids, model.decoder.vision)
 
         with _explaining_oom():
             with kept_programs():

@@ -13,14 +13,16 @@ from collections.abc import AsyncGenerator
 import jax
 import numpy as np
 
+from jaxrl_llm.errors import summary
 from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.sharding import row_shards, sharding
 from jaxrl_llm.models.tuning import tuning
+from jaxrl_llm.models.vision.images import Image
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.sampler.generate import Sampler
 from jaxrl_llm.sampler.programs import Samples, Slots
 from jaxrl_llm.sampler.replica import Sequence
-from jaxrl_llm.sampler.requests import Draws, Mailbox, OverLimit, Overloaded, Request, finish_of
+from jaxrl_llm.sampler.requests import Draws, Mailbox, OverLimit, Overloaded, Request, UnusableImage, finish_of
 from jaxrl_llm.sampler.sampling import Sampling
 from jaxrl_llm.sampler.scheduler import Scheduler
 from jaxrl_llm.sampler.sizes import Demand
@@ -36,6 +38,8 @@ class _Job:
 
     request: Request
     mailbox: Mailbox
+    images: list[Image]  # The decoding thread may still read these after the caller has left.
+    has_arrived: bool = False
     sequence: Sequence | None = None
 
 
@@ -76,7 +80,8 @@ class RequestQueue:
             )
         if self._in_progress >= self.capacity:
             raise Overloaded(f"The server already has {self.capacity} requests in progress. Try again later.")
-        job = _Job(request, Mailbox())
+        images = [Image.with_id(token) for token in dict.fromkeys(request.ids) if token < 0]
+        job = _Job(request, Mailbox(), images)
         self._in_progress += 1
         self._arrivals.put(job)
         try:
@@ -116,12 +121,26 @@ class RequestQueue:
                 job = self._arrivals.get(block=not len(self.scheduler), timeout=_IDLE_SECONDS)
             except queue.Empty:
                 return
-            if job.sequence is None:
-                job.sequence = self._sequence(job.request, self._best_replica(job.request.ids))
-                self._jobs[job.sequence] = job
-                self.scheduler.waiting.append(job.sequence)
-            elif self._jobs.pop(job.sequence, None):
+            if not job.has_arrived:
+                job.has_arrived = True
+                self._start(job)
+            elif job.sequence is not None and self._jobs.pop(job.sequence, None):
                 self.scheduler.cancel(job.sequence)
+
+    def _start(self, job: _Job) -> None:
+        """Hand a request to the scheduler. Its images are encoded first, since an error in a prefill ends `run`."""
+        encoder = self.sampler.network.image_encoder
+        for image in job.images:
+            assert encoder is not None
+            try:
+                encoder.embeddings(image)
+            except Exception as error:  # The image processor may raise anything, and the tower may run out of memory.
+                message = f"The model cannot encode {image} ({summary(error)}). Resize it, or leave it out."
+                job.mailbox.put(UnusableImage(message))
+                return
+        job.sequence = self._sequence(job.request, self._best_replica(job.request.ids))
+        self._jobs[job.sequence] = job
+        self.scheduler.waiting.append(job.sequence)
 
     def _best_replica(self, ids: list[int]) -> int:
         """Return the replica with a free slot that has cached the most of `ids`, or else the least busy."""

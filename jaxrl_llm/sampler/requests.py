@@ -16,7 +16,7 @@ class Request(NamedTuple):
     During training the run's temperature, top-k, top-p and seed always apply, because the loss assumes them.
 
     Attributes:
-        ids: The tokens to continue.
+        ids: The tokens to continue. The caller holds the `Image` of each image token when it makes the request.
         max_tokens: The most tokens to draw.
         stop: Strings that end the completion. The token that completes one is the last token drawn.
         temperature: The temperature. 0 is greedy decoding.
@@ -57,13 +57,17 @@ class Overloaded(Exception):
     """Too many requests are waiting, so the caller should try again later."""
 
 
+class UnusableImage(Exception):
+    """The vision tower cannot encode one of a request's images."""
+
+
 class Policy(Protocol):
     """A source of completions for code that runs on an event loop."""
 
     def generate(self, request: Request) -> AsyncGenerator[Draws]:
         """Yield a completion's tokens as they are drawn. Closing the generator cancels the request.
 
-        `OverLimit` or `Overloaded` is raised before the first tokens, or not at all.
+        `OverLimit`, `Overloaded` or `UnusableImage` is raised before the first tokens, or not at all.
         """
 
 

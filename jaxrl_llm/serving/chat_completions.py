@@ -22,8 +22,8 @@ from jaxrl_llm.serving.parameters import (
     StreamOptions,
     arguments_text,
     check_function_type,
+    message_of,
     read_call,
-    text_of,
 )
 from jaxrl_llm.serving.replies import Reply
 from jaxrl_llm.serving.sessions import Session
@@ -66,7 +66,7 @@ class _Message(Checked):
                 read_call(call.id, call.function.name, call.function.arguments, f"{param}.tool_calls[{number}]")
                 for number, call in enumerate(self.tool_calls)
             ]
-        message = {"role": self.role, "content": text_of(self.content, f"{param}.content")}
+        message = message_of(self.role, self.content, f"{param}.content")
         return message | {name: value for name, value in fields.items() if value}
 
 
@@ -93,6 +93,7 @@ async def create_chat_completion(session: Session, body: Json, emit: Emit) -> Js
     for number, tool in enumerate(asked.tools):
         check_function_type(tool, number)
         Function.read(tool.get("function"), "tools", number, "function")
+    messages = await session.images.decoded(messages, "messages")
     prompt = asked.prompt(messages, [tool["function"] for tool in asked.tools], asked.reasoning_effort)
     settings = asked.settings(asked.max_completion_tokens or asked.max_tokens)
     head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": asked.model}

@@ -14,7 +14,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from jaxrl_llm.errors import summary
-from jaxrl_llm.sampler.requests import OverLimit, Overloaded
+from jaxrl_llm.sampler.requests import OverLimit, Overloaded, UnusableImage
 from jaxrl_llm.serving.api_errors import ApiError, Json, too_long
 from jaxrl_llm.serving.chat_completions import create_chat_completion
 from jaxrl_llm.serving.parameters import Emit, json_object
@@ -153,6 +153,8 @@ def _refusal(error: Exception) -> tuple[Json, int]:
         refusal = error
     elif isinstance(error, OverLimit):
         refusal = too_long(str(error))
+    elif isinstance(error, UnusableImage):
+        refusal = ApiError(str(error), code="invalid_image")
     elif isinstance(error, Overloaded):
         refusal = ApiError(str(error), status=429, code="rate_limit_exceeded")
     else:

@@ -1,7 +1,8 @@
 """This module turns a request's messages into token ids, without tokenising any sampled text again.
 
 A client sends its whole conversation with each request, as text. Text does not determine the tokens that the policy
-sampled, so each reply's tokens are stored under a digest of the conversation that ends with that reply.
+sampled, so each reply's tokens are stored under a digest of the conversation that ends with that reply. The
+digest covers the ids of its images, so a request that finds those tokens holds every image among them.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ import numpy as np
 
 from jaxrl_llm.data.assistant_turns import reply_ids
 from jaxrl_llm.data.chat_templates import Prompt, Renderer
-from jaxrl_llm.data.conversations import REASONING, Message
+from jaxrl_llm.data.conversations import REASONING, Message, images_in
 from jaxrl_llm.data.passages import is_surely_over, prompt_passage, tokenise
 from jaxrl_llm.data.row_formats import Record
 from jaxrl_llm.errors import ConfigError
@@ -39,7 +40,7 @@ class Histories:
 
     def add(self, messages: list[Message], arguments: Mapping[str, object], reply: Reply, ids: list[int]) -> None:
         """Remember that `messages` followed by `reply` have the tokens `ids`."""
-        history = _History(np.array(ids, np.int32), reply.written_ids)
+        history = _History(np.array(ids, np.int64), reply.written_ids)
         *_, before = _digests(messages, arguments)
         for ending in {"", reply.stop}:  # Many harnesses put the stop string back.
             echo = reply.message | {"content": reply.message["content"] + ending}
@@ -63,7 +64,7 @@ class Histories:
 
     def _continued(self, history: _History, new: list[Message], arguments: Mapping[str, object]) -> list[int] | None:
         """Return the ids of a history and `new` messages as a built-in episode has them, or None if it has no way."""
-        if not new or any(message["role"] == "assistant" for message in new):
+        if not new or images_in(new) or any(message["role"] == "assistant" for message in new):
             return None
         last_token = int(history.ids[-1])
         replies = [_with_written_id(message, history.written_ids) for message in new]
@@ -100,7 +101,8 @@ class Histories:
             raise too_long(f"This model's maximum context length is {self._context} tokens. Shorten the prompt.")
 
     def _text(self, ids: list[int]) -> str:
-        return self._render.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        """Return the text of the ids that are not an image's."""
+        return self._render.tokenizer.decode([token for token in ids if token >= 0], clean_up_tokenization_spaces=False)
 
 
 def _with_written_id(message: Message, written_ids: dict[str, str]) -> Message:
@@ -124,4 +126,5 @@ def _extended(digest: str, message: Message) -> str:
     compared: object = message
     if message["role"] == "assistant":
         compared = [message["content"].strip(), message.get(REASONING, "").strip(), message.get("tool_calls")]
-    return hashlib.sha256((digest + json.dumps(compared, sort_keys=True)).encode()).hexdigest()
+    text = json.dumps(compared, sort_keys=True, default=lambda image: image.id)
+    return hashlib.sha256((digest + text).encode()).hexdigest()

@@ -11,9 +11,10 @@ import pydantic
 import pydantic_core
 from pydantic import Field
 
-from jaxrl_llm.data.conversations import Message
+from jaxrl_llm.data.conversations import BREAK, IMAGE_TAG, IMAGES, Message
 from jaxrl_llm.sampler.requests import Request
 from jaxrl_llm.serving.api_errors import ApiError, Json, unsupported
+from jaxrl_llm.serving.request_images import SentImage
 from jaxrl_llm.serving.sessions import ChatPrompt
 
 type Emit = Callable[[Json | str], Awaitable[None]]  # This sends one event of a stream.
@@ -52,6 +53,8 @@ _RESERVED_VARIABLES = frozenset(
     }
 )
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+_IMAGE_PARTS = ("image_url", "input_image")
+_ROLES_WITH_IMAGES = ("user", "tool")
 
 
 def _as_parts(content: object) -> object:
@@ -87,11 +90,30 @@ class Checked(pydantic.BaseModel):
             raise ApiError(f"{param} is not valid. {reason}.", param) from None
 
 
+def _as_url_object(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class _ImageUrl(Checked):
+    url: str
+    detail: str = "auto"
+
+
 class Part(Checked):
-    """A part of a message's content."""
+    """A part of a message's content. The Responses API gives an image's URL as text, with its `detail` beside it."""
 
     type: str
     text: str | None = None
+    image_url: Annotated[_ImageUrl | None, pydantic.BeforeValidator(_as_url_object)] = None
+    detail: str = "auto"
+
+    def image(self, param: str) -> SentImage:
+        """Return the image of an image part. `param` is the part's path in the request."""
+        if self.image_url is None:
+            raise ApiError(f"{param} has no image_url. Give it the image as a data: URL.", param)
+        if "low" in (self.detail, self.image_url.detail):
+            raise unsupported(param, "Its detail is 'low', but the model sets the resolution. Send a smaller image.")
+        return SentImage(self.image_url.url, param)
 
 
 Content = Annotated[list[Part], pydantic.BeforeValidator(_as_parts)]
@@ -199,14 +221,28 @@ def json_object(text: str | bytes, what: str, param: str | None = None) -> Json:
     return value
 
 
-def text_of(parts: list[Part], param: str) -> str:
-    """Return the text of a message's content."""
+def message_of(role: str, parts: list[Part], param: str) -> Message:
+    """Return a message with this content, whose images are not yet decoded. `param` is the content's path."""
+    texts: list[list[str]] = [[]]  # These are the texts before, between and after the images.
+    images = []
     for number, part in enumerate(parts):
-        if part.type not in _TEXT_PARTS:
-            raise unsupported(f"{param}[{number}]", f"Its type is {part.type!r}, but the model reads only text.")
-        if part.text is None:
-            raise ApiError(f"{param}[{number}] has no text.", f"{param}[{number}].text")
-    return "".join(part.text or "" for part in parts)
+        place = f"{param}[{number}]"
+        if part.type in _IMAGE_PARTS:
+            if role not in _ROLES_WITH_IMAGES:
+                raise unsupported(place, "Only a user's message or a tool's result may have an image.")
+            images.append(part.image(place))
+            texts.append([])
+        elif part.type not in _TEXT_PARTS:
+            raise unsupported(place, f"Its type is {part.type!r}, but the server takes only text and images.")
+        elif part.text is None:
+            raise ApiError(f"{place} has no text.", f"{place}.text")
+        else:
+            texts[-1].append(part.text)
+    if not images:
+        return {"role": role, "content": "".join(texts[0])}
+    # A tag that the text spells must not take the place of an image.
+    escaped = ("".join(text).replace(IMAGE_TAG, f"<{BREAK}{IMAGE_TAG[1:]}") for text in texts)
+    return {"role": role, "content": IMAGE_TAG.join(escaped), IMAGES: images}
 
 
 def read_call(identifier: str, name: str, arguments: str, param: str) -> Message:

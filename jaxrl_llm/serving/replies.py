@@ -16,6 +16,7 @@ from typing import NamedTuple
 from jaxrl_llm.data.call_formats import TextArguments, WrittenCall, written_calls
 from jaxrl_llm.data.chat_templates import Renderer
 from jaxrl_llm.data.conversations import REASONING, Message
+from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.data.json_scanning import object_at
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.thinking_formats import (
@@ -124,7 +125,7 @@ class ReplyReader:
     @functools.cached_property
     def _opening(self) -> str:
         """Return the tag with which the prompt opens thinking, or "" if it does not."""
-        tail = self.render.tokenizer.decode(self.ids[-_PROMPT_TAIL_TOKENS:]).rstrip()
+        tail = readable(self.render.tokenizer, self.ids[-_PROMPT_TAIL_TOKENS:]).rstrip()
         return next((tag for tag in (_OPEN, MISTRAL_OPEN, GEMMA_OPEN) if tail.endswith(tag)), "")
 
     def _without_end(self, tokens: list[int]) -> list[int]:

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from jaxrl_llm.data.conversations import REASONING, Message
 from jaxrl_llm.serving.api_errors import Json, unsupported
-from jaxrl_llm.serving.parameters import Checked, Content, Emit, arguments_text, read_call, text_of
+from jaxrl_llm.serving.parameters import Checked, Content, Emit, arguments_text, message_of, read_call
 
 
 class _MessageItem(Checked):
@@ -53,9 +53,10 @@ def _as_message(item: Json, number: int) -> Message:
     match item.get("type") or "message":
         case "message":
             said = _MessageItem.read(item, "input", number)
-            return {"role": said.role, "content": text_of(said.content, f"{param}.content")}
+            return message_of(said.role, said.content, f"{param}.content")
         case "reasoning":
-            thought = text_of(_ReasoningItem.read(item, "input", number).content, f"{param}.content")
+            parts = _ReasoningItem.read(item, "input", number).content
+            thought = message_of("assistant", parts, f"{param}.content")["content"]
             return {"role": "assistant", "content": ""} | ({REASONING: thought} if thought else {})
         case "function_call":
             call = _CallItem.read(item, "input", number)
@@ -63,8 +64,7 @@ def _as_message(item: Json, number: int) -> Message:
             return {"role": "assistant", "content": "", "tool_calls": calls}
         case "function_call_output":
             result = _ResultItem.read(item, "input", number)
-            content = text_of(result.output, f"{param}.output")
-            return {"role": "tool", "content": content, "tool_call_id": result.call_id}
+            return message_of("tool", result.output, f"{param}.output") | {"tool_call_id": result.call_id}
     raise unsupported(f"{param}.type", "Use message, reasoning, function_call or function_call_output.")
 
 

@@ -1,6 +1,5 @@
 """The common subset of the Responses API: `POST /v1/responses`."""
 
-import json
 import secrets
 import time
 from typing import Annotated, ClassVar
@@ -21,6 +20,7 @@ from jaxrl_llm.serving.parameters import (
 )
 from jaxrl_llm.serving.response_items import Output, messages_of
 from jaxrl_llm.serving.sessions import Session
+from jaxrl_llm.serving.stored_conversations import StoredConversation
 
 
 def _as_items(value: object) -> object:
@@ -69,6 +69,7 @@ async def create_response(session: Session, body: Json, emit: Emit) -> Json | No
         check_function_type(tool, number)
         Function.read(tool, "tools", number)
     functions = [{key: value for key, value in tool.items() if key != "type"} for tool in asked.tools]
+    conversation = await session.images.decoded(conversation, "input")
     instructions = [{"role": "system", "content": asked.instructions}] if asked.instructions else []
     prompt = asked.prompt(instructions + conversation, functions, asked.reasoning.effort if asked.reasoning else None)
     response = _started(asked)
@@ -84,8 +85,8 @@ async def create_response(session: Session, body: Json, emit: Emit) -> Json | No
     if not asked.stream:
         await output.write(reply.message.get(REASONING, ""), reply.message["content"])
 
-    stored = json.dumps([*conversation, reply.message])  # As in OpenAI's API, instructions are not carried over.
-    session.responses.put(response["id"], stored, len(stored))
+    stored = StoredConversation.of([*conversation, reply.message])  # As in OpenAI's API, it has no instructions.
+    session.responses.put(response["id"], stored, stored.size)
     is_cut = generation.choices[0].finish == "length"
     status = "incomplete" if is_cut else "completed"
     await output.finish(reply.message.get("tool_calls", []), status)
@@ -107,7 +108,7 @@ def _earlier_messages(session: Session, response_id: str | None) -> list[Message
     if stored is None:
         message = "previous_response_id names no response that this key still has. Send the conversation as input."
         raise ApiError(message, "previous_response_id", code="previous_response_not_found")
-    return json.loads(stored)
+    return stored.messages()
 
 
 def _started(asked: _ResponseParameters) -> Json:

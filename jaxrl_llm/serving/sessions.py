@@ -15,6 +15,8 @@ from jaxrl_llm.serving.bounded_store import BoundedStore
 from jaxrl_llm.serving.generations import Choice, Generation
 from jaxrl_llm.serving.histories import Histories
 from jaxrl_llm.serving.replies import Reply, ReplyReader
+from jaxrl_llm.serving.request_images import ImageReader
+from jaxrl_llm.serving.stored_conversations import StoredConversation
 
 MAX_STORED_BYTES = 64 << 20  # A session that does not record keeps this much of histories, and as much of responses.
 
@@ -72,7 +74,8 @@ class Session:
     Attributes:
         exchanges: Each completion that yielded tokens, in the order in which they started. A stream that its client
             left early is included, and a plain request that its client abandoned is not.
-        responses: The conversation through each response of the Responses API, as JSON, by the response's id.
+        responses: The conversation through each response of the Responses API, by the response's id.
+        images: What decodes a request's images, which `chat` takes only once they are decoded.
     """
 
     def __init__(
@@ -89,7 +92,8 @@ class Session:
         self.render = render
         self.models = list(models)
         self.exchanges: list[Exchange] = []
-        self.responses: BoundedStore[str] = BoundedStore(max_bytes)
+        self.responses: BoundedStore[StoredConversation] = BoundedStore(max_bytes)
+        self.images = ImageReader(render.vision)
         self._policy = policy
         self._template_args = dict(template_args or {})
         self._record = record

@@ -113,6 +113,15 @@ def read_image(value: object) -> Image:
     return Image(_id_of(pixels), pixels.size, source)
 
 
+def data_url_content(text: str) -> bytes | None:
+    """Return the bytes that a `data:` URL holds in base64, or None if the text is no such URL."""
+    header = _DATA_URL.match(text)
+    try:
+        return base64.b64decode(text[header.end() :]) if header else None
+    except ValueError as error:
+        raise ConfigError(f"The image's data: URL is not valid ({summary(error)}). Encode it again.") from None
+
+
 def _id_of(pixels: PIL.Image.Image) -> int:
     return -2 - (xxhash.xxh3_64_intdigest(pixels.tobytes(), seed=pixels.width) >> 2)
 
@@ -128,11 +137,8 @@ def _source(value: object) -> Source:
     if not isinstance(value, str | os.PathLike):
         raise ConfigError(f"{reprlib.repr(value)} is not an image. Give a path, bytes, a data: URL or a PIL image.")
     text = str(value).strip()
-    if header := _DATA_URL.match(text):
-        try:
-            return base64.b64decode(text[header.end() :])
-        except ValueError as error:
-            raise ConfigError(f"The image's data: URL is not valid ({summary(error)}). Encode it again.") from None
+    if (content := data_url_content(text)) is not None:
+        return content
     if text.startswith("file://"):
         text = urllib.parse.unquote(text.removeprefix("file://"))
     if _REMOTE_URL.match(text):
