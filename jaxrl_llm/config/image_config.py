@@ -1,4 +1,4 @@
-"""Prepares a run whose rows have images, and refuses the settings that cannot be combined with them."""
+"""Prepares a run whose rows or episodes have images, and refuses the settings that cannot be combined with them."""
 
 import logging
 from collections.abc import Sequence
@@ -21,21 +21,22 @@ def prepared_for_images(
     rewards: Sequence[Reward],
     episodes: Episodes | None,
 ) -> ModelSource:
-    """Return the policy, which expects images if any of the `sets` has one. Raise `ConfigError` if it cannot."""
-    if not any(summary_of(examples).has_images for examples in sets):
+    """Return the policy, which expects images if the `sets` or the episodes have any, or raise `ConfigError`."""
+    in_episodes = episodes is not None and (episodes.limits.images or bool(config.data.image_processor))
+    if not in_episodes and not any(summary_of(examples).has_images for examples in sets):
         if config.data.image_processor:
             logging.getLogger(__name__).warning("data.image_processor is set, but no row was seen to have an image.")
         return model
-    if episodes:
+    if model.decoder.vision is None:
         raise ConfigError(
-            "The rows have images, which tools, environments and agents cannot be given. Leave out either."
+            f"episode.images is set, but {model.files.name} has no vision tower. Choose a model that has one, or leave "
+            "episode.images out."
         )
-    if config.rollout.staleness:
-        raise ConfigError("The rows have images, which partial rollouts cannot hold. Leave rollout.staleness out.")
+    model.decoder.vision.check_supported()
     for reward in rewards:
         if reward.model or reward.judge:
             raise ConfigError(
-                f"The rows have images, which the reward {reward.name} cannot see. Use a verifier, or a reward "
+                f"The run has images, which the reward {reward.name} cannot see. Use a verifier, or a reward "
                 "function that reads the image's column."
             )
     return model.expecting_images()
@@ -51,7 +52,7 @@ def seeing_like(policy: ModelSource, other: ModelSource, key: str) -> ModelSourc
     vision = other.decoder.vision
     if not vision or any(vision.model.layout(*size) != own.layout(*size) for size in _TRIED_SIZES):
         raise ConfigError(
-            f"The rows have images, but {key} {other.files.name} does not turn an image into the same tokens as model "
+            f"The run has images, but {key} {other.files.name} does not turn an image into the same tokens as model "
             f"{policy.files.name}. Choose a model with a vision tower and the same image processor."
         )
     return other.expecting_images()

@@ -8,9 +8,12 @@ import itertools
 import secrets
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from jaxrl_llm.data.conversations import BREAK
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.models.vision.image_inputs import has_image_tokens
 from jaxrl_llm.models.vision.images import Image
 from jaxrl_llm.models.vision.vision_model import VisionModel
 
@@ -43,6 +46,11 @@ def marked_ids(piece: str) -> list[int] | None:
         return None
     image_id, count = piece.removeprefix(_MARKER).split("*")
     return [int(image_id)] * int(count)
+
+
+def id_array(ids: Sequence[int]) -> np.ndarray:
+    """Return ids as an array of 32 bits, or of 64 bits if any is an image's."""
+    return np.array(ids, np.int64 if has_image_tokens(ids) else np.int32)
 
 
 def readable(tokenizer: Tokenizer, ids: Iterable[int], skip_special_tokens: bool = False) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxrl_llm.data.assistant_turns import Conversation
 from jaxrl_llm.data.chat_templates import Renderer, continuation_anchor, encode_after, marker_pattern
 from jaxrl_llm.data.conversations import BREAK, Message
-from jaxrl_llm.data.image_tokens import marked_ids
+from jaxrl_llm.data.image_tokens import id_array, marked_ids
 from jaxrl_llm.data.limits import TURNS
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.row_formats import Record
@@ -207,6 +207,5 @@ def _tokenise_branches(
         spans = [(len(bos) + tokens_before[start], len(bos) + tokens_before[stop]) for start, stop in text.spans]
         shared = tokens_at[text.offset]
         tokens_at |= {offset: shared + tokens_before[offset - text.offset] for offset in reached}
-        dtype = np.int64 if ids and min(ids) < 0 else np.int32  # An image's id is negative, and has 64 bits.
-        results.append(Tokenised(np.array(bos + ids, dtype), spans, offset=shared))
+        results.append(Tokenised(id_array(bos + ids), spans, offset=shared))
     return results[0]._replace(branches=tuple(results[1:]))

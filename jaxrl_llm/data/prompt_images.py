@@ -13,6 +13,8 @@ from jaxrl_llm.data.readers import Row, normalised_name
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.vision.images import Image, read_image
 
+type Json = Any
+
 _COLUMNS = ("image", "images")
 _LISTED = "images"  # Ollama's format lists a message's images under this key.
 
@@ -56,6 +58,16 @@ def prompt_to_json(prompt: Prompt) -> Prompt:
 def prompt_from_json(saved: Prompt) -> Prompt:
     """Return the prompt that `prompt_to_json` turned into `saved`."""
     return _with_each_image(saved, read_image)
+
+
+def with_image_ids(prompt: Prompt) -> Json:
+    """Return a prompt as JSON in which each image is only its id. The images must be stored or sent beside it."""
+    return _with_each_image(prompt, lambda image: image.id)
+
+
+def from_image_ids(saved: Json) -> Json:
+    """Return the prompt that `with_image_ids` turned into `saved`. Its images must be held already."""
+    return _with_each_image(saved, Image.with_id)
 
 
 def _with_each_image(prompt: Prompt, change: Callable[[Any], object]) -> Prompt:

@@ -253,9 +253,13 @@ class Actor:
             rivals = texts
             if batch.keep.shape[1] == 1 and any(reward.pairwise for reward in self.scorer.rewards):
                 rivals = [self.scorer.own_answer(example) for example in batch.examples]
+        tokens = batch.tokens
+        vision = self.sampler.model.decoder.vision
+        if batch.images and vision:  # Rewards get the model's own image token, which a tokenizer can decode.
+            tokens = np.where(tokens < 0, vision.model.image_token, tokens)
         samples = []
         for (p, g), length in np.ndenumerate(batch.lengths):
-            ids = batch.tokens[p, g, :length].tolist()
+            ids = tokens[p, g, :length].tolist()
             sample = Sample(batch.examples[p], p, texts[p][g], ids, bool(batch.truncated[p, g]), rivals[p], {})
             samples.append(sample._replace(decoded=batch.responses[p][g]))
         if batch.episodes:
@@ -285,8 +289,8 @@ def responses_as_read(tokenizer: Tokenizer, batch: Batch) -> list[list[str]]:
     texts = [list(group) for group in batch.responses]
     lengths = batch.lengths
     for p, g in np.argwhere((batch.origin == Origin.SAMPLED).any(-1)):  # The dataset's own responses are complete.
-        ids = batch.tokens[p, g, : lengths[p, g]].tolist()
-        texts[p][g] = reopened(tokenizer, texts[p][g], ids, opened[p])
+        ids = batch.tokens[p, g, : lengths[p, g]]
+        texts[p][g] = reopened(tokenizer, texts[p][g], ids[ids >= 0].tolist(), opened[p])  # Images have no text.
     return texts
 
 

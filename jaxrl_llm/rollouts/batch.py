@@ -20,6 +20,7 @@ from jaxrl_llm.kernels import VOCABULARY, Origin
 from jaxrl_llm.kernels.protocol import dtype_of
 from jaxrl_llm.models.packing import Routes
 from jaxrl_llm.models.tuning import bucket
+from jaxrl_llm.models.vision.images import Image
 
 # Kernels can read these arrays of every batch.
 KERNEL_ARRAYS = ("mask", "origin", "version", "sampler_logp", "truncated", "group_ids", "keep", "rewards")
@@ -76,6 +77,7 @@ class Batch:
         correct: [P, G] Whether the method counts the response as correct. The loop adds this after the rollout.
         progress: The fraction of the run that is done. The loop adds this after the rollout.
         logged: [P, G] JSON text of what the rewards reported in addition to their scores.
+        images: [P] The images that each group's episodes were shown. The ids in `tokens` last only while they are held.
     """
 
     examples: list[Example]
@@ -110,6 +112,7 @@ class Batch:
     correct: Any = None
     progress: float = 0.0
     logged: np.ndarray | None = None
+    images: list[list[Image]] | None = None
 
     @classmethod
     def sampled(cls, examples: list[Example], tokens: np.ndarray, version: int, **fields: Any) -> "Batch":
@@ -283,6 +286,8 @@ def join(batches: list[Batch]) -> Batch:
 
     if any(batch.positions is not None for batch in batches):
         batches = [batch.replace(positions=batch._positions()) for batch in batches]
+    if any(batch.images for batch in batches):
+        batches = [batch.replace(images=batch.images or [[] for _ in batch.examples]) for batch in batches]
     first_ids = np.cumsum([0] + [batch.group_ids.max() + 1 for batch in batches[:-1]], dtype=np.int32)
     renumbered = [
         batch.replace(group_ids=batch.group_ids + first_id) for batch, first_id in zip(batches, first_ids, strict=True)

@@ -17,10 +17,11 @@ import numpy as np
 
 from jaxrl_llm.data.chat_templates import Prompt
 from jaxrl_llm.data.examples import Example, as_json
-from jaxrl_llm.data.prompt_images import prompt_from_json, prompt_to_json
+from jaxrl_llm.data.prompt_images import from_image_ids, prompt_from_json, prompt_to_json, with_image_ids
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.transcripts import Call, Episode, Turn
 from jaxrl_llm.models.packing import Routes
+from jaxrl_llm.models.vision.images import Image, read_image
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.trajectories import Outcome
 
@@ -41,7 +42,8 @@ def unpacked(text: str) -> np.ndarray:
 
 def batch_to_json(batch: Batch) -> Json:
     """Return a batch as JSON. Examples keep only the fields that are read after scoring."""
-    return _encode({name: field for name, field in vars(batch).items() if field is not None})
+    fields = {"images": batch.images} | vars(batch)  # The images are read first, since episodes name them by id.
+    return _encode({name: field for name, field in fields.items() if field is not None})
 
 
 def batch_from_json(saved: Json, examples: Sequence[Example]) -> Batch:
@@ -56,6 +58,8 @@ def batch_from_json(saved: Json, examples: Sequence[Example]) -> Batch:
             case {"episode": fields}:
                 messages, failure, *turns = fields
                 return _episode(turns, messages, failure)
+            case {"image": text}:
+                return read_image(text)
             case {"dict": pairs}:
                 return {name: decode(item) for name, item in pairs}
             case {"routes": items}:
@@ -70,8 +74,8 @@ def batch_from_json(saved: Json, examples: Sequence[Example]) -> Batch:
 
 
 def outcomes_to_json(outcomes: list[Outcome]) -> Json:
-    """Return an episode's outcomes as JSON. Its messages and its calls' arguments must be JSON already."""
-    return [[response, truncated, episode and episode[:3]] for response, truncated, episode in outcomes]
+    """Return an episode's outcomes as JSON, with each image as its id. All else in them must be JSON already."""
+    return [[response, truncated, episode and _episode_fields(episode)] for response, truncated, episode in outcomes]
 
 
 def outcomes_from_json(saved: Json) -> list[Outcome]:
@@ -79,9 +83,17 @@ def outcomes_from_json(saved: Json) -> list[Outcome]:
     return [Outcome(response, truncated, fields and _episode(*fields)) for response, truncated, fields in saved]
 
 
+def _episode_fields(episode: Episode) -> Json:
+    turns = [turn._replace(observation=turn.observation and with_image_ids(turn.observation)) for turn in episode.turns]
+    return [turns, with_image_ids(list(episode.messages)), episode.failure]
+
+
 def _episode(turns: Json, messages: Json, failure: str) -> Episode:
-    restored = [Turn(text, seen, reward, [Call(*call) for call in calls]) for text, seen, reward, calls in turns]
-    return Episode(restored, messages, failure)
+    restored = [
+        Turn(text, seen and from_image_ids(seen), reward, [Call(*call) for call in calls])
+        for text, seen, reward, calls in turns
+    ]
+    return Episode(restored, from_image_ids(messages), failure)
 
 
 def _encode(value: object) -> Json:
@@ -92,7 +104,10 @@ def _encode(value: object) -> Json:
         row = [json.loads(as_json(value.row))] if value.index < 0 else []  # No dataset could supply this row.
         return {"example": [int(value.index), prompt_to_json(value.prompt), packed(value.ids), *row]}
     if isinstance(value, Episode):
-        return {"episode": [list(value.messages), value.failure, *value.turns]}
+        turns, messages, failure = _episode_fields(value)
+        return {"episode": [messages, failure, *turns]}
+    if isinstance(value, Image):
+        return {"image": value.as_text()}
     if isinstance(value, dict):  # A dict is stored as pairs because the order of `scores` matters.
         return {"dict": [[name, _encode(item)] for name, item in value.items()]}
     if isinstance(value, tuple):

@@ -45,6 +45,8 @@ class Limits:
         threads: How many environments step at once on each host. Set 1 for tools that are not thread-safe.
         exact: Whether results are [kept independent of timing](tools.md#scheduling), so that a run repeats bit for bit.
         roles: The model names by which an agent's [roles](agents.md#roles) call the policy.
+        images: Whether episodes [show images](tools.md#images) although no row has one. The run then checks its models
+            before any weights load, and compiles one set of programs for turns with and without images.
     """
 
     max_turns: int = 8
@@ -54,6 +56,7 @@ class Limits:
     threads: int = 16
     exact: bool = True
     roles: tuple[str, ...] = ()
+    images: bool = False
 
     def __post_init__(self) -> None:
         if len(set(self.roles)) < len(self.roles):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from jaxrl_llm.data.assistant_turns import inline_ids, reply_ids, truncate_middle
 from jaxrl_llm.data.conversations import Message
+from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.thinking_formats import closes_thinking, decode_with_think_tags, ends_in_opening
 from jaxrl_llm.data.transcripts import Environment, Episode, Observation, Step, Stop, Turn
@@ -121,7 +122,7 @@ def has_stop(text: str, stops: Iterable[Stop]) -> bool:
 
 def with_open_think_tag(tokenizer: Tokenizer, preceding: Sequence[int], text: str) -> str:
     """Prepend the template's `<think>` to a turn that never closed it, so that thinking cannot pass for an answer."""
-    if not closes_thinking(text) and ends_in_opening(tokenizer.decode(preceding[-PROMPT_TAIL_TOKENS:])):
+    if not closes_thinking(text) and ends_in_opening(readable(tokenizer, preceding[-PROMPT_TAIL_TOKENS:])):
         return "<think>" + text
     return text
 

@@ -8,13 +8,14 @@ import dataclasses
 import itertools
 import queue
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from jaxrl_llm.data.chat_templates import Renderer
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.row_formats import Record
 from jaxrl_llm.data.transcripts import Stop
+from jaxrl_llm.models.vision.images import Image
 from jaxrl_llm.rollouts.batch_storage import Json
 from jaxrl_llm.rollouts.environment_pool import Limits
 from jaxrl_llm.rollouts.trajectories import Group, Outcome
@@ -24,7 +25,7 @@ EpisodeIndex = tuple[int, int]  # This is the group's number, and the episode's 
 
 
 class Event(NamedTuple):
-    """Something that an episode did. Its `kind` is `prompt`, `ask`, `cancel` or `end`."""
+    """Something that an episode did. Its `kind` is `image`, `prompt`, `ask`, `cancel` or `end`."""
 
     kind: str
     episode: EpisodeIndex
@@ -69,10 +70,14 @@ class Link:
         idle_since: When the episode last stopped waiting for the policy, or None while it waits.
         environment: The episode's environment, for the rewards that read it.
         is_closing: Whether the episode is over and is closing its environment, which must not be interrupted.
+        images: The images that every host holds for the episode, by id. At first they are those of its row.
     """
 
-    def __init__(self, index: EpisodeIndex, events: queue.SimpleQueue[Event | BaseException]) -> None:
+    def __init__(
+        self, index: EpisodeIndex, events: queue.SimpleQueue[Event | BaseException], images: Iterable[Image] = ()
+    ) -> None:
         self.index = index
+        self.images = {image.id: image for image in images}
         self.replies: list[Reply] = []
         self.idle_since: float | None = time.monotonic()
         self.environment: Any = None
@@ -85,8 +90,19 @@ class Link:
         """Tell the runner of an event."""
         self._events.put(Event(kind, self.index, list(arguments)))
 
+    def share(self, images: Iterable[Image]) -> None:
+        """Send every host the images that it lacks, so that later events can name them by their ids."""
+        for image in images:
+            if image.id not in self.images:
+                self.images[image.id] = image
+                self.post("image", image.id, image.as_text())
+
     async def generate(self, request: Request, same_turn: bool = False) -> AsyncGenerator[Draws]:
-        """Yield a completion's tokens as they are drawn. An episode's requests are decoded one after another."""
+        """Yield a completion's tokens as they are drawn. An episode's requests are decoded one after another.
+
+        The caller must hold the request's images until the first draw. From then on, the episode's group holds them.
+        """
+        self.share(Image.with_id(token) for token in dict.fromkeys(request.ids) if token < 0)
         serial = next(self._serials)
         mailbox = Mailbox()
         reply = Reply(request, [])

@@ -15,7 +15,10 @@ from jax.profiler import TraceAnnotation
 
 from jaxrl_llm.data.chat_templates import Prompt, Renderer
 from jaxrl_llm.data.examples import Example
+from jaxrl_llm.data.image_tokens import id_array
+from jaxrl_llm.data.prompt_images import from_image_ids
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.models.vision.images import read_image
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.rollouts.batch_storage import outcomes_from_json
@@ -61,9 +64,10 @@ class EpisodeRunner:
     def attach(self, actor: Actor) -> None:
         """Sample with this actor's weights from now on."""
         sampler = actor.sampler
+        model = sampler.model
         self.actor = actor
         self.context = EpisodeContext(
-            render=Renderer(sampler.model.tokenizer, actor.chat, sampler.model.files.stop_ids),
+            render=Renderer(model.tokenizer, actor.chat, model.files.stop_ids, model.decoder.vision),
             record=actor.scorer.record,
             stop_ids=sampler.stop_ids,
             stop_strings=tuple(stop for stop in sampler.sampling.stop if isinstance(stop, str)),
@@ -155,7 +159,7 @@ class EpisodeRunner:
         index = (group.number, g)
         if self.player and group.number % self.size in hosts.share(self.size):
             play = functools.partial(self.player.play_one, context=self.context, example=group.example, seed=group.seed)
-            self._local.begin(index, play)
+            self._local.begin(index, play, group.example.prompt)
         self._running[index] = EpisodeRequests(group, g, self.roles, self._local.links.get(index))
         if self.player is None:
             self._running[index].waiting[0] = (Request(np.asarray(group.example.ids).tolist()), False)
@@ -163,8 +167,11 @@ class EpisodeRunner:
     def _apply(self, event: Event) -> None:
         episode = self._running[event.episode[0], event.episode[1]]
         match event.kind, event.arguments:
+            case "image", [image_id, text] if image_id not in episode.group.images:
+                own = episode.link and episode.link.images[image_id]
+                episode.group.images[image_id] = own or read_image(text)
             case "prompt", [prompt, ids]:
-                self._set_prompt(episode.group, prompt, ids)
+                self._set_prompt(episode.group, from_image_ids(prompt), ids)
             case "ask", [serial, fields, same_turn]:
                 episode.waiting[serial] = (Request(*fields), same_turn)
             case "cancel", [serial, received]:
@@ -180,7 +187,7 @@ class EpisodeRunner:
                 "The environment's reset gave a group's episodes different prompts, so their rewards cannot be "
                 "compared. Give reset a parameter `seed`, and draw all of its randomness from that seed."
             )
-        group.prompted = dataclasses.replace(group.example, prompt=prompt, ids=np.array(ids, np.int32))
+        group.prompted = dataclasses.replace(group.example, prompt=prompt, ids=id_array(ids))
         group.is_restored = False
         if differs:  # The tokens from before the resume answer another prompt, so the whole group starts afresh.
             for g, trajectory in enumerate(group.trajectories):

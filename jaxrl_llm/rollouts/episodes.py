@@ -12,8 +12,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jaxrl_llm.data.conversations import images_in
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.passages import prompt_ids
+from jaxrl_llm.data.prompt_images import with_image_ids
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.transcripts import Environment, Observation, Stop
 from jaxrl_llm.errors import TrainingError, printable
@@ -118,7 +120,8 @@ class Episodes:
                 if len(ids) > context.max_prompt_tokens:
                     raise EpisodeFailure(f"a prompt of over {context.max_prompt_tokens} tokens")
             tokens = np.asarray(ids).tolist()
-            link.post("prompt", record.prompt, tokens)
+            link.share(images_in(record.prompt or ""))
+            link.post("prompt", with_image_ids(record.prompt or ""), tokens)
             await turns.play(link.environment, tokens, record.template_args)
             return [turns.outcome("")]
         except EpisodeFailure as failure:

@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 
+from jaxrl_llm.data.chat_templates import Prompt
+from jaxrl_llm.data.conversations import images_in
 from jaxrl_llm.rollouts.batch_storage import outcomes_to_json
 from jaxrl_llm.rollouts.episode_links import EpisodeIndex, Event, Link
 from jaxrl_llm.rollouts.trajectories import Outcome
@@ -33,15 +35,17 @@ class LocalEpisodes:
         self._events: queue.SimpleQueue[Event | BaseException] = queue.SimpleQueue()
         self._tasks: dict[asyncio.Task[None], Link] = {}
 
-    def begin(self, index: EpisodeIndex, play: Callable[[Link], Awaitable[list[Outcome]]]) -> None:
-        """Start an episode. It ends with the event `end`, or with an error that ends the run."""
-        link = Link(index, self._events)
+    def begin(self, index: EpisodeIndex, play: Callable[[Link], Awaitable[list[Outcome]]], prompt: Prompt) -> None:
+        """Start an episode of a row's `prompt`. It ends with the event `end`, or with an error that ends the run."""
+        link = Link(index, self._events, images_in(prompt))
         self.links[index] = link
         self.expected.add(index)
 
         async def play_and_report() -> None:
             try:
                 outcomes = await play(link)
+                for episode in filter(None, (outcome.episode for outcome in outcomes)):
+                    link.share(images_in(list(episode.messages)))
                 link.post("end", outcomes_to_json(outcomes))
             except Exception as error:
                 self._events.put(error)
@@ -66,7 +70,7 @@ class LocalEpisodes:
             if isinstance(event, BaseException):
                 raise event
             events.append(event)
-            if event.kind != "prompt":  # A request follows a prompt at once.
+            if event.kind not in ("image", "prompt"):  # Another event follows these at once.
                 self.expected.discard(event.episode)
 
         is_alone = hosts.is_alone()

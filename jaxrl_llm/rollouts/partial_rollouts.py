@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxrl_llm.data.examples import Example
+from jaxrl_llm.data.prompt_images import prompt_from_json, prompt_to_json
+from jaxrl_llm.models.vision.images import read_image
 from jaxrl_llm.rewards.early_scores import EarlyScores
 from jaxrl_llm.rollouts.actor import Actor
 from jaxrl_llm.rollouts.batch import Batch
@@ -20,7 +22,7 @@ from jaxrl_llm.rollouts.episode_runner import EpisodeRunner
 from jaxrl_llm.rollouts.episodes import Episodes
 from jaxrl_llm.rollouts.trajectories import Completion, Group, Trajectory
 
-_LISTS = {"given": np.int32, "tokens": np.int32, "logp": np.float32, "entropy": np.float32, "versions": np.int32}
+_LISTS = {"given": np.int64, "tokens": np.int32, "logp": np.float32, "entropy": np.float32, "versions": np.int32}
 _ARRAYS = ("routes", "prompt_routes")
 
 
@@ -121,11 +123,15 @@ def _group_to_json(group: Group, dataset: Sequence[Example]) -> Json:
         "seed": group.seed,
         "version": group.version,
         "episodes": episodes,
+        "images": [image.as_text() for image in group.images.values()],
     }
 
 
 def _group_from_json(saved: Json, dataset: Sequence[Example], replay_ended: bool) -> Group:
     """Return a stored group. An unfinished episode starts again, and is given its recorded completions."""
+    # The episodes' messages name these images, and the example's, by their ids.
+    images = {image.id: image for image in map(read_image, saved.get("images", ()))}
+    example = _example_from_json(saved["example"], dataset)
     trajectories = []
     for episode in saved["episodes"]:
         completions = [_completion_from_json(fields) for fields in episode["completions"]]
@@ -133,12 +139,10 @@ def _group_from_json(saved: Json, dataset: Sequence[Example], replay_ended: bool
             trajectories.append(Trajectory(completions, outcomes=outcomes_from_json(episode["outcomes"])))
         else:
             trajectories.append(Trajectory(recorded=completions))
-    example = _example_from_json(saved["example"], dataset)
     prompted = saved["prompted"] and _example_from_json(saved["prompted"], dataset)
     keys = unpacked(saved["keys"])
-    return Group(
-        saved["number"], example, keys, saved["seed"], saved["version"], trajectories, prompted, is_restored=True
-    )
+    group = Group(saved["number"], example, keys, saved["seed"], saved["version"], trajectories, prompted)
+    return dataclasses.replace(group, is_restored=True, images=images)
 
 
 def _completion_to_json(completion: Completion) -> Json:
@@ -158,11 +162,13 @@ def _example_to_json(example: Example, dataset: Sequence[Example]) -> Json:
     own_row = dataset[example.index].row if 0 <= example.index < len(dataset) else None
     is_from_dataset = example.row is own_row or repr(example.row) == repr(own_row)  # A row on disk is read anew.
     row = None if is_from_dataset else example.row
-    return {"index": int(example.index), "prompt": example.prompt, "ids": packed(example.ids), "row": row}
+    prompt = prompt_to_json(example.prompt)
+    return {"index": int(example.index), "prompt": prompt, "ids": packed(example.ids), "row": row}
 
 
 def _example_from_json(saved: Json, dataset: Sequence[Example]) -> Example:
     ids = unpacked(saved["ids"])
+    prompt = prompt_from_json(saved["prompt"])
     if saved["row"] is None:
-        return dataclasses.replace(dataset[saved["index"]], prompt=saved["prompt"], ids=ids)
-    return Example(saved["index"], saved["prompt"], ids, saved["row"], "a generated row")
+        return dataclasses.replace(dataset[saved["index"]], prompt=prompt, ids=ids)
+    return Example(saved["index"], prompt, ids, saved["row"], "a generated row")

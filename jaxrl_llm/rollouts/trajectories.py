@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrl_llm.data.conversations import images_in
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.transcripts import Episode
 from jaxrl_llm.kernels import Origin
 from jaxrl_llm.models.packing import Routes, common_prefix
+from jaxrl_llm.models.vision.images import Image
 from jaxrl_llm.rollouts.batch import Batch
 from jaxrl_llm.sampler.requests import Finish
 from jaxrl_llm.sampler.scheduler import Chunk
@@ -127,6 +129,7 @@ class Group:
         version: The number of steps that the weights had had when the group began.
         prompted: The example with the prompt that the environment gave, if it gave one.
         is_restored: Whether the group comes from a checkpoint, and no environment has given its prompt since.
+        images: The images that its episodes have been shown, by id, other than those of `example`.
     """
 
     number: int
@@ -137,6 +140,7 @@ class Group:
     trajectories: list[Trajectory]
     prompted: Example | None = None
     is_restored: bool = False
+    images: dict[int, Image] = dataclasses.field(default_factory=dict)
 
     @property
     def prompt(self) -> Example:
@@ -158,15 +162,18 @@ def batch_of(groups: Sequence[Group], roles: int, length: int, version: int, bla
     outcomes = [[(each.outcomes or [])[role] for each in group.trajectories] for group, role in rows]
     shape = (len(rows), len(groups[0].trajectories), length)
     examples = [group.prompt for group, _ in rows]
+    # An episode may show the row's own image again, even if its environment has left that image out of the prompt.
+    images = [[*images_in(group.example.prompt), *group.images.values()] for group, _ in rows]
     batch = Batch.sampled(
         examples,
-        np.zeros(shape, np.int32),
+        np.zeros(shape, np.int64 if any(images) else np.int32),
         version,
         origin=np.zeros(shape, np.int8),
         sampler_logp=np.zeros(shape, np.float32),
         sampler_entropy=np.zeros(shape, np.float32),
         truncated=np.array([[outcome.truncated for outcome in row] for row in outcomes]),
         responses=[[outcome.response for outcome in row] for row in outcomes],
+        images=images if any(images) else None,
     )
     if blank_route is not None:
         prompt_routes = [np.tile(blank_route, (len(example.ids) - 1, 1, 1)) for example in examples]

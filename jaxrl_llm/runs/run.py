@@ -29,7 +29,6 @@ from jaxrl_llm.models.model import Model
 from jaxrl_llm.models.network import Params
 from jaxrl_llm.models.passes import logp
 from jaxrl_llm.models.tuning import bucket
-from jaxrl_llm.models.vision.images import Image
 from jaxrl_llm.parts import check_names
 from jaxrl_llm.rewards.response_text import POST_COMPLETION
 from jaxrl_llm.rewards.scoring import Scorer, TrainerState
@@ -123,9 +122,7 @@ def generate(
     is_single = is_prompt(prompts) or isinstance(prompts, str)
     if is_single:
         prompts = [prompts]
-    ids, images = _prompt_ids(model, prompts, chat)
-    if images and episodes:
-        raise ConfigError("A prompt has an image, which tools, environments and agents cannot be given. Remove it.")
+    ids, prompts = _prompt_ids(model, prompts, chat)
     longest = max(map(len, ids))
     _check_length(model, longest + sampling.max_new_tokens, "A prompt and max_new_tokens")
     responses: Sequence[str | Episode]
@@ -164,7 +161,7 @@ def logprobs(
             return [*model.tokenizer.encode(response, add_special_tokens=False), *eos]
         return [*_checked_ids(model, response), *eos]
 
-    ids, _images = _prompt_ids(model, prompts, chat)
+    ids, _holding_images = _prompt_ids(model, prompts, chat)
     groups = []
     for entry in responses:
         is_single = isinstance(entry, str) or _is_ids(entry)
@@ -242,18 +239,19 @@ def _checked_ids(model: Model, value: object) -> list[int]:
     return ids
 
 
-def _prompt_ids(model: Model, prompts: Sequence[object], chat: Chat) -> tuple[list[list[int]], list[Image]]:
-    """Return the token ids of each prompt, and the images, which the caller must hold while it uses the ids.
+def _prompt_ids(model: Model, prompts: Sequence[object], chat: Chat) -> tuple[list[list[int]], list[Any]]:
+    """Return the token ids of each prompt, and the prompts with their images read. Hold those while using the ids.
 
     Text and messages are rendered, and ids are only checked.
     """
     if len(prompts) == 0:
         raise ConfigError("There are no prompts. Give at least one.")
     render = Renderer(model.tokenizer, chat, vision=model.decoder.vision)
-    records = [_record(render, number, prompt) for number, prompt in enumerate(prompts) if not _is_ids(prompt)]
-    tokenised = tokenise(render, [prompt_passage(render, record) for record in records])
+    records = {number: _record(render, number, prompt) for number, prompt in enumerate(prompts) if not _is_ids(prompt)}
+    tokenised = tokenise(render, [prompt_passage(render, record) for record in records.values()])
     ids = [_checked_ids(model, prompt) if _is_ids(prompt) else next(tokenised).ids.tolist() for prompt in prompts]
-    return ids, [image for record in records for image in images_in(record.prompt or "")]
+    pictured = {number: record.prompt for number, record in records.items() if images_in(record.prompt or "")}
+    return ids, [pictured.get(number, prompt) for number, prompt in enumerate(prompts)]
 
 
 def _record(render: Renderer, number: int, prompt: object) -> Record:

@@ -192,8 +192,6 @@ def test_what_cannot_see_images_is_refused(built, folder, tmp_path):
     offline = {"reward": None, "rollout": {}}
     cases = [
         ("not supported for gemma3", {"model": str(multimodal.write_multimodal(tmp_path / "gemma"))}),
-        ("tools, environments and agents", {"tools": ["calculator"]}),
-        ("partial rollouts", {"rollout": {"staleness": 1, "max_new_tokens": 8}}),
         ("cannot see", {"reward": tiny.write_reward_model(tmp_path / "rm")}),
         ("take only text", {"method": "reward_model", **offline}),
         ("wrote <image> 0 times", {"data": {"template": tiny.TEMPLATE}}),
