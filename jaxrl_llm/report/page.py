@@ -19,7 +19,7 @@ from jaxrl_llm.report.seed_groups import LoggedRun, SeedGroup, group_by_seed, re
 from jaxrl_llm.runs.folder import open_file
 from jaxrl_llm.storage import disk
 
-SAMPLE_BYTES = 16_000_000  # The room for logged groups, over all runs.
+SAMPLE_BYTES = 16_000_000  # The room for logged groups and their thumbnails, over all runs.
 _SCRIPTS = ("common", "scales", "chart", "lines", "curves", "scores", "scaling", "tables", "groups", "address", "main")
 _MARK = b'<meta name="generator" content="jaxrl-llm report">'  # Only a file that starts with this is replaced.
 
@@ -98,7 +98,7 @@ def _page(data: Mapping[str, object]) -> str:
     """Return the page's HTML.
 
     Users' text enters only as JSON with no "<" in it. The content security policy lets only our own style and script
-    apply, by their digests.
+    apply, by their digests, and lets an image come only from the page itself.
     """
 
     def asset(name: str) -> str:

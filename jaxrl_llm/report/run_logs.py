@@ -6,10 +6,12 @@ A log may be damaged or come from anyone, so every value is checked before it is
 import json
 import re
 from collections import deque
-from collections.abc import Iterator
-from typing import IO, Any, TypedDict
+from collections.abc import Iterable, Iterator
+from typing import IO, Any, NamedTuple, TypedDict
 
+from jaxrl_llm.data.conversations import BREAK, IMAGE_TAG, IMAGES
 from jaxrl_llm.errors import printable
+from jaxrl_llm.runs.thumbnails import is_thumbnail, thumbnails_in
 
 LONGEST_TEXT = 20_000  # In characters.
 MOST_STEPS = 500  # Of one run.
@@ -17,7 +19,15 @@ MOST_GROUPS = 32  # Of one step.
 
 _STEP_AT_START = re.compile(rb'\{"step": (\d{1,15}),')
 
-Turns = list[tuple[str, str]]  # Each turn's role and text. Plain text is one turn with no role.
+
+class ShownImage(TypedDict):
+    """An image in a turn, by the name under which the run's thumbnails may have it."""
+
+    image: str
+
+
+# A turn is its role, and then its texts and images in order. Plain text is one turn with no role.
+Turns = list[tuple[str, *tuple[str | ShownImage, ...]]]
 
 
 class ShownResponse(TypedDict):
@@ -37,6 +47,14 @@ class ShownGroup(TypedDict):
 
     prompt: Turns
     responses: list[ShownResponse]
+
+
+class _Index(NamedTuple):
+    """Where things are in samples.jsonl. An offset is that of a line's first byte."""
+
+    offsets: dict[int, list[int]]  # Each step's lines.
+    thumbnail_offsets: dict[str, int]  # The line that has each image's thumbnail.
+    damaged: int  # The number of damaged lines.
 
 
 def shown(value: object, longest: int = LONGEST_TEXT) -> str:
@@ -83,11 +101,12 @@ def step_of(line: bytes) -> int | None:
 
 
 def read_groups(log: IO[bytes], room: int) -> dict[str, object]:
-    """Return the groups of steps that are spread over samples.jsonl, until they take `room` bytes.
+    """Return the groups of steps that are spread over samples.jsonl, until they and their thumbnails fill `room` bytes.
 
     The first and the last step are always included.
     """
-    offsets, damaged = _offsets_by_step(log)
+    offsets, thumbnail_offsets, damaged = _index(log)
+    thumbnails: dict[str, object] = {}
     steps = sorted(offsets)
     room_for_one_step = room // 4
     chosen: dict[int, list[ShownGroup]] = {}
@@ -102,6 +121,12 @@ def read_groups(log: IO[bytes], room: int) -> dict[str, object]:
                 continue
             groups.append(_shown_group(line))
             room -= len(json.dumps(groups[-1]))
+            unread = {name: thumbnail_offsets.pop(name) for name in _images_of(groups[-1]) if name in thumbnail_offsets}
+            for name, thumbnail in _read_thumbnails(log, unread):
+                room -= len(name) + len(str(thumbnail))
+                if room < 0:
+                    break
+                thumbnails[name] = thumbnail
             if room < least_room_left:
                 break
         if len(chosen) == MOST_STEPS or (room < 0 and len(chosen) >= 2):
@@ -112,12 +137,28 @@ def read_groups(log: IO[bytes], room: int) -> dict[str, object]:
         "steps": [{"step": step, "groups": chosen[step]} for step in sorted(chosen)],
         "logged": {"steps": len(steps), "groups": sum(map(len, offsets.values()))},
         "damaged": damaged,
+        "thumbnails": list(thumbnails.items()),
     }
 
 
-def _offsets_by_step(log: IO[bytes]) -> tuple[dict[int, list[int]], int]:
-    """Return where each step's lines start, and the number of damaged lines."""
+def _images_of(group: ShownGroup) -> Iterable[str]:
+    """Return the name of each different image in a group."""
+    turns = [*group["prompt"], *(turn for response in group["responses"] for turn in response["turns"])]
+    return dict.fromkeys(piece["image"] for turn in turns for piece in turn if not isinstance(piece, str))
+
+
+def _read_thumbnails(log: IO[bytes], offsets: dict[str, int]) -> Iterator[tuple[str, object]]:
+    """Yield the name and the thumbnail of each of some images, if the thumbnail is valid."""
+    for offset in dict.fromkeys(offsets.values()):
+        log.seek(offset)
+        for name, thumbnail in thumbnails_in(log.readline()).items():
+            if offsets.get(name) == offset and is_thumbnail(thumbnail):
+                yield name, thumbnail
+
+
+def _index(log: IO[bytes]) -> _Index:
     offsets: dict[int, list[int]] = {}
+    thumbnail_offsets: dict[str, int] = {}
     damaged = 0
     offset = 0
     for line in log:
@@ -127,8 +168,9 @@ def _offsets_by_step(log: IO[bytes]) -> tuple[dict[int, list[int]], int]:
                 damaged += 1
             else:
                 offsets.setdefault(step, []).append(offset)
+                thumbnail_offsets |= dict.fromkeys(thumbnails_in(line), offset)
         offset += len(line)
-    return offsets, damaged
+    return _Index(offsets, thumbnail_offsets, damaged)
 
 
 def _spread_indices(count: int) -> Iterator[int]:
@@ -182,9 +224,18 @@ def _turns(value: object) -> Turns:
     """Return a list of messages as turns. Any other value becomes one turn with no role."""
     if not (value and isinstance(value, list) and all(isinstance(message, dict) for message in value)):
         return [("", shown(value))]
-    turns = []
-    for message in value:
-        other_keys = {key: item for key, item in message.items() if key not in ("role", "content") and item}
-        texts = [shown(piece) for piece in (message.get("content"), other_keys) if piece]
-        turns.append((shown(message.get("role", ""), 200), "\n".join(texts)))
-    return turns
+    return [(shown(message.get("role", ""), 200), *_pieces(message)) for message in value]
+
+
+def _pieces(message: dict[str, Any]) -> list[str | ShownImage]:
+    """Return a message's texts, with each image in the place of its tag. Any other keys follow as JSON."""
+    content = message.get("content")
+    names = message.get(IMAGES)
+    other_keys = {key: item for key, item in message.items() if key not in ("role", "content") and item}
+    pieces: list[str | ShownImage] = []
+    if isinstance(content, str) and isinstance(names, list) and 0 < len(names) == content.count(IMAGE_TAG):
+        del other_keys[IMAGES]
+        *before, content = (text.replace(BREAK, "") for text in content.split(IMAGE_TAG))
+        for text, name in zip(before, names, strict=True):
+            pieces += [shown(text), ShownImage(image=shown(name, 200))]
+    return [*pieces, "\n".join(shown(piece) for piece in (content, other_keys) if piece)]

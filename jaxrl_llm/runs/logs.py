@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Protocol
 
 from jaxrl_llm.errors import ConfigError, summary
-from jaxrl_llm.runs import folder
+from jaxrl_llm.runs import folder, thumbnails
 from jaxrl_llm.runs.folder import JsonObject, saved_config
 from jaxrl_llm.runs.settings import Logging
 from jaxrl_llm.runtime import hosts
@@ -38,6 +38,7 @@ class Logs:
         self._last: Future[None] | None = None
         self._failure: Exception | None = None
         self._unwritten: dict[str, list[JsonObject]] = {}  # The lines that are not yet safely stored, by log.
+        self._pictured: set[str] | None = None  # The images whose thumbnails samples.jsonl has, once that is read.
 
     def __enter__(self) -> "Logs":
         return self
@@ -57,7 +58,8 @@ class Logs:
         line = dict(metrics)  # A later callback may change `run.metrics`.
 
         def write() -> None:
-            for name, records in zip(folder.LOGS, ([line], samples), strict=True):
+            groups = list(map(self._with_new_thumbnails, samples))
+            for name, records in zip(folder.LOGS, ([line], groups), strict=True):
                 self._append(name, records)
             self._copy_to_trackers([line])
 
@@ -87,6 +89,21 @@ class Logs:
             return {name: list(map(folder.json_line, records)) for name, records in self._unwritten.items()}
 
         return self._thread.submit(flush).result()
+
+    def _with_new_thumbnails(self, record: JsonObject) -> JsonObject:
+        """Return a line of samples.jsonl with the thumbnails that no earlier line has."""
+        if self.run is None or not thumbnails.has_images(record):
+            return record
+        if self._pictured is None:
+            self._pictured = set()
+            self._attempt(self._read_thumbnail_names)
+        record = thumbnails.with_thumbnails(record, self._pictured)
+        self._pictured.update(thumbnails.names_in(record))
+        return record
+
+    def _read_thumbnail_names(self, run: Location) -> None:
+        with folder.open_file(run / "samples.jsonl") as log:
+            self._pictured = {name for line in log for name in thumbnails.thumbnails_in(line)}
 
     def _append(self, name: str, records: list[JsonObject]) -> None:
         """Append records to a log, and remember them until they are known to be stored."""

@@ -13,6 +13,7 @@ from jaxrl_llm.errors import ConfigError, Error, suggest
 from jaxrl_llm.runs import commits, folder
 from jaxrl_llm.runs.folder import JsonObject
 from jaxrl_llm.runs.state import HostState
+from jaxrl_llm.runs.thumbnails import with_thumbnails
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.storage import Location
 
@@ -62,7 +63,8 @@ class Extras:
         """Return the bytes of extras.json."""
         content = dataclasses.asdict(self)
         if self.unfinished:  # Store the samples as the log would, with secrets masked.
-            content["unfinished"]["samples"] = [json.loads(folder.json_line(line)) for line in self.unfinished.samples]
+            samples = map(with_thumbnails, self.unfinished.samples)
+            content["unfinished"]["samples"] = [json.loads(folder.json_line(line)) for line in samples]
         return json.dumps(content, default=folder.plain).encode()
 
     @classmethod

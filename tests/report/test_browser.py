@@ -1,10 +1,12 @@
 """The page in Chromium, opened as a file. Every test also fails on a console error or a request."""
 
+import base64
 import re
 import shutil
 from urllib.parse import parse_qs, urlencode, urlsplit
 
 import pytest
+from pictures import picture, saved
 from reports import RECORD, group, learning, write_run, write_scored
 
 from jaxrl_llm.report.page import write_report
@@ -264,6 +266,25 @@ def test_text_stays_text(show, tmp_path):
         expect(page.locator(each).last).to_contain_text(text)
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
     assert page.title().startswith("<img src=x>, other")
+
+
+def test_images_are_shown_in_place_and_a_tampered_one_only_by_name(show, tmp_path):
+    def message(role, content, *names):
+        return {"role": role, "content": content, "image_parts": names}
+
+    sizes = {"wide": (30, 10), "tall": (10, 40)}
+    thumbnails = {name: base64.b64encode(saved(picture(0, *size), "JPEG")).decode() for name, size in sizes.items()}
+    thumbnails["tampered"] = (tmp_path / "a.jpg").as_uri()
+    turns = [[message("tool", "<image>then<image>", "tall", "tampered")], []]
+    prompt = [message("user", "is <image> red?", "wide")]
+    samples = [group(1, thumbnails=thumbnails), group(2, prompt=prompt, messages=turns)]
+    page = show(write_run(tmp_path / "run", learning(2), samples))
+    expect(page.locator(".prompt .text")).to_have_text("is red?")
+    expect(page.locator(".prompt img")).to_have_js_property("naturalWidth", 30)
+    expect(page.locator(".said img")).to_have_js_property("naturalHeight", 40)
+    expect(page.locator(".said .text:has(img) .tag")).to_have_text("tampered")
+    page.fill("#search", "red")
+    expect(page.locator(".prompt img + mark")).to_have_text("red")
 
 
 def test_the_policy_refuses_markup_and_loading(page):

@@ -11,6 +11,7 @@ const runs = report.runs.map((run, index) => ({
   index,
   visible: true,
   settings: new Map(run.settings),
+  thumbnails: new Map(run.samples.thumbnails),
   curves: new Map(run.curves.map((curve) => [curve.name, { ...curve, ...run.axes[curve.axis] }])),
 }));
 const visibleRuns = () => runs.filter((run) => run.visible);

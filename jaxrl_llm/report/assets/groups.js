@@ -10,9 +10,19 @@ function marked(text) {
   return [first, parts.slice(2 * MOST_MARKS).join("")];
 }
 
+const isText = (piece) => typeof piece === "string";
+
+// An image whose thumbnail the page lacks is shown by its name.
+function picture(name) {
+  const thumbnail = reading.run.thumbnails.get(name);
+  if (!thumbnail) return html("span", { class: "tag" }, name);
+  return html("img", { class: "thumbnail", src: `data:image/jpeg;base64,${thumbnail}`, alt: name, title: name });
+}
+
 function transcript(turns) {
-  const turn = ([role, text]) =>
-    html("div", { class: "turn" }, role && html("span", { class: "role" }, role), html("div", { class: "text", dir: "auto" }, marked(text)));
+  const content = (pieces) => pieces.flatMap((piece) => (isText(piece) ? marked(piece) : picture(piece.image)));
+  const turn = ([role, ...pieces]) =>
+    html("div", { class: "turn" }, role && html("span", { class: "role" }, role), html("div", { class: "text", dir: "auto" }, content(pieces)));
   return html("div", { class: "transcript" }, turns.map(turn));
 }
 
@@ -94,7 +104,7 @@ function showGroups() {
   const { steps, logged } = reading.run?.samples ?? { steps: [], logged: {} };
   const query = byId("search").value;
   const pattern = (reading.pattern = query ? new RegExp(`(${query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")})`, "i") : null);
-  const says = (turns) => turns.some(([, text]) => pattern.test(text));
+  const says = (turns) => turns.some(([, ...pieces]) => pieces.some((piece) => isText(piece) && pattern.test(piece)));
   const matches = (group) => !pattern || says(group.prompt) || group.responses.some((response) => says(response.turns));
   reading.steps = steps.map(({ step, groups }) => ({ step, groups: groups.filter(matches) })).filter((s) => s.groups.length);
 
