@@ -4,6 +4,7 @@ A source is one file, dataset, function or list of rows. A mix is a list of sour
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -17,6 +18,7 @@ from jaxrl_llm.data.columns import Columns
 from jaxrl_llm.data.dataset import build_examples
 from jaxrl_llm.data.encoding import Encoder
 from jaxrl_llm.data.examples import Example, Share
+from jaxrl_llm.data.image_urls import with_allowed_urls
 from jaxrl_llm.data.readers import Located, Row, read_text
 from jaxrl_llm.data.row_formats import COLUMNS
 from jaxrl_llm.data.sources import OpenedSource, open_source
@@ -84,6 +86,9 @@ class DataConfig:
         template_args: Variables for the template, such as `enable_thinking`.
         image_processor: Settings that replace those of the model's [image processor](images.md#resolution), such as
             `do_image_splitting` or `size`. Exports carry them.
+        fetch_images: Whether a row's [images](images.md#rows-with-images) may be http or https URLs. Each is fetched
+            once, into the cache folder. The rows then decide which hosts are called, so set it only for data that you
+            trust.
         cache: Whether large training data is [tokenised once and kept on disk](data.md#large-datasets). With `false`,
             every launch tokenises all the rows, and holds them in memory.
         streaming: Whether `train` is [read as the run goes](data.md#streaming). By default only an `IterableDataset`
@@ -106,6 +111,7 @@ class DataConfig:
     template: str | None = None
     template_args: dict[str, Any] = dataclasses.field(default_factory=dict)
     image_processor: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fetch_images: bool = False
     encoding: str | None = None
     cache: bool = True
     streaming: bool | None = None
@@ -199,6 +205,8 @@ class DataConfig:
             encoding=self.encoding,
             streaming=bool(self.streaming),
         )
+        if self.fetch_images:
+            finish = functools.partial(_allowing_urls, finish)
         return OpenedSource.of(key, raw, Columns(expected, rename, function, finish), config.weight)
 
     def prompt_limit(self, room: int) -> int:
@@ -226,6 +234,10 @@ class DataConfig:
             is_source = field.name in ("train", "eval", "pretraining")
             description[field.name] = _describe_source(value) if is_source else describe(value)
         return description
+
+
+def _allowing_urls(finish: Callable[[Row], Row] | None, row: Row) -> Row:
+    return with_allowed_urls(finish(row) if finish else row)
 
 
 def shares_of(sets: list[OpenedSource], sizes: list[int]) -> tuple[Share, ...]:

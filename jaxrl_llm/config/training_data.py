@@ -155,7 +155,7 @@ def _entry_path(data: DataConfig, sources: list[OpenedSource], encoder: Encoder,
     """Return where the cache keeps these examples, or None if it cannot keep them."""
     from jaxrl_llm.data import example_cache
 
-    facts: list[object] = [example_cache.encoder_digest(encoder), prompt_limit, data.eval_share]
+    facts: list[object] = [example_cache.encoder_digest(encoder), prompt_limit, data.eval_share, data.fetch_images]
     for source in sources:
         content = source.raw.content_digest()
         if content is None:

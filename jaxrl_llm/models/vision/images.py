@@ -5,6 +5,8 @@ packer and the prefix cache, which compare ids, share a prefix only if its image
 """
 
 import base64
+import contextlib
+import hashlib
 import io
 import itertools
 import os
@@ -22,6 +24,7 @@ import PIL.ImageOps
 import xxhash
 
 from jaxrl_llm.errors import ConfigError, TrainingError, summary
+from jaxrl_llm.storage.web_files import fetched, without_credentials
 
 MOST_PIXELS = 64_000_000
 IMAGE_TOKEN = -1  # On a device, where ids have 32 bits, every image token has this id.
@@ -30,6 +33,10 @@ _DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
 _REMOTE_URL = re.compile(r"\w+://")
 
 type Source = Path | bytes | PIL.Image.Image
+
+
+class AllowedUrl(str):
+    """An http or https URL that `read_image` may fetch. No other text is fetched, nor any text made from this one."""
 
 
 class Image:
@@ -98,19 +105,41 @@ class Image:
 _IN_USE = weakref.WeakValueDictionary[int, weakref.WeakValueDictionary[int, Image]]()
 _SERIAL_NUMBERS = itertools.count()
 _LOCK = threading.Lock()
+# This has the id and the size of each file that has been checked, by its digest. Splitting off a held-out share reads
+# every image, and tokenising then reads it again.
+_CHECKED: dict[bytes, tuple[int, tuple[int, int]]] = {}
+_MOST_CHECKED = 200_000
 
 
 def read_image(value: object) -> Image:
     """Decode and check an image, or raise `ConfigError`.
 
-    `value` is a PIL image, a path, a file's bytes, a `data:` URL, or a mapping with one of those, such as the
-    `{"bytes": ..., "path": ...}` of `datasets`.
+    `value` is a PIL image, a path, a file's bytes, a `data:` URL, an `AllowedUrl`, or a mapping with one of those,
+    such as the `{"bytes": ..., "path": ...}` of `datasets`.
     """
     if isinstance(value, Image):
         return value
     source = _source(value)
-    pixels = _decoded(source)
-    return Image(_id_of(pixels), pixels.size, source)
+    digest = _file_digest(source)
+    facts = _CHECKED.get(digest)
+    if facts is None:
+        pixels = _decoded(source)
+        facts = (_id_of(pixels), pixels.size)
+        if len(_CHECKED) >= _MOST_CHECKED:
+            _CHECKED.clear()
+        if digest:
+            _CHECKED[digest] = facts
+    return Image(*facts, source)
+
+
+def _file_digest(source: Source) -> bytes:
+    """Return a hash of the source's file, or nothing if it has none that can be read."""
+    if isinstance(source, bytes):
+        return xxhash.xxh3_128_digest(source)
+    if isinstance(source, Path):
+        with contextlib.suppress(OSError), source.open("rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]
+    return b""
 
 
 def data_url_content(text: str) -> bytes | None:
@@ -137,12 +166,17 @@ def _source(value: object) -> Source:
     if not isinstance(value, str | os.PathLike):
         raise ConfigError(f"{reprlib.repr(value)} is not an image. Give a path, bytes, a data: URL or a PIL image.")
     text = str(value).strip()
+    if isinstance(value, AllowedUrl):
+        return fetched(text, check=lambda content: _decoded(content, f"The image {without_credentials(text)}"))
     if (content := data_url_content(text)) is not None:
         return content
     if text.startswith("file://"):
         text = urllib.parse.unquote(text.removeprefix("file://"))
     if _REMOTE_URL.match(text):
-        raise ConfigError(f"The image {text!r:.200} is a URL, and no URL is fetched. Download it, and give its path.")
+        raise ConfigError(
+            f"The image {without_credentials(text)!r} is a URL, and no URL is fetched here. Download it and give its "
+            "path or, for an http or https URL in a row's image column or user turn, set data.fetch_images to true."
+        )
     path = os.path.abspath(os.path.expanduser(text))
     if not os.path.isfile(path):
         raise ConfigError(
@@ -152,19 +186,18 @@ def _source(value: object) -> Source:
     return Path(path)
 
 
-def _decoded(source: Source) -> PIL.Image.Image:
-    """Return the source's first frame in RGB."""
+def _decoded(source: Source, name: str | None = None) -> PIL.Image.Image:
+    """Return the source's first frame in RGB. `name` is what an error calls the image."""
+    name = name or _name(source)
     try:
         if isinstance(source, PIL.Image.Image):
             return _as_shown(source)
         with PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as opened:
             return _as_shown(opened)
     except PIL.UnidentifiedImageError:
-        raise ConfigError(f"{_name(source)} is not in a known format. Save it as {', '.join(_FORMATS)}.") from None
+        raise ConfigError(f"{name} is not in a known format. Save it as {', '.join(_FORMATS)}.") from None
     except Exception as error:  # Pillow's decoders raise many types of exception.
-        raise ConfigError(
-            f"{_name(source)} cannot be read ({summary(error)}). Save it again, or leave it out."
-        ) from None
+        raise ConfigError(f"{name} cannot be read ({summary(error)}). Save it again, or leave it out.") from None
 
 
 def _as_shown(image: PIL.Image.Image) -> PIL.Image.Image:
