@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from jaxrl_llm.data.conversations import Message
+from jaxrl_llm.data.conversations import IMAGES, Message
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.thinking_formats import decode_with_think_tags
 from jaxrl_llm.data.transcripts import Call, Turn
@@ -51,7 +51,7 @@ def _added_messages(before: list[Message], after: list[Message]) -> list[Message
     """Return the messages of `after` from the first that `before` does not have in the same place."""
 
     def is_same(pair: tuple[Message, Message]) -> bool:
-        return all(pair[0].get(key) == pair[1].get(key) for key in ("role", "content"))
+        return all(pair[0].get(key) == pair[1].get(key) for key in ("role", "content", IMAGES))
 
     return after[sum(1 for _ in itertools.takewhile(is_same, zip(before, after, strict=False))) :]
 

@@ -17,6 +17,7 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from jaxrl_llm.data.conversations import BREAK, IMAGES, Message, images_in, texts_around_images
 from jaxrl_llm.data.examples import Example
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.transcripts import Episode
@@ -79,13 +80,16 @@ class Agents(Episodes):
         }
         longest = len(example.ids) + context.max_tokens
         session = Session(policy, context.render, roles, longest, template_args, record=True)
+        arguments = reset_arguments(example, seed)
+        if images_in(example.prompt):
+            arguments["prompt"] = await asyncio.to_thread(list, map(_as_sent, arguments["prompt"]))
         server = await asyncio.shield(_endpoint())
         key = server.open(session)
         connection = {"base_url": server.base_url, "api_key": key, "model": roles[0] if roles else MODEL_NAME}
         rewards: list[float | None] = [None] * self.limits.role_count
         failure = ""
         try:
-            rewards = self._rewards(await self._run(link, reset_arguments(example, seed) | connection), context)
+            rewards = self._rewards(await self._run(link, arguments | connection), context)
         except EpisodeFailure as error:
             # A client raises when a limit refuses its request. The episode is then truncated, and has not failed.
             was_cut_off = policy.truncated and _is_refusal(error) and any(reply.tokens for reply in link.replies)
@@ -208,6 +212,19 @@ class _LimitedPolicy:
             if not (count and request.streamed) and not has_finished:  # The client got nothing, and may ask again.
                 self._turns[role] -= 1
             raise
+
+
+def _as_sent(message: Message) -> Message:
+    """Return a message as a client of chat completions sends it, with each image as a content part."""
+    if IMAGES not in message:
+        return message
+    first, *following = (text.replace(BREAK, "") for text in texts_around_images(message))
+    parts: list[Message] = [{"type": "text", "text": first}] if first else []
+    for image, text in zip(message[IMAGES], following, strict=True):
+        parts.append({"type": "image_url", "image_url": {"url": image.as_data_url()}})
+        if text:
+            parts.append({"type": "text", "text": text})
+    return {key: value for key, value in message.items() if key != IMAGES} | {"content": parts}
 
 
 def _is_refusal(error: BaseException) -> bool:

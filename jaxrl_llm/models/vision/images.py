@@ -91,14 +91,18 @@ class Image:
 
     def as_text(self) -> str:
         """Return a path or a `data:` URL, from which `read_image` gives this image again."""
-        if isinstance(self.source, Path):
-            return str(self.source)
-        content = self.source
-        if not isinstance(content, bytes):
+        return str(self.source) if isinstance(self.source, Path) else self.as_data_url()
+
+    def as_data_url(self) -> str:
+        """Return a `data:` URL with the image's own file or, if it has none, with its pixels as a PNG."""
+        if isinstance(self.source, PIL.Image.Image):
             file = io.BytesIO()
             self.open().save(file, "PNG", compress_level=1)
             content = file.getvalue()
-        return f"data:application/octet-stream;base64,{base64.b64encode(content).decode()}"
+        else:
+            content = self.source if isinstance(self.source, bytes) else self.source.read_bytes()
+        with PIL.Image.open(io.BytesIO(content), formats=_FORMATS) as opened:
+            return f"data:{opened.get_format_mimetype()};base64,{base64.b64encode(content).decode()}"
 
 
 # For each id, this has the images that are in use, oldest first. They alone keep their entry alive.
