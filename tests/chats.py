@@ -82,10 +82,10 @@ def trained_texts(tokenizer, example, response=0):
 class Scripted:
     """A sampler that writes the pieces of a script, and stops where the device would."""
 
-    def __init__(self, tokenizer, pieces, stop_ids=None):
+    def __init__(self, tokenizer, pieces, stop_ids=None, vision=None):
         self.stop_ids = stop_ids or (tokenizer.eos_token_id,)
         self.sampling = Sampling(max_new_tokens=2000)
-        decoder = SimpleNamespace(vision=None, architecture=SimpleNamespace(context=99999))
+        decoder = SimpleNamespace(vision=vision, architecture=SimpleNamespace(context=99999))
         self.model = SimpleNamespace(tokenizer=tokenizer, files=self, decoder=decoder)
         self.script = [token for piece in pieces for token in tokenizer.encode(piece)]
         self.weights = None
@@ -104,6 +104,9 @@ class Scripted:
     def blank_route(self):
         return None
 
+    def rope_offset(self, ids):
+        return 0
+
     def _with_sampling(self, sampling):
         twin = copy.copy(self)
         twin.sampling = sampling
@@ -119,12 +122,12 @@ class Scripted:
         return Samples(tokens, 0.0 * tokens, 0.0 * tokens, one * len(ids), one == 1), one * STOPPED
 
 
-def scripted_episode(tokenizer, pieces, tools, stop_ids=None, environment=None, **template_args):
+def scripted_episode(tokenizer, pieces, tools, stop_ids=None, environment=None, vision=None, **template_args):
     """The batch of one episode whose prompt is "Well?" and whose policy writes `pieces`, and the run's renderer."""
     episodes = open_episodes(tools, environment, Limits())
     chat = offering(Chat(template_args=template_args), episodes)
-    sampler = Scripted(tokenizer, pieces, stop_ids)
-    render = Renderer(tokenizer, chat, sampler.stop_ids)
+    sampler = Scripted(tokenizer, pieces, stop_ids, vision)
+    render = Renderer(tokenizer, chat, sampler.stop_ids, vision)
     check_template(episodes, render)
     actor = Actor(sampler, Scorer([], [], "prompt", True), 1, jax.random.key(0), TrainerState(0, 1, 0.0), chat=chat)
     return episodes.play(actor, [actor.example({"prompt": "Well?"})]), render

@@ -15,7 +15,8 @@ from collections.abc import Mapping
 
 from jaxrl_llm.data.cells import common_prefix_length
 from jaxrl_llm.data.chat_templates import PLACEHOLDER, Renderer, continuing_ids, escaped, marker_pattern
-from jaxrl_llm.data.conversations import BREAK, REASONING, Message
+from jaxrl_llm.data.conversations import BREAK, REASONING, Message, images_in, texts_around_images, with_content
+from jaxrl_llm.data.image_tokens import marked_ids
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.template_adaptation import Omission, call_id
 from jaxrl_llm.data.thinking_formats import GEMMA_CLOSE, GEMMA_OPEN
@@ -250,9 +251,17 @@ def reply_ids(
     """
     tokenizer = render.tokenizer
     if not render.wraps:
+        if images_in(messages):
+            raise ConfigError(
+                "An observation has an image, which only a chat template can place. Set data.template and data.chat: "
+                "true, or give only text."
+            )
         return inline_ids(tokenizer, "".join(f"\n{message['content']}" for message in messages) + "\n")
 
-    replies = [message | {"content": _escaped_observation(tokenizer, message["content"])} for message in messages]
+    replies = []
+    for message in messages:
+        texts = [_escaped_observation(tokenizer, text) for text in texts_around_images(message)]
+        replies.append(with_content(message, texts, images_in([message])))
     writes_calls = render.template_for(arguments).call_style is not None
     results = [reply for reply in replies if reply["role"] == "tool" and writes_calls]
     for number, result in enumerate(results):
@@ -272,7 +281,7 @@ def reply_ids(
         stopped_otherwise = bool(results) and last_token not in (None, ids[0])
         if not stopped_otherwise or stop_token == _stop_before_user(render, arguments):
             ids = ids[1:]
-    return ids + [token for piece in rest for token in continuing_ids(tokenizer, piece)]
+    return ids + [token for piece in rest for token in marked_ids(piece) or continuing_ids(tokenizer, piece)]
 
 
 def _after_policy_turn(

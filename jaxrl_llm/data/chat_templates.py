@@ -17,6 +17,7 @@ from jaxrl_llm.data.conversations import (
     IMAGE_TAG,
     JsonText,
     Message,
+    continued,
     images_in,
     texts_around_images,
     tool_schemas,
@@ -263,13 +264,13 @@ def is_prompt(value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_message, value))
 
 
-def with_note(prompt: Prompt, note: str) -> Prompt:
-    """Return the prompt with `note` added as a paragraph to its text, or to its last user turn."""
-    if isinstance(prompt, str):
+def with_note(prompt: Prompt, note: str | Message) -> Prompt:
+    """Return the prompt with a paragraph added to its text or its last user turn. A message may add images too."""
+    if isinstance(prompt, str) and isinstance(note, str):
         return f"{prompt}\n\n{note}"
+    if isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    addition = {"content": note} if isinstance(note, str) else note
     user_turns = [turn for turn, message in enumerate(prompt) if message["role"] == "user"]
     last = max(user_turns, default=len(prompt) - 1)
-    return [
-        message | {"content": f"{message['content']}\n\n{note}"} if turn == last else message
-        for turn, message in enumerate(prompt)
-    ]
+    return [continued(message, addition, "\n\n") if turn == last else message for turn, message in enumerate(prompt)]

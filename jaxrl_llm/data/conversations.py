@@ -1,8 +1,8 @@
 """This module converts published conversation formats to one message format, and Python functions to tool schemas.
 
 A message has a `role`, and text as its `content`. An assistant message may also have `reasoning_content` and
-`tool_calls`. Each tool call has a `function` with a `name` and a mapping of `arguments`. A user's message may have
-`image_parts`, with one entry for each `<image>` in its text.
+`tool_calls`. Each tool call has a `function` with a `name` and a mapping of `arguments`. A user's or a tool's message
+may have `image_parts`, with one entry for each `<image>` in its text.
 """
 
 import functools
@@ -10,7 +10,7 @@ import inspect
 import json
 import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.data.cells import as_text, cell_error, parsed
@@ -23,6 +23,7 @@ Message = dict[str, Any]
 BREAK = "\ufdd0"
 IMAGE_TAG = "<image>"
 IMAGES = "image_parts"
+UNSEEN_IMAGE = "[image]"  # This stands for an image wherever only text can be shown.
 _IMAGE_PARTS = ("image", "image_url", "input_image")  # transformers, and OpenAI's two APIs, use these types of part.
 _IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
 
@@ -83,7 +84,13 @@ def _cached_schema(function: Part, name: str, shown: tuple[str, ...]) -> dict[st
 
 
 class JsonText(str):
-    """A tool result that was an object and is now JSON text. A template must not JSON-encode it a second time."""
+    """A tool result that was an object and is now JSON text. A template must not JSON-encode it a second time.
+
+    Attributes:
+        parts: The result itself, if it is content parts with an image. Only a model that sees reads it as such.
+    """
+
+    parts: Sequence[Mapping[str, Any]] = ()
 
 
 def as_content(value: object, column: str) -> str | list[Message]:
@@ -144,6 +151,42 @@ def texts_around_images(message: Message) -> list[str]:
     return message["content"].split(IMAGE_TAG) if IMAGES in message else [message["content"]]
 
 
+def with_content(message: Message, texts: Sequence[str], images: Sequence[object]) -> Message:
+    """Return a message whose content is `texts`, with one of the `images` between each two of them.
+
+    Anything in the texts that spells the tag of an image stays text.
+    """
+    if not images:
+        return {key: value for key, value in message.items() if key != IMAGES} | {"content": "".join(texts)}
+    escaped_texts = [text.replace(IMAGE_TAG, f"<{BREAK}{IMAGE_TAG[1:]}") for text in texts]
+    return message | {"content": IMAGE_TAG.join(escaped_texts), IMAGES: list(images)}
+
+
+def with_content_parts(message: Message, parts: Sequence[Mapping[str, Any]]) -> Message:
+    """Return a message whose content is `parts`, each of which is an image or has a `text`. No image is read."""
+    texts = [""]
+    for part in parts:
+        if is_image_part(part):
+            texts.append("")
+        else:
+            texts[-1] += part["text"]
+    return with_content(message, texts, [image_of(part) for part in parts if is_image_part(part)])
+
+
+def without_images(message: Message) -> Message:
+    """Return a message that has `[image]` in place of each image."""
+    if IMAGES not in message:
+        return message
+    return with_content(message, [UNSEEN_IMAGE.join(texts_around_images(message))], [])
+
+
+def continued(message: Message, addition: Message, separator: str = "") -> Message:
+    """Return a message that goes on with `separator`, and then with the text and the images of `addition`."""
+    *before, last = texts_around_images(message)
+    first, *after = texts_around_images(addition)
+    return with_content(message, [*before, f"{last}{separator}{first}", *after], images_in([message, addition]))
+
+
 def _normalised_message(item: Any, column: str) -> Message:
     """Return a message with a standard role, text content, and standard keys for reasoning and tool calls."""
     if not is_message(item):
@@ -168,9 +211,9 @@ def _normalised_message(item: Any, column: str) -> Message:
         content = ""
     if message["role"] != "tool" and isinstance(content, list) and any(map(is_image_part, content)):
         if message["role"] != "user":
-            raise cell_error(message, column, "Only a user's message may have images.")
-        message[IMAGES] = [_image_of(part) for part in content if is_image_part(part)]
-        content = "".join(_part_as_text(part, message, column) for part in content)
+            raise cell_error(message, column, "Only a user's message or a tool's result may have images.")
+        parts = [part if is_image_part(part) else {"text": _content_text([part], message, column)} for part in content]
+        return with_content_parts(message, parts)
     message["content"] = _content_text(content, message, column)
     return message
 
@@ -180,16 +223,26 @@ def is_image_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") in _IMAGE_PARTS
 
 
-def _image_of(part: Mapping[str, object]) -> object:
+def image_of(part: Mapping[str, object]) -> object:
     """Return a content part's image, unread, or None if the image is in one of the row's columns."""
     return next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
 
 
-def _part_as_text(part: object, message: Message, column: str) -> str:
-    """Return the tag for an image, or the part's text, in which anything that spells the tag stays text."""
-    if is_image_part(part):
-        return IMAGE_TAG
-    return _content_text([part], message, column).replace(IMAGE_TAG, f"<{BREAK}{IMAGE_TAG[1:]}")
+def _shows_images(result: object) -> bool:
+    """Return whether a tool's result is content parts with an image, and not data such as the hits of a search."""
+
+    def is_shown_image(part: Any) -> bool:
+        if not is_image_part(part):
+            return False
+        fields = {key for key, value in part.items() if value is not None}
+        source = image_of(part)
+        address = source.get("url") if isinstance(source, Mapping) else source
+        is_remote = isinstance(address, str) and address.startswith(("http://", "https://"))
+        return fields <= {"type", "detail", *_IMAGE_KEYS} and not is_remote
+
+    if not isinstance(result, list) or not any(map(is_image_part, result)):
+        return False
+    return all(is_shown_image(part) or _is_text_part(part, may_be_object=True) for part in result)
 
 
 def _content_text(content: object, message: Message, column: str) -> str:
@@ -198,7 +251,10 @@ def _content_text(content: object, message: Message, column: str) -> str:
     if isinstance(content, list) and content and all(_is_text_part(part, may_be_object) for part in content):
         return "".join(part["text"] for part in content)
     if isinstance(content, list | Mapping) and may_be_object:
-        return JsonText(json.dumps(content, ensure_ascii=False, default=str))
+        text = JsonText(json.dumps(content, ensure_ascii=False, default=str))
+        if message["role"] == "tool" and _shows_images(content):
+            text.parts = list(content)
+        return text
     if isinstance(content, list):
         raise cell_error(content, column, "Every part of a message must have a 'text', or be an image.")
     if content is None:

@@ -200,7 +200,8 @@ class Encoder:
 
     def _read_images(self, record: Record, answers: list[Answer]) -> None:
         """Put the row's images into its prompt. To a model that has no vision tower, `image` is a column like any."""
-        if any(images_in(answer.content) for answer in answers):
+        contents = [answer.content for answer in answers]
+        if any(has_images(content, {}) if self.render.vision else images_in(content) for content in contents):
             raise ConfigError("has an image in a response. Move the turns up to its last image into the prompt.")
         if not self.render.vision or not has_images(record.prompt or "", record.row):
             return

@@ -3,12 +3,12 @@
 A message with images has the tag `<image>` in its text wherever one stands, and lists them under `image_parts`.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxrl_llm.data.cells import is_blank, parsed
 from jaxrl_llm.data.chat_templates import Prompt
-from jaxrl_llm.data.conversations import IMAGE_TAG, IMAGES, JsonText, Message, images_in, is_image_part
+from jaxrl_llm.data.conversations import IMAGE_TAG, IMAGES, JsonText, Message, images_in, with_content_parts
 from jaxrl_llm.data.readers import Row, normalised_name
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.vision.images import Image, read_image
@@ -22,7 +22,9 @@ _LISTED = "images"  # Ollama's format lists a message's images under this key.
 def has_images(prompt: Prompt, row: Row) -> bool:
     """Return whether a prompt or its row gives any image. None is read."""
     messages = [] if isinstance(prompt, str) else prompt
-    return bool(_column_images(row) or images_in(prompt)) or any(_sources(turn.get(_LISTED)) for turn in messages)
+    if _column_images(row) or images_in(prompt):
+        return True
+    return any(_result_parts(turn) or _sources(turn.get(_LISTED)) for turn in messages)
 
 
 def with_images(prompt: Prompt, row: Row) -> Prompt:
@@ -36,14 +38,16 @@ def with_images(prompt: Prompt, row: Row) -> Prompt:
     from_columns = [read_image(source) for source in _column_images(row)]
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     messages = [_with_listed_images(message) for message in messages]
-    if not images_in(messages):
-        messages = _with_places(messages, len(from_columns))
-    places = sum(source is None for source in images_in(messages))
-    if places in (0, len(from_columns)):
+    messages = _with_each_image(messages, lambda source: None if source is None else read_image(source))
+    if from_columns == images_in(messages):  # The column may repeat the messages' own images.
+        return messages
+    unplaced = len(from_columns) - images_in(messages).count(None)
+    if unplaced > 0 and not images_in([message for message in messages if message["role"] == "user"]):
+        messages = _with_places(messages, unplaced)
+    places = images_in(messages).count(None)
+    if places == len(from_columns):
         remaining = iter(from_columns)
-        read = _with_each_image(messages, lambda source: _next_or_read(source, remaining))
-        if places or from_columns in ([], images_in(read)):  # The column may repeat the messages' own images.
-            return read
+        return _with_each_image(messages, lambda image: image or next(remaining))
     raise ConfigError(
         f"has {len(from_columns)} images in its columns 'image' and 'images', but its prompt has places for "
         f"{places}. Give it one content part or {IMAGE_TAG} tag for each image."
@@ -70,14 +74,10 @@ def from_image_ids(saved: Json) -> Json:
     return _with_each_image(saved, Image.with_id)
 
 
-def _with_each_image(prompt: Prompt, change: Callable[[Any], object]) -> Prompt:
+def _with_each_image(prompt: Prompt, change: Callable[[Any], object]) -> Any:
     if isinstance(prompt, str):
         return prompt
     return [turn | {IMAGES: list(map(change, turn[IMAGES]))} if IMAGES in turn else turn for turn in prompt]
-
-
-def _next_or_read(source: object, from_columns: Iterator[Image]) -> Image:
-    return next(from_columns) if source is None else read_image(source)
 
 
 def _sources(cell: object) -> list[object]:
@@ -95,14 +95,21 @@ def _column_images(row: Row) -> list[object]:
     return cells[filled[0]] if filled else []
 
 
+def _result_parts(message: Message) -> Sequence[Mapping[str, Any]]:
+    """Return the content parts of a tool's result that has an image. Any other message has none."""
+    return message["content"].parts if isinstance(message.get("content"), JsonText) else ()
+
+
 def _with_listed_images(message: Message) -> Message:
     """Return a message with a tag for each image that it lists. By default they come before its text."""
+    if parts := _result_parts(message):
+        return with_content_parts(message, parts)
     content = message["content"]
     sources = _sources(message.get(_LISTED))
-    result = parsed(content) if isinstance(content, JsonText) else None
-    is_pictured_result = isinstance(result, list) and any(map(is_image_part, result))
-    if is_pictured_result or (sources and message["role"] != "user"):
-        raise ConfigError(f"has an image in a turn of the role {message['role']!r}. Move it to a user's message.")
+    if sources and message["role"] not in ("user", "tool"):
+        raise ConfigError(
+            f"has an image in a turn of the role {message['role']!r}. Move it to a user's message or a tool's result."
+        )
     if not sources:
         return message
     if IMAGE_TAG not in content:

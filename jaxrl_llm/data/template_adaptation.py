@@ -11,7 +11,17 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from jaxrl_llm.data.conversations import IMAGES, REASONING, JsonText, Message, texts_around_images
+from jaxrl_llm.data.conversations import (
+    IMAGES,
+    REASONING,
+    JsonText,
+    Message,
+    continued,
+    images_in,
+    texts_around_images,
+    with_content,
+    without_images,
+)
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.thinking_formats import MISTRAL_OPEN
 
@@ -167,6 +177,19 @@ class Template:
         return _PROBE_TEXT in self._probe([_PROBE_QUESTION, calling, *results])
 
     @functools.cached_property
+    def _shows_images_in_results(self) -> bool:
+        """Return whether the template renders an image among the content parts of a tool's result."""
+        calling = _with_call_style(_probe_call(), self.call_style)
+        result = {"role": "tool", "name": "probe", "tool_call_id": call_id(0)}
+        text = {"type": "text", "text": _PROBE_TEXT}
+        without, shown = (
+            self._probe([_PROBE_QUESTION, calling, result | {"content": parts}])
+            for parts in ([text], [text, {"type": "image"}])
+        )
+        prints_the_list = re.search(r"""["']image["']\s*}""", shown)
+        return _PROBE_TEXT in shown and shown != without and not prints_the_list
+
+    @functools.cached_property
     def _encodes_results(self) -> bool:
         """Return whether the template JSON-encodes every tool result, so that text is put in quotes."""
         result = {"role": "tool", "content": f'"{_PROBE_TEXT}"', "name": "probe", "tool_call_id": call_id(0)}
@@ -184,6 +207,8 @@ class Template:
             messages = [
                 turn | {"content": json.loads(turn["content"])} if _has_json_result(turn) else turn for turn in messages
             ]
+        if any(IMAGES in turn and turn["role"] == "tool" for turn in messages) and not self._shows_images_in_results:
+            messages = _with_images_after_results(messages)
         if any(message.get("tool_calls") for message in messages):
             if self._needs_call_ids:
                 messages = _with_call_ids(messages)
@@ -300,8 +325,24 @@ def _merged_as_role(messages: list[Message], roles: tuple[str, ...], role: str, 
     merged: list[Message] = []
     for matches, run in itertools.groupby(messages, lambda message: message["role"] in roles):
         turns = list(run)
-        merged += [{"role": role, "content": separator.join(turn["content"] for turn in turns)}] if matches else turns
+        if matches:
+            whole = functools.reduce(lambda first, second: continued(first, second, separator), turns)
+            turns = [with_content({"role": role}, texts_around_images(whole), images_in([whole]))]
+        merged += turns
     return merged
+
+
+def _with_images_after_results(messages: list[Message]) -> list[Message]:
+    """Return the messages with the images of each run of tool results moved to a user's turn after that run."""
+    moved: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        turns = list(run)
+        images = images_in(turns) if are_results else []
+        if images:
+            turns = [without_images(turn) for turn in turns]
+            turns.append(with_content({"role": "user"}, [""] * (len(images) + 1), images))
+        moved += turns
+    return moved
 
 
 def _with_tools_as_text(messages: list[Message], tools: object) -> list[Message]:

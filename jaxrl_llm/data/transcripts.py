@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import PIL.Image
+
 Observation = str | list[dict[str, Any]]  # An observation is text or a list of messages.
 Stop = str | tuple[str, str]  # In a pair of stop strings, the second ends a turn only after the first has appeared.
 
@@ -13,7 +15,7 @@ class Call(NamedTuple):
     Attributes:
         name: The tool's name, or an empty string if the call could not be parsed.
         arguments: The arguments that the model gave.
-        result: The tool's output, or the error message if the call failed.
+        result: The tool's output, with `[image]` for each image, or the error message if the call failed.
         failed: Whether the call failed.
     """
 
@@ -27,13 +29,14 @@ class Step(NamedTuple):
     """An environment's reply to one turn of the policy.
 
     Attributes:
-        observation: What the policy sees next. Text becomes a user turn, and None ends the episode.
+        observation: What the policy sees next. Text, a PIL image or a list of content parts becomes a user turn.
+            Messages are added as they are, and None ends the episode.
         reward: The reward for this turn, if there is one.
         inline: Whether the text is inserted into the policy's own message, which the policy then continues.
         calls: The tool calls that were run for this turn.
     """
 
-    observation: Observation | None = None
+    observation: Observation | PIL.Image.Image | None = None
     reward: float | None = None
     inline: bool = False
     calls: Sequence[Call] = ()

@@ -21,11 +21,13 @@ from concurrent import futures
 from typing import Any
 
 from jaxrl_llm.data.chat_templates import is_prompt
+from jaxrl_llm.data.conversations import IMAGES, images_in
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.transcripts import Call, Environment, Observation, Step, Stop
 from jaxrl_llm.errors import ConfigError, Error, summary
 from jaxrl_llm.parts import call
 from jaxrl_llm.rollouts.batch_storage import Json
+from jaxrl_llm.rollouts.observations import read_observation
 from jaxrl_llm.rollouts.tool_calls import JsonSchema, awaited, deadline
 from jaxrl_llm.runtime import hosts
 from jaxrl_llm.runtime.stoppable_thread import StoppableThread
@@ -39,7 +41,7 @@ class Limits:
         max_turns: The most turns that the policy may take. An episode that reaches this limit or
             `rollout.max_new_tokens` is marked `truncated`, and is still scored.
         max_turn_tokens: The most tokens in one turn. A longer turn is cut off, and the episode continues.
-        max_observation_tokens: The most tokens in one tool result or message. A longer one loses its middle.
+        max_observation_tokens: The most tokens of text in one tool result or message. A longer one loses its middle.
         timeout: The seconds allowed for one `reset` or `step`, counted from when the call starts. For an agent, they
             are the seconds for which it may work without waiting for the policy.
         threads: How many environments step at once on each host. Set 1 for tools that are not thread-safe.
@@ -132,7 +134,7 @@ class EnvironmentPool[Key: Hashable, Env: Environment]:
 
         def reset_one(key: Key) -> Observation | None:
             self.environments[key] = self.make()
-            return reset_environment(self.environments[key], arguments[key])
+            return _only_text(reset_environment(self.environments[key], arguments[key]))
 
         return self.run(reset_one, arguments)
 
@@ -140,7 +142,8 @@ class EnvironmentPool[Key: Hashable, Env: Environment]:
         """Step each environment that has an action, and return the replies."""
 
         def step_one(key: Key) -> Step:
-            return step_environment(self.environments[key], actions[key])
+            step = step_environment(self.environments[key], actions[key])
+            return step._replace(observation=_only_text(step.observation))
 
         steps = {}
         for key, (observation, reward, inline, calls) in self.run(step_one, actions).items():
@@ -172,6 +175,13 @@ class EnvironmentPool[Key: Hashable, Env: Environment]:
         outcomes = hosts.divided(run_on_this_host, range(len(self.keys)))
         self.failures |= {self.keys[index]: cause for index, _, cause in outcomes if cause}
         return {self.keys[index]: result for index, result, cause in outcomes if not cause}
+
+
+def _only_text(observation: Observation | None) -> Observation | None:
+    """Return the observation of a pool's environment, or raise `ConfigError` if it has an image."""
+    if images_in(observation or ""):
+        raise ConfigError("The game gave an image, but the players of a game read only text. Have it give text.")
+    return observation
 
 
 def run_in_threads[Item: Hashable, Result](
@@ -250,32 +260,41 @@ def _start[Result](work: Callable[[], Result], limits: Limits) -> StoppableThrea
 
 
 def reset_environment(environment: Environment, arguments: Row) -> Observation | None:
-    """Call the environment's `reset` with the arguments that it names, and return its prompt as JSON."""
-    prompt = awaited(call(environment.reset, arguments))
+    """Call the environment's `reset` with the arguments that it names, and return its prompt, with its images read."""
+    prompt = read_observation(awaited(call(environment.reset, arguments)))
     if prompt is not None and not is_prompt(prompt):
         raise ConfigError(
-            f"The environment's reset returned {reprlib.repr(prompt)}. It must return a prompt, as text or "
-            "messages, or None to use the dataset's prompt."
+            f"The environment's reset returned {reprlib.repr(prompt)}. It must return a prompt, as text, an image, "
+            "content parts or messages, or None to use the dataset's prompt."
         )
-    return as_json(prompt)
+    return _plain(prompt)
 
 
 def step_environment(environment: Environment, action: str) -> Step:
-    """Call the environment's `step`, and return its reply with JSON values."""
-    observation, reward, inline, calls = as_json(_validated_step(awaited(environment.step(action))))
-    return Step(observation, reward, inline, [Call(*fields) for fields in calls])
+    """Call the environment's `step`, and return its reply, in which all but the images are JSON values."""
+    step = _validated_step(awaited(environment.step(action)))
+    return step._replace(observation=_plain(step.observation), calls=[Call(*each) for each in as_json(step.calls)])
+
+
+def _plain(observation: Observation | None) -> Observation | None:
+    """Return an observation as other hosts will receive it, but with its images themselves."""
+    if not isinstance(observation, list):
+        return as_json(observation)
+    return [as_json(turn) | ({IMAGES: turn[IMAGES]} if IMAGES in turn else {}) for turn in observation]
 
 
 def _validated_step(step: object) -> Step:
     """Return what an environment's `step` returned, with plain types. Raise `ConfigError` if it is malformed."""
     if isinstance(step, Step):
-        observation, reward, inline, calls = step
+        returned, reward, inline, calls = step
+        observation = read_observation(returned)
         valid_reward = reward is None or (isinstance(reward, numbers.Real) and math.isfinite(reward))
         if _is_observation(observation) and valid_reward and all(isinstance(made, Call) for made in calls):
             return Step(observation, None if reward is None else float(reward), bool(inline), list(calls))
     raise ConfigError(
         f"The environment's step returned {reprlib.repr(step)}. It must return jr.environments.Step(observation, "
-        "reward). The observation is text, messages, or None to end the episode. The reward is a finite number or None."
+        "reward). The observation is text, an image, content parts, messages, or None to end the episode. The reward "
+        "is a finite number or None."
     )
 
 

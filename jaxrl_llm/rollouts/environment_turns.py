@@ -6,15 +6,17 @@ Each request continues the tokens of the one before it, so nothing that the poli
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 
-from jaxrl_llm.data.assistant_turns import inline_ids, reply_ids, truncate_middle
-from jaxrl_llm.data.conversations import Message
+from jaxrl_llm.data.assistant_turns import inline_ids, reply_ids
+from jaxrl_llm.data.conversations import Message, images_in
 from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.thinking_formats import closes_thinking, decode_with_think_tags, ends_in_opening
 from jaxrl_llm.data.transcripts import Environment, Episode, Observation, Step, Stop, Turn
+from jaxrl_llm.errors import summary
 from jaxrl_llm.rollouts.actor import PROMPT_TAIL_TOKENS
-from jaxrl_llm.rollouts.environment_pool import Limits, run_in_thread, step_environment
+from jaxrl_llm.rollouts.environment_pool import EpisodeFailure, Limits, run_in_thread, step_environment
 from jaxrl_llm.rollouts.episode_links import EpisodeContext, Link
+from jaxrl_llm.rollouts.observations import as_seen, truncated
 from jaxrl_llm.rollouts.trajectories import Outcome
 from jaxrl_llm.sampler.requests import Request
 
@@ -49,13 +51,29 @@ class EnvironmentTurns:
             self.turns[-1] = Turn(text, None, step.reward, step.calls)
             if step.observation is None:
                 return
-            observation = _truncated(self.tokenizer, step.observation, self.limits.max_observation_tokens)
+            observation = truncated(self.tokenizer, self.seen(step.observation), self.limits.max_observation_tokens)
             self.truncated |= len(self.turns) == self.limits.max_turns
             if not self.truncated:
                 self._tell(observation, step.inline, template_args)
             if self.truncated:
                 return
             self.turns[-1] = Turn(text, observation, step.reward, step.calls)
+
+    def seen(self, observation: Observation) -> Observation:
+        """Return a prompt or an observation as the policy gets it.
+
+        The episode fails if the image processor refuses an image's size, which the policy's own action may have chosen.
+        """
+        vision = self.context.render.vision
+        observation = as_seen(observation, vision)
+        for image in images_in(observation):
+            assert vision is not None, "Only a model that sees is left any image."
+            model = vision.model
+            try:
+                model.layout(*image.size)
+            except ValueError as error:
+                raise EpisodeFailure(f"an image that the image processor refuses: {summary(error)}") from None
+        return observation
 
     def outcome(self, failure: str) -> Outcome:
         """Return how the episode ended."""
@@ -96,6 +114,7 @@ class EnvironmentTurns:
         """Append an observation as the chat template writes it, followed by the opening of the policy's next turn.
 
         Text becomes a user turn. If it is `inline`, it continues the policy's message, unless that has ended.
+        An observation that does not fit is left out whole, so no image is ever cut.
         """
         render = self.context.render
         closed = self.ids[-1] in render.stop_ids
@@ -108,6 +127,7 @@ class EnvironmentTurns:
         self.truncated = len(self.ids) + len(ids) >= self.capacity
         if self.truncated:
             return
+        self.link.share(images_in(replies))
         self.ids += ids
         if is_inline:
             self.messages[-1]["content"] += observation
@@ -125,11 +145,3 @@ def with_open_think_tag(tokenizer: Tokenizer, preceding: Sequence[int], text: st
     if not closes_thinking(text) and ends_in_opening(readable(tokenizer, preceding[-PROMPT_TAIL_TOKENS:])):
         return "<think>" + text
     return text
-
-
-def _truncated(tokenizer: Tokenizer, observation: Observation, max_tokens: int) -> Observation:
-    if isinstance(observation, str):
-        return truncate_middle(tokenizer, observation, max_tokens)
-    return [
-        message | {"content": truncate_middle(tokenizer, message["content"], max_tokens)} for message in observation
-    ]

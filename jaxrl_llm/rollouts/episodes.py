@@ -115,7 +115,7 @@ class Episodes:
             record = context.record(example)
             ids = example.ids
             if prompt is not None:
-                record = dataclasses.replace(record, prompt=prompt)
+                record = dataclasses.replace(record, prompt=turns.seen(prompt))
                 ids = prompt_ids(context.render, record)
                 if len(ids) > context.max_prompt_tokens:
                     raise EpisodeFailure(f"a prompt of over {context.max_prompt_tokens} tokens")

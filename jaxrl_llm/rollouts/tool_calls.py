@@ -22,6 +22,7 @@ from jaxrl_llm.data.transcripts import Call, Step
 from jaxrl_llm.errors import ConfigError, Error, summary
 from jaxrl_llm.parts import Part, name_of, spec_of, traits
 from jaxrl_llm.rewards.calling import event_loop
+from jaxrl_llm.rollouts.observations import ResultWithImages, tool_result
 
 type JsonSchema = dict[str, Any]
 type ParsedCall = tuple[str, object]  # This is a tool's name, and the arguments that the model wrote.
@@ -67,7 +68,8 @@ class ToolCalls:
             call = self.box(attempt.name, attempt.arguments) if attempt else _failed_call(f"write a call as {example}")
             call_id = {"tool_call_id": attempt.id} if attempt and attempt.id else {}
             calls.append(call)
-            results.append({"role": "tool", "name": call.name, "content": call.result} | call_id)
+            content = call.result.parts if isinstance(call.result, ResultWithImages) else call.result
+            results.append({"role": "tool", "name": call.name, "content": content} | call_id)
         return Step(results or None, calls=calls)
 
 
@@ -75,7 +77,8 @@ class Tagged:
     """An environment that passes the text between `call` tags to a single tool, and replies between `result` tags.
 
     The defaults are those of Search-R1 (Jin et al. 2025, arXiv:2503.09516), where only an `answer` block ends the
-    episode. If `answer` is None, any turn without a call ends it. The prompt must explain the tags.
+    episode. If `answer` is None, any turn without a call ends it. The prompt must explain the tags. A result that has
+    an image is a user's turn, since a template puts no image into the policy's own message.
     """
 
     rewarded = False
@@ -109,6 +112,9 @@ class Tagged:
         else:
             ending = f", or the answer between <{self.answer}> and </{self.answer}>" if self.answer else ""
             call = _failed_call(f"write a call between <{self.call}> and </{self.call}>{ending}")
+        if isinstance(call.result, ResultWithImages):
+            parts = [f"<{self.result}>", *call.result.parts, f"</{self.result}>"]
+            return Step([{"role": "user", "content": parts}], calls=[call])
         return Step(f"\n<{self.result}>{call.result}</{self.result}>\n", inline=True, calls=[call])
 
     def _is_final(self, action: str) -> bool:
@@ -249,7 +255,9 @@ def _run_tool(tool: Part, arguments: dict[str, object]) -> Call:
     name = name_of(tool)
     try:
         result = awaited(tool(**arguments))
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        text = result if isinstance(result, str) else tool_result(result)
+        if text is None:
+            text = json.dumps(result, ensure_ascii=False, default=str)
     except Error:
         raise
     except Exception as error:

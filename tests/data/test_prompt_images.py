@@ -175,7 +175,7 @@ def test_to_a_model_without_a_tower_image_is_a_column_like_any(built, folder):
         ({"prompt": user([PLACE])}, "has 0 images .* places for 1"),
         ({"prompt": asking(A), "images": [A, B]}, "has 2 images .* places for 0"),
         ({"prompt": asking(A), "image": B}, "has 1 images .* places for 0"),
-        ({"prompt": [*user("a"), {"role": "tool", "content": [PLACE]}], "image": A}, "role 'tool'"),
+        ({"prompt": [*user("a"), {"role": "assistant", "content": "b", "images": [A]}]}, "role 'assistant'"),
         ({"prompt": "a", "image": A, "images": [B]}, "in both"),
         ({"prompt": [asking(A)[0] | {"role": "system"}]}, "Only a user's message"),
         ({"prompt": "<s><user>a</s><bot>", "image": A}, "plain text"),

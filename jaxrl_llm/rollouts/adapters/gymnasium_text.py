@@ -1,4 +1,4 @@
-"""This module runs environments that have Gymnasium's interface, and whose observations are text."""
+"""This module runs environments that have Gymnasium's interface, and whose observations are text or images."""
 
 import dataclasses
 import re
@@ -6,12 +6,16 @@ import reprlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+import PIL.Image
+
 from jaxrl_llm.data.chat_templates import Prompt
-from jaxrl_llm.data.transcripts import Step
+from jaxrl_llm.data.transcripts import Observation, Step
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.rewards.response_text import answer_part
 from jaxrl_llm.rollouts.adapters.extras import import_extra
 from jaxrl_llm.rollouts.adapters.own_prompts import OwnPrompts, opening
+from jaxrl_llm.rollouts.observations import content_parts, read_observation
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -45,7 +49,7 @@ class Gymnasium(OwnPrompts):
         """Reset the environment with the group's seed, and add its observation to the row's prompt, if there is one."""
         options = {"options": {name: row[name] for name in self.columns}} if self.columns else {}
         observation, _ = _checked(self.wrapped.reset(seed=seed, **options), "reset", "observation, info")
-        return opening(prompt, observation)
+        return opening(prompt, _shown(observation))
 
     def step(self, action: str) -> Step:
         """Step the environment. With a `Discrete` action space, the action is the last whole number in the turn."""
@@ -57,7 +61,7 @@ class Gymnasium(OwnPrompts):
             chosen = int(numbers[-1])
         returned = _checked(self.wrapped.step(chosen), "step", "observation, reward, terminated, truncated, info")
         observation, reward, terminated, truncated, _ = returned
-        return Step(None if terminated or truncated else observation, float(reward))
+        return Step(None if terminated or truncated else _shown(observation), float(reward))
 
     def close(self) -> None:
         """Close the environment, if it can be closed."""
@@ -79,13 +83,19 @@ def _choices(space: Any) -> range | None:
 
 
 def _checked(returned: Any, method: str, fields: str) -> tuple[Any, ...]:
-    """Return what a method returned, or raise `ConfigError` unless it has the `fields` and a text observation."""
+    """Return what a method returned, or raise `ConfigError` unless it has the `fields`."""
     if not isinstance(returned, tuple) or len(returned) != len(fields.split(", ")):
         raise ConfigError(f"The environment's {method} returned {reprlib.repr(returned)}. It must return ({fields}).")
-    is_over = method == "step" and (returned[2] or returned[3])
-    if not isinstance(returned[0], str) and not is_over:
-        raise ConfigError(
-            f"The environment's observation is {reprlib.repr(returned[0])}, but the policy reads text. Turn it into "
-            "text with a gymnasium.ObservationWrapper."
-        )
     return returned
+
+
+def _shown(observation: object) -> Observation:
+    """Return an observation as text, or as a message with images. A uint8 array [height, width, 3] is an image."""
+    if isinstance(observation, np.ndarray) and observation.dtype == np.uint8 and observation.shape[2:] == (3,):
+        observation = PIL.Image.fromarray(observation)
+    if not isinstance(observation, str) and not content_parts(observation):
+        raise ConfigError(
+            f"The environment's observation is {reprlib.repr(observation)}, but the policy reads text and RGB images. "
+            "Turn it into either with a gymnasium.ObservationWrapper."
+        )
+    return read_observation(observation)

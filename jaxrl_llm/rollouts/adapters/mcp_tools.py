@@ -1,6 +1,7 @@
 """This module offers the policy the tools of a Model Context Protocol (MCP) server, over stdio."""
 
 import asyncio
+import base64
 import contextlib
 import functools
 import json
@@ -10,9 +11,11 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from jaxrl_llm.errors import ConfigError, suggest, summary
+from jaxrl_llm.models.vision.images import read_image
 from jaxrl_llm.rewards.calling import event_loop
 from jaxrl_llm.rollouts.adapters.extras import import_extra
 from jaxrl_llm.rollouts.adapters.services import Service
+from jaxrl_llm.rollouts.observations import ContentPart, ResultWithImages
 from jaxrl_llm.rollouts.tool_calls import DescribedTool
 
 type Json = dict[str, Any]
@@ -67,12 +70,34 @@ def result_text(result: Mapping[str, Any]) -> str:
     >>> result_text({"content": [{"type": "text", "text": "A cat:"}, {"type": "image", "data": "AA=="}]})
     'A cat:\n[image]'
     """
-    texts = []
-    for block in result["content"]:
-        texts.append(block.get("resource", block).get("text", f"[{block['type']}]"))
+    texts = [_block_text(block) for block in result["content"]]
     if not texts and result.get("structuredContent") is not None:
         return json.dumps(result["structuredContent"], ensure_ascii=False)
     return "\n".join(texts)
+
+
+def result_with_images(result: Mapping[str, Any]) -> str:
+    """Return the text of an MCP tool's result, which also keeps each image that can be read."""
+    parts: list[ContentPart] = []
+    for block in result["content"]:
+        if parts:
+            parts.append({"type": "text", "text": "\n"})
+        parts.append(_image_part(block) or {"type": "text", "text": _block_text(block)})
+    return ResultWithImages.of(parts) if any(part["type"] == "image" for part in parts) else result_text(result)
+
+
+def _block_text(block: Json) -> str:
+    return block.get("resource", block).get("text", f"[{block['type']}]")
+
+
+def _image_part(block: Json) -> ContentPart | None:
+    """Return an image block as a content part. Return None for any other block, and for a format such as SVG."""
+    if block["type"] != "image":
+        return None
+    try:
+        return {"type": "image", "image": read_image(base64.b64decode(block.get("data", "")))}
+    except (ConfigError, ValueError):
+        return None
 
 
 @contextlib.asynccontextmanager
@@ -109,7 +134,7 @@ async def _call(server: Service[Any], name: str, /, **arguments: object) -> str:
         except Exception:
             await server.discard(session)
         raise
-    return f"Error: {result_text(result)}" if result.get("isError") else result_text(result)
+    return f"Error: {result_text(result)}" if result.get("isError") else result_with_images(result)
 
 
 def as_json(message: Any) -> Json:

@@ -12,7 +12,7 @@ from jaxrl_llm.data.transcripts import Step
 from jaxrl_llm.errors import ConfigError, suggest
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rewards.response_text import answer_part
-from jaxrl_llm.rollouts.adapters.mcp_tools import result_text
+from jaxrl_llm.rollouts.adapters.mcp_tools import result_with_images
 from jaxrl_llm.rollouts.adapters.openenv_sessions import Json, LocalSession, Outcome, ServerSession, installed_class
 from jaxrl_llm.rollouts.adapters.own_prompts import OwnPrompts, opening
 from jaxrl_llm.rollouts.tool_calls import DescribedTool, ToolCalls, awaited
@@ -140,7 +140,7 @@ class OpenEnv(OwnPrompts):
             return f"Error: {error['message']}"
         result = outcome.observation.get("result")
         if isinstance(result, dict) and "content" in result:
-            return result_text(result)
+            return result_with_images(result)
         return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
 
 

@@ -9,6 +9,7 @@ import re
 import zlib
 
 from jaxrl_llm.data.chat_templates import Prompt, is_prompt, with_note
+from jaxrl_llm.data.conversations import Message
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.row_formats import read_record
 from jaxrl_llm.errors import ConfigError
@@ -46,14 +47,17 @@ def is_placeholder(prompt: Prompt) -> bool:
     return isinstance(prompt, str) and bool(_PLACEHOLDER.fullmatch(prompt))
 
 
-def opening(prompt: Prompt, observation: str) -> Prompt:
+def opening(prompt: Prompt, observation: str | list[Message]) -> Prompt:
     r"""Return the row's prompt, if it has one, with the environment's first observation as a further paragraph.
+
+    An observation that has images is a list of one message.
 
     >>> opening("Play.", "It is dark."), opening(placeholder(7), "It is dark.")
     ('Play.\n\nIt is dark.', 'It is dark.')
     """
     if not is_placeholder(prompt):
-        return with_note(prompt, observation) if is_prompt(observation) else prompt
+        note = observation if isinstance(observation, str) else observation[0]
+        return with_note(prompt, note) if is_prompt(observation) else prompt
     if not is_prompt(observation):
         raise ConfigError(
             "The environment's reset gave no text, and the data has no prompt. Set data to rows with a prompt."

@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from jaxrl_llm.data.chat_templates import Prompt
-from jaxrl_llm.data.transcripts import Step
+from jaxrl_llm.data.conversations import continued
+from jaxrl_llm.data.transcripts import Observation, Step
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.parts import Part, call, spec_of, traits
 from jaxrl_llm.rollouts.adapters.own_prompts import OwnPrompts, is_placeholder, opening
+from jaxrl_llm.rollouts.observations import content_parts, read_observation, tool_result
 from jaxrl_llm.rollouts.tool_calls import DescribedTool, ToolCalls, awaited
 
 _GLOBAL_RANDOMNESS = threading.Lock()
@@ -42,16 +44,17 @@ class TRL(OwnPrompts):
         self.columns = [name for name in spec_of(self.wrapped.reset).required if name not in ("prompt", "seed")]
 
     def reset(self, prompt: Prompt, seed: int, **row: object) -> Prompt:
-        """Reset the instance with the row's columns, and append any text that it returns to the last message."""
+        """Reset the instance with the row's columns, and append its text or images to the last message."""
         offered = row | {"seed": seed} | ({} if is_placeholder(prompt) else {"prompt": prompt})
         with _seeded(type(self.wrapped), seed):
             observation = awaited(call(self.wrapped.reset, offered))
-        text = _text(observation, "reset")
+        shown = _first_observation(observation)
         if is_placeholder(prompt):
-            return opening(prompt, text)
-        if isinstance(prompt, str):
-            return prompt + text
-        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + text}]
+            return opening(prompt, shown)
+        if isinstance(prompt, str) and isinstance(shown, str):
+            return prompt + shown
+        *before, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return [*before, continued(last, {"content": shown} if isinstance(shown, str) else shown[0])]
 
     def step(self, action: str) -> Step:
         """Run the turn's calls. A turn without a call ends the episode."""
@@ -97,25 +100,32 @@ def _method_tool(method: Part, name: str) -> DescribedTool:
 
     def run(**arguments: object) -> str:
         result = awaited(method(**arguments))
-        return _text(result, name) if _is_blocks(result) else str(result)
+        shown = tool_result(result)
+        if shown is not None:
+            return shown
+        return "".join(block["text"] for block in result) if _is_text_blocks(result) else str(result)
 
     return DescribedTool(name, function["description"], function["parameters"], run, function.get("return"))
 
 
-def _is_blocks(value: object) -> bool:
-    """Return whether a value is a list of content blocks, which is TRL's form for text mixed with images."""
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) and "type" in item for item in value)
+def _is_text_blocks(value: object) -> bool:
+    """Return whether a value is a list of content blocks that all hold text, whatever other fields they have."""
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(item, dict) and item.get("type") == "text" for item in value)
 
 
-def _text(value: Any, method: str) -> str:
-    """Return None, text or a list of text blocks as text."""
+def _first_observation(value: Any) -> Observation:
+    """Return what `reset` returned as text or, if it has images, as one message."""
     if value is None or isinstance(value, str):
         return value or ""
-    if _is_blocks(value) and all(block["type"] == "text" for block in value):
+    if _is_text_blocks(value):
         return "".join(block["text"] for block in value)
+    if content_parts(value):
+        return read_observation(value)
     raise ConfigError(
-        f"The environment's {method} returned a {type(value).__name__} that is not only text. Have it return text. For "
-        "a class with Gymnasium's reset and step, set environment to {name: Gymnasium, make: file.py:Class}."
+        f"The environment's reset returned a {type(value).__name__}. Have it return text, an image or content blocks. "
+        "For a class with Gymnasium's reset and step, set environment to {name: Gymnasium, make: file.py:Class}."
     )
 
 
