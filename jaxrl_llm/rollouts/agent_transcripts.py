@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from jaxrl_llm.data.conversations import IMAGES, Message
+from jaxrl_llm.data.conversations import IMAGES, Message, without_images
 from jaxrl_llm.data.readers import Tokenizer
 from jaxrl_llm.data.thinking_formats import decode_with_think_tags
 from jaxrl_llm.data.transcripts import Call, Turn
@@ -20,7 +20,7 @@ def transcript(
     """
     by_tokens = {(len(exchange.ids), tuple(exchange.tokens)): exchange for exchange in exchanges}
     results = {
-        message.get("tool_call_id"): message["content"]
+        message.get("tool_call_id"): without_images(message)["content"]
         for exchange in exchanges
         for message in exchange.messages
         if message["role"] == "tool"

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxrl_llm.data.assistant_turns import reply_ids
 from jaxrl_llm.data.chat_templates import Prompt, Renderer
-from jaxrl_llm.data.conversations import REASONING, Message, images_in
+from jaxrl_llm.data.conversations import REASONING, Message
 from jaxrl_llm.data.passages import is_surely_over, prompt_passage, tokenise
 from jaxrl_llm.data.row_formats import Record
 from jaxrl_llm.errors import ConfigError
@@ -64,7 +64,7 @@ class Histories:
 
     def _continued(self, history: _History, new: list[Message], arguments: Mapping[str, object]) -> list[int] | None:
         """Return the ids of a history and `new` messages as a built-in episode has them, or None if it has no way."""
-        if not new or images_in(new) or any(message["role"] == "assistant" for message in new):
+        if not new or any(message["role"] == "assistant" for message in new):
             return None
         last_token = int(history.ids[-1])
         replies = [_with_written_id(message, history.written_ids) for message in new]

@@ -11,7 +11,7 @@ import pydantic
 import pydantic_core
 from pydantic import Field
 
-from jaxrl_llm.data.conversations import BREAK, IMAGE_TAG, IMAGES, Message
+from jaxrl_llm.data.conversations import Message, with_content
 from jaxrl_llm.sampler.requests import Request
 from jaxrl_llm.serving.api_errors import ApiError, Json, unsupported
 from jaxrl_llm.serving.request_images import SentImage
@@ -238,11 +238,7 @@ def message_of(role: str, parts: list[Part], param: str) -> Message:
             raise ApiError(f"{place} has no text.", f"{place}.text")
         else:
             texts[-1].append(part.text)
-    if not images:
-        return {"role": role, "content": "".join(texts[0])}
-    # A tag that the text spells must not take the place of an image.
-    escaped = ("".join(text).replace(IMAGE_TAG, f"<{BREAK}{IMAGE_TAG[1:]}") for text in texts)
-    return {"role": role, "content": IMAGE_TAG.join(escaped), IMAGES: images}
+    return with_content({"role": role}, ["".join(text) for text in texts], images)
 
 
 def read_call(identifier: str, name: str, arguments: str, param: str) -> Message:

@@ -2,16 +2,15 @@
 
 import base64
 
-import numpy as np
 import openai
 import pictures
 import pytest
 import tiny
 from agent_harnesses import score, watched
-from pictures import asking, picture, saved
+from pictures import picture, saved
 from reports import embedded
 
-from jaxrl_llm.environments import Step
+from jaxrl_llm.kernels import Origin
 from jaxrl_llm.models.vision.images import read_image
 from jaxrl_llm.report.page import write_report
 
@@ -27,29 +26,19 @@ def looker(base_url, api_key, model, prompt):
         return score(client.chat.completions.create(model=model, messages=messages).choices[0].message.content)
 
 
-class Look:
-    def reset(self):
-        self.turn = 0
-
-    def step(self, action):
-        self.turn += 1
-        return Step(None, 0.0) if self.turn == 2 else Step(asking(SHOWN, "and?"))
-
-
 @pytest.mark.slow
-def test_an_agent_is_trained_on_the_tokens_that_a_built_in_episode_has(job, tmp_path):
+def test_an_agent_is_trained_with_its_rows_images_and_its_own(job, tmp_path):
     picture(1).save(tmp_path / "a.jpg")
     rows = [{"prompt": "is <image> red?", "image": picture(0)}, {"prompt": "what?", "image": str(tmp_path / "a.jpg")}]
     job |= {"model": str(pictures.write_model(tmp_path / "seeing")), "data": {"train": rows, "shuffle": False}}
     job |= {"rollout": {"group_size": 4, "max_new_tokens": 64}, "episode": {"max_turn_tokens": 3}}
     job |= {"reward": None, "steps": 1}
     run, (batch,) = watched(job, agent=looker, output=tmp_path / "run")
-    _, (expected,) = watched(job, environment=Look)
-    for name in ("tokens", "origin", "sampler_logp"):
-        np.testing.assert_array_equal(getattr(batch, name), getattr(expected, name))
+    assert batch.positions is None  # Each call continues the row's tokens, so nothing branches.
+    assert set(batch.tokens[batch.tokens < 0].tolist()) == {read_image(SHOWN).id}
     shown = batch.tokens == read_image(SHOWN).id
     assert (shown.sum(-1) == 12).all()  # It has 2 tiles and one for the whole, of 4 tokens each.
-    assert not batch.mask[shown].any()
+    assert (batch.origin[shown] == Origin.INSERTED).all()
     assert run.metrics[0]["sampler_gap"] < 1e-4
     assert run.metrics[0]["grad_norm"] > 0
 

@@ -15,11 +15,15 @@ import pytest
 import tiny
 import yaml
 from fake_gcs import Refusal, Store
+from pictures import picture
 
 import jaxrl_llm as jr
 from jaxrl_llm.cli.main import main
+from jaxrl_llm.models.vision.images import read_image
 from jaxrl_llm.runs import checkpoint
 from jaxrl_llm.runs import folder as run_folder
+from jaxrl_llm.runs.logs import Logs
+from jaxrl_llm.runs.settings import Logging
 from jaxrl_llm.storage import bucket, downloads, lease, local_copy, locate, publish
 
 pytestmark = pytest.mark.slow
@@ -430,3 +434,13 @@ def test_a_run_in_a_bucket_is_forked_into_a_bucket(job, store):
     assert tiny.untimed(fork.metrics) == tiny.untimed(parent.metrics)
     assert (tiny.flat(fork.params) == tiny.flat(parent.params)).all()
     assert store.files("run") == before
+
+
+def test_a_later_launch_does_not_repeat_a_thumbnail(store):
+    run = locate(RUN)
+    first, second = (read_image(picture(seed)) for seed in range(2))
+    for step, images in enumerate([[first], [first, second]], 1):
+        prompt = [{"role": "user", "content": "<image>" * len(images), "image_parts": images}]
+        with lease.hold(run), Logs(run, Logging()) as logs:
+            logs.write({"step": step}, [{"step": step, "prompt": prompt}])
+    assert [list(line["thumbnails"]) for line in logged(store, "samples.jsonl")] == [[repr(first)], [repr(second)]]

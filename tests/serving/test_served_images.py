@@ -12,7 +12,7 @@ import pytest
 import qwen_pictures
 import tiny
 from pictures import asking, picture, saved
-from served import user
+from served import spelled, user
 
 import jaxrl_llm as jr
 from jaxrl_llm.cli import serve_command
@@ -127,11 +127,26 @@ def test_a_history_keeps_its_sampled_tokens_only_with_the_same_images(seeing):
     for image in (A, picture(2)):
         agent.ask([user(chat_parts(image, "what?")), reply, user(chat_parts("and ", B))])
     first, same, other = agent.policy.requests
-    sampled = [*map(tiny.VOCAB.index, "the"), tiny.EOS]
-    assert same.ids[: len(first.ids) + 4] == first.ids + sampled
+    sampled = spelled("the</s>", agent.policy.tokenizer)
+    assert same.ids[: len(first.ids + sampled)] == first.ids + sampled
     assert image_ids(same) == [read_image(A).id] * A_TOKENS + [read_image(B).id] * B_TOKENS
     assert image_ids(other) == [read_image(picture(2)).id] * A_TOKENS + [read_image(B).id] * B_TOKENS
     assert tiny.VOCAB.index("th") in other.ids
+
+
+def test_a_tools_result_may_have_an_image_in_either_api(seeing):
+    agent = seeing("a</s>", "a</s>")
+    call = {"id": "1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "1", "content": chat_parts("see ", B)}
+    agent.ask([user("what?"), {"role": "assistant", "tool_calls": [call]}, result])
+    items = [
+        {"type": "function_call", "call_id": "1"} | call["function"],
+        {"type": "function_call_output", "call_id": "1", "output": input_parts("see ", B)},
+    ]
+    agent.client.responses.create(model="policy", input=[user("what?"), *items])
+    chat, response = agent.policy.requests
+    assert chat.ids == response.ids
+    assert image_ids(chat) == [read_image(B).id] * B_TOKENS
 
 
 def test_a_stored_response_holds_its_images_until_it_is_forgotten(seeing, monkeypatch):
