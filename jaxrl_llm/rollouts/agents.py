@@ -82,7 +82,7 @@ class Agents(Episodes):
         session = Session(policy, context.render, roles, longest, template_args, record=True)
         arguments = reset_arguments(example, seed)
         if images_in(example.prompt):
-            arguments["prompt"] = await asyncio.to_thread(list, map(_as_sent, arguments["prompt"]))
+            arguments["prompt"] = await asyncio.to_thread(lambda: list(map(_as_sent, arguments["prompt"])))
         server = await asyncio.shield(_endpoint())
         key = server.open(session)
         connection = {"base_url": server.base_url, "api_key": key, "model": roles[0] if roles else MODEL_NAME}

@@ -124,7 +124,8 @@ class RequestQueue:
             if not job.has_arrived:
                 job.has_arrived = True
                 self._start(job)
-            elif job.sequence is not None and self._jobs.pop(job.sequence, None):
+            elif job.sequence in self._jobs:
+                del self._jobs[job.sequence]
                 self.scheduler.cancel(job.sequence)
 
     def _start(self, job: _Job) -> None:

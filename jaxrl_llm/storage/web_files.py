@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from jaxrl_llm import __version__
 from jaxrl_llm.errors import ConfigError, summary
 from jaxrl_llm.storage import disk
 from jaxrl_llm.storage.downloads import cache_root
@@ -63,7 +62,7 @@ def _content(url: str) -> bytes:
         return ConfigError(f"The URL {shown} cannot be fetched ({cause}). Correct it, or try again.")
 
     deadline = time.monotonic() + TIMEOUT_SECONDS
-    headers = {"User-Agent": f"jaxrl-llm/{__version__}"}
+    headers = {"User-Agent": "jaxrl-llm"}
     content = bytearray()
     try:
         with httpx2.stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS, follow_redirects=True) as response:
