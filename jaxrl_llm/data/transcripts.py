@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-import PIL.Image
-
 Observation = str | list[dict[str, Any]]  # An observation is text or a list of messages.
 Stop = str | tuple[str, str]  # In a pair of stop strings, the second ends a turn only after the first has appeared.
 
@@ -36,7 +34,7 @@ class Step(NamedTuple):
         calls: The tool calls that were run for this turn.
     """
 
-    observation: Observation | PIL.Image.Image | None = None
+    observation: Any = None  # Once the step has been read, this is an `Observation` or None.
     reward: float | None = None
     inline: bool = False
     calls: Sequence[Call] = ()
@@ -52,7 +50,7 @@ class Environment(Protocol):
     """
 
     def reset(self, *args: Any, **kwargs: Any) -> Observation | None:
-        """Start an episode and return its prompt, or return None to use the dataset's prompt.
+        """Start an episode and return its prompt, or return None to use the dataset's prompt. It may have images.
 
         The method receives, by keyword, whichever of these it names: `prompt`, `seed` and any column of the data. All
         the episodes of a group get the same seed, and must return the same prompt.

@@ -7,7 +7,7 @@ import functools
 import io
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -57,7 +57,7 @@ class ResultWithImages(str):
 
 def content_parts(value: object) -> list[ContentPart] | None:
     """Return an image, or a list of images, texts and content parts, as content parts, and anything else as None."""
-    items = value if isinstance(value, list | tuple) else [value]
+    items: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if all(isinstance(item, str) for item in items) or (isinstance(value, Mapping) and not is_image_part(value)):
         return None
     parts: list[ContentPart] = []

@@ -4,10 +4,13 @@ import sys
 
 import pytest
 from adapting import asking, has_ended, opened, results, started
+from pictures import picture
 from psutil import pid_exists
 
 import jaxrl_llm as jr
+from jaxrl_llm.models.vision.images import read_image
 from jaxrl_llm.rollouts.adapters.services import closing_services
+from jaxrl_llm.rollouts.environment_pool import step_environment
 
 pytest.importorskip("mcp")
 pytestmark = pytest.mark.environments
@@ -16,9 +19,9 @@ SERVER = '''
 import os, sys
 from pathlib import Path
 try:
-    from mcp.server.mcpserver import MCPServer
+    from mcp.server.mcpserver import Image, MCPServer
 except ImportError:
-    from mcp.server.fastmcp import FastMCP as MCPServer
+    from mcp.server.fastmcp import FastMCP as MCPServer, Image
 
 server = MCPServer("test", log_level="CRITICAL")
 Path(sys.argv[1], f"{os.getpid()}.pid").touch()
@@ -110,3 +113,20 @@ def test_the_server_lasts_as_long_as_the_run(job, server, tmp_path, monkeypatch)
     monkeypatch.setattr("jaxrl_llm.training.loop.run_job", run_job)
     assert jr.train(**job, tools=server) == [True]
     assert not pid_exists(*pids(tmp_path))
+
+
+def test_an_image_of_a_result_reaches_the_observation(server, tmp_path):
+    picture(0).save(tmp_path / "a.png")
+    tool = f'''
+@server.tool()
+def photo():
+    """Take a photo."""
+    return ["Here:", Image({str(tmp_path / "a.png")!r})]
+
+server.run()
+'''
+    (tmp_path / "server.py").write_text(SERVER.replace("server.run()", tool))
+    with closing_services():
+        environment, _ = started(opened(tools=[server]))
+        (message,) = step_environment(environment, asking("photo")).observation
+    assert (message["content"], message["image_parts"]) == ("Here:\n<image>", [read_image(picture(0))])
