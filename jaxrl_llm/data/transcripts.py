@@ -13,7 +13,7 @@ class Call(NamedTuple):
     Attributes:
         name: The tool's name, or an empty string if the call could not be parsed.
         arguments: The arguments that the model gave.
-        result: The tool's output, or the error message if the call failed.
+        result: The tool's output, with `[image]` for each image, or the error message if the call failed.
         failed: Whether the call failed.
     """
 
@@ -27,13 +27,14 @@ class Step(NamedTuple):
     """An environment's reply to one turn of the policy.
 
     Attributes:
-        observation: What the policy sees next. Text becomes a user turn, and None ends the episode.
+        observation: What the policy sees next. Text, a PIL image or a list of content parts becomes a user turn.
+            Messages are added as they are, and None ends the episode.
         reward: The reward for this turn, if there is one.
         inline: Whether the text is inserted into the policy's own message, which the policy then continues.
         calls: The tool calls that were run for this turn.
     """
 
-    observation: Observation | None = None
+    observation: Any = None  # Once the step has been read, this is an `Observation` or None.
     reward: float | None = None
     inline: bool = False
     calls: Sequence[Call] = ()
@@ -49,7 +50,7 @@ class Environment(Protocol):
     """
 
     def reset(self, *args: Any, **kwargs: Any) -> Observation | None:
-        """Start an episode and return its prompt, or return None to use the dataset's prompt.
+        """Start an episode and return its prompt, or return None to use the dataset's prompt. It may have images.
 
         The method receives, by keyword, whichever of these it names: `prompt`, `seed` and any column of the data. All
         the episodes of a group get the same seed, and must return the same prompt.

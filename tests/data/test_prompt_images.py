@@ -175,7 +175,7 @@ def test_to_a_model_without_a_tower_image_is_a_column_like_any(built, folder):
         ({"prompt": user([PLACE])}, "has 0 images .* places for 1"),
         ({"prompt": asking(A), "images": [A, B]}, "has 2 images .* places for 0"),
         ({"prompt": asking(A), "image": B}, "has 1 images .* places for 0"),
-        ({"prompt": [*user("a"), {"role": "tool", "content": [PLACE]}], "image": A}, "role 'tool'"),
+        ({"prompt": [*user("a"), {"role": "assistant", "content": "b", "images": [A]}]}, "role 'assistant'"),
         ({"prompt": "a", "image": A, "images": [B]}, "in both"),
         ({"prompt": [asking(A)[0] | {"role": "system"}]}, "Only a user's message"),
         ({"prompt": "<s><user>a</s><bot>", "image": A}, "plain text"),
@@ -192,8 +192,6 @@ def test_what_cannot_see_images_is_refused(built, folder, tmp_path):
     offline = {"reward": None, "rollout": {}}
     cases = [
         ("not supported for gemma3", {"model": str(multimodal.write_multimodal(tmp_path / "gemma"))}),
-        ("tools, environments and agents", {"tools": ["calculator"]}),
-        ("partial rollouts", {"rollout": {"staleness": 1, "max_new_tokens": 8}}),
         ("cannot see", {"reward": tiny.write_reward_model(tmp_path / "rm")}),
         ("take only text", {"method": "reward_model", **offline}),
         ("wrote <image> 0 times", {"data": {"template": tiny.TEMPLATE}}),
