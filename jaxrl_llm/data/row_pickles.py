@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from jaxrl_llm.data.readers import Located, Row
 from jaxrl_llm.errors import ConfigError
+from jaxrl_llm.models.vision.images import AllowedUrl
 
 _DATA_MODULES = {"builtins", "collections", "datetime", "decimal", "fractions", "pathlib", "uuid", "zoneinfo"}
 _DATA_MODULES |= {"dateutil", "numpy", "pandas", "pytz"}  # Parquet's timestamps come as these packages' objects.
@@ -19,7 +20,8 @@ class _DataPickler(pickle.Pickler):
 
     def reducer_override(self, value: object) -> Any:
         owner = value if callable(value) else type(value)
-        if str(getattr(owner, "__module__", "builtins")).partition(".")[0] not in _DATA_MODULES:
+        package = str(getattr(owner, "__module__", "builtins")).partition(".")[0]
+        if package not in _DATA_MODULES and owner is not AllowedUrl:
             raise pickle.PicklingError
         return NotImplemented
 

@@ -9,12 +9,14 @@ import queue
 import secrets
 import threading
 from collections.abc import AsyncGenerator
+from typing import cast
 
 import jax
 import numpy as np
 
 from jaxrl_llm.errors import summary
 from jaxrl_llm.models.model import Model
+from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import row_shards, sharding
 from jaxrl_llm.models.tuning import tuning
 from jaxrl_llm.models.vision.images import Image
@@ -130,11 +132,11 @@ class RequestQueue:
 
     def _start(self, job: _Job) -> None:
         """Hand a request to the scheduler. Its images are encoded first, since an error in a prefill ends `run`."""
-        encoder = self.sampler.network.image_encoder
+        network = cast(Network, self.sampler.seeing)
         for image in job.images:
-            assert encoder is not None
+            assert network.image_encoder is not None
             try:
-                encoder.embeddings(image)
+                network.image_encoder.embeddings([image], network.mesh)
             except Exception as error:  # The image processor may raise anything, and the tower may run out of memory.
                 message = f"The model cannot encode {image} ({summary(error)}). Resize it, or leave it out."
                 job.mailbox.put(UnusableImage(message))

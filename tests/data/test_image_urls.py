@@ -12,10 +12,11 @@ import pytest
 from pictures import picture, saved
 
 import jaxrl_llm as jr
+from jaxrl_llm.config import training_data
 from jaxrl_llm.config.build_job import build_job
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.schema import parse
-from jaxrl_llm.data import streaming
+from jaxrl_llm.data import parallel_encoding, streaming
 from jaxrl_llm.data.conversations import images_in
 from jaxrl_llm.data.examples import digest
 from jaxrl_llm.data.image_urls import with_allowed_urls
@@ -117,6 +118,21 @@ def test_a_stream_fetches_a_row_only_when_it_is_drawn(built, site, monkeypatch):
     _, drawn = streaming.Stream(sample, shuffle=False, seed=0).take(streaming.START, 3)
     assert seen(drawn) == expected(0, 1, 2)
     assert site.asked == ["/0.png", "/1.png", "/2.png"]
+
+
+@pytest.mark.slow
+def test_tokenising_workers_fetch_too(built, site, monkeypatch):
+    """The main process tokenises only the first row."""
+    monkeypatch.setattr(training_data, "SMALL_BYTES", 0)
+    monkeypatch.setattr(training_data, "_SAMPLE_ROWS", 1)
+    monkeypatch.setattr(parallel_encoding, "_CHUNK_ROWS", 1)
+    monkeypatch.setattr(parallel_encoding, "_SECONDS_BEFORE_WORKERS", -1)
+    monkeypatch.setattr(parallel_encoding.loky, "cpu_count", lambda: 2)
+    fetched_here, content = [], web_files._content
+    monkeypatch.setattr(web_files, "_content", lambda url: fetched_here.append(url) or content(url))
+    assert seen(built(rows_of(site, 3) * 2).examples) == expected(0, 1, 2) * 2
+    assert fetched_here == [f"{site.url}/0.png"]
+    assert sorted(site.asked) == ["/0.png", "/1.png", "/2.png"]
 
 
 def test_a_held_out_share_decodes_each_file_once(built, tmp_path, monkeypatch):

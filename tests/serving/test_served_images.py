@@ -74,7 +74,9 @@ def test_a_served_model_sees_as_generate_does(family, tokens, smolvlm, tmp_path,
     assert expected[0] != expected[1]
     embeddings, run = ImageEncoder.embeddings, serve_command.RequestQueue.run
     monkeypatch.setattr(
-        ImageEncoder, "embeddings", lambda *given: embeddings(*given) if given[1].size[0] > 9 else 1 / 0
+        ImageEncoder,
+        "embeddings",
+        lambda *given: embeddings(*given) if all(image.size[0] > 9 for image in given[1]) else 1 / 0,
     )
     failures = []
 
