@@ -29,6 +29,7 @@ class Dimensions:
     width: int
     context: int
     layers: tuple[Layer, ...] = dataclasses.field(repr=False)
+    two_way_images: bool = False  # Whether a token of an image also attends to the image's later tokens.
 
     @property
     def depth(self) -> int:

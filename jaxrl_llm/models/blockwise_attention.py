@@ -3,7 +3,8 @@
 The queries are split into blocks. Outside itself, a block can see only the ancestors of its first token. So each block
 gathers its own keys and then those ancestors, nearest first and one chunk at a time, and updates an online softmax.
 Blocks run one after another, each for as many chunks as it needs. Masked keys therefore cost nothing, and only one
-chunk's scores are in memory at a time.
+chunk's scores are in memory at a time. If a block ends inside an image that is seen both ways, its own keys run on to
+the image's end.
 
 Axes: R rows, L tokens, Lq of which are queries, K key heads, Q query heads per key head, H head size, N blocks of B
 tokens, C keys in a chunk.
@@ -39,6 +40,7 @@ class _BlockMask(NamedTuple):
     end: Array  # [R, L]
     starts: Array  # [N] the index of each block's first query
     window: Array | int | None
+    ahead: Array | None  # [R, L]
 
 
 def blockwise_attention(
@@ -53,14 +55,15 @@ def blockwise_attention(
     cap: float | None,
     blocks: tuple[int, int],
     sinks: Array | None = None,
+    ahead: Array | None = None,
 ) -> Array:
     """Return the attention [R, Lq, K, Q, H] of scaled queries of that shape to keys and values [R, L, K, H].
 
-    `attention_mask.Mask` describes the next four arguments. `cap` is the scores' soft cap, and `blocks` bounds B and C.
-    `sinks` [K, Q] holds each query head's attention sink, in float32.
+    `attention_mask.Mask` describes the next four arguments and `ahead`. `cap` is the scores' soft cap, and `blocks`
+    bounds B and C. `sinks` [K, Q] holds each query head's attention sink, in float32.
     """
     sizes = _Sizes(block=math.gcd(q.shape[1], blocks[0]), chunk=min(blocks[1], k.shape[1]), heads=q.shape[3])
-    mask = _BlockMask(positions, end, first_query + jnp.arange(0, q.shape[1], sizes.block), window)
+    mask = _BlockMask(positions, end, first_query + jnp.arange(0, q.shape[1], sizes.block), window, ahead)
     by_block = q.reshape(len(q), -1, sizes.block, *q.shape[2:]).transpose(1, 0, 3, 2, 4, 5)
     if sinks is not None:
         sinks = jnp.tile(sinks, (1, 1, 1, sizes.block))
@@ -181,12 +184,18 @@ def _fold_over_keys(
     gather = functools.partial(jnp.take_along_axis, axis=1, mode="promise_in_bounds")
     queries = (start + jnp.arange(block)).repeat(heads)
     horizon = depths - (NO_WINDOW if mask.window is None else mask.window)  # A visible key is deeper than this.
+    own_count: Array | int = block  # This many keys from `start` on come before the ancestors.
+    last_keys = queries
+    if mask.ahead is not None:
+        ahead = jax.lax.dynamic_slice_in_dim(mask.ahead, start, block, 1)
+        last_keys = queries + ahead.repeat(heads, 1)[:, None, None]
+        own_count = block + ahead[:, -1].max()
 
     def look_up(number: Array | int) -> tuple[Array, Array, Array]:
         """Return the indices, subtree ends and depths, each [R, C], of the keys in one chunk."""
         ranks = number * chunk + jnp.arange(chunk)
-        in_block = ranks < block
-        depth = depths[:, :1] + block - 1 - ranks
+        in_block = ranks < own_count
+        depth = depths[:, :1] + own_count - 1 - ranks
         keys = jnp.where(in_block, start + ranks, gather(ancestors, depth.clip(0, ancestors.shape[1] - 1)))
         ends = jnp.where(in_block | (depth >= 0), gather(mask.end, keys), 0)
         return keys, ends, gather(mask.positions, keys)
@@ -194,14 +203,14 @@ def _fold_over_keys(
     def step(number: Array, carry: tuple[tuple[Array, Array, Array], _State]) -> tuple[tuple, _State]:
         current, state = carry
         keys, ends, key_depths = (array[:, None, :, None] for array in current)
-        visible = (keys <= queries) & (queries < ends)
+        visible = (keys <= last_keys) & (queries < ends)
         if mask.window is not None:
             visible &= key_depths > horizon.repeat(heads, 1)[:, None, None]
         # Keys are looked up one chunk ahead. Otherwise XLA would repeat the look-up for every score.
         return look_up(number + 1), update(current[0], visible, state)
 
     ancestor_count = (depths[:, 0] - jnp.maximum(horizon.min(1) + 1, 0)).max()
-    chunk_count = -(-(block + ancestor_count) // chunk)
+    chunk_count = -(-(own_count + ancestor_count) // chunk)
     return jax.lax.fori_loop(0, chunk_count, step, (look_up(0), state))[1]
 
 

@@ -101,6 +101,7 @@ class Decoder(Network):
         """Run packed rows [R, L] through scans over the stacked layers, with activation checkpointing."""
         architecture = self.architecture
         rotations = self._rotations(positions, images)
+        ahead = None if images is None else images.ahead
         has_levels = images is not None and images.levels > 1
         policy = REMAT[costs.remat(self, tokens.shape)]
         shared: dict[int | None, KeysAndValues] = {}
@@ -110,7 +111,7 @@ class Decoder(Network):
             if not isinstance(mixer, Attention):
                 recur = packed_recurrence(positions, end, self.mesh, mixer.key_size)
                 return Context(recur, replay=inputs.replay, layer_input=inputs.layer_input)
-            attend = packed_attention(positions, end, self.mesh, self.attention, mixer.cap)
+            attend = packed_attention(positions, end, self.mesh, self.attention, mixer.cap, ahead)
             rotation = None
             if stacked.rope is not None:
                 choices = [rotations[rope] for rope in self._ropes(kind)]
@@ -165,6 +166,8 @@ class Decoder(Network):
         shared: list[KeysAndValues | None] = []
         routes = []
         cached_layers = [number for number, layer in enumerate(self.architecture.layers) if layer.has_cache]
+        if images is not None and images.ahead is not None:
+            mixes = [functools.partial(mix, ahead=images.ahead) for mix in mixes]
         mix_of = dict(zip(cached_layers, mixes, strict=True))
         for number, layer in enumerate(self.architecture.layers):
             mixer = layer.mixer

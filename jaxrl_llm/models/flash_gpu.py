@@ -90,6 +90,7 @@ def flash_attention(
     *,
     cap: float | None,
     sinks: Array | None = None,
+    ahead: Array | None = None,
     interpret: plgpu.InterpretGPUParams | None = None,
 ) -> Array:
     """Return attention [R, Lq, K, Q, H] on one device, in bfloat16 and for head sizes of up to 256.
@@ -97,7 +98,7 @@ def flash_attention(
     The arguments are those of `flash_tpu.flash_attention`. Pass `interpret` to emulate the kernels on a CPU.
     """
     flat_heads = q.reshape(*q.shape[:2], -1, q.shape[-1])
-    mask = Mask(positions, end, first_query, window)
+    mask = Mask(positions, end, first_query, window, ahead)
     if sinks is not None:
         sinks = sinks.reshape(1, -1, 1)
     return _attend(_Options(cap, interpret), flat_heads, k, v, sinks, mask).reshape(q.shape)
@@ -197,6 +198,9 @@ def _sides(q: Array, k: Array, v: Array, mask: Mask) -> tuple[_Side, _Side]:
     if mask.window is not None:
         queries["horizon"] = mask.at_queries(mask.positions, q.shape[1])[:, None] - mask.window
         keys["depth"] = mask.positions[:, None]
+    last_keys = mask.last_keys(q.shape[1])
+    if last_keys is not None:
+        queries["last_key"] = last_keys[:, None]
     return queries, keys
 
 
@@ -222,7 +226,8 @@ def _apply_mask(scores: Array, queries: _Side, keys: _Side, partly_masked: Array
 
     def masked() -> Array:
         place = per_query(queries["place"], scores)
-        visible = (per_key(keys["place"], scores) <= place) & (place < per_key(keys["end"], scores))
+        last_key = per_query(queries["last_key"], scores) if "last_key" in queries else place
+        visible = (per_key(keys["place"], scores) <= last_key) & (place < per_key(keys["end"], scores))
         if "depth" in keys:
             visible &= per_key(keys["depth"], scores) > per_query(queries["horizon"], scores)
         return jnp.where(visible, scores, HIDDEN)

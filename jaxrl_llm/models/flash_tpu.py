@@ -46,6 +46,7 @@ class _Queries(NamedTuple):
     q: Array  # [R, K, Q, Lq, H]
     place: Array  # [R, 1, 1, Lq] the index in the row
     horizon: Array | None  # [R, 1, 1, Lq] the greatest depth that is outside the sliding window
+    last_key: Array | None  # [R, 1, 1, Lq] the index of the last visible key, if that may be after the query
     d_out: Array | None = None  # [R, K, Q, Lq, H]
     logsumexp: Array | None = None  # [R, K, Q, Lq]
     delta: Array | None = None  # [R, K, Q, Lq] the mean, under the softmax, of the weights' gradient
@@ -100,6 +101,7 @@ def flash_attention(
     cap: float | None,
     blocks: tuple[int, int],
     sinks: Array | None = None,
+    ahead: Array | None = None,
     interpret: bool = False,
 ) -> Array:
     """Return attention on one device. Key k is visible to query q when k <= q < end[k] and k is within the window.
@@ -114,11 +116,13 @@ def flash_attention(
         cap: If given, scores become cap * tanh(scores / cap).
         blocks: The most queries and the most keys in a block. A TPU takes at least 128 of each.
         sinks: [K, Q] if given, each query head's attention sink, in float32.
+        ahead: [R, L] if given, each token also sees this many of the tokens that follow it.
         interpret: Whether to emulate the kernels, as a CPU must.
     """
     if sinks is not None:
         sinks = sinks[None, :, :, None]
-    return _attend(_Options(cap, blocks, interpret), q, k, v, sinks, Mask(positions, end, first_query, window))
+    mask = Mask(positions, end, first_query, window, ahead)
+    return _attend(_Options(cap, blocks, interpret), q, k, v, sinks, mask)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -218,7 +222,9 @@ def _sides(q: Array, k: Array, v: Array, mask: Mask) -> tuple[_Queries, _Keys]:
     k = k.swapaxes(1, 2)[:, :, None]
     v = v.swapaxes(1, 2)[:, :, None]
     keys = _Keys(k, v, indices[:, None, None], mask.end[:, None, None], depth)
-    queries = _Queries(jnp.moveaxis(q, 1, 3), mask.at_queries(indices, q.shape[1])[:, None, None], horizon)
+    last_keys = mask.last_keys(q.shape[1])
+    last_key = None if last_keys is None else last_keys[:, None, None]
+    queries = _Queries(jnp.moveaxis(q, 1, 3), mask.at_queries(indices, q.shape[1])[:, None, None], horizon, last_key)
     return queries, keys
 
 
@@ -231,7 +237,8 @@ def _dot(left: Array, right: Array, axis: int) -> Array:
 
 def _scores(products: Array, queries: _Queries, keys: _Keys, cap: float | None) -> tuple[Array, Array | float]:
     """Return one pair of blocks' capped and masked scores, and the derivative of the cap."""
-    visible = (keys.place <= queries.place) & (queries.place < keys.end)
+    last_key = queries.place if queries.last_key is None else queries.last_key
+    visible = (keys.place <= last_key) & (queries.place < keys.end)
     if keys.depth is not None and queries.horizon is not None:
         visible &= keys.depth > queries.horizon
     if cap is None:

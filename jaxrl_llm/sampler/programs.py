@@ -251,8 +251,8 @@ def _forward(
     positions = jnp.maximum(jax.vmap(lambda local_batch: local_batch.owners(tokens.shape[1])[1])(batch), 0)
     updated = list(pool)
 
-    def mix(index: int, *inputs: object) -> Array:
-        output, updated[index] = layout.caches[index].mix(updated[index], batch, *inputs)
+    def mix(index: int, *inputs: object, ahead: Array | None = None) -> Array:
+        output, updated[index] = layout.caches[index].mix(updated[index], batch._replace(ahead=ahead), *inputs)
         return output
 
     mixes = [functools.partial(mix, index) for index in range(len(pool))]

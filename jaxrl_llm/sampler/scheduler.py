@@ -17,6 +17,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.vision.images import IMAGE_TOKEN
 from jaxrl_llm.sampler.paged.ragged_batch import SPARE_PAGE, PagedBatch
 from jaxrl_llm.sampler.programs import Samples, Slots
@@ -170,12 +171,27 @@ class Scheduler:
                 calls.append([])
                 room = self.sizes.feed_tokens
             span = queue.popleft()
-            stop = min(span.stop, span.start + room)
-            calls[-1].append(span._replace(stop=stop))
-            room -= stop - span.start
+            if self._before_image(span.sequence, span.stop) < span.stop:
+                raise ConfigError("A prompt ends with an image's token. Keep the tokens that close the image after it.")
+            stop = self._before_image(span.sequence, min(span.stop, span.start + room))
+            if stop > span.start:
+                calls[-1].append(span._replace(stop=stop))
+                room -= stop - span.start
             if stop < span.stop:
-                queue.appendleft(span._replace(start=stop))
+                queue.appendleft(span._replace(start=max(stop, span.start)))
+                room = 0
         return calls
+
+    def _before_image(self, sequence: Sequence, stop: int) -> int:
+        """Return `stop` or, if it is inside an image whose tokens see each other, the index of the image's start.
+
+        A prefill call may still start inside such an image. The earlier tokens' keys are then cached, and were computed
+        with the whole image, which their ids identify.
+        """
+        size = self.sizes.two_way_tokens
+        if not size or sequence.ids[stop] >= 0:
+            return stop
+        return stop - sum(token < 0 for token in sequence.ids[:stop]) % size
 
     def _feed(self, spans: tuple[list[Span], ...]) -> None:
         """Run one prefill call on the spans, which are listed by replica."""

@@ -6,6 +6,7 @@ Training shards each weight over many devices and gathers it for every use. Deco
 token, so decoding has its own mesh (the `rollout.mesh` key), on which a device keeps every weight that it reads.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -19,6 +20,7 @@ from jaxrl_llm.models import costs
 from jaxrl_llm.models.network import Network
 from jaxrl_llm.models.sharding import count_slices, device_bytes, reshaped, resolve, row_shards
 from jaxrl_llm.models.tuning import bucket, tuning
+from jaxrl_llm.models.vision.image_inputs import two_way_tokens
 from jaxrl_llm.sampler.kv_cache import PoolLayout
 
 _SHORTEST_PROMPT = 64  # Prompt lengths are rounded up to buckets, and this is the smallest bucket.
@@ -61,6 +63,7 @@ class Sizes:
     feed_sequences: int  # One prefill call takes at most this many sequences.
     states: int = 0  # The pool has this many states, if the model has recurrent layers or there are rings.
     ring_pages: int = 0  # A state has this many pages for each sliding layer. With 0, those layers share pages.
+    two_way_tokens: int = 0  # This many tokens of an image see each other, so one prefill call must take them all.
 
     @property
     def slots(self) -> int:
@@ -134,7 +137,11 @@ def sampler_sizes(
 
     first = demands[0]
     longest = max(pages(bucket(demand.prompt_tokens, _SHORTEST_PROMPT) + demand.new_tokens) for demand in demands)
+    image_tokens = 0
+    with contextlib.suppress(ConfigError, OSError, KeyError):  # A model whose tower's files are gone still takes text.
+        image_tokens = two_way_tokens(network)
     feed_tokens = min(bucket(first.prompt_tokens * groups(first), _SHORTEST_PROMPT), tuned.feed)
+    feed_tokens = max(feed_tokens, image_tokens)
     ring_pages = _ring_pages(layout, first, feed_tokens)
     wanted = max(map(wanted_pages, demands))
     states = 0
@@ -158,6 +165,7 @@ def sampler_sizes(
         feed_sequences=min(max(feed_tokens // 16, 1), _MAX_PREFILL_SEQUENCES),
         states=states + 1 if states else 0,  # The extra state is the spare state.
         ring_pages=ring_pages,
+        two_way_tokens=image_tokens,
     )
 
 

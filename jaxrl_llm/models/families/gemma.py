@@ -28,6 +28,10 @@ def _gemma_fields(config: Config) -> Fields:
     }
 
 
+def _gemma3_fields(config: Config) -> Fields:
+    return {**_gemma_fields(config), "two_way_images": True}
+
+
 def _sources(config: Config) -> dict[int, int]:
     """Return the layer whose keys and values each of the last layers reads: the nearest of its type that has any."""
     depth = config["num_hidden_layers"]
@@ -108,7 +112,7 @@ FAMILIES = {
         qk_norm="per_head",
         weights=WeightNames(norms=PRE_AND_POST_NORMS),
         mixer=_gemma_mixer,
-        fields=_gemma_fields,
+        fields=_gemma3_fields,
     ),
     "gemma4": Family(class_prefix="Gemma4"),
     "gemma4_text": Family(

@@ -26,6 +26,7 @@ _ACTIVATIONS = {"silu": jax.nn.silu, "gelu": jax.nn.gelu}
 
 # The one step of a layer in which tokens meet. The learner passes a function over its packed rows, and the sampler a
 # function over its cache. Attention calls it as `mix(q, k, v, sinks)`, and a recurrent layer as `mix(DeltaInputs)`.
+# The sampler's function also takes `ImageInputs.ahead`, as the keyword `ahead`.
 Mix = Callable[..., Array]
 KeysAndValues = tuple[Array, Array]  # Each is [R, ..., key heads, head size].
 

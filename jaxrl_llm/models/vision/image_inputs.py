@@ -30,10 +30,12 @@ class ImageInputs(NamedTuple):
     Attributes:
         embeddings: [R, L, K, width] each image token's embeddings, and 0 for any other token.
         offsets: [R, L, 3] what multimodal RoPE adds to each token's position, on each of its axes.
+        ahead: [R, L] how many later tokens each token attends to, or None if the model's attention is always causal.
     """
 
     embeddings: Any
     offsets: Any
+    ahead: Any = None
 
     @property
     def levels(self) -> int:
@@ -101,7 +103,8 @@ def image_inputs(network: "Network", rows: Sequence[Sequence[TokenSpan]], length
                     encoded = _encoder(network).embeddings(image)
                     embeddings[row, places[inside] - span.start + first] = encoded[indices[inside]]
             first = last
-    return hosts.place(ImageInputs(embeddings, offsets), shapes.embeddings.sharding)
+    ahead = None if shapes.ahead is None else _ahead(network, rows, length)
+    return hosts.place(ImageInputs(embeddings, offsets, ahead), shapes.embeddings.sharding)
 
 
 def abstract_image_inputs(network: "Network", rows: int, length: int) -> ImageInputs:
@@ -111,7 +114,18 @@ def abstract_image_inputs(network: "Network", rows: int, length: int) -> ImageIn
     return ImageInputs(
         embeddings=jax.ShapeDtypeStruct(shape, jnp.dtype(network.dtype), sharding=layout),
         offsets=jax.ShapeDtypeStruct((rows, length, _AXES), np.int32, sharding=layout),
+        ahead=jax.ShapeDtypeStruct((rows, length), np.int32, sharding=layout) if two_way_tokens(network) else None,
     )
+
+
+def two_way_tokens(network: "Network") -> int:
+    """Return how many image tokens in a row attend to each other both ways, or 0 if attention is always causal.
+
+    A model that attends both ways gives the same number of tokens to every image, and to every crop of an image.
+    """
+    if not (network.architecture.two_way_images and network.vision):
+        return 0
+    return network.vision.model.layout(1, 1).tokens
 
 
 def rope_offset(network: "Network", prompt: Sequence[int]) -> int:
@@ -141,6 +155,20 @@ def _occurrences(network: "Network", ids: np.ndarray) -> Iterator[_Occurrences]:
                 "image's tokens whole, and give every model that reads them the same image processor."
             )
         yield _Occurrences(image, layout, places, np.arange(len(places)) % layout.tokens)
+
+
+def _ahead(network: "Network", rows: Sequence[Sequence[TokenSpan]], length: int) -> np.ndarray:
+    """Return how many later tokens each token attends to, [R, L]. They are the rest of its image, or of its crop."""
+    size = two_way_tokens(network)
+    ahead = np.zeros((len(rows), length), np.int32)
+    for row, spans in zip(ahead, rows, strict=True):
+        first = 0
+        for span in spans:
+            is_image = span.ids < 0
+            remaining = np.where(is_image, -is_image.cumsum() % size, 0)[span.start : span.stop]
+            row[first : first + len(remaining)] = remaining
+            first += len(remaining)
+    return ahead
 
 
 def _offsets(span: TokenSpan, occurrences: list[_Occurrences]) -> np.ndarray:

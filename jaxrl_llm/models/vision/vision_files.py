@@ -10,11 +10,13 @@ import PIL.Image
 
 from jaxrl_llm.errors import ConfigError, suggest, summary
 from jaxrl_llm.models.files import TowerAddress, read_json, small_files
-from jaxrl_llm.models.vision import idefics_vision, qwen_vision
+from jaxrl_llm.models.vision import gemma_vision, idefics_vision, qwen_vision
 from jaxrl_llm.models.vision.vision_model import VisionModel
 
 # The keys are values of `model_type` in a config.json.
-VISION_MODELS: Mapping[str, type[VisionModel]] = idefics_vision.VISION_MODELS | qwen_vision.VISION_MODELS
+VISION_MODELS: Mapping[str, type[VisionModel]] = (
+    idefics_vision.VISION_MODELS | qwen_vision.VISION_MODELS | gemma_vision.VISION_MODELS
+)
 
 _PROCESSOR = "processor_config.json"  # transformers 5 nests the image processor's settings in this file.
 _IMAGE_PROCESSOR = "preprocessor_config.json"  # transformers 4 has them in a file of their own.

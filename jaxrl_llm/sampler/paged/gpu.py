@@ -24,6 +24,7 @@ from jax.sharding import AbstractDevice
 from jaxrl_llm.models.array_ops import soft_cap
 from jaxrl_llm.models.attention_mask import HIDDEN
 from jaxrl_llm.models.attention_sinks import add_sinks
+from jaxrl_llm.sampler.paged.later_keys import add_later_keys
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape, to_cache_dtype
 
 ROWS = 64  # A tensor-core product has this many rows.
@@ -270,9 +271,12 @@ def attend(
     (cache,) = pages
     head_size = q.shape[-1]
     q, k, v = (_pad_to(array, -1, cache.shape[-1]) for array in (q, k, v))
-    cache = _write(cache, to_cache_dtype(jnp.stack([k, v], axis=2), cache.dtype), batch)
-    attention = _decode if batch.starts is None else _prefill
-    out = attention(q, cache, batch, window, cap, sinks)
+    new = to_cache_dtype(jnp.stack([k, v], axis=2), cache.dtype)
+    cache = _write(cache, new, batch)
+    if batch.starts is None:
+        out = _decode(q, cache, batch, window, cap, sinks)
+    else:
+        out = _prefill(q, new, cache, batch, window, cap, sinks)
     return out[..., :head_size], (cache,)
 
 
@@ -328,9 +332,12 @@ def _decode(
 
 
 def _prefill(
-    q: Array, cache: Array, batch: PagedBatch, window: int | None, cap: float | None, sinks: Array | None
+    q: Array, new: Array, cache: Array, batch: PagedBatch, window: int | None, cap: float | None, sinks: Array | None
 ) -> Array:
-    """Attend with q [T, K, Q, H], in tiles of as many of one sequence's new tokens as fill a product's rows."""
+    """Attend with q [T, K, Q, H], in tiles of as many of one sequence's new tokens as fill a product's rows.
+
+    `new` [T, K, 2, H] has the new tokens' keys and values, which `cache` already holds.
+    """
     count, heads, group, width = q.shape
     size = ROWS // group
     max_tasks = min(count, count // size + len(batch.table))
@@ -349,9 +356,12 @@ def _prefill(
     outs = outs[:, :, : size * group].reshape(max_tasks, heads, size, group, width)
     task = offsets[sequences] + tile
     out = outs.at[task, :, place].get(mode="clip")
+    log_sums = log_sums[:, :, : size * group].reshape(max_tasks, heads, size, group)
+    logsumexp = log_sums.at[task, :, place].get(mode="clip") * math.log(2)
     if sinks is not None:
-        log_sums = log_sums[:, :, : size * group].reshape(max_tasks, heads, size, group)
-        out, _ = add_sinks(out, log_sums.at[task, :, place].get(mode="clip") * math.log(2), sinks)
+        out, logsumexp = add_sinks(out, logsumexp, sinks)
+    if batch.ahead is not None:
+        out = add_later_keys(out, logsumexp, q, new[:, :, 0], new[:, :, 1], batch.ahead, cap)
     return jnp.where(positions[:, None, None, None] < 0, 0, out)
 
 

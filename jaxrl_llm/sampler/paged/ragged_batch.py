@@ -34,12 +34,14 @@ class PagedBatch(NamedTuple):
             `starts[-1]` on are padding. `starts` is None when decoding: token i then belongs to sequence i, and any
             sequence may be idle.
         state_numbers: [S] each sequence's state, if the pool has states. The kernels do not read this.
+        ahead: [T] how many of the later new tokens each new token sees, in a prefill call with two-way images.
     """
 
     table: Any
     lengths: Any
     starts: Any = None
     state_numbers: Any = None
+    ahead: Any = None
 
     def owners(self, count: int) -> tuple[Array, Array]:
         """Return each new token's sequence [T] and position [T], with T = `count`. Padding has position -1."""

@@ -15,9 +15,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractDevice
 
+from jaxrl_llm.sampler.paged.later_keys import add_later_keys
 from jaxrl_llm.sampler.paged.ragged_batch import PagedBatch, Pages, PageShape, to_cache_dtype
 
-_Kernel = Callable[..., tuple[Array, Array]]  # Tokamax's kernel returns the attention and the updated cache.
+# Tokamax's kernel returns the attention, the updated cache and, if asked, the softmax's logsumexp.
+_Kernel = Callable[..., tuple[Array, ...]]
 
 _LANES = 128  # This is the width of a TPU's vector registers.
 _KEYS = 512  # One of the kernel's tiles holds this many keys.
@@ -81,25 +83,32 @@ def attend(
         order = jnp.argsort(batch.lengths == 0)
         q, k, v, table, lengths = (jnp.asarray(array)[order] for array in (q, k, v, batch.table, batch.lengths))
         batch = PagedBatch(table, lengths, jnp.minimum(jnp.arange(len(q) + 1), jnp.count_nonzero(lengths)))
-    new = _join_heads(q, to_cache_dtype(k, cache.dtype), to_cache_dtype(v, cache.dtype))
+    k, v = (to_cache_dtype(array, cache.dtype) for array in (k, v))
+    new = _join_heads(q, k, v)
     blocks = _block_sizes(new[0], cache)
     kernel = functools.partial(_kernel(blocks), sliding_window=window, soft_cap=cap)
     if sinks is not None:  # Joining the key heads pads them, but keeps the query heads in order.
         padded_sinks = _pad(sinks, 0, _heads_per_row(*k.shape[1:]))
         kernel = functools.partial(kernel, attention_sink=padded_sinks.reshape(-1))
+    if batch.ahead is not None:
+        kernel = functools.partial(kernel, return_lse=True)
     with jax.default_matmul_precision("highest" if q.dtype == jnp.float32 else "default"):
-        out, cache = _call_in_parts(kernel, new, cache, batch, None if decoding else blocks["prefill_bq_sz"])
-    out = _split_heads(out, q.shape)
+        results, cache = _call_in_parts(kernel, new, cache, batch, None if decoding else blocks["prefill_bq_sz"])
+    out = _split_heads(results[0], q.shape)
+    if batch.ahead is not None:
+        tokens, heads, group, _ = q.shape
+        logsumexp = results[1].reshape(tokens, -1, group)[:, :heads]
+        out = add_later_keys(out, logsumexp, q, k, v, batch.ahead, cap)
     return (out[jnp.argsort(order)] if decoding else out), (cache,)
 
 
 def _call_in_parts(
     kernel: _Kernel, new: tuple[Array, Array, Array], cache: Array, batch: PagedBatch, query_tile: int | None
-) -> tuple[Array, Array]:
+) -> tuple[list[Array], Array]:
     """Call the kernel once, or on a few sequences at a time if its list of tiles could overflow.
 
     `new` holds q, k and v from `_join_heads`. `query_tile` is the number of new tokens in a tile, or None when
-    decoding.
+    decoding. Return the kernel's results for each token, and the updated cache.
     """
     tokens = len(new[0])
     longest = batch.table.shape[1] * cache.shape[1]
@@ -113,20 +122,25 @@ def _call_in_parts(
             "Lower rollout.max_new_tokens, shorten the prompts, or set model.attention to blockwise."
         )
 
-    def call(cache: Array, first: int, new: Iterable[Array]) -> tuple[Array, Array]:
+    def call(cache: Array, first: int, new: Iterable[Array]) -> tuple[list[Array], Array]:
         lengths = batch.lengths[first : first + per_call]
         table = batch.table[first : first + per_call].reshape(-1)
         starts = batch.starts[first : first + per_call + 1] - batch.starts[first]
         live = jnp.count_nonzero(lengths)
         decoded = 0 if query_tile else live
-        return kernel(*new, cache, lengths, table, starts, jnp.array([decoded, decoded, live]))
+        out, cache, *more = kernel(*new, cache, lengths, table, starts, jnp.array([decoded, decoded, live]))
+        return [out, *more], cache
 
-    out, cache = call(cache, 0, new)
+    def joined(start: Array, earlier: Array, part: Array) -> Array:
+        is_earlier = jnp.expand_dims(jnp.arange(tokens), range(1, part.ndim)) < start
+        return jnp.where(is_earlier, earlier, jnp.roll(part, start, 0))
+
+    results, cache = call(cache, 0, new)
     for first in range(per_call, len(batch.table), per_call):
         start = batch.starts[first]
-        part, cache = call(cache, first, (jnp.roll(array, -start, 0) for array in new))
-        out = jnp.where(jnp.arange(tokens)[:, None, None] < start, out, jnp.roll(part, start, 0))
-    return out, cache
+        parts, cache = call(cache, first, (jnp.roll(array, -start, 0) for array in new))
+        results = [joined(start, *pair) for pair in zip(results, parts, strict=True)]
+    return results, cache
 
 
 def _kernel(blocks: dict[str, int]) -> _Kernel:

@@ -64,18 +64,31 @@ def read(
     sources = jnp.minimum(sources, len(q) - 1)
     tile_queries = q[sources]
     tile_positions = jnp.where(real, positions[sources], -1)
-    out = _over_pages(tile_queries, tile_positions, batch.table[owners], pages, window, cap, sinks)
+    ahead = None if batch.ahead is None else jnp.where(real, jnp.asarray(batch.ahead)[sources], 0)
+    out = _over_pages(tile_queries, tile_positions, batch.table[owners], pages, window, cap, sinks, ahead)
     return out.reshape(-1, *q.shape[1:]).at[jnp.arange(len(q)) + shifts[sequences]].get(mode="clip")
 
 
 def _over_pages(
-    q: Array, positions: Array, table: Array, pages: Pages, window: int | None, cap: float | None, sinks: Array | None
+    q: Array,
+    positions: Array,
+    table: Array,
+    pages: Pages,
+    window: int | None,
+    cap: float | None,
+    sinks: Array | None,
+    ahead: Array | None = None,
 ) -> Array:
-    """Attend with tiles of queries [N, I, K, Q, H] at `positions` [N, I], each over its row of `table` [N, J]."""
+    """Attend with tiles of queries [N, I, K, Q, H] at `positions` [N, I], each over its row of `table` [N, J].
+
+    `ahead` [N, I] is the number of later tokens that each query sees.
+    """
     tiles, size, heads, group, head_size = q.shape
     page_size = pages[0].shape[2]
     queries = q.swapaxes(1, 2).reshape(tiles, heads, size * group, head_size)
     query_positions = positions.repeat(group, 1)[:, None, :, None]
+    last = positions if ahead is None else positions + ahead
+    last_positions = query_positions if ahead is None else last.repeat(group, 1)[:, None, :, None]
     first = jnp.maximum(positions[:, 0] - window + 1, 0) // page_size if window else jnp.zeros(tiles, int)
 
     def visit(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -84,7 +97,7 @@ def _over_pages(
         chosen = jnp.take_along_axis(table, ranks[:, None], 1, mode="clip")[:, 0]
         keys, values = (array.at[chosen].get(mode="promise_in_bounds").astype(q.dtype) for array in pages)
         key_positions = (page_size * ranks)[:, None, None, None] + jnp.arange(page_size)
-        visible = key_positions <= query_positions
+        visible = key_positions <= last_positions
         if window:
             visible &= key_positions > query_positions - window
         scores = jnp.where(visible, soft_cap(contract("nkqh,nkbh->nkqb", queries, keys), cap), HIDDEN)
@@ -95,7 +108,7 @@ def _over_pages(
         return out, new_max, rescale * row_sum + weights.sum(-1)
 
     zero = jnp.zeros(queries.shape[:-1])
-    rounds = jnp.maximum((positions.max(1) // page_size - first).max() + 1, 1)
+    rounds = jnp.maximum((last.max(1) // page_size - first).max() + 1, 1)
     out, row_max, row_sum = jax.lax.fori_loop(0, rounds, visit, (jnp.zeros(queries.shape), zero + HIDDEN, zero))
     out /= row_sum[..., None]
     if sinks is not None:
