@@ -30,14 +30,15 @@ NAMES = {
 }
 
 
-def write(folder, names="published", **changes):
-    """Save a checkpoint with one sliding layer and one full layer. `changes` are for the outer config."""
+def write(folder, names="published", text=None, **changes):
+    """Save a checkpoint with one sliding layer and one full layer. `text` and `changes` alter its two configs."""
     first_tag = len(tiny.VOCAB) + len(BREAKS)
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": WINDOW}
-    tiny.write_family(folder, "gemma3_text", vocab_size=first_tag + len(TAGS), query_pre_attn_scalar=6, **layers)
+    sizes = {"vocab_size": first_tag + len(TAGS), "query_pre_attn_scalar": 6}
+    tiny.write_family(folder, "gemma3_text", **layers | sizes | (text or {}))
     body, encoder, outer = NAMES[names]
-    text = load_file(folder / "model.safetensors")
-    tensors = {name.replace("model.", body): tensor for name, tensor in text.items()}
+    stored = load_file(folder / "model.safetensors")
+    tensors = {name.replace("model.", body): tensor for name, tensor in stored.items()}
     save_file(tensors | _tower(encoder, outer), folder / "model.safetensors", {"format": "pt"})
     config = {
         "architectures": ["Gemma3ForConditionalGeneration"],

@@ -59,18 +59,19 @@ def test_a_rematerialised_step_compiles_to_kernels_that_fit_in_registers(
 
     @partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names("attention"))
     @partial(jax.shard_map, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    def attend(q, k, v, sinks, positions, end, first, window):
+    def attend(q, k, v, sinks, positions, end, first, window, ahead):
         window = window if cap else None
-        return flash_attention(q, k, v, positions, end, first, window, cap=cap, sinks=sinks)
+        return flash_attention(q, k, v, positions, end, first, window, cap=cap, sinks=sinks, ahead=ahead)
 
     mesh = mesh_of("H100")
     array = partial(jax.ShapeDtypeStruct, sharding=jax.NamedSharding(mesh, jax.P()))
     q, k = array((2, length, 2, 3, width), "bfloat16"), array((2, length, 2, width), "bfloat16")
     row, scalar = array((2, length), "int32"), array((), "int32")
     sinks = array((2, 3), "float32") if has_sinks else None
+    ahead = row if width == 256 else None  # As in Gemma 3 with images.
     with jax.set_mesh(mesh):
         step = jax.jit(jax.value_and_grad(lambda *x: attend(*x).sum(), (0, 1, 2, 3)))
-        program = step.lower(q, k, k, sinks, row, row, scalar, scalar).compile()
+        program = step.lower(q, k, k, sinks, row, row, scalar, scalar, ahead).compile()
     assert lowered.custom_calls(program.as_text()).count("mosaic_gpu_v2") == kernels
     spilled = [int(size) for size in re.findall(r"frame, (\d+) bytes spill stores", "".join(capfd.readouterr()))]
     assert len(spilled) == kernels

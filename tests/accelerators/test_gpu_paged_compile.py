@@ -55,6 +55,8 @@ def test_paged_attention_compiles_and_updates_the_pool_in_place(chip, page, grou
     pages = tuple(array(x.shape, x.dtype) for x in kernel.page_arrays(16_384, page))
     starts = array((sequences + 1,), "int32") if program == "feed" else None
     batch = PagedBatch(array((sequences, 320), "int32"), array((sequences,), "int32"), starts)
+    if program == "feed" and page.head_size == 256:  # As in Gemma 3 with images.
+        batch = batch._replace(ahead=array((tokens,), "int32"))
     with jax.set_mesh(mesh):
         compiled = run.lower(q, [pages] * LAYERS, batch).compile()
 

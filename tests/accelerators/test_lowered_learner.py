@@ -1,6 +1,7 @@
 """The learner's gradient as it is lowered for TPUs and GPUs, which needs neither the chips nor their compilers."""
 
 import dataclasses
+import functools
 import re
 import sys
 
@@ -11,7 +12,7 @@ import pytest
 from learner_programs import VOCAB, gradient, network
 
 from jaxrl_llm.models import tuning
-from jaxrl_llm.models.attention import attention_choice
+from jaxrl_llm.models.attention import attention_choice, packed_attention
 from jaxrl_llm.models.experts import experts_choice
 from jaxrl_llm.models.heads import Heads
 from jaxrl_llm.models.lora import Lora
@@ -135,3 +136,17 @@ def test_an_unknown_tpu_and_a_missing_package_are_reasons_and_a_cpu_needs_none(m
     assert (attention_choice(on_cpu)[1], experts_choice(on_cpu)[1]) == (None, None)
     monkeypatch.setitem(sys.modules, "tokamax", None)
     assert "tokamax package cannot be imported" in experts_choice(network("qwen3_moe", mesh_of("h100")))[1]
+
+
+@pytest.mark.parametrize(("hardware", "kernels"), [("v5e-8", ATTENTION), ("h100-8", WIDE_ATTENTION)])
+def test_two_way_attention_within_images_still_calls_the_flash_kernels(hardware, kernels):
+    mesh = mesh_of(hardware, sequence=2, tensor=2)
+
+    def total(q, k, v, positions, end, ahead, window):
+        return packed_attention(positions, end, mesh, "flash", None, ahead)(q, k, v, window=window).sum()
+
+    array = functools.partial(jax.ShapeDtypeStruct, sharding=jax.NamedSharding(mesh, jax.P()))
+    q, k = array((2, 2048, 4, 2, 256), "bfloat16"), array((2, 2048, 4, 256), "bfloat16")
+    rows = [array((2, 2048), "int32")] * 3
+    text = lowered.lower(jax.jit(jax.grad(total, (0, 1, 2))), mesh, q, k, k, *rows, array((), "int32"))
+    assert set(lowered.kernel_names(text)) == kernels

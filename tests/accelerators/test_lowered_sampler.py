@@ -1,5 +1,6 @@
 """The sampler's programs as they are lowered for TPUs and GPUs, and as they are compiled for simulated devices."""
 
+import gemma_vision_models as gemma
 import jax
 import lowered
 import pytest
@@ -45,6 +46,20 @@ def test_both_programs_call_the_chips_kernel_and_multiply_only_in_bfloat16(
         assert any("paged" in kernel.lower() or "rpa" in kernel.lower() for kernel in lowered.kernel_names(text))
         donated = text.count("tf.aliasing_output") + text.count("jax.buffer_donor")
         assert donated == len(jax.tree.leaves(sampler.layout.abstract(1)))
+
+
+@pytest.mark.parametrize(("hardware", "kernel"), [("v5e-4", "rpa"), ("h100-4", "paged")])
+def test_prefill_with_two_way_images_still_calls_the_chips_kernel(tmp_path, hardware, kernel):
+    mesh = Hardware.named(hardware).abstract_mesh(MeshShape())
+    folder = gemma.write(tmp_path, text=SIZES | {"head_dim": 256})
+    source = open_model(str(folder), Compute(), mesh).expecting_images()
+    layout = DecodingShape(tensor=2).build(mesh)
+    sampler = Sampler(source.abstract().model(), Sampling(512), DEMAND, layout)
+    feed = next(program for program in sampler.programs(shapes_of) if program.name == "feed")
+    assert feed.arguments[-1].ahead is not None
+    text = lowered.lower(feed.function, layout, *feed.arguments)
+    assert {(left, right) for left, right, _ in lowered.matmul_types(text)} == {("bf16", "bf16")}
+    assert any(kernel in name.lower() for name in lowered.kernel_names(text))
 
 
 def decoding_loop(folder, shape):

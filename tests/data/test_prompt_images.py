@@ -190,8 +190,10 @@ def test_a_bad_row_is_named(built, row, message):
 def test_what_cannot_see_images_is_refused(built, folder, tmp_path):
     rows = [{"prompt": "a", "image": A, "chosen": "b", "rejected": "c"}]
     offline = {"reward": None, "rollout": {}}
+    mistral = multimodal.write_multimodal(tmp_path / "mistral")
+    (mistral / "config.json").write_text(json.dumps(multimodal.config_of(mistral) | {"model_type": "mistral3"}))
     cases = [
-        ("not supported for gemma3", {"model": str(multimodal.write_multimodal(tmp_path / "gemma"))}),
+        ("not supported for mistral3", {"model": str(mistral)}),
         ("tools, environments and agents", {"tools": ["calculator"]}),
         ("partial rollouts", {"rollout": {"staleness": 1, "max_new_tokens": 8}}),
         ("cannot see", {"reward": tiny.write_reward_model(tmp_path / "rm")}),

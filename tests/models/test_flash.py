@@ -44,11 +44,11 @@ def packed(rows, length):
     return tuple(np.stack(x) for x in zip(*found, strict=True))
 
 
-def visible(positions, end, window):
+def visible(positions, end, window, ahead=0):
     """Return the dense mask [R, queries, keys]."""
     place = np.arange(end.shape[1])
     near = positions[:, :, None] - positions[:, None] < (window or np.inf)
-    return (place <= place[:, None]) & (place[:, None] < end[:, None]) & near
+    return (place <= (place + ahead)[..., None]) & (place[:, None] < end[:, None]) & near
 
 
 def dense(q, k, v, mask, cap=None, sinks=None):
@@ -96,6 +96,29 @@ def test_values_and_gradients_match_a_dense_mask(platform, shape, first, window,
     expected = jit(partial(with_gradients, reference))(*(x.astype(np.float32) for x in arrays))
     for found, wanted in zip(flash(platform, arrays, positions, end, first, window, cap), expected, strict=True):
         assert found.dtype == dtype
+        tolerance = (1e-2 if dtype == jnp.bfloat16 else 1e-5) * np.abs(wanted).max()
+        assert_allclose(found.astype(np.float32), wanted, atol=tolerance)
+
+
+@pytest.mark.parametrize(("kernel", "dtype"), [("blockwise", jnp.float32), ("tpu", jnp.float32), ("gpu", jnp.bfloat16)])
+def test_the_tokens_of_an_image_see_each_other_both_ways(kernel, dtype):
+    """Images cross blocks and the end of the device's queries, touch each other, and are longer than the window."""
+    first, count, length, window = 16, 136, 272, 20
+    place = np.arange(length, dtype=np.int32)
+    # Row 0 is one sequence. In row 1, two branches that each start with an image leave a trunk of 30 tokens.
+    positions = np.stack([place, np.where(place < 100, place, place - 70)])
+    end = np.stack([np.full_like(place, length), np.where((place >= 30) & (place < 100), 100, length)])
+    ahead = np.zeros((2, length), np.int32)
+    for row, start, stop in [(0, 10, 50), (0, 50, 61), (0, 140, 270), (1, 30, 99), (1, 100, 147)]:
+        ahead[row, start:stop] = np.arange(stop - start)[::-1]
+    arrays = operands(2, count, length, 1, 2, 8, dtype)
+
+    def attend(q, k, v):
+        return ALL_KERNELS[kernel](q, k, v, positions, end, first, window, cap=None, ahead=ahead)
+
+    reference = partial(dense, mask=visible(positions, end, window, ahead)[:, first : first + count])
+    expected = jit(partial(with_gradients, reference))(*(x.astype(np.float32) for x in arrays))
+    for found, wanted in zip(jit(partial(with_gradients, attend))(*arrays), expected, strict=True):
         tolerance = (1e-2 if dtype == jnp.bfloat16 else 1e-5) * np.abs(wanted).max()
         assert_allclose(found.astype(np.float32), wanted, atol=tolerance)
 

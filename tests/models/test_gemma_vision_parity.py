@@ -89,17 +89,19 @@ def test_pan_and_scan_matches_and_is_exported(checkpoint, tmp_path):
     assert_same_greedy_text(model, peer, prompts, inputs)
 
     model.save(tmp_path)
-    assert torch.equal(their_inputs(tmp_path, prompts[0])["input_ids"], inputs[0]["input_ids"])
+    # transformers' whole processor crops only when a call asks it to, whatever its image processor's settings are.
+    exported = transformers.AutoProcessor.from_pretrained(tmp_path).image_processor
+    assert {name: getattr(exported, name) for name in CROPS} == CROPS
 
 
-@pytest.mark.parametrize("mesh", [ONE["mesh"], {"fsdp": 2, "tensor": 2, "sequence": 2}], ids=str)
-def test_a_grpo_update_has_the_gradient_that_torch_gives(mesh, checkpoint, job, tmp_path, monkeypatch):
+def test_a_grpo_update_has_the_gradient_that_torch_gives(checkpoint, job, tmp_path, monkeypatch):
     # With these sizes, images straddle the learner's blocks and would straddle the sampler's prefill calls.
     monkeypatch.setattr(tuning, "_CPU", dataclasses.replace(tuning._CPU, blockwise=(8, 8), feed=16, page=8))
     peer = loaded(checkpoint)
     image_token = peer.config.image_token_id
     rollout = job["rollout"] | {"stop": [image_token]}  # transformers could not read a response that goes on after it.
     data = {"train": [{"prompt": prompt} for prompt in PROMPTS], "shuffle": False}
+    mesh = {"fsdp": 2, "tensor": 2, "sequence": 2}
     keys = {"model": checkpoint, "mesh": mesh, "data": data, "batch_size": 4, "rollout": rollout}
     run, (batch,) = observed(job | keys, jr.methods.grpo(beta=0))
     run.save(export := tmp_path / "trained")

@@ -65,13 +65,13 @@ def rounded(x, dtype):
     return x.astype(jnp.dtype(dtype)).astype(np.float64)
 
 
-def dense_attention(q, keys, values, case):
+def dense_attention(q, keys, values, case, ahead=0):
     """Return the attention of a sequence's last queries [N, K, Q, H] to all its keys and values [L, K, H]."""
     scores = np.einsum("nkqh,lkh->kqnl", q, keys)
     if case.cap:
         scores = case.cap * np.tanh(scores / case.cap)
     behind = np.arange(len(keys) - len(q), len(keys))[:, None] - np.arange(len(keys))
-    scores = np.where((behind >= 0) & (behind < (case.window or len(keys))), scores, -np.inf)
+    scores = np.where((behind >= -np.reshape(ahead, (-1, 1))) & (behind < (case.window or len(keys))), scores, -np.inf)
     if case.has_sinks:
         scores = np.concatenate([scores, np.broadcast_to(case.sinks[..., None, None], (*scores.shape[:-1], 1))], -1)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
@@ -107,15 +107,19 @@ class Pool:
         self.tables[child] = [*shared, copy]
         self.seen[child] = self.seen[parent]
 
-    def feed(self, **counts):
+    def feed(self, images=(), **counts):
+        """`images` has the range, among the call's new tokens, of each image whose tokens see each other."""
         starts = np.cumsum([0, *counts.values()] + [0] * (self.SEQUENCES - len(counts)), dtype=np.int32)
-        self.check(list(counts), list(counts.values()), starts, self.TOKENS)
+        self.check(list(counts), list(counts.values()), starts, self.TOKENS, images)
 
     def decode(self, *names):
         """An idle sequence's name is None."""
         self.check(names, [1] * len(names), None, self.SEQUENCES)
 
-    def check(self, names, counts, starts, tokens):
+    def check(self, names, counts, starts, tokens, images=()):
+        ahead = np.zeros(tokens, np.int32)
+        for start, stop in images:
+            ahead[start:stop] = np.arange(stop - start)[::-1]
         case = self.case
         q = self.random.normal(size=(tokens, case.heads, case.group, case.head_size)) * 2 / case.head_size**0.5
         q = rounded(q, case.dtype)
@@ -133,11 +137,12 @@ class Pool:
             for rank in range(len(pages), -(-lengths[row] // case.page_size)):
                 pages.append(pages[rank - self.ring] if self.ring and rank >= self.ring else self.free.pop())
             table[row, : len(pages)] = pages
-            expected.append((own, dense_attention(q[own], *self.seen[name], case)))
+            expected.append((own, dense_attention(q[own], *self.seen[name], case, ahead[own])))
 
         before = self.pages
         arrays = (jnp.asarray(x, case.dtype) for x in (q, *new))
-        out, self.pages = self.attend(*arrays, self.pages, PagedBatch(table, lengths, starts))
+        batch = PagedBatch(table, lengths, starts, ahead=ahead if images else None)
+        out, self.pages = self.attend(*arrays, self.pages, batch)
         assert (out.shape, out.dtype) == (q.shape, case.dtype)
         out = np.asarray(out, np.float64)
         assert np.isfinite(out).all()
@@ -215,6 +220,16 @@ def test_sinks_and_a_window_whose_pages_are_a_ring_match_dense_attention(name, r
     pool.feed(long=17)
     pool.decode(None, "long", None, None, None)
     pool.decode(None, None, None, None, None)
+
+
+@pytest.mark.parametrize("name", ["xla", "interpreted_gpu", "tpu_on_reference"])
+def test_the_tokens_of_an_image_see_each_other_both_ways(name, request, monkeypatch):
+    """The first image crosses pages and blocks, and is longer than the window. The next two touch each other."""
+    monkeypatch.setattr(tpu, "_MOST_TILES", 5)  # Three sequences a call.
+    kernel = XLA if name == "xla" else request.getfixturevalue(name)
+    pool = Pool(kernel, Case(3, 2, 16, cache=F8, window=70, cap=3.0))
+    pool.feed([(3, 140), (152, 160), (160, 168), (173, 192)], a=150, b=20, c=2, d=20)
+    pool.feed([(0, 5), (30, 70)], b=9, a=70)
 
 
 def test_sinks_apply_to_a_sequence_once_when_a_gpu_decodes_it_in_parts(interpreted_gpu):
