@@ -115,7 +115,10 @@ def build_task(
     warn_of_overlap(examples, eval_sets)
     model = prepared_for_images(config, model, [examples, *eval_sets.values()], all_rewards, episodes)
     if training and config.model.train_tower and not model.decoder.expects_images:
-        raise ConfigError("model.train_tower is set, but no row was seen to have an image. Leave it out.")
+        raise ConfigError(
+            "model.train_tower is set, but no row was seen to have an image. Leave it out or, if tools or an "
+            "environment give the images, set episode.images."
+        )
 
     # 5. The scorers, which check the rewards against the rows that they will score.
     scored_examples = examples if rollout.scores else []

@@ -15,6 +15,7 @@ from typing import Any
 
 from jaxrl_llm.data.cells import as_text, cell_error, parsed
 from jaxrl_llm.errors import ConfigError, summary
+from jaxrl_llm.models.vision.images import IMAGE_KEYS
 from jaxrl_llm.parts import Part, name_of, spec_of, unbind
 
 Message = dict[str, Any]
@@ -25,7 +26,6 @@ IMAGE_TAG = "<image>"
 IMAGES = "image_parts"
 UNSEEN_IMAGE = "[image]"  # This stands for an image wherever only text can be shown.
 _IMAGE_PARTS = ("image", "image_url", "input_image")  # transformers, and OpenAI's two APIs, use these types of part.
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
 
 REASONING = "reasoning_content"
 _REASONING_KEYS = (REASONING, "thinking", "reasoning")
@@ -225,7 +225,7 @@ def is_image_part(part: object) -> bool:
 
 def image_of(part: Mapping[str, object]) -> object:
     """Return a content part's image, unread, or None if the image is in one of the row's columns."""
-    return next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None)
+    return next((part[key] for key in IMAGE_KEYS if part.get(key) is not None), None)
 
 
 def _shows_images(result: object) -> bool:
@@ -238,7 +238,7 @@ def _shows_images(result: object) -> bool:
         source = image_of(part)
         address = source.get("url") if isinstance(source, Mapping) else source
         is_remote = isinstance(address, str) and address.startswith(("http://", "https://"))
-        return fields <= {"type", "detail", *_IMAGE_KEYS} and not is_remote
+        return fields <= {"type", "detail", *IMAGE_KEYS} and not is_remote
 
     if not isinstance(result, list) or not any(map(is_image_part, result)):
         return False

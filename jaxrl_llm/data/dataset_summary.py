@@ -35,7 +35,7 @@ class Summary:
         columns: The name of each column that any row has, in order of first appearance.
         shared_columns: The names of the columns that every row has.
         prompt_hashes: [N] The `prompt_hash` of each example.
-        has_images: Whether any prompt has an image.
+        has_images: Whether any prompt or response has an image.
         image_files: The path of each image that is in a file.
     """
 
@@ -82,7 +82,7 @@ class Summariser:
             self._hashes.append(prompt_hash(example))
             self._most_responses = max(self._most_responses, len(sizes))
             self._layouts[tuple(example.row)] = None
-            for image in images_in(example.prompt):
+            for image in example.images:
                 self._has_images = True
                 if isinstance(image.source, Path):
                     self._image_files[str(image.source)] = None

@@ -20,7 +20,7 @@ from jaxrl_llm.data.conversations import Message, images_in, is_trained
 from jaxrl_llm.data.examples import Response
 from jaxrl_llm.data.limits import check_text
 from jaxrl_llm.data.passages import Passage, Tokenised, conversation_of, prompt_passage, step_passage
-from jaxrl_llm.data.prompt_images import has_images, with_images
+from jaxrl_llm.data.prompt_images import has_images, with_images, with_own_images
 from jaxrl_llm.data.readers import Row
 from jaxrl_llm.data.row_formats import COLUMNS, FORMS, Answer, Record, Unusable, margin_of, read_record
 from jaxrl_llm.data.turn_passages import turn_passages
@@ -155,7 +155,8 @@ class MaskedTokens(NamedTuple):
             trained[start : trained.argmax()] = True
         positions = None if self.positions is None else self.positions[start:] - start
         text = _answer_text(answer)
-        return Response(self.ids[start:], trained[start:], answer.reward or 0.0, text, positions=positions)
+        images = tuple(images_in(answer.content))
+        return Response(self.ids[start:], trained[start:], answer.reward or 0.0, text, None, positions, images)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,12 +200,15 @@ class Encoder:
         return Draft(record, answers, passages, margin)
 
     def _read_images(self, record: Record, answers: list[Answer]) -> None:
-        """Put the row's images into its prompt. To a model that has no vision tower, `image` is a column like any."""
-        contents = [answer.content for answer in answers]
-        if any(has_images(content, {}) if self.render.vision else images_in(content) for content in contents):
-            raise ConfigError("has an image in a response. Move the turns up to its last image into the prompt.")
-        if not self.render.vision or not has_images(record.prompt or "", record.row):
+        """Read the images of a row's prompt and `answers`. Without a vision tower, `image` is a column like any."""
+        in_response = any(has_images(answer.content, {}) for answer in answers)
+        if not self.render.vision or not (in_response or has_images(record.prompt or "", record.row)):
             return
+        if in_response and self.form == "answers":
+            raise ConfigError(
+                "has an image in a response, which the method may cut short. Move the turns up to its last image into "
+                "the prompt."
+            )
         self.render.vision.check_supported()
         if self.classifier or self.form == "text":
             raise ConfigError(
@@ -217,6 +221,7 @@ class Encoder:
                 "Give it a prompt that is not yet rendered, and leave data.chat on."
             )
         record.prompt = with_images(record.prompt, record.row)
+        answers[:] = [answer._replace(content=with_own_images(answer.content)) for answer in answers]
 
     def _passages(self, record: Record, answers: list[Answer]) -> Iterator[Passage]:
         """Yield one passage for each response, or a single passage for a prompt alone or for labelled steps."""

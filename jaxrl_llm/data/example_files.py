@@ -17,6 +17,7 @@ from jaxrl_llm.data.dataset import numbers_as_text
 from jaxrl_llm.data.dataset_summary import Summarised, Summary
 from jaxrl_llm.data.examples import Example, Response
 from jaxrl_llm.data.readers import Row
+from jaxrl_llm.models.vision.images import Image
 
 SCHEMA = pa.schema(
     {
@@ -26,7 +27,8 @@ SCHEMA = pa.schema(
     }
 )
 
-type _Text = tuple[str, Prompt, Row, float, list[str]]  # The location, prompt, row, margin and responses.
+type _ResponseText = tuple[str, tuple[Image, ...]]  # A response's text and images.
+type _Text = tuple[str, Prompt, Row, float, list[_ResponseText]]  # The location, prompt, row, margin and responses.
 type _Array = tuple[str, bytearray] | None  # The dtype and the bytes. NumPy's own pickles are slow to load.
 
 
@@ -47,7 +49,7 @@ def serialised(examples: Iterable[Example]) -> bytes:
             texts.append(None)
         else:
             places.append(len(texts))
-            response_texts = [response.text for response in example.given]
+            response_texts = [(response.text, response.images) for response in example.given]
             texts.append(pickle.dumps((example.where, example.prompt, example.row, example.margin, response_texts)))
         previous_row = example.row
     return pa.record_batch([tokens, texts, places], schema=SCHEMA).serialize().to_pybytes()
@@ -137,11 +139,11 @@ class StoredExamples(ExampleFile, Summarised):
 def _example(index: int, tokens: bytes, text: _Text) -> Example:
     where, prompt, row, margin, response_texts = text
     prompt_ids, responses = pickle.loads(tokens)
-    given = tuple(
-        Response(np.frombuffer(ids[1], ids[0]), np.frombuffer(trained[1], bool), reward, text, *map(_unpacked, others))
-        for (ids, trained, reward, *others), text in zip(responses, response_texts, strict=True)
-    )
-    return Example(index, prompt, _unpacked(prompt_ids), row, where, given, margin)
+    given = []
+    for (ids, trained, reward, labels, positions), (written, images) in zip(responses, response_texts, strict=True):
+        arrays = (np.frombuffer(ids[1], ids[0]), np.frombuffer(trained[1], bool))
+        given.append(Response(*arrays, reward, written, _unpacked(labels), _unpacked(positions), images))
+    return Example(index, prompt, _unpacked(prompt_ids), row, where, tuple(given), margin)
 
 
 def _packed(array: np.ndarray | None) -> _Array:

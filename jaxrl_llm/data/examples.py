@@ -13,7 +13,9 @@ from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 import numpy as np
 
 from jaxrl_llm.data.chat_templates import Prompt
+from jaxrl_llm.data.conversations import images_in
 from jaxrl_llm.data.readers import Row
+from jaxrl_llm.models.vision.images import Image
 
 
 class Response(NamedTuple):
@@ -26,6 +28,7 @@ class Response(NamedTuple):
         text: The response as text.
         labels: [S] The label of each trained token, if each trained token ends a step.
         positions: [T] Each token's position in its branch, if the response has branches (see `Batch`).
+        images: The images of the response's own turns, such as a tool's results.
     """
 
     ids: np.ndarray
@@ -34,6 +37,7 @@ class Response(NamedTuple):
     text: str
     labels: np.ndarray | None = None
     positions: np.ndarray | None = None
+    images: tuple[Image, ...] = ()
 
     @property
     def forks(self) -> list[int]:
@@ -78,6 +82,11 @@ class Example:
     def length(self) -> int:
         """Return the number of tokens in the prompt and its longest response."""
         return len(self.ids) + max((response.length for response in self.given), default=0)
+
+    @property
+    def images(self) -> list[Image]:
+        """Return the images of the prompt, and then those of the responses."""
+        return [*images_in(self.prompt), *(image for response in self.given for image in response.images)]
 
 
 class Share(NamedTuple):

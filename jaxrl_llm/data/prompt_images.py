@@ -54,6 +54,19 @@ def with_images(prompt: Prompt, row: Row) -> Prompt:
     )
 
 
+def with_own_images(response: Prompt) -> Prompt:
+    """Return a response with the images of its turns read. The row's columns fill no place in a response."""
+    if isinstance(response, str) or not has_images(response, {}):
+        return response
+    messages = [_with_listed_images(message) for message in response]
+    if any(source is None for source in images_in(messages)):
+        raise ConfigError(
+            "has a content part without an image in a response, but the columns 'image' and 'images' are for the "
+            "prompt. Put the image into that part."
+        )
+    return _with_each_image(messages, read_image)
+
+
 def prompt_to_json(prompt: Prompt) -> Prompt:
     """Return a prompt in which each image is a path or a `data:` URL."""
     return _with_each_image(prompt, Image.as_text)

@@ -16,7 +16,6 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from jaxrl_llm.data.conversations import images_in
 from jaxrl_llm.data.dataset import column_types, encode_rows, mixed_columns, numbers_as_text
 from jaxrl_llm.data.dataset_summary import Lengths, ListedExamples
 from jaxrl_llm.data.dropped_rows import DropReason, RowTally
@@ -149,7 +148,7 @@ class Stream(Order):
         rows = iter([(item.where, item.row)])
         examples = []
         for example in _fitting_examples(rows, sample.encoder, sample.prompt_limit, self._dropped):
-            if images_in(example.prompt) and not sample.summary.has_images:
+            if example.images and not sample.summary.has_images:
                 raise ConfigError(
                     f"{item.where} has an image, but none of the stream's first {_SAMPLE_ROWS} rows has one, so the "
                     "run was not prepared for images. Put a row with an image first, or set data.streaming to false."

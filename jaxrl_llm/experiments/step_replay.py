@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxrl_llm.config.launch import parse_and_connect
 from jaxrl_llm.data.chat_templates import Prompt
+from jaxrl_llm.data.image_tokens import readable
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.experiments.attribution import Attribution, Attributor
 from jaxrl_llm.experiments.retraining import COMPARED, matches, open_parent, retrained
@@ -143,7 +144,7 @@ def _responses(
             kept=bool(batch.keep[group, response]),
             share=float(attribution.shares[tokens].sum()),
             ids=ids,
-            tokens=files.tokenizer.batch_decode([[token] for token in ids]),
+            tokens=[readable(files.tokenizer, [token]) for token in ids],
             trained=mask[tokens].tolist(),
             logp=attribution.logp[tokens].tolist(),
             coefficients={name: values[tokens].tolist() for name, values in attribution.coefficients.items()},

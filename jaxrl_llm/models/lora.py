@@ -179,7 +179,7 @@ def initial_tower_adapter(abstract: Adapter, seed: int) -> Adapter:
     leaves, structure = jax.tree.flatten_with_path(abstract)
     named = {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
     factors = initial_adapter({"layers": named}, seed ^ _TOWER_SEED_BIT)["layers"]
-    return structure.unflatten([factors[name] for name in named])
+    return jax.tree.unflatten(structure, [factors[name] for name in named])
 
 
 def adapter_l1_norm(adapter: Adapter, lora: Any) -> Array:

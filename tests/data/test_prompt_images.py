@@ -113,6 +113,21 @@ def test_an_image_in_a_later_turn_is_context_and_is_not_trained_on(built):
     assert readable(job.task.model.files.tokenizer, response.ids[response.trained]) == "x</s>x</s>"
 
 
+@pytest.mark.parametrize("data", [{}, {"cache": True}, {"streaming": True}], ids=str)
+def test_each_response_of_a_pair_has_the_images_of_its_own_tool_turns(built, data):
+    def response(seed):
+        result = {"role": "tool", "content": [{"type": "image", "image": saved(picture(seed))}]}
+        return [{"role": "assistant", "content": "x"}, result, {"role": "assistant", "content": "y"}]
+
+    rows = [{"prompt": "a", "chosen": response(31), "rejected": response(32)}]
+    job = built(rows, data | {"max_tokens": 128}, method="dpo", reward=None, rollout={}, batch_size=1)
+    assert job.task.model.decoder.expects_images
+    for given, seed in zip(job.examples[0].given, (31, 32), strict=True):
+        assert list(given.images) == [read_image(picture(seed))]
+        assert set(given.ids[given.ids < 0].tolist()) == {given.images[0].id}
+        assert readable(job.task.model.files.tokenizer, given.ids[given.trained]) == "x</s>y</s>"
+
+
 def test_a_template_that_takes_only_parts_shows_text_rows_too(built):
     template = pictures.TEMPLATE.replace("m.content is string", "false")
     job = built([{"prompt": "a"}, {"prompt": "b", "image": B}], {"template": template, "system": "s"})

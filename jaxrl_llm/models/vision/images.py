@@ -28,6 +28,7 @@ from jaxrl_llm.storage.web_files import fetched, without_credentials
 
 MOST_PIXELS = 64_000_000
 IMAGE_TOKEN = -1  # On a device, where ids have 32 bits, every image token has this id.
+IMAGE_KEYS = ("bytes", "image", "image_url", "url", "path")  # A mapping's image is under the first that it has.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Some of Pillow's other formats run a program.
 _DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
 _REMOTE_URL = re.compile(r"\w+://")
@@ -161,7 +162,7 @@ def _id_of(pixels: PIL.Image.Image) -> int:
 
 def _source(value: object) -> Source:
     if isinstance(value, Mapping):
-        keys = [key for key in ("bytes", "image", "image_url", "url", "path") if value.get(key) is not None]
+        keys = [key for key in IMAGE_KEYS if value.get(key) is not None]
         return _source(value[keys[0]] if keys else None)
     if isinstance(value, PIL.Image.Image):
         return value

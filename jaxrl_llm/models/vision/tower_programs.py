@@ -54,7 +54,7 @@ class TowerPasses:
 
     def forward(self, stored: TowerWeights, own: TowerWeights, pieces: Sequence[Piece]) -> list[np.ndarray]:
         """Return each piece's embeddings [N, K, width], given the frozen weights `stored` and the trained `own`."""
-        embeddings = {}
+        embeddings: dict[int, np.ndarray] = {}
         for numbers, tower, settings, inputs in self._calls(pieces):
             outputs = hosts.fetch(_forward_program(self, tower, settings)(stored, own, inputs))
             embeddings |= {number: outputs[device, pieces[number].rows] for device, number in enumerate(numbers)}
@@ -73,7 +73,7 @@ class TowerPasses:
         `onto` is donated.
         """
         for numbers, tower, settings, inputs in self._calls(pieces):
-            shape = _forward_program(self, tower, settings).eval_shape(stored, own, inputs).shape
+            shape = jax.eval_shape(_forward_program(self, tower, settings), stored, own, inputs).shape
             d_outputs = np.zeros(shape, np.float32)
             for device, number in enumerate(numbers):
                 d_outputs[device, pieces[number].rows] = slopes[number]
