@@ -1,13 +1,14 @@
 """Train every preset on the toy task, on three seeds, and print the learning table: learning.py [PRESET...].
 
-A file in learning_tasks/, named like the presets' own, changes the task for a family that needs more. It may define
-`adapt(name, job)`, which returns keys to replace, and `REMEDIES`.
+A file in learning_tasks/ changes the task for the `PRESETS` that it lists. Its `adapt(name, job)` returns the keys to
+replace.
 """
 
-import importlib.util
+import importlib
 import logging
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,14 @@ REMEDIES: dict[str, dict[str, Any]] = {
 }
 
 
-def family(name: str) -> dict[str, Any]:
-    module = "learning_tasks." + jr.methods.PRESETS[name].__module__.rpartition(".")[2]
-    return vars(importlib.import_module(module)) if importlib.util.find_spec(module) else {}
+def adapters() -> dict[str, Callable[[str, dict[str, Any]], dict[str, Any]]]:
+    """Return the `adapt` function of each preset that has one."""
+    files = sorted(Path(__file__).with_name("learning_tasks").glob("*.py"))
+    modules = [importlib.import_module(f"learning_tasks.{file.stem}") for file in files]
+    by_preset = {name: module.adapt for module in modules for name in module.PRESETS}
+    if unknown := by_preset.keys() - jr.methods.PRESETS.keys():
+        raise SystemExit(f"learning_tasks/ names {sorted(unknown)}, which are not presets.")
+    return by_preset
 
 
 def train(name: str, seed: int, **changes: Any) -> list[dict[str, Any]]:
@@ -63,7 +69,8 @@ def train(name: str, seed: int, **changes: Any) -> list[dict[str, Any]]:
             data["eval"], job["reward"] = toy.with_responses(data["eval"], method.form, seed), None
         if name == "distill":
             job["reference"] = jr.train(**job | {"method": "sft"})
-        job |= family(name).get("adapt", lambda *_: None)(name, job) or {}
+        if adapt := adapters().get(name):
+            job |= adapt(name, job)
         return jr.train(**job | changes).metrics
 
 
@@ -85,7 +92,7 @@ def main(names: list[str]) -> None:
     print(f"| Preset | {' | '.join(f'Seed {seed}' for seed in SEEDS)} | Entropy | Learns |\n{'|---' * 6}|", flush=True)
     for name in names:
         print(row(name), flush=True)
-        if remedy := (REMEDIES | family(name).get("REMEDIES", {})).get(name):
+        if remedy := REMEDIES.get(name):
             print(row(name, **remedy), flush=True)
 
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+PRESETS = ("adarft", "repo")
+
 
 def adapt(name: str, job: dict[str, Any]) -> dict[str, Any]:
     rows = job["data"]["train"]
     if name == "adarft":  # the fewer of a prompt's letters are its last, the less else gives the answer away
         rows = [row | {"difficulty": 5 - row["prompt"].count(row["prompt"][-1])} for row in rows]
         return {"data": job["data"] | {"train": rows}}
-    return {"data": job["data"] | {"train": rows[:64]}} if name == "repo" else {}
+    return {"data": job["data"] | {"train": rows[:64]}}

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+PRESETS = ("cot_ro", "pure")
+
 
 def first_step(response_steps: list[list[str]], responses: list[str], answer: list[str]) -> list[list[float]]:
     """Steps end at an "a". The first is right if the response starts well, and the others are harmless."""
@@ -11,4 +13,4 @@ def first_step(response_steps: list[list[str]], responses: list[str], answer: li
 
 def adapt(name: str, job: dict[str, Any]) -> dict[str, Any]:
     steps = {"name": first_step, "step_separator": "a", "weight": 0.2}
-    return {} if name == "prime" else {"reward": [job["reward"], steps]}
+    return {"reward": [job["reward"], steps]}

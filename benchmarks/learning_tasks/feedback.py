@@ -7,6 +7,8 @@ import toy
 
 import jaxrl_llm as jr
 
+PRESETS = ("rlaif", "self_rewarding", "co_optimized", "safe_rlhf")
+
 
 def judge(conversations: list[list[dict[str, str]]], right: str, wrong: str) -> list[str]:
     """It cannot see whether a response was cut off, so it wants one that is short of the limit."""
@@ -50,4 +52,4 @@ def adapt(name: str, job: dict[str, Any]) -> dict[str, Any]:
             "judge": rewrite,
             "method": job["method"].replace(rater={"learning_rate_scale": 1.0}),
         }
-    return {"reward": [job["reward"], {"name": too_long, "weight": 0}]} if name == "safe_rlhf" else {}
+    return {"reward": [job["reward"], {"name": too_long, "weight": 0}]}

@@ -1,9 +1,11 @@
-"""A rubric and a scripted judge for `ruscarl`. The others' demonstration is each row's right response."""
+"""A rubric and a scripted judge for `ruscarl`."""
 
 import re
 from typing import Any
 
 import jaxrl_llm as jr
+
+PRESETS = ("ruscarl",)
 
 
 def judge(conversations: list[list[dict[str, str]]]) -> list[str]:
@@ -17,8 +19,6 @@ def judge(conversations: list[list[dict[str, str]]]) -> list[str]:
 
 
 def adapt(name: str, job: dict[str, Any]) -> dict[str, Any]:
-    if name != "ruscarl":
-        return {}
     rows = [row | {"rubric": [row["answer"] + ".*", ".{0,5}"]} for row in job["data"]["train"]]
     rollout = jr.bind(job["method"].rollout, instruction="{}")  # the toy model reads only four letters
     return {"data": job["data"] | {"train": rows}, "judge": judge, "method": job["method"].replace(rollout=rollout)}

@@ -10,6 +10,8 @@ import jaxrl_llm as jr
 from jaxrl_llm.environments import Step
 from jaxrl_llm.rollouts import Puzzle, TaskLanguage
 
+PRESETS = ("absolute_zero", "spiral", "debate")
+
 
 def after(text: str) -> str:
     return toy.LETTERS[(toy.LETTERS.index(text[-1]) + 1) % 4]

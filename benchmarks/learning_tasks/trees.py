@@ -6,6 +6,8 @@ import numpy as np
 
 import jaxrl_llm as jr
 
+PRESETS = ("vineppo", "s_grpo")
+
 SETTINGS = {"vineppo": {"separator": "a", "width": 72}, "s_grpo": {"interruption": "a", "closing": "a"}}
 
 
@@ -29,5 +31,5 @@ def overthinking(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def adapt(name: str, job: dict[str, Any]) -> dict[str, Any]:
-    method = job["method"].replace(rollout=jr.bind(job["method"].rollout, **SETTINGS.get(name, {})))
+    method = job["method"].replace(rollout=jr.bind(job["method"].rollout, **SETTINGS[name]))
     return {"method": method} | (overthinking(job) if name == "s_grpo" else {})

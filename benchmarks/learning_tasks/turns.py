@@ -4,6 +4,8 @@ from typing import Any
 
 from jaxrl_llm.environments import Step
 
+PRESETS = ("hierarchical_tools",)
+
 
 class Lock:
     def reset(self) -> None:

@@ -98,6 +98,26 @@ def zscore(rewards: Array, *, eps: float = 1e-6, ddof: int = 1) -> Array:
 
 
 @builtin_kernel
+def mean_scaled(rewards: Array, *, eps: float = 1e-6) -> Array:
+    """Return each reward minus its group's mean, divided by that mean, which is MaxRL's advantage.
+
+        A = (R - mean(R)) / (mean(|R|) + eps)
+
+    The paper's rewards are 0 or 1. The absolute value changes nothing for those, and keeps a negative mean from turning
+    the advantages round.
+
+    Shapes: `rewards` [P, G] -> [P, G].
+
+    Reference: Tajwar et al. 2026, arXiv:2602.02710.
+
+    >>> mean_scaled(jnp.array([1.0, 0.0, 0.0, 0.0]), eps=0.0).tolist()
+    [3.0, -1.0, -1.0, -1.0]
+    """
+    size = masked_mean(jnp.abs(rewards), has_reward(rewards), -1) + eps
+    return centre(rewards) / jnp.where(size > 0, size, 1.0)
+
+
+@builtin_kernel
 def batch_scaled(rewards: Array, *, eps: float = 1e-6) -> Array:
     """Return each reward minus its group's mean, divided by the standard deviation of the whole batch's rewards.
 
@@ -188,6 +208,17 @@ def pass_at_k(rewards: Array, *, k: int = 2) -> Array:
     # `sort` puts the missing rewards last, where their weights are 0.
     gains = jnp.nan_to_num(jnp.maximum(rewards[..., None] - jnp.sort(rewards)[..., None, :], 0.0))
     return (jnp.array(weights_by_count)[count] * gains).sum(-1)
+
+
+@builtin_kernel
+def annealed_pass_at_k(rewards: Array, progress: Array, *, k: int = 2, share: float = 0.5) -> Array:
+    """Return `pass_at_k` for the first `share` of the run, and the same with k = 1 from then on.
+
+    Shapes: `rewards` [P, G]; `progress` a scalar -> [P, G].
+
+    Reference: Walder et al. 2025, arXiv:2505.15201.
+    """
+    return jnp.where(progress < share, pass_at_k(rewards, k=k), pass_at_k(rewards, k=1))
 
 
 @builtin_kernel

@@ -43,6 +43,18 @@ def nll(logp: Array, *, weight: float = 1.0) -> Array:
 
 @per_response
 @builtin_kernel
+def probability_weighted_nll(logp: Array) -> Array:
+    """Return each token's negative log-likelihood times its probability, through which no gradient flows.
+
+    Shapes: `logp` [P, G, T] -> [P, G, T].
+
+    Reference: Wu et al. 2025, arXiv:2508.05629.
+    """
+    return -jax.lax.stop_gradient(jnp.exp(logp)) * logp
+
+
+@per_response
+@builtin_kernel
 def chosen_nll(logp: Array, mask: Array, *, weight: float = 1.0, reduction: str = "token_mean") -> Array:
     """Return the negative log-likelihood of each group's first response, which is the chosen one.
 

@@ -58,6 +58,7 @@ from jaxrl_llm.methods.presets.grpo_family import (
     grpo,
     lite_ppo,
     magistral,
+    maxrl,
     olmorl,
     oreal,
     prorl,
@@ -159,6 +160,7 @@ from jaxrl_llm.methods.presets.sequence_level import (
 )
 from jaxrl_llm.methods.presets.supervised import (
     cql,
+    dft,
     distill,
     ilql,
     mle,
@@ -202,6 +204,7 @@ __all__ = [
     "d2o",
     "dapo",
     "debate",
+    "dft",
     "discopop",
     "distill",
     "dno",
@@ -249,6 +252,7 @@ __all__ = [
     "luspo",
     "magic",
     "magistral",
+    "maxrl",
     "mdpo",
     "mixer",
     "mle",

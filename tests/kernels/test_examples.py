@@ -68,6 +68,14 @@ GAP = np.log([4, 0.4, 1.25, 9]), np.zeros(4), [1, 1, 1, 0]  # the product of the
 CASES = [
     (kernels.length_baseline, ([1, 0, 0, 0], of_lengths(2, 4, 6, 8)), [0.9, -0.1, -0.1, -0.1]),
     (kernels.pass_at_k, ([0.1, 0.4, 0.7, 1],), [0, 0.05, 0.15, 0.3]),
+    (kernels.annealed_pass_at_k, ([0.1, 0.4, 0.7, 1], 0.49), [0, 0.05, 0.15, 0.3]),
+    (kernels.annealed_pass_at_k, ([0.1, 0.4, 0.7, 1], 0.5), [-0.15, -0.05, 0.05, 0.15]),
+    (
+        kernels.mean_scaled,
+        ([[1, NAN, 0, 0.5], [-1, -3, NAN, NAN], [0] * 4],),
+        [[1, 0, -1, 0], [0.5, -0.5, 0, 0], [0] * 4],
+    ),
+    (kernels.probability_weighted_nll, (np.log([[0.5, 0.25]]),), [[np.log(2) / 2, np.log(4) / 4]]),
     (kernels.group_expectation_ratio, (Q, Q, Q < 0), np.log([[4 / 3], [2 / 3], [2 / 3]])),
     (kernels.minus_baseline, ([1, NAN, 1], [0.5, 0, NAN]), [0.5, 0, 0]),
     # Selection
@@ -285,7 +293,8 @@ def test_a_kernel_takes_numpy_and_jax_arrays_alike(kernel):
 def test_a_shape_that_fits_no_other_is_refused_by_name(kernel):
     arrays = arrays_for(kernel)
     shaped = [name for name in arrays if name not in ("key", "state")]
-    for name in shaped if len(set(shaped) - {"max_length"}) > 1 else set(shaped) & {"max_length"}:
+    scalars = {"max_length", "progress"}
+    for name in shaped if len(set(shaped) - scalars) > 1 else set(shaped) & scalars:
         wrong = np.ones((7, *arrays[name].shape[1:]))
         if name == "components" and "rewards" not in arrays:  # its weights fix only the last axis
             wrong = np.ones((P, G, 7))

@@ -136,6 +136,16 @@ def test_over_all_groups_of_a_bandit_the_summed_gradient_is_that_of_the_best_of_
     close(by_logits(policy, groups, chance[:, None] * np.asarray(jax.jit(kernel)(payoff[groups]))), share * true)
 
 
+def test_maxrl_follows_the_log_pass_rates_series_to_one_term_less_than_the_group_has_responses(rng):
+    """log p = -sum of (1 - p)^k / k, so two terms have the gradient (1 + (1 - p)) grad p."""
+    policy, _, groups, chance = bandit(rng)
+    passes = np.array([1.0, 0, 0, 1])
+    rate = policy @ passes
+    true = (2 - rate) * policy * (passes - rate)
+    advantages = np.asarray(kernels.mean_scaled(passes[groups], eps=0.0))
+    close(by_logits(policy, groups, chance[:, None] * advantages), 3 * true)
+
+
 @pytest.mark.parametrize(
     ("name", "direction"), [("k1", None), ("k2", "reverse"), ("k3", "forward"), ("weighted_k3", "reverse")]
 )

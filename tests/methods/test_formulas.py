@@ -237,6 +237,7 @@ DEFAULTS = {
     "rloo": row(loo(R - 0.03 * total(OLD - REF)), plain, SUM),
     "grpo": row(Z, lambda a: clipped(a) + 0.04 * K3, RESPONSES),
     "dr_grpo": row(C, clipped, SUM / LIMIT),
+    "maxrl": row(C / (R.mean(1, keepdims=True) + 1e-6), clipped, TOKENS),
     "dapo": row(Z, lambda a: clipped(a, 0.2, 0.28, dual=10), TOKENS),
     "reinforce_pp": row(whiten(returns(0.01)), clipped, TOKENS),
     "reinforce_pp_baseline": row(whiten(C), lambda a: clipped(a) + 1e-5 * K2, TOKENS),

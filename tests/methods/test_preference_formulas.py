@@ -267,6 +267,7 @@ def case(name, **settings):
 ODDS = 0.8  # of UDPO's default label noise
 FORMULAS = {
     **{case(name): singles(token_nll) for name in ("mle", "sft")},
+    case("dft"): singles(lambda x: -(np.exp(x.fixed.logp) * x.logp)[x.mask]),
     case("distill"): singles(lambda x: x.divergence[x.mask]),
     case("reward_model"): pairs(bradley_terry),
     case("reward_model", centring=0.1): pairs(

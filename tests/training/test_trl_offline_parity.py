@@ -91,6 +91,7 @@ CASES = [
     ("sft", "SFT", "chat completions", {}),
     ("sft", "SFT", "text completions", {}),
     ("sft", "SFT", "text", {}),
+    ("dft", "SFT", "text completions", {"loss_type": "dft"}),
     ("mle", "SFT", "chat messages", {}),
     ("dpo", "DPO", "chat pairs", {}),
     ("dpo", "DPO", "chat implicit", {}),

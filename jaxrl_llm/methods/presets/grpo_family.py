@@ -28,6 +28,17 @@ def dr_grpo(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2)
 
 
 @preset(grpo)
+def maxrl(*, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.2) -> Method:
+    """MaxRL (Tajwar et al. 2026, arXiv:2602.02710): GRPO that divides by the group's mean reward, not its deviation.
+
+    With rewards of 0 and 1, it follows the gradient of the log of each prompt's pass rate, more closely as groups grow.
+    So hard prompts weigh more. The defaults are those of the authors' script for Qwen3, which makes one update a batch.
+    """
+    parent = grpo(beta=beta, clip_low=clip_low, clip_high=clip_high)
+    return parent.replace(advantage=kernels.mean_scaled, weights=kernels.token_mean, group_size=16)
+
+
+@preset(grpo)
 def dapo(
     *, beta: float = 0.0, clip_low: float = 0.2, clip_high: float = 0.28, dual: float | None = 10.0, buffer: float = 0.2
 ) -> Method:

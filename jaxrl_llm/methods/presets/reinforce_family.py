@@ -113,12 +113,14 @@ def otb(*, beta: float = 0.0) -> Method:
 
 
 @preset(rloo)
-def pkpo(*, beta: float = 0.0, k: int = 4) -> Method:
+def pkpo(*, beta: float = 0.0, k: int = 4, anneal: float | None = None) -> Method:
     """PKPO (Walder and Karkhanis 2025, arXiv:2505.15201): RLOO for pass@k, the best reward among `k` responses.
 
-    The paper tries values of `k` from 1 to 8.
+    The paper tries values of `k` from 1 to 8. With `anneal`, k drops to 1 once that share of the run is done, so that
+    the run first explores and then raises pass@1.
     """
-    return rloo(beta=beta).replace(advantage=bind(kernels.pass_at_k, k=k), weights=kernels.prompt_sum, group_size=16)
+    advantage = bind(kernels.pass_at_k, k=k) if anneal is None else bind(kernels.annealed_pass_at_k, k=k, share=anneal)
+    return rloo(beta=beta).replace(advantage=advantage, weights=kernels.prompt_sum, group_size=16)
 
 
 @preset(reinforce)

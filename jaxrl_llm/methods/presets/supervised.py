@@ -28,6 +28,15 @@ def sft(*, sparsity: float = 0.0) -> Method:
 
 
 @preset(sft)
+def dft() -> Method:
+    """DFT (Wu et al. 2025, arXiv:2508.05629): `sft` that weights each token's loss by the token's own probability.
+
+    A token that the model finds very unlikely is hardly trained on, so the method needs a pretrained model.
+    """
+    return sft().replace(surrogate=kernels.probability_weighted_nll)
+
+
+@preset(sft)
 def distill(*, mix: float = 0.5, on_policy: float = 0.5, temperature: float = 1.0) -> Method:
     """GKD (Agarwal et al. 2023, arXiv:2306.13649): distillation from a teacher model, which `reference` names.
 
