@@ -12,5 +12,6 @@ def adapt(name: str, job: dict[str, Any]) -> dict[str, Any]:
     rows = [
         {"prompt": row["prompt"], "completion": text} for row in job["data"]["train"] for text in row["completions"]
     ]
-    start = {"method": "sft", "data": {"train": rows}, "reward": None, "steps": 64}
+    start: dict[str, Any] = {"method": "sft", "data": {"train": rows}, "reward": None, "steps": 300}
+    start["optimizer"] = {"name": "adamw", "learning_rate": 3e-3}
     return {"model": jr.train(**job | start)}

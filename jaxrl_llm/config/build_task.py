@@ -12,7 +12,7 @@ from jaxrl_llm.config.baseline_config import open_baseline
 from jaxrl_llm.config.data_checks import check_needed_columns, held_out_share, open_sets, read_held_out
 from jaxrl_llm.config.data_config import DataConfig
 from jaxrl_llm.config.episode_config import check_rows, check_template, in_episodes, offering
-from jaxrl_llm.config.image_config import prepared_for_images
+from jaxrl_llm.config.image_config import check_tower_sees_images, prepared_for_images
 from jaxrl_llm.config.method_config import build_method
 from jaxrl_llm.config.resume import RunStart
 from jaxrl_llm.config.reward_config import BUILT_IN, build_rewards
@@ -114,11 +114,8 @@ def build_task(
         eval_sets[name], census[name] = read_held_out(config, sets, eval_encoder, max_prompt)
     warn_of_overlap(examples, eval_sets)
     model = prepared_for_images(config, model, [examples, *eval_sets.values()], all_rewards, episodes)
-    if training and config.model.train_tower and not model.decoder.expects_images:
-        raise ConfigError(
-            "model.train_tower is set, but no row was seen to have an image. Leave it out or, if tools or an "
-            "environment give the images, set episode.images."
-        )
+    if training:
+        check_tower_sees_images(model)
 
     # 5. The scorers, which check the rewards against the rows that they will score.
     scored_examples = examples if rollout.scores else []

@@ -42,6 +42,16 @@ def prepared_for_images(
     return model.expecting_images()
 
 
+def check_tower_sees_images(policy: ModelSource) -> None:
+    """Raise `ConfigError` if the run would train a vision tower without images, in which case it could only decay."""
+    if policy.decoder.tower and not policy.decoder.expects_images:
+        raise ConfigError(
+            "The run would train the vision tower, but no row was seen to have an image. If tools or an environment "
+            "give the images, set episode.images. Otherwise leave model.train_tower out and, if the model is a run or "
+            "an adapter that trained its tower, start from its export."
+        )
+
+
 def seeing_like(policy: ModelSource, other: ModelSource, key: str) -> ModelSource:
     """Return a model that reads the policy's tokens, after checking that it reads the policy's images too."""
     if not (policy.decoder.expects_images and policy.decoder.vision):

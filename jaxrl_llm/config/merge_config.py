@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -54,15 +55,7 @@ def _open_all(names: Sequence[object], only_adapters: bool) -> list[ModelSource]
     configs = [build(ModelConfig, name, "model") for name in names]
     loaded = [config.name for config in configs if isinstance(config.name, Model)]
     mesh = loaded[0].decoder.mesh if loaded else MeshShape().build()
-    sources = [config.open(mesh) for config in configs]
-    if any(source.decoder.tower for source in sources) or not _have_equal_towers(sources):
-        for source in sources:
-            if source.decoder.lora:
-                raise ConfigError(
-                    f"The models' vision towers differ, so the adapter {source.files.name} cannot be merged as it is. "
-                    "Export it as a whole model, and merge the export."
-                )
-        sources = [source.with_trained_tower(seed=0) for source in sources]
+    sources = _with_differing_towers([config.open(mesh) for config in configs])
     first = sources[0]
     for source in sources:
         if source.decoder.table() != first.decoder.table():
@@ -72,6 +65,30 @@ def _open_all(names: Sequence[object], only_adapters: bool) -> list[ModelSource]
                 f"{source.files.name} is not an adapter alone. Name the model that it started from as base."
             )
     return sources
+
+
+def _with_differing_towers(sources: list[ModelSource]) -> list[ModelSource]:
+    """Return the sources, with their vision towers among their weights if those differ and so must be merged too."""
+    is_trained = any(source.decoder.tower for source in sources)
+    if not is_trained and _have_equal_towers(sources):
+        return sources
+    blind = [source for source in sources if not (source.decoder.vision and source.decoder.vision.is_supported)]
+    if blind and not is_trained:
+        message = "The models' towers differ, but only their language models can be merged. The first's are kept."
+        logging.getLogger(__name__).warning(message)
+        return sources
+    if blind:
+        raise ConfigError(
+            f"{blind[0].files.name} has no vision tower to merge with another model's trained one. Merge models of one "
+            "base."
+        )
+    for source in sources:
+        if source.decoder.lora:
+            raise ConfigError(
+                f"The models' vision towers differ, so the adapter {source.files.name} cannot be merged as it is. "
+                "Export it as a whole model, and merge the export."
+            )
+    return [source.with_trained_tower(seed=0) for source in sources]
 
 
 def _have_equal_towers(sources: list[ModelSource]) -> bool:
@@ -84,9 +101,8 @@ def _have_equal_towers(sources: list[ModelSource]) -> bool:
         opened = [stack.enter_context(open_towers(files, consequence)) for files in addresses.values()]
         stored = [towers.tensors for towers in opened if towers]
         return all(
-            np.array_equal(first[name][...], second[name][...])
+            first.keys() == second.keys() and all(np.array_equal(first[name][...], second[name][...]) for name in first)
             for first, second in itertools.pairwise(stored)
-            for name in first.keys() & second.keys()
         )
 
 

@@ -94,7 +94,9 @@ def record(
     """Return what config.yaml holds beside the settings. `mixes` names the held-out sets that have several sources."""
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _VERSIONED}
     source = job.task.model
-    base = {"base": source.address and source.address._asdict()} if source.decoder.lora else {}
+    base: Description = {"base": source.address and source.address._asdict()} if source.decoder.lora else {}
+    if source.decoder.lora and source.decoder.tower:  # An adapter from PEFT may cover only some of the tower.
+        base["tower_modules"] = source.decoder.tower.modules
     data = digest(job.examples) + ("" if job.corpus is None else f"+{zlib.crc32(job.corpus.tobytes()):08x}")
     held_out = {name: _held_out_record(rows, name in mixes) for name, rows in job.task.eval_sets.items()}
     inputs = {"data": data, "held_out": held_out, "models": models, **base, "code": code}

@@ -7,7 +7,7 @@ returns loads the weights later, so a whole config can be checked first.
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models import peft
 from jaxrl_llm.models.architecture import canonical
 from jaxrl_llm.models.decoder import Compute, Decoder
+from jaxrl_llm.models.families import FAMILIES
 from jaxrl_llm.models.files import ModelFiles, TowerAddress, holds_weights, small_files, weight_files
 from jaxrl_llm.models.fp8 import Fp8
 from jaxrl_llm.models.heads import TARGET, Heads, initial_heads, read_heads
@@ -29,7 +30,7 @@ from jaxrl_llm.models.peft import Address
 from jaxrl_llm.models.quantization import Quantized, dequantize, is_quantized, quantize, unquantized_shapes
 from jaxrl_llm.models.tokenizer_files import has_tokenizer, load_tokenizer
 from jaxrl_llm.models.vision.image_encoder import FrozenEncoder
-from jaxrl_llm.models.vision.tower_table import TOWER, TrainedTower
+from jaxrl_llm.models.vision.tower_table import TOWER, TrainedTower, adapted_modules
 from jaxrl_llm.models.vision.vision_files import VisionFiles
 from jaxrl_llm.models.weights import HEAD, Overlay, fingerprint, read_weights
 from jaxrl_llm.runs import model_pinning, oom
@@ -104,8 +105,15 @@ class ModelSource:
     def with_base_in(self, folder: Location, saved: bool) -> "ModelSource":
         """Return a copy whose base has the address `folder`. If the base is `saved` there, it loads from there too."""
         address = Address(str(folder))
-        files = dataclasses.replace(self.files, language_model=None, towers=None)  # That copy has no towers.
-        fill = _weight_reader(address.name, None, self.decoder, str) if saved else self.fill_base
+        vision = self.decoder.vision
+        rename: Callable[[str], str | None] = str
+        if vision and self.decoder.expects_images:  # The run's adapter can see only if its base has the towers.
+            body = FAMILIES[vision.model.config["model_type"]].language_model
+            files = dataclasses.replace(self.files, language_model=body)
+            rename = functools.partial(canonical, config=files.config)
+        else:
+            files = dataclasses.replace(self.files, language_model=None, towers=None)
+        fill = _weight_reader(address.name, None, self.decoder, rename) if saved else self.fill_base
         return dataclasses.replace(self, files=files, address=address, fill_base=fill)
 
     def with_towers(self, towers: TowerAddress) -> "ModelSource":
@@ -143,8 +151,8 @@ class ModelSource:
             return self
         if self.decoder.tower:
             raise ConfigError(
-                f"{self.files.name} has a trained vision tower, so it cannot take a new adapter. Export it with "
-                "`jaxrl-llm export`, and name the export as the model."
+                "The model has a trained vision tower, so it cannot take a new adapter. Export it with `jaxrl-llm "
+                "export` or the model's `save`, and name the export as the model."
             )
         if self.decoder.lora:
             fill_base: Fill = self._fill_merged
@@ -283,10 +291,13 @@ def _network(files: ModelFiles, compute: Compute, mesh: Mesh, like: Model | None
     return dataclasses.replace(compute.decoder(files.architecture, mesh), heads=read_heads(files.config))
 
 
-def _training_tower(network: Network, vision: VisionFiles) -> Network:
-    """Return a network that trains its vision tower as it trains the language model: whole, or by LoRA."""
+def _training_tower(network: Network, vision: VisionFiles, modules: Collection[str] | None = None) -> Network:
+    """Return a network that trains its vision tower as it trains the language model: whole, or by LoRA.
+
+    An adapter covers the linear layers that `modules` names, or by default all of them.
+    """
     table = vision.model.table()
-    tower = TrainedTower.adapter(table, network.lora.rank) if network.lora else TrainedTower.whole(table)
+    tower = TrainedTower.adapter(table, network.lora.rank, modules) if network.lora else TrainedTower.whole(table)
     return dataclasses.replace(network, tower=tower)
 
 
@@ -359,8 +370,7 @@ def _from_adapter(address: Address, small: Path, compute: Compute, mesh: Mesh, w
     decoder = dataclasses.replace(base.decoder, lora=lora, heads=heads)
     tower_names = peft.tower_names(header, decoder.vision)
     if tower_names and decoder.vision:
-        tower = TrainedTower.adapter(decoder.vision.model.table(), lora.rank, tower_names.values())
-        decoder = dataclasses.replace(decoder, tower=tower)
+        decoder = _training_tower(decoder, decoder.vision, adapted_modules(tower_names.values()))
 
     def rename_adapter(name: str) -> str | None:
         if name in tower_names:
@@ -404,7 +414,7 @@ def _from_run(
             return network
         if files.towers is None:
             raise ConfigError(f"{run} trained its vision tower, but its folder {TOWERS} is missing. Put that back.")
-        return _training_tower(network, VisionFiles(files.towers))
+        return _training_tower(network, VisionFiles(files.towers), config["record"].get("tower_modules"))
 
     if not config["model"].get("lora"):
         decoder = with_any_tower(decoder)

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 import jaxrl_llm as jr
 from jaxrl_llm.errors import ConfigError
 from jaxrl_llm.models.vision.tower_programs import TowerPasses
+from jaxrl_llm.models.vision.vision_files import VISION_MODELS
 
 pytestmark = pytest.mark.slow
 ONE = {"mesh": {"fsdp": 1}}
@@ -103,6 +104,31 @@ def test_a_run_resumes_exactly_and_its_folder_and_exports_see_as_it_did(job, see
         jr.train(**job | {"model": {"name": tmp_path / "run", "lora": {"rank": 3}}, "output": None})
 
 
+def test_a_run_from_an_adapter_of_some_layers_opens_again_and_refuses_text_alone(job, offline, tmp_path):
+    jr.train(**with_model(job, lora={"rank": 2}) | {"steps": 1}).model.save(tmp_path / "some", adapter=True)
+    file = tmp_path / "some/adapter_model.safetensors"
+    kept = {name: tensor for name, tensor in load_file(file).items() if "vision_model" not in name or "v_proj" in name}
+    save_file(kept, file, {"format": "pt"})
+    run = jr.train(**job | {"model": tmp_path / "some", "steps": 1, "output": tmp_path / "run"})
+    assert sorted(run.params["tower"]["layers"]) == ["self_attn.v_proj.lora_a", "self_attn.v_proj.lora_b"]
+    np.testing.assert_array_equal(tiny.flat(jr.load(tmp_path / "run", **ONE).params), tiny.flat(run.params))
+    for method in ("dpo", "reward_model"):
+        with pytest.raises(ConfigError, match="start from its export"):
+            jr.train(**offline | {"model": tmp_path / "run", "method": method})
+
+
+@pytest.mark.parametrize("train_tower", [False, True])
+def test_an_adapter_on_a_base_that_the_run_keeps_can_see(job, train_tower, tmp_path):
+    jr.train(**with_model(job, train_tower=False) | {"steps": 1, "output": tmp_path / "first"})
+    job = with_model(job, name=tmp_path / "first", lora={"rank": 2}, train_tower=train_tower)
+    jr.train(**job | {"steps": 1, "output": tmp_path / "run"})
+    expected = jr.logprobs(jr.train(**job | {"steps": 2, "output": tmp_path / "run"}), PROMPTS, ["abc"])[0]
+    shutil.rmtree(tmp_path / "first")
+    for name in ("run", "run/model", "run/adapter"):
+        actual = jr.logprobs(jr.load(tmp_path / name, **ONE), PROMPTS, ["abc"])[0]
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
 def test_freeze_names_parts_of_the_tower(job, seeing, tmp_path):
     optimizer = job["optimizer"] | {"weight_decay": 0.5}
     frozen = ["vision_model.embeddings", "encoder.layers.0"]
@@ -133,6 +159,14 @@ def test_models_whose_towers_differ_are_merged_with_their_towers(seeing, tmp_pat
     jr.merge([seeing, other], weights=[0.25, 0.75]).save(tmp_path / "merged")
     for name, tensor in stored(tmp_path / "merged").items():
         np.testing.assert_allclose(tensor, 0.25 * stored(seeing)[name] + 0.75 * stored(other)[name], atol=1e-6)
+
+
+def test_towers_that_cannot_be_run_are_not_merged(seeing, tmp_path, monkeypatch, caplog):
+    other = pictures.write_model(tmp_path / "other", seed=1)
+    monkeypatch.delitem(VISION_MODELS, "idefics3")
+    jr.merge([seeing, other], weights=[0.25, 0.75]).save(tmp_path / "merged")
+    np.testing.assert_array_equal(stored(tmp_path / "merged")[PROJECTION], stored(seeing)[PROJECTION])
+    assert "The first's are kept" in caplog.text
 
 
 def test_what_cannot_train_a_tower_is_refused_before_weights_load(job, folder, no_weights):

@@ -5,7 +5,8 @@ by which the tower's function knows the weight, such as "mlp.fc1.weight".
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
 import jax
@@ -78,14 +79,14 @@ class TrainedTower:
         return cls(_entries(table), is_adapter=False)
 
     @classmethod
-    def adapter(cls, table: Table, rank: int, stored: Collection[str] | None = None) -> Self:
-        """Return the record of an adapter for every linear layer, or for those whose factors are among `stored`."""
+    def adapter(cls, table: Table, rank: int, modules: Collection[str] | None = None) -> Self:
+        """Return the record of an adapter for every linear layer, or for those that `modules` names."""
         entries = []
         for (*parents, key), weight in _entries(table):
             if not key.endswith(".weight") or len(weight.shape) - weight.stacked != 2:
                 continue
             *depth, outputs, inputs = weight.shape
-            if stored is not None and _factor_name(weight.stored_name(*[0] * len(depth)), "A") not in stored:
+            if modules is not None and weight.stored_as.removesuffix(".weight") not in modules:
                 continue
             for letter, shape, axes in (("A", (rank, inputs), "_ embed"), ("B", (outputs, rank), "embed _")):
                 name = _factor_name(weight.stored_as, letter)
@@ -104,8 +105,7 @@ class TrainedTower:
     @property
     def modules(self) -> list[str]:
         """The names in transformers of an adapter's modules, with "{}" for a layer's number."""
-        names = (weight.stored_as.removeprefix(PEFT_PREFIX) for _, weight in self.entries)
-        return sorted({name.rpartition(".lora_")[0] for name in names})
+        return adapted_modules(weight.stored_as for _, weight in self.entries)
 
     def exported(self, trained: Mapping[str, np.ndarray], scale: float, name: str, stored: Any) -> np.ndarray | None:
         """Return a tensor of the tower in float32 as training left it, or None if training did not touch it.
@@ -122,6 +122,16 @@ class TrainedTower:
             return None
         change = trained[_factor_name(name, "B")] @ trained[_factor_name(name, "A")]
         return stored[...].astype(np.float32) + np.float32(scale) * change
+
+
+def adapted_modules(factor_names: Iterable[str]) -> list[str]:
+    """Return the modules to which an adapter's tensors belong, with "{}" in place of a layer's number.
+
+    >>> adapted_modules([f"{PEFT_PREFIX}visual.blocks.{number}.attn.qkv.lora_A.weight" for number in (0, 1)])
+    ['visual.blocks.{}.attn.qkv']
+    """
+    modules = (name.removeprefix(PEFT_PREFIX).rpartition(".lora_")[0] for name in factor_names)
+    return sorted({re.sub(r"\.(layers|blocks)\.\d+\.", r".\1.{}.", name) for name in modules})
 
 
 def _entries(table: Table) -> _Entries:

@@ -72,9 +72,14 @@ class VisionFiles:
             stored = {name: value for name, value in stored.items() if name not in ("min_pixels", "max_pixels")}
         return stored | dict(self.changes)
 
+    @property
+    def is_supported(self) -> bool:
+        """Whether the checkpoint's family can be given images."""
+        return self._model_type in VISION_MODELS
+
     def check_supported(self) -> None:
         """Raise `ConfigError` if the checkpoint's family cannot be given images."""
-        if self._model_type not in VISION_MODELS:
+        if not self.is_supported:
             raise ConfigError(
                 f"Images are not supported for {self._model_type}, only for {', '.join(VISION_MODELS)}. Choose such a "
                 "model or, to use the text alone, remove the images or give their column another name with data.rename."
