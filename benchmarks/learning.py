@@ -33,7 +33,7 @@ REMEDIES: dict[str, dict[str, Any]] = {
     "em_rl": {"level": "sequence"},
     "nash_md": {"beta": 0.01},
     "process_reward_model": {"steps": 640},
-    **{name: {"terms": jr.kernels.chosen_nll} for name in ("alphapo", "beta_dpo", "f_dpo", "ipo")},
+    **{name: {"terms": jr.kernels.chosen_nll} for name in ("alphapo", "beta_dpo", "f_dpo")},
 }
 
 

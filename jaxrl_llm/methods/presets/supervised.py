@@ -31,7 +31,7 @@ def sft(*, sparsity: float = 0.0) -> Method:
 def dft() -> Method:
     """DFT (Wu et al. 2025, arXiv:2508.05629): `sft` that weights each token's loss by the token's own probability.
 
-    A token that the model finds very unlikely is hardly trained on, so the method needs a pretrained model.
+    A token that the model finds very unlikely is hardly trained on.
     """
     return sft().replace(surrogate=kernels.probability_weighted_nll)
 
