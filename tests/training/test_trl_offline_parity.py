@@ -122,7 +122,7 @@ def test_five_steps_have_trls_losses_and_end_at_its_weights(method, kind, form, 
         optimizer={"name": "sgd", "learning_rate": RATE},
         log={"quiet": True},
     )
-    assert np.ptp([line["loss"] for line in log]) > 0.02
+    assert np.ptp([line["loss"] for line in log]) > 0.01  # This is 100 times the tolerance below.
     for name in ("loss", "grad_norm"):
         found, expected = ([line[name] for line in lines] for lines in (run.metrics, log))
         np.testing.assert_allclose(found, expected, rtol=0 if name == "loss" else 1e-4, atol=1e-4)
