@@ -50,7 +50,7 @@ def probability_weighted_nll(logp: Array) -> Array:
 
     Reference: Wu et al. 2025, arXiv:2508.05629.
     """
-    return -jax.lax.stop_gradient(jnp.exp(logp)) * logp
+    return -jax.lax.stop_gradient(jnp.exp(jnp.minimum(logp, 0.0))) * logp
 
 
 @per_response
