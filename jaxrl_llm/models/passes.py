@@ -231,9 +231,8 @@ class GradientSum:
         """Launch a program from `ModelPasses.backward`. On an accelerator it is queued, and the host does not wait."""
         decoder = self._net.model_passes.decoder
         if len(self._net.packed) > 1 and platform(decoder.mesh) == "cpu":
-            jax.block_until_ready(
-                self._sum
-            )  # On a CPU, queued microbatches would each claim their activations' memory.
+            # On a CPU, queued microbatches would each claim their activations' memory.
+            jax.block_until_ready(self._sum)
             process_settings.make_room(microbatch.rows.tokens.size * token_bytes(decoder, "light"))
         self._sum, result, d_embeddings = program(*self._net.arguments(microbatch), *extra, onto=self._sum)
         if self._tower and microbatch.image_rows and d_embeddings is not None:

@@ -339,6 +339,12 @@ def test_a_preset_has_the_advantage_value_and_gradients_of_its_formula(name, set
             close(gradients[output], -push)
 
 
+@pytest.mark.parametrize(("progress", "expected"), [(0.2, best_of(4)), (0.3, loo(R) / G)], ids=["before", "after"])
+def test_pkpos_k_drops_to_1_once_the_share_that_anneal_gives_is_done(progress, expected):
+    known = derive_arrays(jr.methods.pkpo(anneal=0.25), OUTPUTS | ARRAYS | {"progress": np.float32(progress)})
+    close(M * np.asarray(known["advantage"]), M * expected)
+
+
 def test_clip_cov_silences_one_eligible_token_that_the_key_chooses():
     def silenced(seed):
         method = jr.methods.clip_cov()
